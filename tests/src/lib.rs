@@ -1,0 +1,13 @@
+//! Real servers, a fault proxy and the workspace's binaries, for tests. See `tests/README.md`.
+//!
+//! Everything here blocks, works with or without a tokio runtime, and panics on failure.
+
+mod binaries;
+mod fault_proxy;
+mod process;
+mod servers;
+
+pub use binaries::{ballast, example, repo_root};
+pub use fault_proxy::{Fault, FaultProxy};
+pub use process::{Server, curl, free_addr, wait_until};
+pub use servers::{Llama, Minio, Neo4j, Nginx, Postgres, Prometheus, Rotel};
