@@ -1,0 +1,22 @@
+-- Idempotency records. Times are Unix milliseconds by the database's clock.
+CREATE TABLE ballast_keys (
+    service     TEXT NOT NULL,
+    scope       TEXT NOT NULL,
+    name        TEXT NOT NULL,
+    fingerprint {bytes} NOT NULL,
+    -- running, done, too-large, withheld, purged or unknown
+    state       TEXT NOT NULL,
+    token       BIGINT NOT NULL,
+    -- 1 if the work may run again once its owner is lost
+    rerun       BIGINT NOT NULL,
+    subject     TEXT,
+    ttl         BIGINT NOT NULL,
+    claimed_at  BIGINT NOT NULL,
+    lease_until BIGINT NOT NULL,
+    -- NULL while the record must be kept whatever its age
+    expires_at  BIGINT,
+    result      {bytes},
+    PRIMARY KEY (service, scope, name)
+);
+CREATE INDEX ballast_keys_by_expiry ON ballast_keys (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX ballast_keys_by_subject ON ballast_keys (subject) WHERE subject IS NOT NULL;

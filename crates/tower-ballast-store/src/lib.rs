@@ -1,0 +1,10 @@
+//! Durable state for tower-ballast, in SQLite or PostgreSQL.
+//!
+//! Open one [`Database`] and share it: every kind of record lives in it, in tables whose names
+//! start with `ballast_`.
+
+mod db;
+mod error;
+
+pub use db::Database;
+pub use error::{Error, ErrorKind};

@@ -1,0 +1,10 @@
+//! The store on SQLite files.
+
+mod opening;
+
+/// A path in a folder that lasts as long as the first value.
+fn scratch_path() -> (tempfile::TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("state.db").to_str().unwrap().to_owned();
+    (folder, path)
+}
