@@ -1,0 +1,287 @@
+//! Stage, verify, commit.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectStore;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+
+use super::release::check_id;
+use super::{Manifest, Pointer, PublishError, Release, format, transfer};
+
+/// Files in transfer at once. Each holds up to three parts of 5 MiB.
+const PARALLEL_FILES: usize = 4;
+/// How often a commit may lose the race for the next number.
+const MAX_RACES: usize = 100;
+
+/// One place that releases are published to. Any number of processes may share it.
+#[derive(Clone, Debug)]
+pub struct Publisher {
+    store: Arc<dyn ObjectStore>,
+    #[cfg(unix)]
+    folder: Option<std::path::PathBuf>,
+}
+
+impl Publisher {
+    /// Publishes under `prefix` in a store that honours [`object_store::PutMode::Create`].
+    pub fn new(store: Arc<dyn ObjectStore>, prefix: impl Into<Path>) -> Self {
+        Self {
+            store: Arc::new(PrefixStore::new(store, prefix)),
+            #[cfg(unix)]
+            folder: None,
+        }
+    }
+
+    /// Publishes in a local folder, which is made if need be. Readers use `current/NAME` in it.
+    #[cfg(unix)]
+    pub fn folder(folder: impl AsRef<std::path::Path>) -> Result<Self, PublishError> {
+        let folder = super::folder::prepare(folder.as_ref())?;
+        let store =
+            object_store::local::LocalFileSystem::new_with_prefix(&folder)?.with_fsync(true);
+        Ok(Self {
+            folder: Some(folder),
+            ..Self::new(Arc::new(store), "")
+        })
+    }
+
+    /// Stages the files, reads them back, and makes the release current.
+    ///
+    /// If it has been published before, this gives the pointer of that time and moves nothing,
+    /// even when another release has since become current.
+    pub async fn publish(&self, release: &Release) -> Result<Pointer, PublishError> {
+        let (manifest, digest) = self.claim(release).await?;
+        let pointer = match self
+            .first_pointer_to(&manifest, self.last_number().await?)
+            .await?
+        {
+            Some(pointer) => pointer,
+            None => {
+                let files = release.files.iter().map(|(name, source)| async {
+                    let path = file_path(&release.id, name)?;
+                    transfer::stage(&self.store, &path, source, &manifest.files[name.as_str()])
+                        .await
+                });
+                in_parallel(files.collect()).await?;
+                self.commit(&manifest, &digest).await?
+            }
+        };
+        self.update_link().await?;
+        Ok(pointer)
+    }
+
+    /// Verifies `to`, a release that was published earlier, and makes it current in place of `from`.
+    ///
+    /// If `to` is current already, nothing moves. If neither is, this fails with a conflict.
+    pub async fn roll_back(&self, from: &str, to: &str) -> Result<Pointer, PublishError> {
+        let (manifest, published) = self.published(to).await?;
+        self.verify_files(&manifest).await?;
+        for _ in 0..MAX_RACES {
+            let current = self.pointer(self.last_number().await?).await?;
+            if current.release == to {
+                self.update_link().await?;
+                return Ok(current);
+            }
+            if current.release != from {
+                let problem = format!("release {:?} is current, not {from:?}", current.release);
+                return Err(PublishError::Conflict(problem));
+            }
+            let next = Pointer {
+                number: current.number.saturating_add(1),
+                previous: Some(current.release),
+                rollback: true,
+                ..published.clone()
+            };
+            if format::create(&self.store, &pointer_path(next.number), &next).await? {
+                self.update_link().await?;
+                return Ok(next);
+            }
+        }
+        Err(lost_every_race())
+    }
+
+    /// The current release, if any. Read its files from `releases/ID/NAME`.
+    pub async fn current(&self) -> Result<Option<Pointer>, PublishError> {
+        match self.last_number().await? {
+            0 => Ok(None),
+            number => self.pointer(number).await.map(Some),
+        }
+    }
+
+    /// Every pointer, oldest first.
+    pub async fn history(&self) -> Result<Vec<Pointer>, PublishError> {
+        let pointers =
+            stream::iter(1..=self.last_number().await?).map(|number| self.pointer(number));
+        pointers.buffered(PARALLEL_FILES).try_collect().await
+    }
+
+    /// The manifest of a published release.
+    pub async fn manifest(&self, release: &str) -> Result<Manifest, PublishError> {
+        Ok(self.published(release).await?.0)
+    }
+
+    /// Reads every file of a published release, and checks it against the manifest.
+    pub async fn verify(&self, release: &str) -> Result<Manifest, PublishError> {
+        let manifest = self.manifest(release).await?;
+        self.verify_files(&manifest).await?;
+        Ok(manifest)
+    }
+
+    /// Binds the id to this content, unless it is bound already. Gives the manifest and its digest.
+    async fn claim(&self, release: &Release) -> Result<(Manifest, String), PublishError> {
+        let ours = Manifest {
+            files: release.checksums().await?,
+            release: release.id.clone(),
+            staged_after: self.last_number().await?,
+        };
+        let path = manifest_path(&release.id);
+        format::create(&self.store, &path, &ours).await?;
+        match format::read::<Manifest>(&self.store, &path).await? {
+            Some((stored, digest))
+                if stored.files == ours.files && stored.release == ours.release =>
+            {
+                Ok((stored, digest))
+            }
+            Some(_) => Err(PublishError::IdTaken(ours.release)),
+            None => Err(PublishError::Conflict(format!(
+                "another writer is creating {path}; try again"
+            ))),
+        }
+    }
+
+    async fn commit(&self, manifest: &Manifest, digest: &str) -> Result<Pointer, PublishError> {
+        for _ in 0..MAX_RACES {
+            let current = self.current().await?;
+            let last = current.as_ref().map_or(0, Pointer::number);
+            // This also finds our own write, when its reply was lost and its retry refused.
+            if let Some(pointer) = self.first_pointer_to(manifest, last).await? {
+                return Ok(pointer);
+            }
+            let next = Pointer {
+                number: last.saturating_add(1),
+                release: manifest.release.clone(),
+                manifest_sha256: digest.to_owned(),
+                previous: current.map(|current| current.release),
+                rollback: false,
+            };
+            if format::create(&self.store, &pointer_path(next.number), &next).await? {
+                return Ok(next);
+            }
+        }
+        Err(lost_every_race())
+    }
+
+    /// A release's manifest, checked against the pointer that first published it.
+    async fn published(&self, release: &str) -> Result<(Manifest, Pointer), PublishError> {
+        check_id(release)?;
+        let never = || PublishError::NotPublished(release.to_owned());
+        let path = manifest_path(release);
+        let (manifest, digest) = format::read::<Manifest>(&self.store, &path)
+            .await?
+            .ok_or_else(never)?;
+        let pointer = self
+            .first_pointer_to(&manifest, self.last_number().await?)
+            .await?;
+        let pointer = pointer.ok_or_else(never)?;
+        if pointer.manifest_sha256 != digest || pointer.release != release {
+            return Err(PublishError::corrupt(
+                path,
+                "has changed since it was published",
+            ));
+        }
+        Ok((manifest, pointer))
+    }
+
+    async fn verify_files(&self, manifest: &Manifest) -> Result<(), PublishError> {
+        let files = manifest.files().map(|(name, checksum)| async move {
+            transfer::verify(&self.store, &file_path(&manifest.release, name)?, checksum).await
+        });
+        in_parallel(files.collect()).await
+    }
+
+    async fn first_pointer_to(
+        &self,
+        manifest: &Manifest,
+        last: u64,
+    ) -> Result<Option<Pointer>, PublishError> {
+        for before in manifest.staged_after..last {
+            let pointer = self.pointer(before + 1).await?;
+            if pointer.release == manifest.release {
+                return Ok(Some(pointer));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn pointer(&self, number: u64) -> Result<Pointer, PublishError> {
+        let path = pointer_path(number);
+        match format::read::<Pointer>(&self.store, &path).await? {
+            Some((pointer, _))
+                if pointer.number == number && check_id(&pointer.release).is_ok() =>
+            {
+                Ok(pointer)
+            }
+            Some(_) => Err(PublishError::corrupt(
+                path,
+                "has a wrong number or release id",
+            )),
+            None => Err(PublishError::corrupt(path, "is missing")),
+        }
+    }
+
+    /// The number of the current pointer; 0 when nothing is published.
+    async fn last_number(&self) -> Result<u64, PublishError> {
+        let mut listing = self.store.list(Some(&"history".into()));
+        let mut last = 0;
+        while let Some(object) = listing.try_next().await? {
+            let number = object
+                .location
+                .filename()
+                .and_then(|name| name.strip_suffix(".json"));
+            last = last.max(number.and_then(|number| number.parse().ok()).unwrap_or(0));
+        }
+        Ok(last)
+    }
+
+    async fn update_link(&self) -> Result<(), PublishError> {
+        #[cfg(unix)]
+        if let Some(folder) = &self.folder {
+            let lock = super::folder::LinkLock::acquire(folder).await?;
+            if let Some(current) = self.current().await? {
+                lock.point_at(["releases", &current.release].iter().collect())
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn in_parallel(
+    work: Vec<impl Future<Output = Result<(), PublishError>>>,
+) -> Result<(), PublishError> {
+    stream::iter(work)
+        .buffer_unordered(PARALLEL_FILES)
+        .try_collect()
+        .await
+}
+
+fn manifest_path(release: &str) -> Path {
+    format!("manifests/{release}.json").into()
+}
+
+/// Padded, so that a listing is in order.
+fn pointer_path(number: u64) -> Path {
+    format!("history/{number:012}.json").into()
+}
+
+/// Parsed rather than converted, which would percent-encode some names.
+fn file_path(release: &str, name: &str) -> Result<Path, PublishError> {
+    Path::parse(format!("releases/{release}/{name}"))
+        .map_err(|error| PublishError::Invalid(error.to_string()))
+}
+
+fn lost_every_race() -> PublishError {
+    PublishError::Conflict(format!(
+        "other writers moved the pointer first, {MAX_RACES} times; try again"
+    ))
+}

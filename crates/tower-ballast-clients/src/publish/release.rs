@@ -1,0 +1,189 @@
+//! What is to be published.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::path::Path;
+use tokio_util::io::ReaderStream;
+
+use super::{Checksum, PublishError};
+
+const MAX_FILES: usize = 100_000;
+const MAX_ID_BYTES: usize = 128;
+/// S3 allows 1,024 for the whole key.
+const MAX_NAME_BYTES: usize = 800;
+
+/// A set of named files, and the id that it is published under.
+#[derive(Clone, Debug)]
+pub struct Release {
+    pub(super) id: String,
+    pub(super) files: Vec<(String, Source)>,
+}
+
+impl Release {
+    /// Starts an empty release. The id makes publishing idempotent, so derive it from the work, such
+    /// as a run id: up to 128 ASCII letters, digits, `-`, `_` and `.`, not starting with a dot.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self {
+            id: id.into(),
+            files: Vec::new(),
+        }
+    }
+
+    /// Adds a local file, which is streamed. A name is a relative path with `/` between its parts.
+    #[must_use]
+    pub fn file(self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.with(
+            name,
+            Source::File {
+                path: path.into(),
+                sha256: None,
+            },
+        )
+    }
+
+    /// Adds a local file that must have this SHA-256, in hexadecimal, or nothing is written.
+    #[must_use]
+    pub fn pinned_file(
+        self,
+        name: impl Into<String>,
+        path: impl Into<PathBuf>,
+        sha256: &str,
+    ) -> Self {
+        let sha256 = Some(sha256.to_ascii_lowercase());
+        self.with(
+            name,
+            Source::File {
+                path: path.into(),
+                sha256,
+            },
+        )
+    }
+
+    /// Adds a file from memory.
+    #[must_use]
+    pub fn bytes(self, name: impl Into<String>, content: impl Into<Bytes>) -> Self {
+        self.with(name, Source::Bytes(content.into()))
+    }
+
+    fn with(mut self, name: impl Into<String>, source: Source) -> Self {
+        self.files.push((name.into(), source));
+        self
+    }
+
+    /// Checks the id and the names, then reads every file.
+    pub(super) async fn checksums(&self) -> Result<BTreeMap<String, Checksum>, PublishError> {
+        check_id(&self.id)?;
+        self.check_names()?;
+        let mut checksums = BTreeMap::new();
+        for (name, source) in &self.files {
+            let checksum = Checksum::of(source.open().await?).await?;
+            if let Source::File {
+                path,
+                sha256: Some(pinned),
+            } = source
+                && *pinned != checksum.sha256
+            {
+                let problem = format!("has SHA-256 {}, not {pinned}", checksum.sha256);
+                return Err(PublishError::corrupt(path.display(), problem));
+            }
+            checksums.insert(name.clone(), checksum);
+        }
+        Ok(checksums)
+    }
+
+    fn check_names(&self) -> Result<(), PublishError> {
+        let invalid = |problem| {
+            Err(PublishError::Invalid(format!(
+                "release {:?} {problem}",
+                self.id
+            )))
+        };
+        if !(1..=MAX_FILES).contains(&self.files.len()) {
+            return invalid(format!(
+                "has {} files; it needs 1 to {MAX_FILES}",
+                self.files.len()
+            ));
+        }
+        let mut names = HashSet::new();
+        for (name, _) in &self.files {
+            let plain = Path::parse(name).is_ok_and(|path| path.as_ref() == name);
+            if !plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+                return invalid(format!(
+                    "has a file named {name:?}; a name is a relative path of at most \
+                     {MAX_NAME_BYTES} bytes, with no empty, `.` or `..` part and no control character"
+                ));
+            }
+            if !names.insert(name.as_str()) {
+                return invalid(format!("has two files named {name:?}"));
+            }
+        }
+        let mut folders = names
+            .iter()
+            .flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]));
+        match folders.find(|folder| names.contains(folder)) {
+            Some(name) => invalid(format!("has both a file and a folder named {name:?}")),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) fn check_id(id: &str) -> Result<(), PublishError> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    if (1..=MAX_ID_BYTES).contains(&id.len()) && !id.starts_with('.') && id.bytes().all(allowed) {
+        return Ok(());
+    }
+    Err(PublishError::Invalid(format!(
+        "{id:?} is not a release id: use 1 to {MAX_ID_BYTES} ASCII letters, digits, `-`, `_` and `.`, \
+         not starting with a dot"
+    )))
+}
+
+#[derive(Clone)]
+pub(super) enum Source {
+    File {
+        path: PathBuf,
+        sha256: Option<String>,
+    },
+    Bytes(Bytes),
+}
+
+impl Source {
+    pub(super) async fn open(
+        &self,
+    ) -> Result<BoxStream<'_, Result<Bytes, PublishError>>, PublishError> {
+        Ok(match self {
+            Self::Bytes(bytes) => stream::iter(chunks(bytes).map(Ok)).boxed(),
+            Self::File { path, .. } => {
+                let file = tokio::fs::File::open(path)
+                    .await
+                    .map_err(PublishError::io(path))?;
+                let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES);
+                chunks
+                    .map_err(move |error| PublishError::io(path)(error))
+                    .boxed()
+            }
+        })
+    }
+}
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+fn chunks(bytes: &Bytes) -> impl Iterator<Item = Bytes> {
+    bytes
+        .chunks(CHUNK_BYTES)
+        .map(|chunk| bytes.slice_ref(chunk))
+}
+
+// By hand, so that content stays out of logs.
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::File { path, .. } => path.fmt(f),
+            Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
+        }
+    }
+}
