@@ -4,12 +4,14 @@ CREATE TABLE ballast_keys (
     scope       TEXT NOT NULL,
     name        TEXT NOT NULL,
     fingerprint {bytes} NOT NULL,
-    -- running, done, too-large, withheld, purged or unknown
+    -- running, done, too-large, no-result, purged, unknown or released
     state       TEXT NOT NULL,
     token       BIGINT NOT NULL,
     -- 1 if the work may run again once its owner is lost
     rerun       BIGINT NOT NULL,
     subject     TEXT,
+    -- 1 once the subject's results have been purged, so that a late one is not kept
+    purged      BIGINT NOT NULL,
     ttl         BIGINT NOT NULL,
     claimed_at  BIGINT NOT NULL,
     lease_until BIGINT NOT NULL,

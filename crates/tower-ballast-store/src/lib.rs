@@ -5,6 +5,8 @@
 
 mod db;
 mod error;
+mod keys;
 
 pub use db::Database;
 pub use error::{Error, ErrorKind};
+pub use keys::KeyStore;

@@ -1,1 +1,3 @@
 //! Resilience layers for tower.
+
+pub mod idempotency;

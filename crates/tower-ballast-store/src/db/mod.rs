@@ -15,12 +15,12 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use sqlx::{PgPool, SqlitePool};
 
-pub(crate) use self::{
-    conn::Conn,
-    group::{GroupWriter, Write},
-    query::{Row, sql},
-};
 use self::{conn::Held, location::Location, open::Faults};
+pub(crate) use self::{
+    conn::{Conn, Driver},
+    group::{GroupWriter, Write},
+    query::{Row, Value, millis, sql, time},
+};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The longest wait for a connection.

@@ -12,7 +12,11 @@
 //! | `{for_update}`, `{skip_locked}` | row locks on PostgreSQL; SQLite needs none |
 //! | `{rows}` | `($1, $2), ($3, $4)`: see [`Query::row`] |
 
-use std::{borrow::Cow, fmt::Write as _};
+use std::{
+    borrow::Cow,
+    fmt::Write as _,
+    time::{Duration, SystemTime},
+};
 
 use sqlx::{
     AssertSqlSafe, Decode, Executor, Postgres, Row as _, Sqlite, Type, postgres::PgRow,
@@ -206,4 +210,14 @@ impl Row {
             Self::Postgres(row) => row.try_get(column)?,
         })
     }
+}
+
+/// Whole milliseconds, capped so that sums of them cannot overflow.
+pub(crate) fn millis(duration: Duration) -> i64 {
+    duration.as_millis().min(1 << 50) as i64
+}
+
+/// A stored time.
+pub(crate) fn time(unix_millis: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_millis(unix_millis.clamp(0, 1 << 47) as u64)
 }

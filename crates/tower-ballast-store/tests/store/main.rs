@@ -1,5 +1,6 @@
 //! The store on SQLite files.
 
+mod keys;
 mod opening;
 
 /// A path in a folder that lasts as long as the first value.

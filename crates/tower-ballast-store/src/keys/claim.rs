@@ -1,0 +1,98 @@
+//! Claims, many to a statement.
+
+use std::collections::{HashMap, HashSet};
+
+use tower_ballast::idempotency::{Claim, Claimed};
+
+use super::{ROWS_AT_ONCE, record};
+use crate::{
+    db::{Conn, Write, millis, sql},
+    error::{Error, ErrorKind, Result},
+};
+
+pub(super) struct Bid(pub(super) Claim);
+
+// Both databases name the columns of a VALUES list `column1`, `column2`, and so on.
+// PostgreSQL locks a conflicting row even when the condition fails, so it holds still for `READ`.
+const TAKE: &str = "
+    INSERT INTO ballast_keys AS old (service, scope, name, fingerprint, token, rerun, subject, ttl,
+                                     state, purged, claimed_at, lease_until, expires_at)
+    SELECT column1, column2, column3, column4, column5, column6, column7, column8,
+           'running', 0, {now}, {now} + column9, CASE WHEN column6 = 1 THEN {now} + column9 + column8 END
+    FROM (VALUES {rows}) AS bids WHERE true
+    ON CONFLICT (service, scope, name) DO UPDATE SET
+        fingerprint = excluded.fingerprint, token = excluded.token, rerun = excluded.rerun,
+        subject = excluded.subject, ttl = excluded.ttl, state = 'running', purged = 0, result = NULL,
+        claimed_at = excluded.claimed_at, lease_until = excluded.lease_until, expires_at = excluded.expires_at
+    WHERE old.expires_at <= {now}
+       OR (excluded.rerun = 1 AND old.fingerprint = excluded.fingerprint
+           AND (old.state = 'unknown' OR (old.state = 'running' AND old.lease_until <= {now})))
+    RETURNING token";
+
+const READ: &str = "
+    SELECT service, scope, name, fingerprint, token, claimed_at, result,
+           CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
+    FROM (VALUES {rows}) AS bids
+    JOIN ballast_keys ON service = column1 AND scope = column2 AND name = column3";
+
+impl Write for Bid {
+    type Output = Claimed;
+
+    async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<Claimed>> {
+        // A statement may change a row once, so only the first bid for each key is put forward.
+        let mut firsts: Vec<&Claim> = batch.iter().map(|bid| &bid.0).collect();
+        firsts.sort_by_key(|claim| &claim.key);
+        firsts.dedup_by_key(|claim| &claim.key);
+
+        let mut won = HashSet::new();
+        for claims in firsts.chunks(ROWS_AT_ONCE) {
+            let mut take = sql(TAKE);
+            for claim in claims {
+                take = take.row([
+                    claim.key.service().into(),
+                    claim.key.scope().into(),
+                    claim.key.name().into(),
+                    claim.fingerprint.as_bytes()[..].into(),
+                    claim.token.into(),
+                    claim.rerun.into(),
+                    claim.subject.as_deref().into(),
+                    millis(claim.ttl).into(),
+                    millis(claim.lease).into(),
+                ]);
+            }
+            for row in take.all(conn).await? {
+                won.insert(row.get::<i64>("token")?);
+            }
+        }
+
+        let lost = batch
+            .iter()
+            .filter(|bid| !won.contains(&bid.0.token))
+            .map(|bid| &bid.0.key);
+        let lost = Vec::from_iter(lost.collect::<HashSet<_>>());
+        let mut taken = HashMap::new();
+        for keys in lost.chunks(ROWS_AT_ONCE) {
+            let mut read = sql(READ);
+            for key in keys {
+                read = read.row([key.service().into(), key.scope().into(), key.name().into()]);
+            }
+            for row in read.all(conn).await? {
+                let record = record(&row)?;
+                taken.insert(
+                    record.key.clone(),
+                    (record, row.get::<Option<Vec<u8>>>("result")?),
+                );
+            }
+        }
+
+        let answer = |Bid(claim): &Bid| match taken.get(&claim.key) {
+            _ if won.contains(&claim.token) => Ok(Claimed::Yours),
+            Some((record, result)) => Ok(Claimed::Taken(record.clone(), result.clone())),
+            None => Err(Error::new(
+                ErrorKind::Corrupt,
+                "the database is damaged: a key is neither free nor taken",
+            )),
+        };
+        batch.iter().map(answer).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! Idempotency records.
+
+mod claim;
+mod update;
+
+use async_trait::async_trait;
+use tower_ballast::idempotency::{
+    Claim, Claimed, Ending, Filter, Key, Record, State, Store, StoreError,
+};
+
+use self::claim::Bid;
+pub(crate) use self::update::Update;
+use crate::{
+    Database,
+    db::{Conn, GroupWriter, Row, sql, time},
+    error::{Error, ErrorKind, Result},
+};
+
+/// Rows in one statement. Each count is prepared and cached separately.
+const ROWS_AT_ONCE: usize = 32;
+/// Records deleted in one transaction, so that a sweep holds up no claim for long.
+const SWEEP_AT_ONCE: u32 = 1000;
+
+/// The idempotency [`Store`] in a [`Database`]. Concurrent calls share commits; so do clones.
+#[derive(Clone, Debug)]
+pub struct KeyStore {
+    database: Database,
+    // Two queues, so that each transaction locks its rows in one pass, in order of key.
+    bids: GroupWriter<Bid>,
+    updates: GroupWriter<Update>,
+}
+
+impl KeyStore {
+    /// The idempotency records in `database`.
+    pub fn new(database: &Database) -> Self {
+        Self {
+            database: database.clone(),
+            bids: GroupWriter::new(database.clone()),
+            updates: GroupWriter::new(database.clone()),
+        }
+    }
+}
+
+#[async_trait]
+impl Store for KeyStore {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+        Ok(self.bids.write(Bid(claim.clone())).await?)
+    }
+
+    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+        Ok(self.updates.write(Update::renew(claim)).await?)
+    }
+
+    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, StoreError> {
+        Ok(self
+            .updates
+            .write(Update::end(&claim.key, claim.token, ending))
+            .await?)
+    }
+
+    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, StoreError> {
+        let mut conn = self.database.begin().await?;
+        // No claim has the token 0, so this also fences the owner.
+        let taken = sql("UPDATE ballast_keys SET token = 0
+             WHERE service = $1 AND scope = $2 AND name = $3 AND token = $4
+               AND (state = 'unknown' OR (state = 'running' AND lease_until <= {now}))")
+        .bind(record.key.service())
+        .bind(record.key.scope())
+        .bind(record.key.name())
+        .bind(record.token);
+        if taken.execute(&mut conn).await? == 0 {
+            return Ok(false);
+        }
+        Update::end(&record.key, 0, ending)
+            .changes(&mut conn)
+            .await?;
+        conn.commit().await?;
+        Ok(true)
+    }
+
+    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, StoreError> {
+        let matching = sql("SELECT * FROM (
+                 SELECT service, scope, name, fingerprint, token, claimed_at,
+                        CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
+                 FROM ballast_keys WHERE expires_at IS NULL OR expires_at > {now}
+             ) AS live
+             WHERE ($1 IS NULL OR service = $1) AND ($2 IS NULL OR scope = $2)
+               AND ($3 IS NULL OR name = $3) AND ($4 IS NULL OR state = $4)
+             ORDER BY claimed_at, service, scope, name LIMIT $5")
+        .bind(filter.service.as_ref())
+        .bind(filter.scope.as_ref())
+        .bind(filter.name.as_ref())
+        .bind(filter.state.map(State::as_str))
+        .bind(filter.limit);
+        let rows = matching.all(&mut self.database.read().await?).await?;
+        Ok(rows.iter().map(record).collect::<Result<_>>()?)
+    }
+
+    async fn purge(&self, subject: &str) -> Result<u64, StoreError> {
+        let mut conn = self.database.begin().await?;
+        let removed = purge(&mut conn, subject).await?;
+        conn.commit().await?;
+        Ok(removed)
+    }
+
+    async fn sweep(&self) -> Result<u64, StoreError> {
+        let mut total = 0;
+        loop {
+            let mut conn = self.database.begin().await?;
+            let expired = sql("DELETE FROM ballast_keys WHERE (service, scope, name) IN (
+                     SELECT service, scope, name FROM ballast_keys WHERE expires_at <= {now} LIMIT $1 {skip_locked})");
+            let deleted = expired.bind(SWEEP_AT_ONCE).execute(&mut conn).await?;
+            conn.commit().await?;
+            total += deleted;
+            if deleted < SWEEP_AT_ONCE.into() {
+                return Ok(total);
+            }
+        }
+    }
+}
+
+/// [`Store::purge`], as part of a larger transaction.
+pub(crate) async fn purge(conn: &mut Conn, subject: &str) -> Result<u64> {
+    // Marking comes first: it locks the rows, so no result can arrive between the two statements.
+    sql("UPDATE ballast_keys SET purged = 1 WHERE subject = $1")
+        .bind(subject)
+        .execute(conn)
+        .await?;
+    let results = sql(
+        "UPDATE ballast_keys SET state = 'purged', result = NULL WHERE subject = $1 AND state = 'done'",
+    );
+    results.bind(subject).execute(conn).await
+}
+
+fn record(row: &Row) -> Result<Record> {
+    let damaged = |what| {
+        Error::new(
+            ErrorKind::Corrupt,
+            format_args!("the database is damaged: a key has a bad {what}"),
+        )
+    };
+    let fingerprint = <[u8; 32]>::try_from(row.get::<&[u8]>("fingerprint")?)
+        .map_err(|_| damaged("fingerprint"))?;
+    Ok(Record::new(
+        Key::new(
+            row.get::<&str>("service")?,
+            row.get::<&str>("scope")?,
+            row.get::<&str>("name")?,
+        ),
+        fingerprint.into(),
+        row.get("token")?,
+        State::from_name(row.get("state")?).ok_or_else(|| damaged("state"))?,
+        time(row.get("claimed_at")?),
+    ))
+}

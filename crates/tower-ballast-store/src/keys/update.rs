@@ -1,0 +1,127 @@
+//! An owner's writes, renewals and endings, many to a statement.
+
+use std::collections::HashSet;
+
+use tower_ballast::idempotency::{Claim, Ending, Key, State};
+
+use super::ROWS_AT_ONCE;
+use crate::{
+    db::{Conn, Value, Write, millis, sql},
+    error::Result,
+};
+
+/// Answers whether the record still has this token.
+pub(crate) struct Update {
+    key: Key,
+    token: i64,
+    lease: i64,
+    /// `None` renews.
+    ending: Option<Ending>,
+}
+
+/// An update locks rows in the order of its plan, which could deadlock with a batch of claims.
+const LOCK_IN_ORDER: &str = "
+    SELECT 1 FROM (VALUES {rows}) AS updates
+    JOIN ballast_keys ON service = column1 AND scope = column2 AND name = column3
+    ORDER BY column4 FOR UPDATE OF ballast_keys";
+
+// A released key is a record that has already expired, so one statement covers every ending.
+const UPDATE: &str = "
+    UPDATE ballast_keys SET
+        state = CASE WHEN purged = 1 AND column5 = 'done' THEN 'purged' ELSE column5 END,
+        result = CASE WHEN purged = 0 THEN column6 END,
+        lease_until = {now} + column7,
+        expires_at = CASE WHEN column5 = 'released' THEN 0
+                          WHEN rerun = 1 OR column5 NOT IN ('running', 'unknown') THEN {now} + column7 + ttl END
+    FROM (VALUES {rows}) AS updates
+    WHERE service = column1 AND scope = column2 AND name = column3 AND token = column4
+      AND (state = 'running' OR (state = 'unknown' AND column5 <> 'running'))
+    RETURNING token";
+
+const STILL_OWNED: &str = "
+    SELECT token FROM (VALUES {rows}) AS updates
+    JOIN ballast_keys ON service = column1 AND scope = column2 AND name = column3 AND token = column4";
+
+impl Update {
+    pub(super) fn renew(claim: &Claim) -> Self {
+        Self {
+            key: claim.key.clone(),
+            token: claim.token,
+            lease: millis(claim.lease),
+            ending: None,
+        }
+    }
+
+    pub(crate) fn end(key: &Key, token: i64, ending: Ending) -> Self {
+        Self {
+            key: key.clone(),
+            token,
+            lease: 0,
+            ending: Some(ending),
+        }
+    }
+
+    /// Applies this update alone, and tells whether it changed the record.
+    pub(crate) async fn changes(&self, conn: &mut Conn) -> Result<bool> {
+        Ok(sql(UPDATE).row(self.row()).optional(conn).await?.is_some())
+    }
+
+    fn row(&self) -> [Value<'_>; 7] {
+        let state = self
+            .ending
+            .as_ref()
+            .map_or(Some(State::Running), Ending::state);
+        [
+            self.key.service().into(),
+            self.key.scope().into(),
+            self.key.name().into(),
+            self.token.into(),
+            state.map_or("released", State::as_str).into(),
+            self.ending.as_ref().and_then(Ending::result).into(),
+            self.lease.into(),
+        ]
+    }
+}
+
+impl Write for Update {
+    type Output = bool;
+
+    async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<bool>> {
+        // A statement may change a row once, so an ending displaces its owner's renewal.
+        let mut updates: Vec<&Self> = batch.iter().collect();
+        updates.sort_by_key(|update| (&update.key, update.token, update.ending.is_none()));
+        updates.dedup_by_key(|update| (&update.key, update.token));
+
+        let mut owners = HashSet::new();
+        for updates in updates.chunks(ROWS_AT_ONCE) {
+            let (mut lock, mut change, mut check) =
+                (sql(LOCK_IN_ORDER), sql(UPDATE), sql(STILL_OWNED));
+            for (update, place) in updates.iter().zip(0_i64..) {
+                let (service, scope, name) =
+                    (update.key.service(), update.key.scope(), update.key.name());
+                lock = lock.row([service.into(), scope.into(), name.into(), place.into()]);
+                check = check.row([
+                    service.into(),
+                    scope.into(),
+                    name.into(),
+                    update.token.into(),
+                ]);
+                change = change.row(update.row());
+            }
+            if conn.is_postgres() && updates.len() > 1 {
+                lock.execute(conn).await?;
+            }
+            let mut rows = change.all(conn).await?;
+            if rows.len() < updates.len() {
+                rows = check.all(conn).await?;
+            }
+            for row in rows {
+                owners.insert(row.get::<i64>("token")?);
+            }
+        }
+        Ok(batch
+            .iter()
+            .map(|update| owners.contains(&update.token))
+            .collect())
+    }
+}

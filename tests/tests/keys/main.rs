@@ -1,0 +1,3 @@
+//! Idempotency and the outbox, across processes and on real PostgreSQL.
+
+mod postgres;
