@@ -1,3 +1,4 @@
 //! Resilience layers for tower.
 
 pub mod idempotency;
+pub mod policy;

@@ -1,0 +1,34 @@
+//! One module for each command, with its `Args` and its `run`.
+
+mod check;
+mod explain;
+mod schema;
+
+use std::process::ExitCode;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Validate policy and job files, or folders of them
+    Check(check::Args),
+    /// Show each effective setting, where it came from, and the worst case
+    Explain(explain::Args),
+    /// Print the JSON Schema of a policy file, for editors
+    Schema,
+}
+
+impl Command {
+    /// An error exits with 1, or with 2 if it is a [`WrongCall`](crate::output::WrongCall).
+    pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Command::Check(args) => check::run(args),
+            Command::Explain(args) => explain::run(args),
+            Command::Schema => schema::run(),
+        }
+    }
+}
+
+/// Runs an async command to its end.
+#[allow(dead_code)]
+fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    tokio::runtime::Runtime::new()?.block_on(command)
+}

@@ -1,0 +1,4 @@
+//! Runs the real `ballast` binary.
+
+mod check;
+mod support;

@@ -1,0 +1,165 @@
+//! Rules that span several keys or sources.
+
+use std::time::Duration;
+
+use super::key::{Key, join};
+use super::overlay::OperationOverlay;
+use super::problem::{Problem, Problems};
+use super::values::{Source, Values};
+
+/// Checks the effective `values` of a service, or of the operation whose table `prefix` gave `own`.
+pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &mut Problems) {
+    let mut check = Check {
+        values,
+        own,
+        prefix,
+        problems,
+    };
+    check.required_keys();
+
+    if values.is_on("timeout") {
+        let why = "the total covers every attempt and sleep, so raise it or shorten the attempt";
+        check.no_longer("timeout.attempt", "timeout.total", Problem::error, why);
+        if values.is_on("warmup") {
+            let why = "the total limit ends the wait first";
+            check.no_longer("warmup.max", "timeout.total", Problem::warning, why);
+        }
+    }
+    if values.is_on("retry") {
+        let why = "every sleep is limited by `max_delay`, so sleeps will not grow";
+        check.no_longer("retry.base_delay", "retry.max_delay", Problem::warning, why);
+        for path in ["retry.base_delay", "retry.max_delay"] {
+            if values.get(path) == Some(Duration::ZERO) {
+                check.report(
+                    &[path],
+                    Problem::warning("retries will follow one another without a sleep"),
+                );
+            }
+        }
+        let codes = |path| values.get::<Vec<String>>(path).unwrap_or_default();
+        let never = codes("retry.never_retry");
+        for code in codes("retry.also_retry") {
+            if never.iter().any(|other| other.eq_ignore_ascii_case(&code)) {
+                let message =
+                    format!("{code} is in both `also_retry` and `never_retry`, and is not retried");
+                check.report(
+                    &["retry.also_retry", "retry.never_retry"],
+                    Problem::warning(message),
+                );
+            }
+        }
+    }
+}
+
+struct Check<'a> {
+    values: &'a Values,
+    own: &'a Values,
+    prefix: &'a str,
+    problems: &'a mut Problems,
+}
+
+impl Check<'_> {
+    /// Points at whichever of `paths` the user wrote. For an operation that only inherits the
+    /// fault, this is the service's own report again, which is listed once.
+    fn report(&mut self, paths: &[&str], problem: Problem) {
+        let written = |values: &Values| {
+            paths.iter().find_map(|path| {
+                let source = &values.entry(path)?.source;
+                matches!(source, Source::File { .. } | Source::Variable(_))
+                    .then(|| (*path, source.clone()))
+            })
+        };
+        let problem = match (written(self.own), written(self.values)) {
+            (Some((path, source)), _) => problem.at(&source).for_key(&join(self.prefix, path)),
+            (None, Some((path, source))) => problem.at(&source).for_key(path),
+            (None, None) => problem,
+        };
+        self.problems.push(problem);
+    }
+
+    fn no_longer(&mut self, short: &str, long: &str, severity: fn(String) -> Problem, why: &str) {
+        let time = |path| Some((self.values.get::<Duration>(path)?, self.values.entry(path)?));
+        if let (Some((a, first)), Some((b, second))) = (time(short), time(long))
+            && a > b
+        {
+            let message = format!(
+                "{short} ({}, {}) is longer than {long} ({}, {})",
+                first.value, first.source, second.value, second.source
+            );
+            let section = short.split('.').next().unwrap_or(short);
+            self.report(
+                &[short, long, section],
+                severity(message).suggesting(Some(why)),
+            );
+        }
+    }
+
+    fn required_keys(&mut self) {
+        for (path, key) in Key::all() {
+            if let Some((section, _)) = path.rsplit_once('.')
+                && key.is_required(&path)
+                && self.values.is_on(section)
+                && self.values.entry(&path).is_none()
+            {
+                let problem =
+                    Problem::error(format!("needs `{}`", key.name)).suggesting(Some(key.doc));
+                self.report(&[section], problem.allowing(key.allowed()));
+            }
+        }
+    }
+}
+
+impl Key {
+    fn is_required(&self, path: &str) -> bool {
+        let derived = path == "breaker.slow_after";
+        self.default.is_none() && !self.optional && self.kind.keys().is_none() && !derived
+    }
+}
+
+pub(super) fn shadowed_defaults(
+    service: &str,
+    defaults: &Values,
+    values: &Values,
+    problems: &mut Problems,
+) {
+    for (path, default) in defaults.iter() {
+        if let Some(winner) = values.entry(path)
+            && matches!(winner.source, Source::Preset(_))
+            && winner.value != default.value
+        {
+            let message = format!(
+                "does not apply to `{service}`, whose {} sets {}",
+                winner.source, winner.value
+            );
+            let problem =
+                Problem::warning(message).suggesting(Some("set it in the service's own file"));
+            problems.push(problem.at(&default.source).for_key(path));
+        }
+    }
+}
+
+pub(super) fn operations(operations: &[OperationOverlay], problems: &mut Problems) {
+    for (index, later) in operations.iter().enumerate() {
+        let covers = |earlier: &&OperationOverlay| {
+            earlier
+                .matcher
+                .as_ref()
+                .zip(later.matcher.as_ref())
+                .is_some_and(|(a, b)| a.covers(b))
+        };
+        if let Some(earlier) = operations[..index].iter().find(covers) {
+            let problem = Problem::warning(format!(
+                "matches no request: `{}` takes them all",
+                earlier.name
+            ))
+            .suggesting(Some(
+                "the first match wins, so put the narrower operation first",
+            ));
+            problems.push(
+                problem
+                    .at(&later.source)
+                    .for_key(&join("operations", &later.name)),
+            );
+        }
+    }
+}

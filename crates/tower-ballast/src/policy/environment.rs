@@ -1,0 +1,142 @@
+//! Overrides from environment variables.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::document::Raw;
+use super::overlay::assign;
+use super::problem::{Problem, Problems};
+use super::suggest::did_you_mean;
+use super::template::in_seconds;
+use super::values::{Source, Values};
+
+const PREFIX: &str = "BALLAST_";
+const SHARED_PREFIX: &str = "BALLAST_CIRCUIT_";
+const SHARED: [(&str, &str); 3] = [
+    (
+        "BALLAST_CIRCUIT_FAILURE_THRESHOLD",
+        "breaker.failure_threshold",
+    ),
+    (
+        "BALLAST_CIRCUIT_RECOVERY_TIMEOUT",
+        "breaker.recovery_timeout",
+    ),
+    (
+        "BALLAST_CIRCUIT_HALF_OPEN_CALLS",
+        "breaker.half_open_max_calls",
+    ),
+];
+
+/// The variables that override policy files, such as `BALLAST_WEATHER_API__RETRY__MAX_ATTEMPTS`.
+///
+/// The default is empty. Collect one from pairs of name and value to test overrides without
+/// changing the process's environment.
+#[derive(Clone, Default)]
+pub struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    /// This process's variables, as they are now.
+    pub fn process() -> Self {
+        std::env::vars_os()
+            .map(|(name, value)| {
+                (
+                    name.to_string_lossy().into_owned(),
+                    value.to_string_lossy().into_owned(),
+                )
+            })
+            .collect()
+    }
+
+    /// The overrides for every service.
+    pub(super) fn shared(&self, problems: &mut Problems) -> Values {
+        let mut values = Values::default();
+        for (name, text) in self.0.iter().filter(|(name, _)| !name.contains("__")) {
+            let source = Source::Variable(name.clone());
+            if let Some((_, path)) = SHARED.iter().find(|(known, _)| known == name) {
+                let raw = Raw::text(text);
+                let raw = if name.ends_with("TIMEOUT") {
+                    in_seconds(&raw)
+                } else {
+                    raw
+                };
+                assign(&mut values, path, path, &raw, source, problems);
+            } else {
+                let suggestion = did_you_mean(name, SHARED.map(|(known, _)| known));
+                problems.push(
+                    Problem::warning("overrides nothing")
+                        .at(&source)
+                        .suggesting(suggestion),
+                );
+            }
+        }
+        values
+    }
+
+    pub(super) fn for_service(&self, service: &str, problems: &mut Problems) -> Values {
+        let prefix = format!("{}__", variable_stem(service));
+        let mut values = Values::default();
+        for (name, text) in &self.0 {
+            if let Some(rest) = name.strip_prefix(&prefix) {
+                let path = rest.to_ascii_lowercase().replace("__", ".");
+                assign(
+                    &mut values,
+                    &path,
+                    &path,
+                    &Raw::text(text),
+                    Source::Variable(name.clone()),
+                    problems,
+                );
+            }
+        }
+        values
+    }
+
+    /// Warns of each variable for a service that is not among `services`.
+    pub(super) fn check_services<'a>(
+        &self,
+        services: impl Iterator<Item = &'a str>,
+        problems: &mut Problems,
+    ) {
+        let stems: Vec<_> = services.map(variable_stem).collect();
+        for name in self.0.keys() {
+            if let Some((stem, _)) = name.split_once("__")
+                && !stems
+                    .iter()
+                    .any(|known| name.starts_with(&format!("{known}__")))
+            {
+                let problem =
+                    Problem::warning("overrides nothing: no policy has this service's name")
+                        .suggesting(did_you_mean(stem, stems.iter().map(String::as_str)));
+                problems.push(problem.at(&Source::Variable(name.clone())));
+            }
+        }
+    }
+}
+
+fn variable_stem(service: &str) -> String {
+    let name = service
+        .to_ascii_uppercase()
+        .replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    format!("{PREFIX}{name}")
+}
+
+impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
+    /// Keeps only overrides. An empty value counts as unset, which is how templates leave one out.
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(variables: I) -> Self {
+        let variables = variables
+            .into_iter()
+            .map(|(name, value)| (name.into().to_ascii_uppercase(), value.into()));
+        let overrides = variables.filter(|(name, value): &(String, String)| {
+            let ours = name.starts_with(SHARED_PREFIX)
+                || (name.starts_with(PREFIX) && name.contains("__"));
+            ours && !value.trim().is_empty()
+        });
+        Environment(overrides.collect())
+    }
+}
+
+impl fmt::Debug for Environment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}

@@ -1,0 +1,220 @@
+//! Each effective setting, where it came from, and the worst that the settings allow.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use super::key::Key;
+use super::kind::Kind;
+use super::matcher::Matcher;
+use super::quantity::format_duration;
+use super::resolve::Policy;
+use super::settings::{BudgetSettings, Settings};
+use super::values::{Entry, Source, Value, Values};
+
+/// What a policy comes to. It prints as a table, and serializes with durations in milliseconds
+/// and sizes in bytes.
+#[derive(Clone, Debug, Serialize)]
+pub struct Explanation {
+    service: String,
+    settings: Rows,
+    worst_case: WorstCase,
+    operations: Vec<OperationExplanation>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct OperationExplanation {
+    name: String,
+    #[serde(rename = "match")]
+    matcher: Option<Matcher>,
+    settings: Rows,
+    worst_case: WorstCase,
+}
+
+impl Explanation {
+    pub(super) fn of(policy: &Policy) -> Self {
+        let operations = policy
+            .operations
+            .iter()
+            .map(|operation| OperationExplanation {
+                name: operation.name.clone(),
+                matcher: operation.matcher.clone(),
+                settings: Rows::of(&operation.values),
+                worst_case: WorstCase::of(&operation.settings),
+            });
+        Explanation {
+            service: policy.name.clone(),
+            settings: Rows::of(&policy.values),
+            worst_case: WorstCase::of(&policy.base),
+            operations: operations.collect(),
+        }
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "service {}\n{}\n{}",
+            self.service, self.settings, self.worst_case
+        )?;
+        for operation in &self.operations {
+            let applies = operation
+                .matcher
+                .as_ref()
+                .map_or("named in code".to_owned(), Matcher::to_string);
+            let mut changed = operation.settings.clone();
+            changed.0.retain(|row| !self.settings.0.contains(row));
+            write!(f, "\noperation {} ({applies})\n{changed}", operation.name)?;
+            if operation.worst_case != self.worst_case {
+                write!(f, "\n{}", operation.worst_case)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Rows(Vec<(String, Entry)>);
+
+impl Rows {
+    fn of(values: &Values) -> Self {
+        let built_in = |value| Entry {
+            value,
+            source: Source::BuiltIn,
+        };
+        let mut rows = Vec::new();
+        for (path, key) in Key::all() {
+            let in_use = path
+                .rsplit_once('.')
+                .is_none_or(|(section, _)| values.entry(section).is_some());
+            match (&key.kind, values.entry(&path)) {
+                (Kind::OptionalSection(_), None) => {
+                    rows.push((format!("{path}.enabled"), built_in(Value::Flag(false))));
+                }
+                (kind, _) if kind.keys().is_some() || !in_use => {}
+                (_, entry) => rows.push((path, entry.cloned().unwrap_or(built_in(Value::Off)))),
+            }
+        }
+        // Named sections have keys that the table cannot list.
+        for (path, entry) in values.iter() {
+            if entry.value != Value::Section && !rows.iter().any(|(listed, _)| listed == path) {
+                rows.push((path.to_owned(), entry.clone()));
+            }
+        }
+        Rows(rows)
+    }
+}
+
+impl Serialize for Rows {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(path, entry)| {
+            (
+                path,
+                json!({ "value": entry.value.to_json(), "source": entry.source.to_string() }),
+            )
+        }))
+    }
+}
+
+impl fmt::Display for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (path, entry) in &self.0 {
+            writeln!(
+                f,
+                "  {path:<28} {:<24} {}",
+                entry.value.to_string(),
+                entry.source
+            )?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct WorstCase {
+    attempts: u32,
+    /// Every attempt times out and every sleep is its longest. `None` without timeouts.
+    time: Option<Duration>,
+    /// Waits that a server asks for can stretch a call to this.
+    limit: Option<Duration>,
+    streams: bool,
+    /// `None` without retries.
+    budget: Option<BudgetSettings>,
+}
+
+impl WorstCase {
+    fn of(settings: &Settings) -> Self {
+        let (retry, timeout) = (&settings.retry, &settings.timeout);
+        let attempts = if retry.enabled { retry.max_attempts } else { 1 };
+        let sleep = |n| {
+            retry
+                .base_delay
+                .saturating_mul(2u32.saturating_pow(n))
+                .min(retry.max_delay)
+        };
+        let time = timeout.attempt * attempts + (0..attempts - 1).map(sleep).sum::<Duration>();
+        WorstCase {
+            attempts,
+            time: timeout.enabled.then(|| time.min(timeout.total)),
+            limit: timeout.enabled.then_some(timeout.total),
+            streams: timeout.enabled && timeout.idle.is_some(),
+            budget: (attempts > 1).then(|| retry.budget.clone()),
+        }
+    }
+
+    /// Attempts for each call in a long outage, leaving out the budget's fixed allowance.
+    fn sustained_load(&self) -> f64 {
+        let load = 1.0 + self.budget.as_ref().map_or(0.0, |budget| budget.ratio);
+        (load.min(self.attempts.into()) * 1e6).round() / 1e6
+    }
+}
+
+impl Serialize for WorstCase {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let millis = |time: Option<Duration>| time.map(|time| Value::Duration(time).to_json());
+        let budget = self.budget.as_ref();
+        json!({
+            "attempts": self.attempts,
+            "time_ms": millis(self.time),
+            "limit_ms": millis(self.limit),
+            "sustained_load": self.sustained_load(),
+            "extra_retries_per_second": budget.map_or(0.0, |budget| budget.per_second),
+            "burst_retries": budget.map_or(0, |budget| budget.burst),
+        })
+        .serialize(serializer)
+    }
+}
+
+impl fmt::Display for WorstCase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("  worst-case time: ")?;
+        match self.time.zip(self.limit) {
+            Some((time, limit)) if time < limit => write!(
+                f,
+                "{} if every attempt times out; {} if the server asks for waits",
+                format_duration(time),
+                format_duration(limit)
+            )?,
+            Some((_, limit)) => f.write_str(&format_duration(limit))?,
+            None => f.write_str("unlimited, because timeouts are off")?,
+        }
+        if self.streams {
+            f.write_str("; then the body may stream for as long as it keeps moving")?;
+        }
+        f.write_str("\n  worst-case load: ")?;
+        match &self.budget {
+            Some(budget) => writeln!(
+                f,
+                "{} attempts for one call; in a long outage {} for each call, plus {} a second and {} at first, per node",
+                self.attempts,
+                self.sustained_load(),
+                budget.per_second,
+                budget.burst
+            ),
+            None => writeln!(f, "one attempt for each call"),
+        }
+    }
+}

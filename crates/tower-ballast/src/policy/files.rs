@@ -1,0 +1,91 @@
+//! Finds policy files and reads their text.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::problem::{Problem, Problems};
+
+pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
+/// Files that share a folder and an extension with policies.
+const OTHER_FILES: [&str; 3] = [".job.toml", ".scenario.toml", ".schema.json"];
+
+pub(crate) fn has_suffix(path: &Path, suffix: &str) -> bool {
+    path.to_string_lossy()
+        .to_ascii_lowercase()
+        .ends_with(suffix)
+}
+
+pub(crate) fn service_name(path: &Path) -> String {
+    path.file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
+}
+
+pub(crate) fn is_defaults(path: &Path) -> bool {
+    service_name(path).eq_ignore_ascii_case("defaults")
+}
+
+/// Hidden files are editors' locks, and the inner workings of a Kubernetes volume.
+fn is_policy(path: &Path) -> bool {
+    (has_suffix(path, ".toml") || has_suffix(path, ".json"))
+        && !OTHER_FILES.iter().any(|suffix| has_suffix(path, suffix))
+        && !service_name(path).starts_with('.')
+        && !path.is_dir()
+}
+
+/// The policy files in `folder`, by name. An empty path is the current folder.
+pub(crate) fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(Path::new(".").join(folder))? {
+        paths.push(folder.join(entry?.file_name()));
+    }
+    paths.retain(|path| is_policy(path));
+    paths.sort();
+    Ok(paths)
+}
+
+pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Problem {
+    Problem::error(format!("cannot be read: {error}")).in_file(path, None)
+}
+
+pub(crate) fn too_large(path: &Path) -> Problem {
+    Problem::error("is larger than 1 MiB, the limit for a policy").in_file(path, None)
+}
+
+pub(crate) fn read(path: &Path, problems: &mut Problems) -> Option<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let problem = match read {
+        Err(error) => unreadable(path, &error),
+        Ok(length) if length > MAX_FILE_BYTES => too_large(path),
+        Ok(_) => match decode(bytes) {
+            Ok(text) => return Some(text),
+            Err(line) => Problem::error("is not UTF-8 text")
+                .suggesting(Some("save it with the encoding UTF-8"))
+                .in_file(path, line),
+        },
+    };
+    problems.push(problem);
+    None
+}
+
+/// UTF-8, or the UTF-16 that Windows PowerShell writes. The error is the first bad line, if known.
+fn decode(bytes: Vec<u8>) -> Result<String, Option<usize>> {
+    let unit = match bytes.first_chunk() {
+        Some([0xff, 0xfe]) => u16::from_le_bytes,
+        Some([0xfe, 0xff]) => u16::from_be_bytes,
+        _ => {
+            return String::from_utf8(bytes).map_err(|error| {
+                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+                Some(valid.split(|byte| *byte == b'\n').count())
+            });
+        }
+    };
+    let (pairs, []) = bytes.as_chunks() else {
+        return Err(None);
+    };
+    String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).map_err(|_| None)
+}

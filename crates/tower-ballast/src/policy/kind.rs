@@ -1,0 +1,299 @@
+//! What a key may hold: how it is checked, and how that is put into words.
+
+use std::time::Duration;
+
+use super::document::Raw;
+use super::key::Key;
+use super::quantity::{self, QuantityError, format_duration, format_size};
+use super::suggest::did_you_mean;
+use super::values::Value;
+
+pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
+pub(crate) const MAX_LIST_ITEMS: usize = 1_000;
+const MAX_SIZE: u64 = 1 << 30;
+const MAX_TEXT_BYTES: usize = 4_096;
+
+/// Headers that frame or route a request. A deadline written into one would break it.
+const RESERVED_HEADERS: &[&str] = &["host", "content-length", "transfer-encoding", "connection"];
+
+/// Ranges include both ends.
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Flag,
+    Count(u64, u64),
+    Number(f64, f64),
+    Duration(Duration, Duration),
+    Size,
+    /// One of these, in any letter case.
+    Word(&'static [&'static str]),
+    /// A failure code, or a glob over codes.
+    Code,
+    HeaderName,
+    Method,
+    PathGlob,
+    Scope,
+    /// A path, which is resolved against the file that gives it.
+    File,
+    List(&'static Kind),
+    Section(&'static [Key]),
+    /// A section that is off until something names it.
+    OptionalSection(&'static [Key]),
+}
+
+/// Why a value was refused.
+#[derive(Debug)]
+pub(crate) struct Refusal {
+    pub(crate) message: String,
+    pub(crate) suggestion: Option<String>,
+}
+
+fn refuse(raw: &Raw, why: &str) -> Refusal {
+    Refusal {
+        message: format!("{raw} {why}"),
+        suggestion: None,
+    }
+}
+
+impl Refusal {
+    fn suggest(self, suggestion: impl Into<Option<String>>) -> Self {
+        Refusal {
+            suggestion: suggestion.into(),
+            ..self
+        }
+    }
+}
+
+impl Kind {
+    pub(crate) fn keys(&self) -> Option<&'static [Key]> {
+        match self {
+            Kind::Section(keys) | Kind::OptionalSection(keys) => Some(keys),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn allowed(&self) -> String {
+        match self {
+            Kind::Flag => "true or false".to_owned(),
+            Kind::Count(min, max) => format!("a whole number from {min} to {max}"),
+            Kind::Number(min, max) => format!("a number from {min} to {max}"),
+            Kind::Duration(min, max) => format!(
+                "a duration from {} to {}, in ms, s, m, h or d",
+                format_duration(*min),
+                format_duration(*max)
+            ),
+            Kind::Size => format!(
+                "a size up to {}, in B, KiB, MiB, kB or MB",
+                format_size(MAX_SIZE)
+            ),
+            Kind::Word(words) => format!("\"{}\"", words.join("\", \"")),
+            Kind::Code => "a failure code or glob, such as \"HTTP_425\" or \"S3_*\"".to_owned(),
+            Kind::HeaderName => "an HTTP header name".to_owned(),
+            Kind::Method => "an HTTP method".to_owned(),
+            Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
+            Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),
+            Kind::File => "the path of a file".to_owned(),
+            Kind::List(item) => format!("a list, each item being {}", item.allowed()),
+            Kind::Section(keys) | Kind::OptionalSection(keys) => keys
+                .iter()
+                .map(|key| key.name)
+                .collect::<Vec<_>>()
+                .join(", "),
+        }
+    }
+
+    /// Every kind can be given as text, which is all that an environment variable has.
+    pub(crate) fn parse(&self, raw: &Raw) -> Result<Value, Refusal> {
+        let text = match (self, raw) {
+            (Kind::List(item), _) => return list(item, raw),
+            (_, Raw::Text(text) | Raw::Bare(text)) => text.trim(),
+            _ => return Err(refuse(raw, "is not allowed here")),
+        };
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(refuse(
+                raw,
+                &format!("is longer than {MAX_TEXT_BYTES} bytes"),
+            ));
+        }
+        let lower = text.to_ascii_lowercase();
+        let within = |fits: bool, value| {
+            fits.then_some(value)
+                .ok_or_else(|| refuse(raw, "is out of range"))
+        };
+        match self {
+            Kind::Flag => match lower.as_str() {
+                "true" | "yes" | "on" | "1" => Ok(Value::Flag(true)),
+                "false" | "no" | "off" | "0" => Ok(Value::Flag(false)),
+                _ => Err(refuse(raw, "is neither true nor false")),
+            },
+            Kind::Count(min, max) => match text.parse::<f64>() {
+                Ok(n) if n.fract() == 0.0 => within(
+                    (*min as f64..=*max as f64).contains(&n),
+                    Value::Count(n as u64),
+                ),
+                _ => Err(refuse(raw, "is not a whole number")),
+            },
+            Kind::Number(min, max) => {
+                let (digits, scale) = text
+                    .strip_suffix('%')
+                    .map_or((text, 1.0), |n| (n.trim(), 100.0));
+                let n = digits
+                    .parse::<f64>()
+                    .map_err(|_| refuse(raw, "is not a number"))?
+                    / scale;
+                within((*min..=*max).contains(&n), Value::Number(n))
+            }
+            Kind::Duration(min, max) => {
+                let time = quantity::parse_duration(text)
+                    .map_err(|error| bad_quantity(raw, text, error, "duration", ["s", "ms"]))?;
+                within((*min..=*max).contains(&time), Value::Duration(time))
+            }
+            Kind::Size => {
+                let bytes = quantity::parse_size(text)
+                    .map_err(|error| bad_quantity(raw, text, error, "size", ["B", "MiB"]))?;
+                within(bytes <= MAX_SIZE, Value::Size(bytes))
+            }
+            Kind::Word(words) => {
+                let word = lower.replace('_', "-");
+                match words.iter().find(|known| known.replace('_', "-") == word) {
+                    Some(known) => Ok(Value::Text((*known).to_owned())),
+                    None => Err(refuse(raw, "is not a known value")
+                        .suggest(did_you_mean(text, words.iter().copied()))),
+                }
+            }
+            Kind::Code => code(raw, text),
+            Kind::HeaderName if RESERVED_HEADERS.contains(&lower.as_str()) => {
+                Err(refuse(raw, "is a header that HTTP itself needs"))
+            }
+            Kind::HeaderName if is_token(text) => Ok(Value::Text(lower)),
+            Kind::HeaderName => Err(refuse(raw, "is not a valid header name")),
+            Kind::Method if is_token(text) && !text.contains(['*', '|']) => {
+                Ok(Value::Text(text.to_ascii_uppercase()))
+            }
+            Kind::Method => Err(refuse(raw, "is not a method")
+                .suggest("list several methods, or leave `method` out to match any".to_owned())),
+            Kind::PathGlob => path_glob(raw, text),
+            Kind::Scope => match lower.split_once(':').map(|(a, b)| (a.trim(), b.trim())) {
+                Some(("header", name)) if is_token(name) => {
+                    Ok(Value::Text(format!("header:{name}")))
+                }
+                None if lower == "none" || lower == "code" => Ok(Value::Text(lower)),
+                _ => Err(refuse(raw, "is not a scope")),
+            },
+            Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
+            Kind::File => Err(refuse(raw, "names no file")),
+            Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) => {
+                Err(refuse(raw, "stands where a table of keys belongs"))
+            }
+        }
+    }
+}
+
+fn list(item: &Kind, raw: &Raw) -> Result<Value, Refusal> {
+    let split;
+    let items = match raw {
+        Raw::List(items) => items.as_slice(),
+        // A comma is an ordinary character in a path.
+        Raw::Text(text) if !matches!(item, Kind::PathGlob) => {
+            let items = text
+                .trim()
+                .trim_start_matches('[')
+                .trim_end_matches(']')
+                .split(',');
+            let items = items.map(|item| item.trim().trim_matches(['"', '\'']));
+            split = items
+                .filter(|item| !item.is_empty())
+                .map(Raw::text)
+                .collect::<Vec<_>>();
+            &split
+        }
+        single => std::slice::from_ref(single),
+    };
+    if items.len() > MAX_LIST_ITEMS {
+        return Err(refuse(
+            raw,
+            &format!("has more than {MAX_LIST_ITEMS} items"),
+        ));
+    }
+    let (mut values, mut refusal) = (Vec::new(), None::<Refusal>);
+    for raw in items {
+        match (item.parse(raw), &mut refusal) {
+            (Ok(value), _) if values.contains(&value) => {}
+            (Ok(value), _) => values.push(value),
+            (Err(next), Some(first)) => first.message += &format!("; {}", next.message),
+            (Err(first), None) => refusal = Some(first),
+        }
+    }
+    refusal.map_or(Ok(Value::List(values)), Err)
+}
+
+fn bad_quantity(
+    raw: &Raw,
+    text: &str,
+    error: QuantityError,
+    noun: &str,
+    [a, b]: [&str; 2],
+) -> Refusal {
+    match error {
+        QuantityError::NoUnit if text.parse::<f64>().is_ok() => {
+            refuse(raw, "needs a unit").suggest(format!("write \"{text}{a}\" or \"{text}{b}\""))
+        }
+        QuantityError::NoUnit => refuse(raw, "needs a unit after each number"),
+        QuantityError::UnknownUnit(unit) => refuse(raw, &format!("has the unknown unit `{unit}`")),
+        QuantityError::Malformed => refuse(raw, &format!("is not a {noun}")),
+    }
+}
+
+fn code(raw: &Raw, text: &str) -> Result<Value, Refusal> {
+    let lower = text.to_ascii_lowercase();
+    let status = lower
+        .trim_start_matches("http")
+        .trim_start_matches(['_', '-', ' ']);
+    let is_status = status.len() == 3
+        && status.starts_with(['1', '2', '3', '4', '5'])
+        && status.chars().all(|c| c.is_ascii_digit() || c == 'x');
+    let spelled = || format!("HTTP_{}", status.replace("xx", "x").replace('x', "*"));
+    if is_status && !text.eq_ignore_ascii_case(&spelled()) {
+        return Err(
+            refuse(raw, "is not a failure code").suggest(format!("write \"{}\"", spelled()))
+        );
+    }
+    if text.is_empty()
+        || !text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_.-:/*".contains(c))
+    {
+        return Err(refuse(raw, "is not a failure code"));
+    }
+    Ok(Value::Text(text.to_owned()))
+}
+
+fn path_glob(raw: &Raw, text: &str) -> Result<Value, Refusal> {
+    let (why, fix) = if !text.starts_with('/') && !text.starts_with("**") {
+        ("can match no path", "begin it with `/`")
+    } else if text.contains(['{', '}']) || text.contains("/:") {
+        (
+            "has a named segment",
+            "write `*` for one segment, and a list for alternatives",
+        )
+    } else if text.contains(['?', '#']) {
+        ("has a query or fragment", "only the path is matched")
+    } else if !text.chars().all(|c| c.is_ascii_graphic()) {
+        (
+            "has a character that is escaped in a URL",
+            "write it as it is sent, such as `%20`",
+        )
+    } else {
+        return Ok(Value::Text(text.to_owned()));
+    };
+    Err(refuse(raw, why).suggest(fix.to_owned()))
+}
+
+/// RFC 9110's `token`.
+fn is_token(text: &str) -> bool {
+    !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c))
+}

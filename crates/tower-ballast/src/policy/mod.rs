@@ -1,0 +1,48 @@
+//! Policy files: from a folder of TOML to the effective settings of each service.
+//!
+//! A folder holds `NAME.toml` for each service, and optionally `defaults.toml`. Later wins: the
+//! built-in values, `defaults.toml`, the preset, the service's file, the matching operation, the
+//! environment. Lists replace, and unknown keys are errors. Loading reports every problem at once.
+//!
+//! ```
+//! use tower_ballast::policy::PolicySet;
+//!
+//! let error = PolicySet::parse("weather", "[retry]\nmax_attemps = 3").unwrap_err();
+//! let problem = &error.problems()[0];
+//! assert_eq!(problem.line(), Some(2));
+//! assert_eq!(problem.suggestion(), Some("did you mean `max_attempts`?"));
+//! ```
+
+// To add a key or a section, describe it in `settings.rs`: parsing, defaults, environment
+// overrides, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
+mod checks;
+mod document;
+mod environment;
+mod explain;
+mod files;
+mod key;
+mod kind;
+mod matcher;
+mod overlay;
+mod presets;
+mod problem;
+mod quantity;
+mod resolve;
+mod schema;
+mod set;
+pub(crate) mod settings;
+mod suggest;
+mod template;
+mod values;
+
+#[cfg(test)]
+mod tests;
+
+pub use environment::Environment;
+pub use explain::Explanation;
+pub use problem::{PolicyError, Problem, Severity};
+pub use resolve::Policy;
+pub use schema::json_schema;
+pub use set::PolicySet;
+#[allow(unused_imports)]
+pub(crate) use {matcher::Matcher, resolve::Operation, settings::*};

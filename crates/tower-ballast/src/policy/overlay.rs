@@ -1,0 +1,295 @@
+//! Checks one file, or the environment, against the table of keys.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::document::{self, Member, Raw};
+use super::files::has_suffix;
+use super::key::{Key, join};
+use super::kind::Kind;
+use super::matcher::{MATCH_KEYS, Matcher};
+use super::problem::{Problem, Problems};
+use super::settings::Settings;
+use super::values::{Source, Value, Values};
+use super::{suggest, template};
+
+const MAX_OPERATIONS: usize = 1_000;
+
+/// What one file says, before anything is inherited.
+#[derive(Debug, Default)]
+pub(crate) struct Overlay {
+    pub(crate) values: Values,
+    pub(crate) operations: Vec<OperationOverlay>,
+}
+
+#[derive(Debug)]
+pub(crate) struct OperationOverlay {
+    pub(crate) name: String,
+    pub(crate) source: Source,
+    pub(crate) matcher: Option<Matcher>,
+    pub(crate) values: Values,
+}
+
+impl Overlay {
+    /// `text` is JSON if the file's name says so, and otherwise TOML.
+    pub(crate) fn parse(path: &Path, text: &str, problems: &mut Problems) -> Overlay {
+        let text = text.trim_start_matches('\u{feff}');
+        let json = has_suffix(path, ".json");
+        let parse = if json {
+            document::parse_json
+        } else {
+            document::parse_toml
+        };
+        let members = parse(path, text, problems);
+
+        let mut file = FileReader {
+            path: path.into(),
+            problems,
+        };
+        let mut overlay = Overlay::default();
+        let mut extra = vec!["operations"];
+        extra.extend(template::names().filter(|_| json));
+        for member in &members {
+            let flat = template::translate(&member.name, &member.raw).filter(|_| json);
+            if let Some((path, raw)) = flat {
+                let source = file.source(member);
+                assign(
+                    &mut overlay.values,
+                    path,
+                    &member.name,
+                    &raw,
+                    source,
+                    file.problems,
+                );
+            } else if member.name == "operations" {
+                file.operations(member, &mut overlay.operations);
+            } else if member.name != "$schema" {
+                file.member(member, "", "", Settings::KEYS, &extra, &mut overlay.values);
+            }
+        }
+        overlay
+    }
+}
+
+struct FileReader<'a> {
+    path: Arc<Path>,
+    problems: &'a mut Problems,
+}
+
+impl FileReader<'_> {
+    fn source(&self, member: &Member) -> Source {
+        Source::File {
+            path: self.path.clone(),
+            line: member.line,
+        }
+    }
+
+    fn report(&mut self, member: &Member, key: &str, problem: Problem) {
+        self.problems
+            .push(problem.at(&self.source(member)).for_key(key));
+    }
+
+    /// The members of a table, or nothing and an error if it is something else.
+    fn table<'m>(&mut self, member: &'m Member, key: &str, allowed: &str) -> &'m [Member] {
+        match &member.raw {
+            Raw::Table(members) => return members,
+            Raw::Broken => {}
+            other => {
+                let problem = Problem::error(format!("{other} stands where a table belongs"))
+                    .suggesting(Some(format!(
+                        "write [{key}], with its keys on the lines below"
+                    )));
+                self.report(member, key, problem.allowing(allowed));
+            }
+        }
+        &[]
+    }
+
+    /// Reads a member of the section `parent`, which is written inside the table `prefix`.
+    /// `extra` lists the names that the caller reads itself.
+    fn member(
+        &mut self,
+        member: &Member,
+        prefix: &str,
+        parent: &str,
+        keys: &'static [Key],
+        extra: &[&str],
+        values: &mut Values,
+    ) {
+        let path = join(parent, &member.name);
+        let written = join(prefix, &path);
+        let Some(key) = keys.iter().find(|key| key.name == member.name) else {
+            if !matches!(member.raw, Raw::Broken) && !self.problems.is_full() {
+                let known: Vec<_> = keys
+                    .iter()
+                    .map(|key| key.name)
+                    .chain(extra.iter().copied())
+                    .collect();
+                self.report(member, &written, unknown_key(parent, &member.name, &known));
+            }
+            return;
+        };
+        let Some(keys) = key.kind.keys() else {
+            let source = self.source(member);
+            return assign_key(
+                values,
+                key,
+                &path,
+                &written,
+                &member.raw,
+                source,
+                self.problems,
+            );
+        };
+        if matches!(member.raw, Raw::Table(_)) {
+            values.set(&path, Value::Section, self.source(member));
+        }
+        for inner in self.table(member, &written, &key.kind.allowed()) {
+            self.member(inner, prefix, &path, keys, &[], values);
+        }
+    }
+
+    fn operations(&mut self, all: &Member, operations: &mut Vec<OperationOverlay>) {
+        for member in self.table(all, "operations", "[operations.NAME] for each operation") {
+            let prefix = join("operations", &member.name);
+            if operations.len() == MAX_OPERATIONS {
+                let problem = Problem::error(format!("more than {MAX_OPERATIONS} operations"));
+                return self.report(member, &prefix, problem);
+            }
+            if member.name.is_empty() || operations.iter().any(|known| known.name == member.name) {
+                self.report(
+                    member,
+                    &prefix,
+                    Problem::error("an operation needs a name of its own"),
+                );
+            }
+            let (mut matcher, mut values) = (None, Values::default());
+            for inner in self.table(member, &prefix, "match, and any section of a policy") {
+                if inner.name == "match" {
+                    matcher = Some(self.matcher(inner, &prefix));
+                } else if inner.name == "preset" {
+                    let problem = Problem::error("a preset applies to a whole service")
+                        .suggesting(Some("move it to the top of the file, before any [section]"));
+                    self.report(inner, &join(&prefix, "preset"), problem);
+                } else {
+                    self.member(inner, &prefix, "", Settings::KEYS, &["match"], &mut values);
+                }
+            }
+            let (name, source) = (member.name.clone(), self.source(member));
+            operations.push(OperationOverlay {
+                name,
+                source,
+                matcher,
+                values,
+            });
+        }
+    }
+
+    fn matcher(&mut self, member: &Member, prefix: &str) -> Matcher {
+        let written = join(prefix, "match");
+        let mut values = Values::default();
+        for inner in self.table(member, &written, "method, path") {
+            self.member(inner, &written, "", MATCH_KEYS, &[], &mut values);
+        }
+        let empty_list = values
+            .iter()
+            .any(|(_, entry)| entry.value == Value::List(Vec::new()));
+        if empty_list || matches!(&member.raw, Raw::Table(members) if members.is_empty()) {
+            let problem = Problem::error("names no method or path").suggesting(Some(
+                "leave `match` out for an operation that is named in code",
+            ));
+            self.report(member, &written, problem.allowing("method, path"));
+        }
+        let matcher = Matcher::new(&values);
+        for problem in matcher.doubts() {
+            self.report(member, &written, problem);
+        }
+        matcher
+    }
+}
+
+pub(crate) fn unknown_key(parent: &str, name: &str, known: &[&str]) -> Problem {
+    Problem::error("unknown key")
+        .allowing(known.join(", "))
+        .suggesting(suggest::for_unknown_key(parent, name, known))
+}
+
+/// Checks `raw` for the key at `path`, which the user wrote as `written`, and sets it.
+pub(crate) fn assign(
+    values: &mut Values,
+    path: &str,
+    written: &str,
+    raw: &Raw,
+    source: Source,
+    problems: &mut Problems,
+) {
+    if let Some(key) = Key::find(path) {
+        return assign_key(values, key, path, written, raw, source, problems);
+    }
+    let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
+    let problem = match Key::find(parent).and_then(|section| section.kind.keys()) {
+        Some(keys) => unknown_key(
+            parent,
+            name,
+            &keys.iter().map(|key| key.name).collect::<Vec<_>>(),
+        ),
+        None if parent.is_empty() => unknown_key(
+            "",
+            name,
+            &Settings::KEYS
+                .iter()
+                .map(|key| key.name)
+                .collect::<Vec<_>>(),
+        ),
+        None => return assign(values, parent, written, raw, source, problems),
+    };
+    problems.push(problem.at(&source).for_key(written));
+}
+
+fn assign_key(
+    values: &mut Values,
+    key: &Key,
+    path: &str,
+    written: &str,
+    raw: &Raw,
+    source: Source,
+    problems: &mut Problems,
+) {
+    let mut report = |problem: Problem| problems.push(problem.at(&source).for_key(written));
+    // JSON allows what TOML's own parser refuses.
+    if let Some(Source::File { line, .. }) = values.entry(path).map(|entry| &entry.source) {
+        report(Problem::error(format!("is already set on line {line}")));
+    }
+    let off = match raw {
+        Raw::Text(text) | Raw::Bare(text) => ["off", "false"]
+            .iter()
+            .any(|off| text.trim().eq_ignore_ascii_case(off)),
+        other => matches!(other, Raw::Null),
+    };
+    let value = match key.kind.parse(raw) {
+        _ if matches!(raw, Raw::Broken) => Value::Invalid,
+        _ if off && key.optional && key.kind.keys().is_none() => Value::Off,
+        Ok(value) => match (&key.kind, value, &source) {
+            (Kind::File, Value::Text(file), Source::File { path, .. }) => Value::Text(
+                path.parent()
+                    .unwrap_or(path)
+                    .join(file)
+                    .to_string_lossy()
+                    .into_owned(),
+            ),
+            (_, value, _) => value,
+        },
+        Err(refusal) => {
+            let help = refusal
+                .suggestion
+                .or(suggest::reason(path, raw).map(str::to_owned));
+            report(
+                Problem::error(refusal.message)
+                    .allowing(key.allowed())
+                    .suggesting(help),
+            );
+            Value::Invalid
+        }
+    };
+    values.set(path, value, source);
+}

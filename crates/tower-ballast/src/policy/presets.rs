@@ -1,0 +1,59 @@
+//! Starting values for each kind of backend.
+
+use super::document::Raw;
+use super::overlay::assign;
+use super::problem::Problems;
+use super::values::{Source, Values};
+
+pub(crate) const NAMES: &[&str] = &[
+    "http-api",
+    "s3-metadata",
+    "raster-download",
+    "vector-ingest",
+    "neo4j-write",
+    "model",
+];
+
+pub(crate) fn values(name: &str, problems: &mut Problems) -> Values {
+    let mut values = Values::default();
+    let Some(name) = NAMES.iter().copied().find(|known| *known == name) else {
+        return values;
+    };
+    let (attempt, total, recovery, also): (_, _, _, &[_]) = match name {
+        "http-api" => ("5s", "2m", "60s", &[]),
+        "s3-metadata" => ("3s", "2m", "60s", &[("http.buffer_limit", "1MiB")]),
+        "raster-download" => ("60s", "10m", "300s", &[]),
+        "vector-ingest" => ("15s", "2m", "300s", &[]),
+        "neo4j-write" => ("10s", "2m", "60s", &[]),
+        _ => (
+            "90s",
+            "10m",
+            "60s",
+            &[
+                ("repeat", "safe"),
+                ("timeout.idle", "30s"),
+                ("warmup.max", "5m"),
+            ],
+        ),
+    };
+    let common = [
+        ("timeout.attempt", attempt),
+        ("timeout.total", total),
+        ("breaker.recovery_timeout", recovery),
+        // Five failures in a row are common in a backend that is only flaky.
+        ("breaker.failure_threshold", "20"),
+        ("breaker.failure_rate", "0.5"),
+        ("breaker.window", "100"),
+    ];
+    for (path, text) in common.iter().chain(also) {
+        assign(
+            &mut values,
+            path,
+            path,
+            &Raw::text(text),
+            Source::Preset(name),
+            problems,
+        );
+    }
+    values
+}

@@ -1,0 +1,201 @@
+//! Lays the sources of a policy over one another, in order.
+
+use std::time::Duration;
+
+use super::document::Raw;
+use super::environment::Environment;
+use super::explain::Explanation;
+use super::key::Key;
+use super::kind::Kind;
+use super::matcher::Matcher;
+use super::overlay::{Overlay, assign};
+use super::problem::{Problem, Problems};
+use super::settings::Settings;
+use super::values::{Source, Value, Values};
+use super::{checks, presets};
+
+/// The effective settings of one service and its operations.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Policy {
+    pub(crate) name: String,
+    pub(crate) base: Settings,
+    /// In file order.
+    pub(crate) operations: Vec<Operation>,
+    /// Whether the service's own file or variables name `[breaker]`, and leave it enabled.
+    pub(crate) asks_for_breaker: bool,
+    pub(super) values: Values,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Operation {
+    pub(crate) name: String,
+    /// `None` applies only to calls that are given this operation's name in code.
+    pub(crate) matcher: Option<Matcher>,
+    pub(crate) settings: Settings,
+    /// As for the policy, counting the operation's own table too.
+    pub(crate) asks_for_breaker: bool,
+    pub(super) values: Values,
+}
+
+impl Policy {
+    /// The service's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Each effective setting with its source, and the worst case in time and load.
+    pub fn explain(&self) -> Explanation {
+        Explanation::of(self)
+    }
+
+    /// The index of the first operation whose `match` takes this request.
+    #[allow(dead_code)]
+    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<usize> {
+        let takes = |matcher: &Matcher| matcher.matches(method, path);
+        self.operations
+            .iter()
+            .position(|operation| operation.matcher.as_ref().is_some_and(takes))
+    }
+}
+
+/// What the services of one set have in common.
+pub(super) struct Resolver<'a> {
+    built_in: Values,
+    defaults: &'a Values,
+    shared_variables: Values,
+    environment: &'a Environment,
+}
+
+impl<'a> Resolver<'a> {
+    pub(super) fn new(
+        defaults: &'a Overlay,
+        environment: &'a Environment,
+        problems: &mut Problems,
+    ) -> Self {
+        for operation in &defaults.operations {
+            let problem = Problem::error("an operation belongs in its service's file");
+            problems.push(
+                problem
+                    .at(&operation.source)
+                    .for_key(&format!("operations.{}", operation.name)),
+            );
+        }
+        Resolver {
+            built_in: built_in(problems),
+            defaults: &defaults.values,
+            shared_variables: environment.shared(problems),
+            environment,
+        }
+    }
+
+    /// `None` only after an error has been reported.
+    pub(super) fn resolve(
+        &self,
+        name: String,
+        file: Overlay,
+        problems: &mut Problems,
+    ) -> Option<Policy> {
+        let variables = self.environment.for_service(&name, problems);
+        let preset = [&variables, &file.values, self.defaults]
+            .into_iter()
+            .find_map(|values| values.entry("preset"));
+        let preset = presets::values(
+            preset
+                .and_then(|entry| entry.value.as_text())
+                .unwrap_or_default(),
+            problems,
+        );
+        checks::operations(&file.operations, problems);
+
+        let effective = |operation: &Values, prefix: &str, problems: &mut Problems| {
+            let mut values = Values::default();
+            for layer in [
+                self.defaults,
+                &preset,
+                &file.values,
+                operation,
+                &self.shared_variables,
+                &variables,
+            ] {
+                values.apply(layer);
+            }
+            self.complete(&mut values);
+            checks::settings(&values, operation, prefix, problems);
+            let named = [&file.values, operation, &variables]
+                .iter()
+                .any(|own| own.entry("breaker").is_some());
+            let asks_for_breaker = named && values.is_on("breaker");
+            (values, asks_for_breaker)
+        };
+        let (values, asks_for_breaker) = effective(&Values::default(), "", problems);
+        checks::shadowed_defaults(&name, self.defaults, &values, problems);
+
+        let mut operations = Vec::new();
+        for operation in &file.operations {
+            let prefix = format!("operations.{}", operation.name);
+            let (values, asks_for_breaker) = effective(&operation.values, &prefix, problems);
+            operations.push(values.get("").map(|settings| Operation {
+                name: operation.name.clone(),
+                matcher: operation.matcher.clone(),
+                settings,
+                asks_for_breaker,
+                values,
+            }));
+        }
+        let operations = operations.into_iter().collect::<Option<_>>()?;
+        Some(Policy {
+            name,
+            base: values.get("")?,
+            operations,
+            asks_for_breaker,
+            values,
+        })
+    }
+
+    /// Fills in what no source gave.
+    fn complete(&self, values: &mut Values) {
+        let is_absent = |values: &Values, section: &str| {
+            let optional =
+                Key::find(section).is_some_and(|key| matches!(key.kind, Kind::OptionalSection(_)));
+            optional && values.entry(section).is_none()
+        };
+        for (path, entry) in self.built_in.iter() {
+            let section = path.split('.').next().unwrap_or(path);
+            if values.entry(path).is_none() && !is_absent(values, section) {
+                values.set(path, entry.value.clone(), Source::BuiltIn);
+            }
+        }
+        if values.entry("breaker.slow_after").is_none()
+            && let Some(attempt) = values.get::<Duration>("timeout.attempt")
+        {
+            let source = Source::Derived("half of timeout.attempt");
+            values.set("breaker.slow_after", Value::Duration(attempt / 2), source);
+        }
+        if !values.is_on("http") {
+            for path in ["http.replay_limit", "http.buffer_limit"] {
+                values.set(
+                    path,
+                    Value::Size(0),
+                    Source::Derived("http.enabled = false"),
+                );
+            }
+        }
+    }
+}
+
+fn built_in(problems: &mut Problems) -> Values {
+    let mut values = Values::default();
+    for (path, key) in Key::all() {
+        if let Some(text) = key.default {
+            assign(
+                &mut values,
+                &path,
+                &path,
+                &Raw::text(text),
+                Source::BuiltIn,
+                problems,
+            );
+        }
+    }
+    values
+}

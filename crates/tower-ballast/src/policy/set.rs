@@ -1,0 +1,166 @@
+//! The policies of one folder, file or text.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::environment::Environment;
+use super::files;
+use super::overlay::Overlay;
+use super::problem::{PolicyError, Problem, Problems, excerpt};
+use super::resolve::{Policy, Resolver};
+use super::suggest::did_you_mean;
+
+/// The checked policies of some services, with everything inherited. It holds no running state.
+#[derive(Clone, Debug)]
+pub struct PolicySet {
+    policies: BTreeMap<String, Policy>,
+    warnings: Vec<Problem>,
+}
+
+impl PolicySet {
+    /// Loads a folder, or one file with the `defaults.toml` beside it, and applies this process's
+    /// environment. Each service is named after its file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
+        Self::load_with(path, &Environment::process())
+    }
+
+    /// [`load`](Self::load), with the given environment in place of the process's.
+    pub fn load_with(
+        path: impl AsRef<Path>,
+        environment: &Environment,
+    ) -> Result<Self, PolicyError> {
+        let path = path.as_ref();
+        let is_folder = path
+            .metadata()
+            .map_err(|error| files::unreadable(path, &error))?
+            .is_dir();
+        let paths = if is_folder {
+            folder_paths(path)?
+        } else {
+            file_paths(path)
+        };
+
+        let mut problems = Problems::default();
+        let mut defaults = Overlay::default();
+        let mut services = Vec::new();
+        for (index, path) in paths.iter().enumerate() {
+            let name = files::service_name(path);
+            let same_name =
+                |other: &&PathBuf| files::service_name(other).eq_ignore_ascii_case(&name);
+            if let Some(other) = paths[..index].iter().find(same_name) {
+                let message = format!("has the same name as {}; keep one of them", other.display());
+                problems.push(Problem::error(message).in_file(path, None));
+            }
+            let text = files::read(path, &mut problems).unwrap_or_default();
+            let overlay = if text.is_empty() {
+                Overlay::default()
+            } else {
+                Overlay::parse(path, &text, &mut problems)
+            };
+            if files::is_defaults(path) {
+                defaults = overlay;
+            } else {
+                services.push((name, overlay));
+            }
+        }
+        if is_folder {
+            environment.check_services(
+                services.iter().map(|(name, _)| name.as_str()),
+                &mut problems,
+            );
+        }
+        Self::resolve(&defaults, services, environment, problems)
+    }
+
+    /// Reads the policy of the service `name` from TOML text, and applies this process's environment.
+    pub fn parse(name: &str, toml: &str) -> Result<Self, PolicyError> {
+        Self::parse_with(name, toml, &Environment::process())
+    }
+
+    /// [`parse`](Self::parse), with the given environment in place of the process's.
+    pub fn parse_with(
+        name: &str,
+        toml: &str,
+        environment: &Environment,
+    ) -> Result<Self, PolicyError> {
+        let path = PathBuf::from(format!("{name}.toml"));
+        if toml.len() > files::MAX_FILE_BYTES {
+            return Err(files::too_large(&path).into());
+        }
+        let mut problems = Problems::default();
+        let service = (name.to_owned(), Overlay::parse(&path, toml, &mut problems));
+        Self::resolve(&Overlay::default(), vec![service], environment, problems)
+    }
+
+    fn resolve(
+        defaults: &Overlay,
+        services: Vec<(String, Overlay)>,
+        environment: &Environment,
+        mut problems: Problems,
+    ) -> Result<Self, PolicyError> {
+        let resolver = Resolver::new(defaults, environment, &mut problems);
+        let policies = services
+            .into_iter()
+            .filter_map(|(name, file)| {
+                Some((name.clone(), resolver.resolve(name, file, &mut problems)?))
+            })
+            .collect();
+        Ok(PolicySet {
+            policies,
+            warnings: problems.finish()?,
+        })
+    }
+
+    /// The policy of one service. The error for an unknown name lists the known ones.
+    pub fn get(&self, name: &str) -> Result<&Policy, PolicyError> {
+        self.policies.get(name).ok_or_else(|| {
+            let known: Vec<_> = self.policies.keys().map(String::as_str).collect();
+            let problem = Problem::error(format!(
+                "there is no policy for the service `{}`",
+                excerpt(name)
+            ));
+            problem
+                .allowing(known.join(", "))
+                .suggesting(did_you_mean(name, known))
+                .into()
+        })
+    }
+
+    /// Every policy, by name.
+    pub fn iter(&self) -> impl Iterator<Item = &Policy> {
+        self.policies.values()
+    }
+
+    /// What loaded, but is probably not what its author meant.
+    pub fn warnings(&self) -> &[Problem] {
+        &self.warnings
+    }
+
+    /// The files in `folder` that [`load`](Self::load) reads, by name.
+    pub fn files_in(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>, PolicyError> {
+        let folder = folder.as_ref();
+        files::list(folder).map_err(|error| files::unreadable(folder, &error).into())
+    }
+}
+
+fn folder_paths(folder: &Path) -> Result<Vec<PathBuf>, PolicyError> {
+    let paths = PolicySet::files_in(folder)?;
+    if paths.iter().all(|path| files::is_defaults(path)) {
+        let problem =
+            Problem::error("holds no policy").suggesting(Some("add NAME.toml for each service"));
+        return Err(problem.in_file(folder, None).into());
+    }
+    Ok(paths)
+}
+
+/// A file means the same alone as it does in its folder.
+fn file_paths(file: &Path) -> Vec<PathBuf> {
+    // A pipe has no folder to list.
+    let mut paths = file
+        .parent()
+        .and_then(|folder| files::list(folder).ok())
+        .unwrap_or_default();
+    paths.retain(|path| files::is_defaults(path) && !files::is_defaults(file));
+    paths.push(file.to_owned());
+    paths
+}

@@ -1,0 +1,209 @@
+//! Every policy key, described once: `name: Type = what is allowed => "built-in value"`.
+//!
+//! The doc comments are shown to users, through the JSON Schema.
+#![allow(dead_code)]
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::key::{section, words};
+use super::kind::{DAY, Kind, MILLISECOND, SECOND};
+use super::presets;
+use super::values::{Field, Value};
+
+section! {
+    /// The effective settings of a service, or of one of its operations.
+    Settings {
+        /// Starting values for a kind of backend.
+        preset: Option<String> = Kind::Word(presets::NAMES),
+        /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol.
+        repeat: RepeatSetting = RepeatSetting::KIND => "auto",
+        /// Repeats calls that failed for a passing reason, when that is safe.
+        retry: RetrySettings = Kind::Section(RetrySettings::KEYS),
+        /// Waits for a backend that is starting, at no cost in attempts or budget. Off until named.
+        warmup: Option<WarmupSettings> = Kind::OptionalSection(WarmupSettings::KEYS),
+        /// Limits on time.
+        timeout: TimeoutSettings = Kind::Section(TimeoutSettings::KEYS),
+        /// Stops calling a backend that keeps failing.
+        breaker: BreakerSettings = Kind::Section(BreakerSettings::KEYS),
+        /// How much of an HTTP body is held in memory.
+        http: HttpSettings = Kind::Section(HttpSettings::KEYS),
+        /// Runs keyed work once and stores its result. Off until named; needs a store.
+        idempotency: Option<IdempotencySettings> = Kind::OptionalSection(IdempotencySettings::KEYS),
+        /// Checks and audits calls. Off until named.
+        governance: Option<GovernanceSettings> = Kind::OptionalSection(GovernanceSettings::KEYS),
+    }
+}
+
+section! {
+    /// `[retry]`
+    RetrySettings {
+        /// `false` sends every call once.
+        enabled: bool = Kind::Flag => "true",
+        /// The most attempts for one call, counting the first.
+        max_attempts: u32 = Kind::Count(1, 1_000) => "5",
+        /// The longest sleep before the first retry. It doubles with each retry.
+        base_delay: Duration = Kind::Duration(Duration::ZERO, DAY) => "500ms",
+        /// Where the doubling stops.
+        max_delay: Duration = Kind::Duration(Duration::ZERO, DAY) => "30s",
+        /// The longest wait that a server may ask for. Beyond it, the caller gets the failure at once.
+        max_hint: Duration = Kind::Duration(Duration::ZERO, DAY) => "2m",
+        /// Each sleep is drawn evenly between zero and its limit.
+        jitter: String = Kind::Word(&["full"]) => "full",
+        /// Failure codes or globs to treat as transient, beside the built-in ones.
+        also_retry: Vec<String> = Kind::List(&Kind::Code) => "",
+        /// Failure codes or globs never to retry.
+        never_retry: Vec<String> = Kind::List(&Kind::Code) => "",
+        /// The exact list of transient codes or globs, in place of the built-in ones.
+        only_retry: Option<Vec<String>> = Kind::List(&Kind::Code),
+        /// The backend runs a request once for each Idempotency-Key, which makes POST safe to repeat.
+        upstream_honors_key: bool = Kind::Flag => "false",
+        /// One call's Retry-After holds back every call to that node.
+        pause_on_throttle: bool = Kind::Flag => "false",
+        /// Retries to a node never exceed burst + ratio * calls + per_second * seconds.
+        budget: BudgetSettings = Kind::Section(BudgetSettings::KEYS),
+    }
+}
+
+section! {
+    /// `retry.budget`
+    BudgetSettings {
+        /// Retries earned by each call.
+        ratio: f64 = Kind::Number(0.0, 1_000.0) => "0.2",
+        /// Retries earned each second.
+        per_second: f64 = Kind::Number(0.0, 1_000_000.0) => "1",
+        /// Retries that can be saved up.
+        burst: u32 = Kind::Count(0, 1_000_000) => "100",
+    }
+}
+
+section! {
+    /// `[warmup]`
+    WarmupSettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// The longest wait for a backend that is starting.
+        max: Duration = Kind::Duration(MILLISECOND, DAY) => "5m",
+        /// A refused connection also means that the backend is starting.
+        refused: bool = Kind::Flag => "false",
+    }
+}
+
+section! {
+    /// `[timeout]`
+    TimeoutSettings {
+        /// `false` sets no limits on time.
+        enabled: bool = Kind::Flag => "true",
+        /// The limit for one attempt, through its response body.
+        attempt: Duration = Kind::Duration(MILLISECOND, days(30)) => "10s",
+        /// The limit for a call, over all its attempts and sleeps.
+        total: Duration = Kind::Duration(MILLISECOND, days(30)) => "2m",
+        /// For streams: the other limits end at the response head, and no gap in the body may be longer than this.
+        idle: Option<Duration> = Kind::Duration(MILLISECOND, days(30)),
+        /// The request headers that tell the backend how many milliseconds are left.
+        headers: Vec<String> = Kind::List(&Kind::HeaderName) => "x-request-timeout-ms",
+        /// Wait for the inner service to be ready under the total limit, instead of in `poll_ready`.
+        wait_for_ready: bool = Kind::Flag => "false",
+    }
+}
+
+section! {
+    /// `[breaker]`
+    BreakerSettings {
+        /// `false` never refuses a call.
+        enabled: bool = Kind::Flag => "true",
+        /// What gets a breaker of its own. An empty list is one breaker for the service.
+        key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
+        /// Opens after this many failures in a row.
+        failure_threshold: u32 = Kind::Count(1, 1_000_000) => "5",
+        /// Also opens when this share of the last `window` calls failed.
+        failure_rate: Option<f64> = Kind::Number(0.001, 1.0),
+        /// How many calls `failure_rate` looks back on.
+        window: u32 = Kind::Count(1, 100_000) => "100",
+        /// How long an open breaker refuses calls before it probes.
+        recovery_timeout: Duration = Kind::Duration(MILLISECOND, days(30)) => "300s",
+        /// How many probes are let through at once.
+        half_open_max_calls: u32 = Kind::Count(1, 10_000) => "3",
+        /// How many probes must succeed to close it.
+        success_threshold: u32 = Kind::Count(1, 10_000) => "2",
+        /// A timeout that the caller shortened counts only after this long. Built in: half of `timeout.attempt`.
+        slow_after: Duration = Kind::Duration(Duration::ZERO, days(30)),
+        /// The most breakers kept at once.
+        max_keys: usize = Kind::Count(1, 10_000_000) => "10000",
+    }
+}
+
+section! {
+    /// `[http]`
+    HttpSettings {
+        /// `false` sets both limits to zero.
+        enabled: bool = Kind::Flag => "true",
+        /// A streamed request longer than this is sent once, whole, and not retried.
+        replay_limit: usize = Kind::Size => "16MiB",
+        /// A response this short is read within the attempt, so that a cut one is retried.
+        buffer_limit: usize = Kind::Size => "0B",
+    }
+}
+
+section! {
+    /// `[idempotency]`
+    IdempotencySettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// Whose key it is: `none`, `header:NAME`, or `code` for a closure. Required.
+        scope: ScopeSetting = Kind::Scope,
+        /// Refuse a call that has no key.
+        required: bool = Kind::Flag => "false",
+        /// How long a result is kept.
+        ttl: Duration = Kind::Duration(SECOND, days(3_650)) => "24h",
+        /// How long a claim outlives an owner that stopped renewing it.
+        lease: Duration = Kind::Duration(Duration::from_millis(10), DAY) => "30s",
+        /// The largest result that is stored. A larger one still blocks a second run.
+        max_result: usize = Kind::Size => "1MiB",
+        /// What a repeat does when nobody knows whether the first run had an effect.
+        on_unknown: OnUnknownSetting = OnUnknownSetting::KIND => "block",
+    }
+}
+
+section! {
+    /// `[governance]`
+    GovernanceSettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// What the ledger records: `retries` (with denials and give-ups), or `all`.
+        audit: AuditSetting = AuditSetting::KIND => "retries",
+        /// What must hold for each attempt.
+        require: Vec<Requirement> = Kind::List(&Requirement::KIND) => "",
+        /// A file of Cedar rules, relative to the file that names it.
+        rules: Option<PathBuf> = Kind::File,
+    }
+}
+
+words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
+words!(BreakerKeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
+words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
+words!(AuditSetting { Retries = "retries", All = "all" });
+words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated" });
+
+/// `idempotency.scope`
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum ScopeSetting {
+    None,
+    /// A valid header name, in lower case.
+    Header(String),
+    Code,
+}
+
+impl Field for ScopeSetting {
+    fn from_value(value: &Value) -> Option<Self> {
+        match String::from_value(value)?.as_str() {
+            "none" => Some(Self::None),
+            "code" => Some(Self::Code),
+            other => Some(Self::Header(other.strip_prefix("header:")?.to_owned())),
+        }
+    }
+}
+
+const fn days(count: u32) -> Duration {
+    DAY.saturating_mul(count)
+}
