@@ -3,6 +3,7 @@
 mod commands;
 mod output;
 mod policy_file;
+mod store;
 
 use std::process::ExitCode;
 

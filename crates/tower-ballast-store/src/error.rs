@@ -131,8 +131,5 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.source.as_deref().map(|error| error as _)
-    }
-}
+// The message already holds the driver's, so there is no `source()` to print twice.
+impl std::error::Error for Error {}
