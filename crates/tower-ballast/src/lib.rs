@@ -1,4 +1,57 @@
-//! Resilience layers for tower.
+//! Tower layers that retry, time out and break circuits without repeating unsafe work.
+//!
+//! Every layer shares two facts. A failure says whether the work may have happened ([`Effect`]), and
+//! a request says whether it may be repeated ([`Repeat`]). A call is retried only when its failure is
+//! transient, and either the request is safe or nothing was applied.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_ballast::{FnProtocol, Policies, Repeat};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), tower_ballast::BoxError> {
+//! // In a program: `Policies::load("config")`, with one TOML file for each service.
+//! let policies = Policies::parse("stock", "[retry]\nmax_attempts = 3")?;
+//!
+//! let stock = ServiceBuilder::new()
+//!     .layer(policies.service("stock")?.stack(FnProtocol::new().repeat(|_| Repeat::Safe)))
+//!     .service_fn(|item: String| async move { std::io::Result::Ok(item.len()) });
+//!
+//! assert_eq!(stock.oneshot("rope".to_owned()).await?, 4);
+//! # Ok(()) }
+//! ```
+//!
+//! | To wrap | Use |
+//! | --- | --- |
+//! | an HTTP client | `policies.service(..)?.http_client()` |
+//! | an axum `Router` or a hyper service | `policies.service(..)?.http_server()` |
+//! | any `Service` | [`ServicePolicy::stack`], with a [`Protocol`] |
+//! | an async closure | [`ServicePolicy::call`] |
+//! | anything, with no policy file | [`RetryLayer`], [`TimeoutLayer`], [`CircuitBreakerLayer`] |
+//!
+//! The inner service must be `Clone`; put a `Buffer` around one that is not. All time is tokio's, so
+//! tests can pause it.
 
+pub mod breaker;
+mod context;
+mod event;
+#[cfg(feature = "http")]
+pub mod http;
 pub mod idempotency;
+mod outcome;
 pub mod policy;
+mod protocol;
+pub mod retry;
+pub mod stack;
+mod support;
+pub mod timeout;
+mod tuning;
+
+pub use breaker::CircuitBreakerLayer;
+pub use context::{Context, Scoped};
+pub use event::{Event, EventKind, Events, Subscription};
+pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
+pub use protocol::{FnProtocol, Names, Opaque, Protocol, Stamp, StreamLimit};
+pub use retry::RetryLayer;
+pub use stack::{Policies, ServicePolicy};
+pub use timeout::TimeoutLayer;

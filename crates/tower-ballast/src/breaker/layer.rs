@@ -1,0 +1,120 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::Layer;
+
+use super::{CircuitBreaker, KeyPart, Plan, Settings, Table};
+use crate::event::Events;
+use crate::tuning::Tuning;
+
+/// Stops calling a backend that keeps failing. See the [module](crate::breaker).
+///
+/// A count of zero is taken as one.
+#[derive(Clone, Debug)]
+pub struct CircuitBreakerLayer<P> {
+    protocol: P,
+    settings: Settings,
+    table: Arc<Table>,
+    events: Events,
+}
+
+impl<P> CircuitBreakerLayer<P> {
+    /// A breaker for each node that `protocol` names, with the defaults given below.
+    pub fn new(protocol: P) -> Self {
+        let (settings, table, events) = Default::default();
+        Self {
+            protocol,
+            settings,
+            table,
+            events,
+        }
+    }
+
+    /// The names that tell breakers apart. With none there is one breaker. Default: the node.
+    #[must_use]
+    pub fn key(mut self, parts: impl IntoIterator<Item = KeyPart>) -> Self {
+        self.settings.key = parts.into_iter().collect();
+        self
+    }
+
+    /// Opens after this many failures in a row. Default: 5.
+    #[must_use]
+    pub fn failure_threshold(mut self, failures: u32) -> Self {
+        self.settings.failure_threshold = failures.max(1);
+        self
+    }
+
+    /// Also opens when `failures` of the last `window` calls have failed. Default: unset.
+    #[must_use]
+    pub fn failure_rate(mut self, failures: u32, window: u32) -> Self {
+        self.settings.window = window.max(1);
+        self.settings.failure_rate = Some(f64::from(failures) / f64::from(window.max(1)));
+        self
+    }
+
+    /// How long an open breaker refuses calls before it lets probes through. Default: 300 s.
+    #[must_use]
+    pub fn recovery_timeout(mut self, wait: Duration) -> Self {
+        self.settings.recovery_timeout = wait;
+        self
+    }
+
+    /// How many probes may run at once. Default: 3.
+    ///
+    /// A probe that hangs gives up its slot after the recovery timeout, or after twice
+    /// [`slow_after`](Self::slow_after) if that is longer.
+    #[must_use]
+    pub fn half_open_max_calls(mut self, probes: u32) -> Self {
+        self.settings.half_open_max_calls = probes.max(1);
+        self
+    }
+
+    /// Closes after this many probes have succeeded. Default: 2.
+    #[must_use]
+    pub fn success_threshold(mut self, successes: u32) -> Self {
+        self.settings.success_threshold = successes.max(1);
+        self
+    }
+
+    /// How long a call must have run for the caller's giving up on it to count as a failure. Set it
+    /// above the time of a healthy call. Default: 5 s.
+    #[must_use]
+    pub fn slow_after(mut self, time: Duration) -> Self {
+        self.settings.slow_after = time;
+        self
+    }
+
+    /// How many breakers are kept. Healthy ones are forgotten first and open ones never; a new key
+    /// that finds no room goes unguarded. Default: 10,000.
+    #[must_use]
+    pub fn max_keys(mut self, keys: usize) -> Self {
+        self.settings.max_keys = keys.max(1);
+        self
+    }
+
+    /// Sends this layer's events to `events`.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        self.events = events;
+        self
+    }
+}
+
+impl<S, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
+    type Service = CircuitBreaker<S, P>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let Self {
+            protocol,
+            settings,
+            table,
+            events,
+        } = self.clone();
+        let plan = Arc::new(Plan {
+            settings,
+            table,
+            events,
+        });
+        CircuitBreaker::new(inner, protocol, Tuning::Fixed(Some(plan)))
+    }
+}

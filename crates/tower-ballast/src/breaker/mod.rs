@@ -1,0 +1,52 @@
+//! Stops calling a backend that keeps failing, and finds out when it has recovered.
+//!
+//! ```
+//! use std::io;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_ballast::{CircuitBreakerLayer, ErrorKind, Opaque};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() {
+//! let service = ServiceBuilder::new()
+//!     .layer(CircuitBreakerLayer::new(Opaque).failure_threshold(2))
+//!     .service_fn(|()| async { Err::<(), _>(io::Error::from(io::ErrorKind::ConnectionRefused)) });
+//!
+//! for expected in [ErrorKind::Service, ErrorKind::Service, ErrorKind::BreakerOpen] {
+//!     assert_eq!(service.clone().oneshot(()).await.unwrap_err().kind(), expected);
+//! }
+//! # }
+//! ```
+//!
+//! There is one breaker for each key, by default for each node. Every service made from one layer,
+//! or from its clones, shares them.
+//!
+//! # What counts
+//!
+//! A failure counts when its [`Category`](crate::Category) says so: the caller's own errors,
+//! throttling, warm-up and local refusals never do. A wait that the caller cut short, by a deadline or
+//! by dropping the call, counts only once it has lasted
+//! [`slow_after`](CircuitBreakerLayer::slow_after). So an impatient caller cannot open the breaker,
+//! and a hung backend cannot escape it.
+//!
+//! # Place in the stack
+//!
+//! Below the retry layer, so that it sees every attempt. A [`TimeoutLayer`](crate::TimeoutLayer) is
+//! counted whether it is above or below.
+
+mod circuit;
+mod future;
+mod layer;
+mod machine;
+mod permit;
+mod service;
+mod settings;
+mod table;
+mod tally;
+
+pub use future::ResponseFuture;
+pub use layer::CircuitBreakerLayer;
+pub use service::CircuitBreaker;
+pub use settings::KeyPart;
+pub(crate) use settings::{Plan, Settings};
+pub(crate) use table::Table;
+
+pub use crate::event::{BreakerKey, BreakerState};

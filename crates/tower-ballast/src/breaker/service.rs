@@ -1,0 +1,63 @@
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use tower::Service;
+
+use super::permit::Permit;
+use super::{Plan, ResponseFuture};
+use crate::context::Call;
+use crate::outcome::{BoxError, Error};
+use crate::protocol::Protocol;
+use crate::support::release_readiness;
+use crate::tuning::Tuning;
+
+/// The service that [`CircuitBreakerLayer`](super::CircuitBreakerLayer) makes.
+#[derive(Clone, Debug)]
+pub struct CircuitBreaker<S, P> {
+    inner: S,
+    protocol: P,
+    /// `None` where a policy turns the breaker off.
+    tuning: Tuning<Option<Arc<Plan>>>,
+}
+
+impl<S, P> CircuitBreaker<S, P> {
+    pub(crate) fn new(inner: S, protocol: P, tuning: Tuning<Option<Arc<Plan>>>) -> Self {
+        Self {
+            inner,
+            protocol,
+            tuning,
+        }
+    }
+}
+
+impl<S, P, Req> Service<Req> for CircuitBreaker<S, P>
+where
+    S: Service<Req> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future, P, Req>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let mut call = Call::join();
+        let names = self.protocol.names(&request);
+        let plan = self.tuning.get(|| names.operation);
+        match plan.map_or(Ok(None), |plan| Permit::acquire(plan, names, &mut call)) {
+            Ok(permit) => {
+                let future = call.hand_down(|| self.inner.call(request));
+                ResponseFuture::new(future, self.protocol.clone(), call.id, permit)
+            }
+            Err(refusal) => {
+                release_readiness(&mut self.inner);
+                ResponseFuture::refused(refusal)
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+use std::cell::Cell;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use pin_project::pin_project;
+use tokio::time::Instant;
+
+thread_local! {
+    // Two cells, so that a timeout can narrow the deadline without touching a reference count.
+    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static FACTS: Cell<Option<Arc<Facts>>> = const { Cell::new(None) };
+}
+
+#[derive(Clone, Default)]
+struct Facts {
+    run_id: Option<Arc<str>>,
+    subject: Option<Arc<str>>,
+    /// Set when a call made in this context gives up, so that a server can tell its own caller.
+    gave_up: Option<Arc<AtomicBool>>,
+}
+
+/// The deadline, run id and governance subject of the work in hand.
+///
+/// A context is ambient while a layer polls its inner future, as a tracing span is, so a handler's
+/// outgoing calls inherit the deadline of the incoming one. It does not follow `tokio::spawn` or a
+/// `Buffer` by itself: wrap the spawned future in [`scope`](Self::scope), and put the layers above
+/// the buffer.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_ballast::Context;
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() {
+/// let context = Context::current().with_run_id("nightly").with_timeout(Duration::from_secs(30));
+/// let task = tokio::spawn(context.scope(async {
+///     // Calls made here share those 30 seconds.
+///     assert_eq!(Context::current().run_id(), Some("nightly"));
+/// }));
+/// task.await.unwrap();
+/// # }
+/// ```
+#[derive(Clone, Default)]
+pub struct Context {
+    deadline: Option<Instant>,
+    facts: Option<Arc<Facts>>,
+}
+
+impl Context {
+    /// The ambient context. It is empty outside any layer or [`scope`](Self::scope).
+    #[inline]
+    pub fn current() -> Self {
+        let facts = FACTS.try_with(|cell| {
+            let facts = cell.take()?;
+            cell.set(Some(facts.clone()));
+            Some(facts)
+        });
+        Self {
+            deadline: deadline(),
+            facts: facts.unwrap_or(None),
+        }
+    }
+
+    /// Shortens the deadline to `deadline`. A later one changes nothing.
+    #[must_use]
+    pub fn with_deadline(mut self, deadline: Instant) -> Self {
+        self.deadline = earliest(self.deadline, Some(deadline));
+        self
+    }
+
+    /// Shortens the deadline to `timeout` from now. A later one changes nothing.
+    #[must_use]
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.deadline = earliest(self.deadline, Instant::now().checked_add(timeout));
+        self
+    }
+
+    /// Drops the deadline, for background work that is meant to outlive the caller.
+    #[must_use]
+    pub fn without_deadline(mut self) -> Self {
+        self.deadline = None;
+        self
+    }
+
+    /// Names the pipeline run that calls belong to.
+    #[must_use]
+    pub fn with_run_id(mut self, run_id: impl Into<Arc<str>>) -> Self {
+        self.facts_mut().run_id = Some(run_id.into());
+        self
+    }
+
+    /// Names the person or community whose data calls carry.
+    #[must_use]
+    pub fn with_subject(mut self, subject: impl Into<Arc<str>>) -> Self {
+        self.facts_mut().subject = Some(subject.into());
+        self
+    }
+
+    /// When the caller stops waiting.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// The pipeline run that calls belong to.
+    pub fn run_id(&self) -> Option<&str> {
+        self.facts.as_ref()?.run_id.as_deref()
+    }
+
+    /// The person or community whose data calls carry.
+    pub fn subject(&self) -> Option<&str> {
+        self.facts.as_ref()?.subject.as_deref()
+    }
+
+    /// Makes this the ambient context whenever `future` is polled.
+    ///
+    /// A layer reads the context in `Service::call`, so make the call inside the future:
+    /// `scope(service.oneshot(request))`, not `scope(service.call(request))`.
+    pub fn scope<F: IntoFuture>(self, future: F) -> Scoped<F::IntoFuture> {
+        Scoped {
+            context: self,
+            future: future.into_future(),
+        }
+    }
+
+    /// Makes this the ambient context while `f` runs.
+    #[inline]
+    pub(crate) fn enter<R>(&mut self, f: impl FnOnce() -> R) -> R {
+        struct Leave<'a>(&'a mut Context);
+        impl Drop for Leave<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.swap_with_ambient();
+            }
+        }
+        self.swap_with_ambient();
+        let _leave = Leave(self);
+        f()
+    }
+
+    #[inline]
+    fn swap_with_ambient(&mut self) {
+        self.deadline = DEADLINE.replace(self.deadline);
+        // Fails only while the thread is ending, when there is nothing left to inherit.
+        let _ = FACTS.try_with(|cell| self.facts = cell.replace(self.facts.take()));
+    }
+
+    /// Starts noting whether any call made in this context gives up.
+    #[cfg(feature = "http")]
+    pub(crate) fn watching_nested_calls(mut self) -> Self {
+        self.facts_mut().gave_up = Some(Arc::default());
+        self
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn nested_call_gave_up(&self) -> bool {
+        self.gave_up()
+            .is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn note_gave_up(&self) {
+        if let Some(flag) = self.gave_up() {
+            flag.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn gave_up(&self) -> Option<&AtomicBool> {
+        self.facts.as_ref()?.gave_up.as_deref()
+    }
+
+    fn facts_mut(&mut self) -> &mut Facts {
+        Arc::make_mut(self.facts.get_or_insert_default())
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The subject names a person, so it stays out of logs.
+        f.debug_struct("Context")
+            .field("deadline", &self.deadline)
+            .field("run_id", &self.run_id())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A future that is polled within a [`Context`]. See [`Context::scope`].
+#[pin_project]
+#[derive(Debug)]
+#[must_use = "futures do nothing unless polled"]
+pub struct Scoped<F> {
+    context: Context,
+    #[pin]
+    future: F,
+}
+
+impl<F: Future> Future for Scoped<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        this.context.enter(|| this.future.poll(cx))
+    }
+}
+
+/// The ambient deadline.
+#[inline]
+pub(crate) fn deadline() -> Option<Instant> {
+    DEADLINE.get()
+}
+
+/// Makes `deadline` the ambient one while `f` runs.
+#[inline]
+pub(crate) fn within_deadline<R>(deadline: Option<Instant>, f: impl FnOnce() -> R) -> R {
+    struct Restore(Option<Instant>);
+    impl Drop for Restore {
+        #[inline]
+        fn drop(&mut self) {
+            DEADLINE.set(self.0);
+        }
+    }
+    let _restore = Restore(DEADLINE.replace(deadline));
+    f()
+}
+
+/// The earlier of two limits, where `None` is no limit.
+#[inline]
+pub(crate) fn earliest<T: Ord>(a: Option<T>, b: Option<T>) -> Option<T> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        (a, b) => a.or(b),
+    }
+}

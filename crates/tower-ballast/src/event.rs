@@ -1,0 +1,258 @@
+//! What the layers report. Logs and subscribers both derive from [`Event`].
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::sync::broadcast::{self, error::RecvError, error::TryRecvError};
+
+use crate::outcome::{Failure, Report};
+use crate::protocol::Names;
+
+/// How many events a subscriber may fall behind before it misses the oldest.
+const BACKLOG: usize = 4096;
+
+/// Something that a layer did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    service: Arc<str>,
+    kind: EventKind,
+}
+
+impl Event {
+    /// The name of the policy, or the one given to [`Events::new`].
+    pub fn service(&self) -> &str {
+        &self.service
+    }
+
+    /// What happened.
+    pub fn kind(&self) -> &EventKind {
+        &self.kind
+    }
+}
+
+/// What an [`Event`] reports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// An attempt failed, and another will follow.
+    #[non_exhaustive]
+    Retrying {
+        /// The number of the attempt that failed, from 1.
+        attempt: u32,
+        /// The sleep before the next one.
+        delay: Duration,
+        /// How it failed.
+        failure: Failure,
+    },
+    /// A call ended in failure.
+    #[non_exhaustive]
+    Failed {
+        /// The attempts, the effect and why retrying stopped.
+        report: Report,
+    },
+    /// A time limit ran out while waiting for a response.
+    #[non_exhaustive]
+    TimedOut {
+        /// How long the wait was.
+        after: Duration,
+    },
+    /// A breaker changed state.
+    #[non_exhaustive]
+    Breaker {
+        /// Which breaker.
+        key: BreakerKey,
+        /// Its new state.
+        state: BreakerState,
+    },
+}
+
+/// The state of one circuit breaker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BreakerState {
+    /// Calls pass.
+    Closed,
+    /// Calls are refused.
+    Open,
+    /// A few calls pass, to find out whether the backend has recovered.
+    HalfOpen,
+}
+
+impl BreakerState {
+    /// `closed`, `open` or `half-open`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            BreakerState::Closed => "closed",
+            BreakerState::Open => "open",
+            BreakerState::HalfOpen => "half-open",
+        }
+    }
+}
+
+/// The names that tell one breaker from the others of its layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BreakerKey(Arc<[Box<str>; 4]>);
+
+impl BreakerKey {
+    pub(crate) fn new(names: Names<'_>) -> Self {
+        Self(Arc::new(
+            [names.node, names.transport, names.stage, names.operation].map(Box::from),
+        ))
+    }
+
+    /// The names. Those that the breaker is not keyed by are empty.
+    pub fn names(&self) -> Names<'_> {
+        let [node, transport, stage, operation] = &*self.0;
+        Names {
+            node,
+            transport,
+            stage,
+            operation,
+        }
+    }
+}
+
+impl std::hash::Hash for BreakerKey {
+    // Hashes as its names do, so that a table can be searched without building a key.
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.names().hash(state);
+    }
+}
+
+impl fmt::Display for BreakerKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut names = self.0.iter().filter(|name| !name.is_empty());
+        f.write_str(names.next().map_or("all calls", |name| name))?;
+        names.try_for_each(|name| write!(f, " {name}"))
+    }
+}
+
+/// Where layers send their events. Give clones of one to several layers to hear them all.
+///
+/// Events always go to `tracing`, whether or not a layer was given an `Events`.
+#[derive(Clone, Debug, Default)]
+pub struct Events(Option<Arc<Sink>>);
+
+#[derive(Debug)]
+struct Sink {
+    service: Arc<str>,
+    /// Made by the first subscriber, so that nobody else pays for the backlog.
+    channel: Arc<OnceLock<broadcast::Sender<Event>>>,
+}
+
+impl Events {
+    /// A destination whose events carry the name `service`.
+    pub fn new(service: &str) -> Self {
+        Self::default().for_service(service)
+    }
+
+    /// The same subscribers, under another service's name.
+    pub(crate) fn for_service(&self, service: &str) -> Self {
+        let channel = self
+            .0
+            .as_ref()
+            .map(|sink| sink.channel.clone())
+            .unwrap_or_default();
+        Self(Some(Arc::new(Sink {
+            service: service.into(),
+            channel,
+        })))
+    }
+
+    /// Starts listening. A subscriber never slows a call: one that falls 4,096 events behind misses
+    /// the oldest.
+    pub fn subscribe(&self) -> Subscription {
+        let receiver = match &self.0 {
+            Some(sink) => sink
+                .channel
+                .get_or_init(|| broadcast::Sender::new(BACKLOG))
+                .subscribe(),
+            None => broadcast::channel(1).1,
+        };
+        Subscription {
+            receiver,
+            missed: 0,
+        }
+    }
+
+    pub(crate) fn service(&self) -> &str {
+        self.0.as_ref().map_or("", |sink| &sink.service)
+    }
+
+    pub(crate) fn emit(&self, kind: EventKind) {
+        log(self.service(), &kind);
+        if let Some(sink) = &self.0
+            && let Some(channel) = sink.channel.get()
+        {
+            // Sending fails only when nobody is listening any more.
+            let _ = channel.send(Event {
+                service: sink.service.clone(),
+                kind,
+            });
+        }
+    }
+}
+
+fn log(service: &str, kind: &EventKind) {
+    match kind {
+        EventKind::Retrying {
+            attempt,
+            delay,
+            failure,
+        } => {
+            tracing::debug!(service, attempt, ?delay, code = failure.code(), "retrying");
+        }
+        EventKind::Failed { report } => tracing::debug!(
+            service,
+            attempts = report.attempts(),
+            code = report.failure().code(),
+            effect = report.effect().as_str(),
+            stop = report.stop().map(|stop| stop.as_str()),
+            "call failed"
+        ),
+        EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
+        EventKind::Breaker {
+            key,
+            state: BreakerState::Open,
+        } => {
+            tracing::warn!(service, %key, "breaker open");
+        }
+        EventKind::Breaker { key, state } => {
+            tracing::info!(service, %key, "breaker {}", state.as_str());
+        }
+    }
+}
+
+/// A stream of [`Event`]s, from the moment of subscribing.
+#[derive(Debug)]
+pub struct Subscription {
+    receiver: broadcast::Receiver<Event>,
+    missed: u64,
+}
+
+impl Subscription {
+    /// Waits for the next event. `None` once every layer that could send one is gone.
+    pub async fn recv(&mut self) -> Option<Event> {
+        loop {
+            match self.receiver.recv().await {
+                Err(RecvError::Lagged(count)) => self.missed += count,
+                other => return other.ok(),
+            }
+        }
+    }
+
+    /// The next event, if one is waiting.
+    pub fn try_recv(&mut self) -> Option<Event> {
+        loop {
+            match self.receiver.try_recv() {
+                Err(TryRecvError::Lagged(count)) => self.missed += count,
+                other => return other.ok(),
+            }
+        }
+    }
+
+    /// How many events this subscriber has missed by falling behind.
+    pub fn missed(&self) -> u64 {
+        self.missed
+    }
+}

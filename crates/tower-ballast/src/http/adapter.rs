@@ -1,0 +1,186 @@
+//! The innermost client layer: it reads enough of a response for the layers above to classify it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+use std::time::Duration;
+
+use bytes::BytesMut;
+use http::{Request, Response};
+use http_body::Body as _;
+use pin_project::pin_project;
+use tokio::time::{Sleep, sleep};
+use tower::{Layer, Service};
+
+use super::classify::is_failure;
+use super::error_body::{self, PREFIX_LIMIT};
+use super::{Body, Http, labels};
+use crate::context::{Call, CallId};
+use crate::outcome::{BoxError, Error};
+
+/// How long an error body is waited for. After that the status alone decides.
+const ERROR_BODY_WAIT: Duration = Duration::from_secs(1);
+
+/// The layer that [`Http::adapter`] makes.
+#[derive(Clone, Debug)]
+pub struct AdapterLayer(Http);
+
+impl AdapterLayer {
+    pub(super) fn new(http: Http) -> Self {
+        Self(http)
+    }
+}
+
+impl<S> Layer<S> for AdapterLayer {
+    type Service = Adapter<S>;
+
+    fn layer(&self, inner: S) -> Adapter<S> {
+        Adapter {
+            inner,
+            http: self.0.clone(),
+        }
+    }
+}
+
+/// The service that [`AdapterLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct Adapter<S> {
+    inner: S,
+    http: Http,
+}
+
+impl<S, B, R> Service<Request<B>> for Adapter<S>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+    S::Error: Into<BoxError> + 'static,
+    R: http_body::Body + Send + 'static,
+    R::Error: Into<BoxError>,
+{
+    type Response = Response<Body>;
+    type Error = Error;
+    type Future = AdapterFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let call = Call::join();
+        let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
+        let head = call.hand_down(|| self.inner.call(request));
+        AdapterFuture {
+            head,
+            reading: None,
+            call: call.id,
+            buffer_limit,
+        }
+    }
+}
+
+/// The future of [`Adapter`].
+#[pin_project]
+#[must_use = "futures do nothing unless polled"]
+pub struct AdapterFuture<F> {
+    #[pin]
+    head: F,
+    reading: Option<Box<Reading>>,
+    call: CallId,
+    buffer_limit: usize,
+}
+
+/// A response whose body is being read ahead.
+struct Reading {
+    response: Response<Body>,
+    read: BytesMut,
+    limit: usize,
+    /// Set for an error body, which is only advice and is not waited for long.
+    patience: Option<Pin<Box<Sleep>>>,
+}
+
+impl<F, R, E> Future for AdapterFuture<F>
+where
+    F: Future<Output = Result<Response<R>, E>>,
+    E: Into<BoxError> + 'static,
+    R: http_body::Body + Send + 'static,
+    R::Error: Into<BoxError>,
+{
+    type Output = Result<Response<Body>, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let reading = match this.reading {
+            Some(reading) => reading,
+            None => {
+                let head = ready!(this.head.poll(cx));
+                let response = head
+                    .map_err(|e| Error::from_inner(e, *this.call))?
+                    .map(Body::new);
+                let Some(limit) = read_ahead(&response, *this.buffer_limit) else {
+                    return Poll::Ready(Ok(response));
+                };
+                let failed = is_failure(response.status());
+                let patience = failed.then(|| Box::pin(sleep(ERROR_BODY_WAIT)));
+                let read = BytesMut::new();
+                this.reading.insert(Box::new(Reading {
+                    response,
+                    read,
+                    limit,
+                    patience,
+                }))
+            }
+        };
+        ready!(reading.poll(cx));
+        let reading = this.reading.take().expect("set above");
+        Poll::Ready(reading.finish().map_err(|error| error.in_call(*this.call)))
+    }
+}
+
+/// How much of the body to read before the response is handed up, if any.
+fn read_ahead(response: &Response<Body>, buffer_limit: usize) -> Option<usize> {
+    let body = response.body();
+    if body.is_end_stream() {
+        None
+    } else if is_failure(response.status()) {
+        Some(PREFIX_LIMIT)
+    } else {
+        let may_fit = buffer_limit > 0 && body.size_hint().lower() <= buffer_limit as u64;
+        may_fit.then_some(buffer_limit)
+    }
+}
+
+impl Reading {
+    fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+        let read = self
+            .response
+            .body_mut()
+            .poll_read_ahead(cx, &mut self.read, self.limit);
+        match &mut self.patience {
+            Some(patience) if read.is_pending() => patience.as_mut().poll(cx),
+            _ => read,
+        }
+    }
+
+    fn finish(self) -> Result<Response<Body>, Error> {
+        let Self {
+            mut response,
+            read,
+            patience,
+            ..
+        } = self;
+        if patience.is_some() {
+            if let Some(verdict) = error_body::verdict(&read[..read.len().min(PREFIX_LIMIT)]) {
+                response.extensions_mut().insert(verdict);
+            }
+        } else if let Some(cut) = response.body_mut().take_error() {
+            return Err(cut);
+        }
+        response.body_mut().unread(read.freeze());
+        Ok(response)
+    }
+}
+
+impl<F> fmt::Debug for AdapterFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdapterFuture").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,160 @@
+//! The request body types that the layers can send again.
+
+use std::fmt;
+use std::mem::take;
+
+use bytes::Bytes;
+use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
+use http_body_util::{BodyExt, Empty, Full};
+use hyper::body::Incoming;
+
+use super::tape::Tape;
+use super::{Body, Reopen, Rest};
+use crate::outcome::BoxError;
+
+/// A request body that the HTTP stacks accept: any [`ReplayBody`], and hyper's `Incoming`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the body of a request to the HTTP layers",
+    note = "wrap it: `request.map(tower_ballast::http::Body::new)`"
+)]
+pub trait RequestBody {
+    /// The type that the inner service receives: the same, except that `Incoming` becomes [`Body`].
+    type Sent: ReplayBody;
+
+    /// Makes the body that the inner service receives.
+    fn into_sent(self) -> Self::Sent;
+}
+
+impl<B: ReplayBody> RequestBody for B {
+    type Sent = B;
+
+    fn into_sent(self) -> B {
+        self
+    }
+}
+
+impl RequestBody for Incoming {
+    type Sent = Body;
+
+    fn into_sent(self) -> Body {
+        self.into()
+    }
+}
+
+/// A request body that can be sent again.
+///
+/// To implement it for a type of your own, convert to a [`Body`], call its methods, and convert back.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the body of a request to the HTTP layers",
+    note = "wrap it: `request.map(tower_ballast::http::Body::new)`"
+)]
+pub trait ReplayBody: Sized {
+    /// Keeps what it takes to send the body again. A stream starts recording up to `limit` bytes.
+    fn save(&mut self, limit: usize) -> SavedBody;
+
+    /// The body from its start, or `None` if too much of a stream has been read.
+    fn restore(saved: &SavedBody) -> Option<Self>;
+}
+
+/// What a [`ReplayBody`] keeps.
+pub struct SavedBody(Saved);
+
+enum Saved {
+    Bytes(Bytes),
+    Reopen(Reopen),
+    Tape(Tape),
+}
+
+impl SavedBody {
+    fn bytes(&self) -> Option<&Bytes> {
+        match &self.0 {
+            Saved::Bytes(bytes) => Some(bytes),
+            Saved::Reopen(_) | Saved::Tape(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for SavedBody {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SavedBody").finish_non_exhaustive()
+    }
+}
+
+impl ReplayBody for Body {
+    fn save(&mut self, limit: usize) -> SavedBody {
+        SavedBody(match &self.rest {
+            Rest::End => Saved::Bytes(self.ready.clone()),
+            Rest::Unopened(reopen) => Saved::Reopen(reopen.clone()),
+            _ => {
+                let (tape, reader) = Tape::record(take(self), limit);
+                *self = reader;
+                Saved::Tape(tape)
+            }
+        })
+    }
+
+    fn restore(saved: &SavedBody) -> Option<Self> {
+        match &saved.0 {
+            Saved::Bytes(bytes) => Some(bytes.clone().into()),
+            Saved::Reopen(reopen) => Some(Body::of(Rest::Unopened(reopen.clone()))),
+            Saved::Tape(tape) => tape.replay(),
+        }
+    }
+}
+
+impl ReplayBody for Empty<Bytes> {
+    fn save(&mut self, _: usize) -> SavedBody {
+        SavedBody(Saved::Bytes(Bytes::new()))
+    }
+
+    fn restore(_: &SavedBody) -> Option<Self> {
+        Some(Empty::new())
+    }
+}
+
+impl ReplayBody for Full<Bytes> {
+    fn save(&mut self, _: usize) -> SavedBody {
+        SavedBody(Saved::Bytes(self.clone().into_inner().unwrap_or_default()))
+    }
+
+    fn restore(saved: &SavedBody) -> Option<Self> {
+        saved.bytes().cloned().map(Full::new)
+    }
+}
+
+impl ReplayBody for String {
+    fn save(&mut self, _: usize) -> SavedBody {
+        SavedBody(Saved::Bytes(self.clone().into()))
+    }
+
+    fn restore(saved: &SavedBody) -> Option<Self> {
+        String::from_utf8(saved.bytes()?.to_vec()).ok()
+    }
+}
+
+/// For a type that boxes any body: ours goes inside it.
+macro_rules! replay_boxed {
+    ($kind:ty, $wrap:expr) => {
+        impl ReplayBody for $kind {
+            fn save(&mut self, limit: usize) -> SavedBody {
+                let mut body = Body::new(take(self));
+                let saved = body.save(limit);
+                if !http_body::Body::is_end_stream(&body) {
+                    *self = $wrap(body);
+                }
+                saved
+            }
+
+            fn restore(saved: &SavedBody) -> Option<Self> {
+                Body::restore(saved).map($wrap)
+            }
+        }
+    };
+}
+
+replay_boxed!(BoxBody<Bytes, BoxError>, |body: Body| body.map_err(BoxError::from).boxed());
+replay_boxed!(UnsyncBoxBody<Bytes, BoxError>, |body: Body| {
+    body.map_err(BoxError::from).boxed_unsync()
+});
+#[cfg(feature = "axum-08")]
+replay_boxed!(axum::body::Body, axum::body::Body::new);

@@ -1,0 +1,61 @@
+use std::task::{self, Poll};
+
+use http::{Request, Response};
+use tower::{Layer, Service};
+
+use super::{Adapter, Body, Http, RequestBody, labels};
+use crate::outcome::{BoxError, Error};
+use crate::stack::{ServicePolicy, Stack};
+
+impl ServicePolicy {
+    /// The whole stack, for an HTTP client. See the [`http`](crate::http) module.
+    pub fn http_client(&self) -> HttpClientLayer {
+        HttpClientLayer(self.clone())
+    }
+}
+
+/// The layer that [`ServicePolicy::http_client`] makes.
+#[derive(Clone, Debug)]
+pub struct HttpClientLayer(ServicePolicy);
+
+impl<S> Layer<S> for HttpClientLayer {
+    type Service = HttpClient<S>;
+
+    fn layer(&self, inner: S) -> HttpClient<S> {
+        let http = Http::of(&self.0);
+        let adapted = http.adapter().layer(inner);
+        HttpClient {
+            stack: self.0.stack(http).layer(adapted),
+            service: self.0.clone(),
+        }
+    }
+}
+
+/// An HTTP client inside the whole stack.
+#[derive(Clone, Debug)]
+pub struct HttpClient<S> {
+    stack: Stack<Adapter<S>, Http>,
+    service: ServicePolicy,
+}
+
+impl<S, B, R> Service<Request<B>> for HttpClient<S>
+where
+    B: RequestBody,
+    S: Service<Request<B::Sent>, Response = Response<R>> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    R: http_body::Body + Send + 'static,
+    R::Error: Into<BoxError>,
+{
+    type Response = Response<Body>;
+    type Error = Error;
+    type Future = <Stack<Adapter<S>, Http> as Service<Request<B::Sent>>>::Future;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.stack.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        labels::match_operation(&self.service, &mut request);
+        self.stack.call(request.map(B::into_sent))
+    }
+}

@@ -1,0 +1,140 @@
+//! Deadline headers, in and out.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::headers::{CONNECT_TIMEOUT, ENVOY_TIMEOUT, GRPC_TIMEOUT, REQUEST_TIMEOUT, is_grpc};
+
+/// gRPC allows eight digits.
+const GRPC_MAX: u128 = 99_999_999;
+/// Connect allows ten.
+const MILLIS_MAX: u128 = 9_999_999_999;
+const GRPC_UNITS: [(char, Duration); 6] = [
+    ('m', Duration::from_millis(1)),
+    ('S', Duration::from_secs(1)),
+    ('M', Duration::from_secs(60)),
+    ('H', Duration::from_secs(3_600)),
+    ('u', Duration::from_micros(1)),
+    ('n', Duration::from_nanos(1)),
+];
+
+/// The shortest time that any well-formed deadline header allows.
+pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
+    let values = |name| {
+        headers
+            .get_all(name)
+            .iter()
+            .filter_map(|value| value.to_str().ok())
+    };
+    let millis = |name| values(name).filter_map(digits).map(Duration::from_millis);
+    // To Envoy, zero is no limit.
+    let envoy = millis(&ENVOY_TIMEOUT).filter(|left| !left.is_zero());
+    let grpc = values(&GRPC_TIMEOUT).filter_map(parse_grpc);
+    millis(&REQUEST_TIMEOUT)
+        .chain(millis(&CONNECT_TIMEOUT))
+        .chain(envoy)
+        .chain(grpc)
+        .min()
+}
+
+/// Writes the time left under the `wanted` names, or as `grpc-timeout` on gRPC. A deadline header
+/// that is already there is brought up to date too.
+pub(super) fn write(headers: &mut HeaderMap, wanted: &[HeaderName], left: Duration) {
+    let known = [
+        &REQUEST_TIMEOUT,
+        &CONNECT_TIMEOUT,
+        &ENVOY_TIMEOUT,
+        &GRPC_TIMEOUT,
+    ];
+    for name in known {
+        if let Some(stale) = headers.get_mut(name) {
+            *stale = format(name, left);
+        }
+    }
+    let grpc = std::slice::from_ref(&GRPC_TIMEOUT);
+    for name in if is_grpc(headers) && !wanted.is_empty() {
+        grpc
+    } else {
+        wanted
+    } {
+        // Fails only when the map is full, and then the request goes without.
+        let _ = headers.try_insert(name, format(name, left));
+    }
+}
+
+/// Rounds down, so that the deadline only shortens, but not to zero, which some take for no limit.
+fn format(name: &HeaderName, left: Duration) -> HeaderValue {
+    let millis = left.as_millis().max(1);
+    if name != GRPC_TIMEOUT {
+        return HeaderValue::from(millis.min(MILLIS_MAX) as u64);
+    }
+    let mut counts = GRPC_UNITS[..4]
+        .iter()
+        .map(|(unit, size)| (millis / size.as_millis(), *unit));
+    let (count, unit) = counts
+        .find(|(count, _)| *count <= GRPC_MAX)
+        .unwrap_or((GRPC_MAX, 'H'));
+    HeaderValue::try_from(format!("{count}{unit}")).expect("digits and a letter")
+}
+
+fn parse_grpc(text: &str) -> Option<Duration> {
+    GRPC_UNITS.iter().find_map(|(unit, size)| {
+        let count = text.strip_suffix(*unit).filter(|count| count.len() <= 8)?;
+        size.checked_mul(digits(count)?.try_into().ok()?)
+    })
+}
+
+fn digits(text: &str) -> Option<u64> {
+    text.bytes()
+        .all(|byte| byte.is_ascii_digit())
+        .then(|| text.parse().ok())?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_ms(headers: &[(&'static str, &'static str)]) -> Option<u128> {
+        let pairs = headers.iter().map(|(name, value)| {
+            (
+                HeaderName::from_static(name),
+                HeaderValue::from_static(value),
+            )
+        });
+        read(&pairs.collect()).map(|left| left.as_millis())
+    }
+
+    #[test]
+    fn the_smallest_well_formed_deadline_wins() {
+        let all = [
+            ("x-request-timeout-ms", "900"),
+            ("grpc-timeout", "2S"),
+            ("connect-timeout-ms", "junk"),
+            ("x-envoy-expected-rq-timeout-ms", "700"),
+        ];
+        assert_eq!(read_ms(&all), Some(700));
+        assert_eq!(read_ms(&[("grpc-timeout", "250000u"), all[0]]), Some(250));
+        assert_eq!(read_ms(&[("connect-timeout-ms", "30"), all[0]]), Some(30));
+    }
+
+    #[test]
+    fn malformed_deadlines_are_ignored() {
+        for junk in ["", "-5", "+5", "1.5", "5ms", "99999999999999999999999"] {
+            assert_eq!(read_ms(&[("x-request-timeout-ms", junk)]), None, "{junk}");
+        }
+        for junk in ["", "5", "m", "5s", "123456789m", "-1S"] {
+            assert_eq!(read_ms(&[("grpc-timeout", junk)]), None, "{junk}");
+        }
+        assert_eq!(read_ms(&[("x-envoy-expected-rq-timeout-ms", "0")]), None);
+    }
+
+    #[test]
+    fn grpc_timeout_has_at_most_eight_digits() {
+        let written = |left| format(&GRPC_TIMEOUT, left);
+        assert_eq!(written(Duration::from_millis(99_999_999)), "99999999m");
+        assert_eq!(written(Duration::from_millis(100_000_999)), "100000S");
+        assert_eq!(written(Duration::MAX), "99999999H");
+        assert_eq!(written(Duration::from_nanos(1)), "1m");
+    }
+}

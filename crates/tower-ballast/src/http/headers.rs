@@ -1,0 +1,30 @@
+//! The names of the headers that the layers read and write.
+
+use http::{HeaderMap, HeaderName};
+
+pub(super) static REQUEST_TIMEOUT: HeaderName = HeaderName::from_static("x-request-timeout-ms");
+pub(super) static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub(super) static CONNECT_TIMEOUT: HeaderName = HeaderName::from_static("connect-timeout-ms");
+pub(super) static ENVOY_TIMEOUT: HeaderName =
+    HeaderName::from_static("x-envoy-expected-rq-timeout-ms");
+pub(super) static SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+pub(super) static STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+pub(super) static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub(super) static REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+pub(super) static EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+
+/// A header's first value, trimmed, if it is text.
+pub(super) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {
+    Some(headers.get(name)?.to_str().ok()?.trim())
+}
+
+/// A header that says `true` or `false`.
+pub(super) fn flag(headers: &HeaderMap, name: &HeaderName) -> Option<bool> {
+    text(headers, name)?.to_ascii_lowercase().parse().ok()
+}
+
+/// Whether the message is gRPC or gRPC-Web.
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    let content_type = headers.get(http::header::CONTENT_TYPE);
+    content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
+}

@@ -1,0 +1,78 @@
+//! The names of an HTTP request.
+
+use std::sync::Arc;
+
+use http::Request;
+
+use crate::protocol::Names;
+use crate::stack::ServicePolicy;
+
+/// A request extension that names the kind of work. The policy's `[operations.NAME]` then applies,
+/// whatever its `match`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Operation(Arc<str>);
+
+impl Operation {
+    /// Names the operation.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        Self(name.into())
+    }
+}
+
+/// A request extension that names the pipeline stage, for breakers that are keyed by it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stage(Arc<str>);
+
+impl Stage {
+    /// Names the stage.
+    pub fn new(name: impl Into<Arc<str>>) -> Self {
+        Self(name.into())
+    }
+}
+
+/// The operation whose `match` took the request.
+#[derive(Clone, Debug)]
+struct Matched(Arc<str>);
+
+/// Matches a request against the policy's operations, once for all the layers.
+#[inline]
+pub(super) fn match_operation<B>(service: &ServicePolicy, request: &mut Request<B>) {
+    let current = service.current();
+    match current.operation_matching(request.method().as_str(), request.uri().path()) {
+        Some(operation) => request
+            .extensions_mut()
+            .insert(Matched(operation.name.clone())),
+        // A forwarded request may still carry another service's match.
+        None => request.extensions_mut().remove::<Matched>(),
+    };
+}
+
+#[inline]
+pub(super) fn operation<B>(request: &Request<B>) -> &str {
+    let extensions = request.extensions();
+    let named = extensions.get::<Operation>().map(|name| &*name.0);
+    let named = named.or_else(|| extensions.get::<Matched>().map(|name| &*name.0));
+    #[cfg(feature = "axum-08")]
+    let named = named.or_else(|| extensions.get().map(axum::extract::MatchedPath::as_str));
+    named.unwrap_or(request.method().as_str())
+}
+
+#[inline]
+pub(super) fn names<B>(request: &Request<B>) -> Names<'_> {
+    let authority = request
+        .uri()
+        .authority()
+        .map_or("", |authority| authority.as_str());
+    Names {
+        // Names reach logs, so a user name and password are left out.
+        node: authority
+            .rsplit_once('@')
+            .map_or(authority, |(_, host)| host),
+        transport: request.uri().scheme_str().unwrap_or_default(),
+        stage: request
+            .extensions()
+            .get::<Stage>()
+            .map_or("", |stage| &stage.0),
+        operation: operation(request),
+    }
+}

@@ -1,0 +1,44 @@
+//! The layers for HTTP clients and servers.
+//!
+//! [`http_client`](crate::ServicePolicy::http_client) goes around a client such as hyper-util's, and
+//! [`http_server`](crate::ServicePolicy::http_server) onto an axum `Router` or a hyper service.
+//!
+//! ```
+//! use http_body_util::Empty;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::ServiceBuilder;
+//! use tower_ballast::Policies;
+//!
+//! # fn main() -> Result<(), tower_ballast::BoxError> {
+//! let policies = Policies::parse("weather", "preset = 'http-api'")?;
+//! let client = ServiceBuilder::new()
+//!     .layer(policies.service("weather")?.http_client())
+//!     .service(Client::builder(TokioExecutor::new()).build_http::<Empty<bytes::Bytes>>());
+//! # Ok(()) }
+//! ```
+//!
+//! A failing status is a response, not an error. When retries end on one, the caller gets it with a
+//! [`Report`](crate::Report) among its extensions.
+//!
+//! To build the layers by hand, give them the [`Http`] protocol and put [`Http::adapter`] last.
+
+mod adapter;
+mod body;
+mod classify;
+mod client;
+mod deadline;
+mod error_body;
+mod headers;
+mod hint;
+mod labels;
+mod problem;
+mod protocol;
+mod server;
+mod transport;
+
+pub use adapter::{Adapter, AdapterFuture, AdapterLayer};
+pub use body::{Body, ReplayBody, RequestBody, SavedBody};
+pub use client::{HttpClient, HttpClientLayer};
+pub use labels::{Operation, Stage};
+pub use protocol::{Http, SavedRequest};
+pub use server::{FromHyper, Handler, HandlerFuture, HttpServer, HttpServerLayer, ServerFuture};

@@ -1,0 +1,84 @@
+//! Errors as `application/problem+json` responses.
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Response, StatusCode};
+
+use super::Body;
+use super::headers::{EFFECT, SHOULD_RETRY};
+use crate::outcome::{Category, Effect, Error, ErrorKind};
+
+impl Error {
+    /// This error as an `application/problem+json` response, for a proxy to answer with.
+    ///
+    /// It names the kind of failure but none of its causes, which may hold internal addresses. The
+    /// [`Report`](crate::Report) is among its extensions.
+    pub fn to_response(&self) -> Response<Body> {
+        let (status, title) = match self.kind() {
+            ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "The deadline passed"),
+            ErrorKind::BreakerOpen => (StatusCode::SERVICE_UNAVAILABLE, "The breaker is open"),
+            ErrorKind::Paused => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "The upstream is not taking calls",
+            ),
+            ErrorKind::Service if self.failure().category() == Category::Connection => {
+                (StatusCode::BAD_GATEWAY, "The upstream could not be reached")
+            }
+            ErrorKind::Service => (StatusCode::BAD_GATEWAY, "The upstream call failed"),
+        };
+        let mut response = problem(status, title, self.failure().code());
+        let headers = response.headers_mut();
+        if let Some(wait) = self.retry_after() {
+            let seconds = wait
+                .as_secs()
+                .saturating_add(u64::from(wait.subsec_nanos() > 0));
+            headers.insert(RETRY_AFTER, seconds.into());
+        }
+        if self.failure().is_exhausted() {
+            headers.insert(&SHOULD_RETRY, HeaderValue::from_static("false"));
+        }
+        // A 503 with `Retry-After` would otherwise be read as "nothing happened".
+        if self.effect() == Effect::Unknown {
+            mark_effect_unknown(&mut response);
+        }
+        response.extensions_mut().insert(self.report().clone());
+        response
+    }
+
+    /// The response of a handler that failed with this error, after doing who knows what.
+    pub(super) fn to_handler_response(&self) -> Response<Body> {
+        let mut response = self.to_response();
+        mark_effect_unknown(&mut response);
+        response
+    }
+}
+
+pub(super) fn problem(status: StatusCode, title: &str, code: &str) -> Response<Body> {
+    let document = serde_json::json!({ "title": title, "status": status.as_u16(), "code": code });
+    let mut response = Response::new(Body::from(document.to_string()));
+    *response.status_mut() = status;
+    let content_type = HeaderValue::from_static("application/problem+json");
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response
+}
+
+pub(super) fn mark_effect_unknown<B>(response: &mut Response<B>) {
+    response
+        .headers_mut()
+        .insert(&EFFECT, HeaderValue::from_static(Effect::Unknown.as_str()));
+}
+
+/// Lets a handler pass a nested call's error on with `?`.
+#[cfg(feature = "axum-08")]
+impl axum::response::IntoResponse for Error {
+    fn into_response(self) -> axum::response::Response {
+        self.to_handler_response().map(axum::body::Body::new)
+    }
+}
+
+/// Lets a handler relay a nested call's response.
+#[cfg(feature = "axum-08")]
+impl axum::response::IntoResponse for Body {
+    fn into_response(self) -> axum::response::Response {
+        Response::new(axum::body::Body::new(self))
+    }
+}

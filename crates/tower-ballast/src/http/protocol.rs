@@ -1,0 +1,233 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{
+    Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, Version,
+};
+
+use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
+use super::{AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, labels, transport};
+use crate::outcome::{Error, Failure, Repeat, Report};
+use crate::protocol::{Names, Protocol, Stamp, StreamLimit};
+use crate::stack::ServicePolicy;
+
+/// The [`Protocol`] of HTTP, for layers that are built by hand.
+///
+/// GET, HEAD, OPTIONS, TRACE, PUT and DELETE are safe to repeat; a [`Repeat`] among a request's
+/// extensions says otherwise for that request. The node is the URI's host and port.
+///
+/// ```
+/// use std::time::Duration;
+/// use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+/// use tower::ServiceBuilder;
+/// use tower_ballast::http::{Body, Http};
+/// use tower_ballast::{CircuitBreakerLayer, RetryLayer, TimeoutLayer};
+///
+/// let http = Http::new();
+/// let client = ServiceBuilder::new()
+///     .layer(RetryLayer::new(http.clone()))
+///     .layer(CircuitBreakerLayer::new(http.clone()))
+///     .layer(TimeoutLayer::new(Duration::from_secs(5)).propagate(http.clone()))
+///     .layer(http.adapter())
+///     .service(Client::builder(TokioExecutor::new()).build_http::<Body>());
+/// ```
+#[derive(Clone, Debug)]
+pub struct Http(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    ByHand(Arc<Limits>),
+    Policy(ServicePolicy),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    replay: usize,
+    pub(super) buffer: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            replay: 16 << 20,
+            buffer: 0,
+        }
+    }
+}
+
+impl Http {
+    /// HTTP with the default limits.
+    pub fn new() -> Self {
+        Self(Source::ByHand(Arc::default()))
+    }
+
+    pub(super) fn of(service: &ServicePolicy) -> Self {
+        Self(Source::Policy(service.clone()))
+    }
+
+    /// How many bytes of a streamed request are kept for another attempt. A longer stream is sent
+    /// once, whole. Default: 16 MiB.
+    #[must_use]
+    pub fn replay_limit(self, bytes: usize) -> Self {
+        Self(Source::ByHand(Arc::new(Limits {
+            replay: bytes,
+            ..self.limits("")
+        })))
+    }
+
+    /// A response of up to this many bytes is read within the attempt, so that a cut one is retried.
+    /// Default: 0.
+    #[must_use]
+    pub fn buffer_limit(self, bytes: usize) -> Self {
+        Self(Source::ByHand(Arc::new(Limits {
+            buffer: bytes,
+            ..self.limits("")
+        })))
+    }
+
+    /// The layer that goes last, next to the client. It gives the layers above a response [`Body`]
+    /// that they can classify and bound in time.
+    pub fn adapter(&self) -> AdapterLayer {
+        AdapterLayer::new(self.clone())
+    }
+
+    #[inline]
+    pub(super) fn limits(&self, operation: &str) -> Limits {
+        match &self.0 {
+            Source::ByHand(limits) => **limits,
+            Source::Policy(service) => {
+                let current = service.current();
+                let http = &current.operation(operation).settings.http;
+                Limits {
+                    replay: http.replay_limit,
+                    buffer: http.buffer_limit,
+                }
+            }
+        }
+    }
+
+    fn write_deadline<B>(&self, request: &mut Request<B>, left: Duration) {
+        let usual = std::slice::from_ref(&REQUEST_TIMEOUT);
+        let Source::Policy(service) = &self.0 else {
+            return deadline::write(request.headers_mut(), usual, left);
+        };
+        let current = service.current();
+        match &current
+            .operation(labels::operation(request))
+            .settings
+            .timeout
+            .headers[..]
+        {
+            [name] if name == REQUEST_TIMEOUT.as_str() => {
+                deadline::write(request.headers_mut(), usual, left);
+            }
+            names => {
+                let names: Vec<HeaderName> = names.iter().flat_map(|name| name.parse()).collect();
+                deadline::write(request.headers_mut(), &names, left);
+            }
+        }
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// A request that [`Http`] has kept for another attempt.
+pub struct SavedRequest {
+    method: Method,
+    uri: Uri,
+    version: Version,
+    headers: HeaderMap,
+    extensions: Extensions,
+    body: SavedBody,
+}
+
+impl fmt::Debug for SavedRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SavedRequest")
+            .field("method", &self.method)
+            .finish_non_exhaustive()
+    }
+}
+
+impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
+    type Saved = SavedRequest;
+
+    fn save(&self, request: &mut Request<B>) -> SavedRequest {
+        let limit = self.limits(labels::operation(request)).replay;
+        SavedRequest {
+            method: request.method().clone(),
+            uri: request.uri().clone(),
+            version: request.version(),
+            headers: request.headers().clone(),
+            extensions: request.extensions().clone(),
+            body: request.body_mut().save(limit),
+        }
+    }
+
+    fn restore(&self, saved: &SavedRequest) -> Option<Request<B>> {
+        let mut request = Request::new(B::restore(&saved.body)?);
+        *request.method_mut() = saved.method.clone();
+        *request.uri_mut() = saved.uri.clone();
+        *request.version_mut() = saved.version;
+        *request.headers_mut() = saved.headers.clone();
+        *request.extensions_mut() = saved.extensions.clone();
+        Some(request)
+    }
+
+    fn classify(&self, result: Result<&Response<Body>, &Error>) -> Option<Failure> {
+        result.map_or_else(transport::classify, classify::response)
+    }
+
+    fn repeat(&self, request: &Request<B>) -> Repeat {
+        if request.method().is_idempotent() {
+            Repeat::Safe
+        } else {
+            Repeat::Never
+        }
+    }
+
+    fn marked(&self, request: &Request<B>) -> Option<Repeat> {
+        request.extensions().get().copied()
+    }
+
+    fn names<'a>(&'a self, request: &'a Request<B>) -> Names<'a> {
+        labels::names(request)
+    }
+
+    fn key<'a>(&'a self, request: &'a Request<B>) -> Option<&'a str> {
+        text(request.headers(), &IDEMPOTENCY_KEY).filter(|key| !key.is_empty())
+    }
+
+    fn time_left(&self, request: &Request<B>) -> Option<Duration> {
+        deadline::read(request.headers())
+    }
+
+    fn stamp(&self, request: &mut Request<B>, stamp: Stamp<'_>) {
+        match stamp {
+            Stamp::TimeLeft(left) => self.write_deadline(request, left),
+            Stamp::Key(key) => {
+                // A request that cannot take the key has none, and so is not repeated.
+                if let (Ok(value), Ok(entry)) = (
+                    HeaderValue::from_str(key),
+                    request.headers_mut().try_entry(&IDEMPOTENCY_KEY),
+                ) {
+                    let _ = entry.or_try_insert(value);
+                }
+            }
+            Stamp::Attempt(_) => {}
+        }
+    }
+
+    fn annotate(&self, response: &mut Response<Body>, report: Report) {
+        response.extensions_mut().insert(report);
+    }
+
+    fn limit_stream(&self, response: &mut Response<Body>, limit: StreamLimit) {
+        response.body_mut().limit(limit);
+    }
+}

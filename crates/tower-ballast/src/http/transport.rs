@@ -1,0 +1,60 @@
+//! What an HTTP client's error says about a call.
+
+use std::error::Error as StdError;
+use std::io;
+
+use hyper_util::client::legacy;
+
+use crate::outcome::{Category, Effect, Error, Failure, causes};
+
+/// `None` leaves the default, which knows I/O errors and nested calls.
+pub(super) fn classify(error: &Error) -> Option<Failure> {
+    for cause in causes(error.source()?) {
+        if cause.is::<Error>() {
+            return None;
+        } else if let Some(client) = cause.downcast_ref::<legacy::Error>() {
+            if client.is_connect() {
+                return Some(connecting(client));
+            } else if client.source().is_none() {
+                return Some(invalid_request().with_effect(Effect::NotApplied));
+            }
+        } else if let Some(hyper) = cause.downcast_ref::<hyper::Error>() {
+            return Some(exchanging(hyper));
+        }
+    }
+    None
+}
+
+/// Nothing has been sent yet. Only the network's faults pass; a bad URL or certificate stays.
+fn connecting(error: &legacy::Error) -> Failure {
+    use io::ErrorKind::{ConnectionRefused, InvalidData, InvalidInput, Other};
+
+    let io_errors = causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let is_lookup = || causes(error).any(|cause| cause.to_string().starts_with("dns error"));
+    match io_errors.map(io::Error::kind).last() {
+        Some(ConnectionRefused) => Failure::from_code(Failure::CONNECTION_REFUSED),
+        // How TLS libraries report a certificate or a handshake that they reject.
+        Some(InvalidData) => Failure::permanent("TlsError").with_category(Category::Connection),
+        Some(Other) if is_lookup() => Failure::from_code("ConnectError"),
+        None | Some(Other | InvalidInput) => invalid_request(),
+        Some(_) => Failure::from_code("ConnectError"),
+    }
+    .with_effect(Effect::NotApplied)
+}
+
+fn exchanging(error: &hyper::Error) -> Failure {
+    if error.is_user() {
+        // Mostly a request body that failed, which is no fault of the backend's.
+        invalid_request()
+    } else if error.is_parse() {
+        Failure::permanent("InvalidResponse").with_category(Category::Server)
+    } else if error.is_timeout() {
+        Failure::from_code(Failure::TIMEOUT)
+    } else {
+        Failure::from_code(Failure::CONNECTION_RESET)
+    }
+}
+
+fn invalid_request() -> Failure {
+    Failure::permanent("InvalidRequest").with_category(Category::Client)
+}

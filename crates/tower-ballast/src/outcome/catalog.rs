@@ -1,0 +1,118 @@
+//! The catalog of failure codes, read from `transient_errors.json`.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use super::{Category, Effect};
+
+/// What the catalog knows about a code, or about every code that a glob matches.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Entry {
+    code: String,
+    pub(super) category: Category,
+    pub(super) effect: Effect,
+    /// The failure itself shows that the backend will not do the work twice.
+    #[serde(default)]
+    pub(super) repeatable: bool,
+    #[serde(skip)]
+    pub(super) transient: bool,
+}
+
+#[derive(Deserialize)]
+struct File {
+    transient: Vec<Entry>,
+    permanent: Vec<Entry>,
+}
+
+/// Exact codes first, then globs from the longest down, so the most specific entry is found first.
+static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    let file: File = serde_json::from_str(include_str!("transient_errors.json"))
+        .expect("the built-in catalog is valid");
+    let transient = file.transient.into_iter().map(|entry| Entry {
+        transient: true,
+        ..entry
+    });
+    let mut entries: Vec<Entry> = transient.chain(file.permanent).collect();
+    entries.sort_by_key(|entry| {
+        (
+            entry.code.contains('*'),
+            std::cmp::Reverse(entry.code.len()),
+        )
+    });
+    entries
+});
+
+pub(super) fn look_up(code: &str) -> Option<&'static Entry> {
+    ENTRIES.iter().find(|entry| code_matches(&entry.code, code))
+}
+
+/// Matches a code against a pattern in which `*` stands for any text, ignoring letter case.
+pub(crate) fn code_matches(pattern: &str, code: &str) -> bool {
+    let Some((first, others)) = pattern.split_once('*') else {
+        return pattern.eq_ignore_ascii_case(code);
+    };
+    let (middle, last) = others.rsplit_once('*').unwrap_or(("", others));
+    let code = code.as_bytes();
+    let Some(middle_len) = code.len().checked_sub(first.len() + last.len()) else {
+        return false;
+    };
+    let (start, rest) = code.split_at(first.len());
+    let (mut rest, end) = rest.split_at(middle_len);
+    for piece in middle.split('*').filter(|piece| !piece.is_empty()) {
+        let mut windows = rest.windows(piece.len());
+        match windows.position(|window| window.eq_ignore_ascii_case(piece.as_bytes())) {
+            Some(at) => rest = &rest[at + piece.len()..],
+            None => return false,
+        }
+    }
+    start.eq_ignore_ascii_case(first.as_bytes()) && end.eq_ignore_ascii_case(last.as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exact_code_outranks_a_glob() {
+        let transient = |code| look_up(code).map(|entry| entry.transient);
+        assert_eq!(
+            transient("Neo.TransientError.Transaction.DeadlockDetected"),
+            Some(true)
+        );
+        assert_eq!(
+            transient("Neo.TransientError.Transaction.Terminated"),
+            Some(false)
+        );
+        assert_eq!(transient("HTTP_503"), Some(true));
+        assert_eq!(transient("HTTP_505"), Some(false));
+        assert_eq!(transient("something else"), None);
+    }
+
+    #[test]
+    fn globs_match_in_any_letter_case() {
+        assert!(code_matches("http_5*", "HTTP_503"));
+        assert!(code_matches("*", ""));
+        assert!(code_matches(
+            "Neo.*.Transaction.*ed",
+            "Neo.X.Transaction.Terminated"
+        ));
+        assert!(!code_matches(
+            "Neo.*.Cluster.*",
+            "Neo.X.Transaction.Terminated"
+        ));
+        assert!(!code_matches("ab*ba", "aba"));
+        assert!(!code_matches("HTTP_50", "HTTP_503"));
+    }
+
+    #[test]
+    fn no_code_is_listed_twice() {
+        let mut codes: Vec<_> = ENTRIES
+            .iter()
+            .map(|entry| entry.code.to_lowercase())
+            .collect();
+        codes.sort();
+        assert_eq!(codes.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
+}

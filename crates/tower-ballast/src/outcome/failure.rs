@@ -1,0 +1,197 @@
+use std::borrow::Cow;
+use std::time::Duration;
+
+use super::{Effect, catalog};
+
+/// The broad cause of a [`Failure`]. It decides whether a breaker counts the failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Category {
+    /// The connection could not be made, or broke. Counted.
+    Connection,
+    /// Time ran out. Counted.
+    Timeout,
+    /// The backend reported a fault of its own. Counted.
+    Server,
+    /// Nothing recognised the error. Counted.
+    Other,
+    /// The backend asked for less load.
+    Throttled,
+    /// The backend is still starting, or loading a model.
+    Warmup,
+    /// The work collided with other work: a deadlock, or a key that is in flight.
+    Contention,
+    /// The request was at fault.
+    Client,
+    /// A layer in this process refused the call, so it was not sent.
+    Refused,
+}
+
+impl Category {
+    /// The name in lower case, as logs and metrics give it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Category::Connection => "connection",
+            Category::Timeout => "timeout",
+            Category::Server => "server",
+            Category::Other => "other",
+            Category::Throttled => "throttled",
+            Category::Warmup => "warmup",
+            Category::Contention => "contention",
+            Category::Client => "client",
+            Category::Refused => "refused",
+        }
+    }
+}
+
+/// What classification says about one failed attempt.
+///
+/// ```
+/// use tower_ballast::{Category, Effect, Failure};
+///
+/// let catalogued = Failure::from_code("HTTP_429");
+/// assert!(catalogued.is_transient() && !catalogued.counts_against_backend());
+///
+/// let own = Failure::transient("QueueFull")
+///     .with_category(Category::Throttled)
+///     .with_effect(Effect::NotApplied);
+/// assert_eq!(own.code(), "QueueFull");
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    code: Cow<'static, str>,
+    category: Category,
+    transient: bool,
+    effect: Effect,
+    hint: Option<Duration>,
+    exhausted: bool,
+    repeatable: bool,
+}
+
+impl Failure {
+    pub(crate) const CONNECTION_REFUSED: &str = "ConnectionRefusedError";
+    pub(crate) const CONNECTION_RESET: &str = "ConnectionResetError";
+    pub(crate) const TIMEOUT: &str = "ReadTimeoutError";
+
+    /// The failure that the built-in catalog lists under `code`. An unlisted code is permanent.
+    pub fn from_code(code: impl Into<Cow<'static, str>>) -> Self {
+        let code = code.into();
+        Self::catalogued(code.clone()).unwrap_or_else(|| Self::permanent(code))
+    }
+
+    /// Like [`from_code`](Self::from_code), but `None` for a code that the catalog does not list.
+    pub(crate) fn catalogued(code: impl Into<Cow<'static, str>>) -> Option<Self> {
+        let code = code.into();
+        let entry = catalog::look_up(&code)?;
+        Some(Self {
+            category: entry.category,
+            transient: entry.transient,
+            effect: entry.effect,
+            repeatable: entry.repeatable,
+            ..Self::permanent(code)
+        })
+    }
+
+    /// A failure that may pass. It starts as [`Category::Server`] with [`Effect::Unknown`].
+    pub fn transient(code: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            transient: true,
+            category: Category::Server,
+            ..Self::permanent(code)
+        }
+    }
+
+    /// A failure that would only happen again. It starts as [`Category::Other`] with
+    /// [`Effect::Unknown`].
+    pub fn permanent(code: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            code: code.into(),
+            category: Category::Other,
+            transient: false,
+            effect: Effect::Unknown,
+            hint: None,
+            exhausted: false,
+            repeatable: false,
+        }
+    }
+
+    /// Sets the category.
+    #[must_use]
+    pub fn with_category(self, category: Category) -> Self {
+        Self { category, ..self }
+    }
+
+    /// Sets the effect. Say [`Effect::NotApplied`] only when you are sure: it lets irreversible
+    /// work be sent again.
+    #[must_use]
+    pub fn with_effect(self, effect: Effect) -> Self {
+        Self { effect, ..self }
+    }
+
+    /// Sets whether the failure may pass.
+    #[must_use]
+    pub fn with_transient(self, transient: bool) -> Self {
+        Self { transient, ..self }
+    }
+
+    /// Sets the least time that the backend asked the caller to wait.
+    #[must_use]
+    pub fn with_hint(self, hint: Duration) -> Self {
+        Self {
+            hint: Some(hint),
+            ..self
+        }
+    }
+
+    /// Says that something nearer the fault has already retried, or has forbidden it. No layer
+    /// retries such a failure, whatever its policy.
+    #[must_use]
+    pub fn exhausted(self) -> Self {
+        Self {
+            exhausted: true,
+            ..self
+        }
+    }
+
+    /// The name that policies use for this failure, such as `HTTP_429`.
+    pub fn code(&self) -> &str {
+        &self.code
+    }
+
+    /// The broad cause.
+    pub fn category(&self) -> Category {
+        self.category
+    }
+
+    /// Whether a later attempt may succeed.
+    pub fn is_transient(&self) -> bool {
+        self.transient
+    }
+
+    /// Whether this attempt may have done the work.
+    pub fn effect(&self) -> Effect {
+        self.effect
+    }
+
+    /// The least time to wait before another attempt, if the backend named one.
+    pub fn hint(&self) -> Option<Duration> {
+        self.hint
+    }
+
+    /// Whether retrying has already been done, or forbidden, nearer the fault.
+    pub fn is_exhausted(&self) -> bool {
+        self.exhausted
+    }
+
+    /// Whether a circuit breaker takes this as a sign that the backend is unwell.
+    pub fn counts_against_backend(&self) -> bool {
+        use Category::{Connection, Other, Server, Timeout};
+        matches!(self.category, Connection | Timeout | Server | Other)
+    }
+
+    /// Whether the backend has just shown that it will not do this request's work twice.
+    pub(crate) fn proves_repeatable(&self) -> bool {
+        self.repeatable
+    }
+}

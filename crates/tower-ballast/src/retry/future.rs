@@ -1,0 +1,287 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+use std::time::Duration;
+
+use pin_project::{pin_project, pinned_drop};
+use tokio::time::{Instant, Sleep, sleep};
+use tower::Service;
+
+use super::run::Run;
+use crate::context::{Context, Progress};
+use crate::outcome::{BoxError, Category, Error, Failure, Stop};
+use crate::protocol::{Protocol, Stamp, judge};
+
+/// The future of [`Retry`](super::Retry).
+#[pin_project(PinnedDrop)]
+#[must_use = "futures do nothing unless polled"]
+pub struct ResponseFuture<S, F, P, Req, Saved> {
+    #[pin]
+    state: State<F>,
+    context: Context,
+    attempts: Attempts<S, P, Req, Saved>,
+}
+
+#[pin_project(project = StateProjection)]
+enum State<F> {
+    Calling(#[pin] F),
+    // Boxed so that calls which never sleep do not carry a timer.
+    Sleeping(Pin<Box<Sleep>>),
+    /// About to ask whether the node holds calls back.
+    Due,
+    Readying,
+    Refused(Option<Error>),
+    Done,
+}
+
+/// What it takes to make another attempt.
+pub(super) struct Attempts<S, P, Req, Saved> {
+    run: Run,
+    protocol: P,
+    inner: Option<S>,
+    saved: Option<Saved>,
+    setback: Option<Box<Setback<Req>>>,
+}
+
+/// What only a call that has failed or been held needs.
+struct Setback<Req> {
+    next: Option<Req>,
+    failure: Option<Failure>,
+    /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
+    error: Option<Error>,
+}
+
+impl<S, P, Req, Saved> Attempts<S, P, Req, Saved> {
+    #[inline]
+    pub(super) fn new(run: Run, protocol: P, inner: Option<S>, saved: Option<Saved>) -> Self {
+        Self {
+            run,
+            protocol,
+            inner,
+            saved,
+            setback: None,
+        }
+    }
+}
+
+impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
+    #[inline]
+    pub(super) fn sent(first: F, context: Context, attempts: Attempts<S, P, Req, Saved>) -> Self {
+        Self {
+            state: State::Calling(first),
+            context,
+            attempts,
+        }
+    }
+
+    pub(super) fn unsent(
+        request: Req,
+        hold: Result<Option<Duration>, Error>,
+        context: Context,
+        mut attempts: Attempts<S, P, Req, Saved>,
+    ) -> Self {
+        attempts.setback = Some(Box::new(Setback {
+            next: Some(request),
+            failure: None,
+            error: None,
+        }));
+        Self {
+            state: State::after(hold).unwrap_or(State::Due),
+            context,
+            attempts,
+        }
+    }
+}
+
+impl<F> State<F> {
+    /// Where a hold leads, or `None` if there is no hold.
+    fn after(hold: Result<Option<Duration>, Error>) -> Option<Self> {
+        match hold {
+            Ok(wait) => wait.map(|wait| State::Sleeping(Box::pin(sleep(wait)))),
+            Err(refusal) => Some(State::Refused(Some(refusal))),
+        }
+    }
+}
+
+/// What follows an attempt.
+enum Next<Res> {
+    Sleep(Duration),
+    Finish(Result<Res, Error>),
+}
+
+impl<S, P, Req, Saved> Attempts<S, P, Req, Saved>
+where
+    S: Service<Req>,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response, Saved = Saved>,
+{
+    #[inline]
+    fn poll(
+        &mut self,
+        mut state: Pin<&mut State<S::Future>>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<S::Response, Error>> {
+        let id = self.run.call.id;
+        loop {
+            let result = match state.as_mut().project() {
+                StateProjection::Calling(attempt) => {
+                    ready!(attempt.poll(cx)).map_err(|error| Error::from_inner(error, id))
+                }
+                StateProjection::Sleeping(sleep) => {
+                    ready!(sleep.as_mut().poll(cx));
+                    state.set(State::Due);
+                    continue;
+                }
+                StateProjection::Due => {
+                    self.run.call = self.run.call.resumed();
+                    state.set(State::after(self.run.hold()).unwrap_or(State::Readying));
+                    continue;
+                }
+                StateProjection::Readying => match ready!(self.poll_send(cx)) {
+                    Ok(attempt) => {
+                        state.set(State::Calling(attempt));
+                        continue;
+                    }
+                    Err(error) => Err(error.in_call(id)),
+                },
+                StateProjection::Refused(error) => {
+                    Err(error.take().expect("a refusal is read once"))
+                }
+                StateProjection::Done => panic!("polled after completion"),
+            };
+            state.set(State::Done);
+            match self.after_attempt(result) {
+                Next::Sleep(delay) => state.set(State::Sleeping(Box::pin(sleep(delay)))),
+                Next::Finish(result) => return Poll::Ready(result),
+            }
+        }
+    }
+
+    fn poll_send(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<S::Future, Error>> {
+        let inner = self
+            .inner
+            .as_mut()
+            .expect("a call that may send again keeps a service");
+        ready!(inner.poll_ready(cx)).map_err(Error::from_readiness)?;
+        let next = self
+            .setback
+            .as_mut()
+            .and_then(|setback| setback.next.take());
+        let mut request = next.expect("a call waits only with a request in hand");
+        let call = self.run.call.resumed();
+        self.protocol
+            .stamp(&mut request, Stamp::Attempt(call.attempt));
+        Poll::Ready(Ok(call.hand_down(|| inner.call(request))))
+    }
+
+    #[inline]
+    fn after_attempt(&mut self, mut result: Result<S::Response, Error>) -> Next<S::Response> {
+        if let Some(failure) = judge(&self.protocol, &mut result) {
+            return self.after_failure(failure, result);
+        }
+        if self.run.succeed()
+            && let Some(failure) = self.setback.take().and_then(|setback| setback.failure)
+            && let Ok(response) = &mut result
+        {
+            self.protocol
+                .annotate(response, self.run.recovered(failure));
+        }
+        Next::Finish(result)
+    }
+
+    #[cold]
+    fn after_failure(
+        &mut self,
+        failure: Failure,
+        result: Result<S::Response, Error>,
+    ) -> Next<S::Response> {
+        let below = Progress::of(self.run.call.id);
+        Progress::clear();
+        // Restoring comes last, because it takes a streamed body away from the previous attempt.
+        let retry = self
+            .run
+            .fail(&failure, below, Instant::now())
+            .and_then(|delay| {
+                let request = self
+                    .saved
+                    .as_ref()
+                    .and_then(|saved| self.protocol.restore(saved));
+                Ok((delay, request.ok_or(Stop::NotReplayable)?))
+            });
+        match retry {
+            Ok((delay, request)) => {
+                self.run.announce_retry(&failure, delay);
+                let (next, failure) = (Some(request), Some(failure));
+                self.setback = Some(Box::new(Setback {
+                    next,
+                    failure,
+                    error: result.err(),
+                }));
+                Next::Sleep(delay)
+            }
+            Err(stop) => Next::Finish(self.give_up(failure, stop, result)),
+        }
+    }
+
+    fn give_up(
+        &mut self,
+        failure: Failure,
+        stop: Stop,
+        result: Result<S::Response, Error>,
+    ) -> Result<S::Response, Error> {
+        let refused = failure.category() == Category::Refused;
+        let report = self.run.give_up(failure, stop);
+        if report.failure().is_exhausted() {
+            Context::current().note_gave_up();
+        }
+        match result {
+            Ok(mut response) => {
+                self.protocol.annotate(&mut response, report);
+                Ok(response)
+            }
+            Err(mut error) => {
+                *error.report_mut() = report;
+                let earlier = self.setback.take().and_then(|setback| setback.error);
+                match earlier.filter(|_| refused).and_then(Error::into_source) {
+                    Some(cause) => Err(error.with_source(cause)),
+                    None => Err(error),
+                }
+            }
+        }
+    }
+}
+
+impl<S, F, P, Req, Saved> Future for ResponseFuture<S, F, P, Req, Saved>
+where
+    S: Service<Req, Future = F>,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response, Saved = Saved>,
+{
+    type Output = Result<S::Response, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        this.context.enter(|| this.attempts.poll(this.state, cx))
+    }
+}
+
+#[pinned_drop]
+impl<S, F, P, Req, Saved> PinnedDrop for ResponseFuture<S, F, P, Req, Saved> {
+    #[inline]
+    fn drop(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        if !matches!(*this.state, State::Done) {
+            let in_flight = matches!(*this.state, State::Calling(_));
+            // First, so that this layer's account replaces that of any retry layer inside.
+            this.state.set(State::Done);
+            this.attempts.run.abandon(in_flight);
+        }
+    }
+}
+
+impl<S, F, P, Req, Saved> fmt::Debug for ResponseFuture<S, F, P, Req, Saved> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}

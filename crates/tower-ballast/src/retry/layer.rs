@@ -1,0 +1,149 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::Layer;
+
+use super::{Budget, Nodes, Plan, Retry, Settings, Warmup};
+use crate::event::Events;
+use crate::tuning::Tuning;
+
+/// Tries a failed call again, when that is safe and may help. See the [module](crate::retry).
+#[derive(Clone, Debug)]
+pub struct RetryLayer<P> {
+    protocol: P,
+    settings: Settings,
+    wait_for_ready: bool,
+    nodes: Arc<Nodes>,
+    events: Events,
+}
+
+impl<P> RetryLayer<P> {
+    /// Retries the requests that `protocol` describes, with the defaults given below.
+    pub fn new(protocol: P) -> Self {
+        let (settings, wait_for_ready, nodes, events) = Default::default();
+        Self {
+            protocol,
+            settings,
+            wait_for_ready,
+            nodes,
+            events,
+        }
+    }
+
+    /// The most attempts, counting the first, which is always made. Default: 5.
+    #[must_use]
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.settings.max_attempts = attempts;
+        self
+    }
+
+    /// The longest first sleep, and the longest of any. Default: 500 ms and 30 s.
+    #[must_use]
+    pub fn backoff(mut self, base_delay: Duration, max_delay: Duration) -> Self {
+        self.settings.base_delay = base_delay;
+        self.settings.max_delay = max_delay;
+        self
+    }
+
+    /// The longest wait that a backend may ask for. A longer one ends the call. Default: 2 min.
+    #[must_use]
+    pub fn max_hint(mut self, wait: Duration) -> Self {
+        self.settings.max_hint = wait;
+        self
+    }
+
+    /// Keeps each node's retries within `burst + ratio * calls + per_second * seconds`. A rate that
+    /// is negative or not finite earns nothing. Default: 0.2, 1 and 100.
+    #[must_use]
+    pub fn budget(mut self, ratio: f64, per_second: f64, burst: u32) -> Self {
+        let [ratio, per_second] =
+            [ratio, per_second].map(|rate| if rate.is_finite() { rate.max(0.0) } else { 0.0 });
+        self.settings.budget = Budget {
+            ratio,
+            per_second,
+            burst,
+        };
+        self
+    }
+
+    /// Takes these failure codes as transient too. `*` stands for any text.
+    #[must_use]
+    pub fn also_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.also_retry = codes.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Takes these failure codes as permanent. `*` stands for any text.
+    #[must_use]
+    pub fn never_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.settings.never_retry = codes.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Says that the backend does the work for one idempotency key only once. A request that is not
+    /// otherwise safe is then given a key, unless it has one, and may be repeated. Default: off.
+    #[must_use]
+    pub fn upstream_honors_key(mut self, honors: bool) -> Self {
+        self.settings.upstream_honors_key = honors;
+        self
+    }
+
+    /// Makes one call's `Retry-After` hold back every call to that node. Default: off.
+    #[must_use]
+    pub fn pause_on_throttle(mut self, pause: bool) -> Self {
+        self.settings.pause_on_throttle = pause;
+        self
+    }
+
+    /// Waits up to `max` for a node that says it is starting, at no cost in attempts or budget. One
+    /// of the waiting callers tries it each second. With `refused`, a refused connection also means
+    /// "starting". Default: unset.
+    #[must_use]
+    pub fn warmup(mut self, max: Duration, refused: bool) -> Self {
+        self.settings.warmup = Some(Warmup { max, refused });
+        self
+    }
+
+    /// Reports ready at once, and waits for the inner service inside the call, where a timeout above
+    /// covers the wait. Load shedding and balancing above then see no backpressure. Default: off.
+    #[must_use]
+    pub fn wait_for_ready(mut self, wait: bool) -> Self {
+        self.wait_for_ready = wait;
+        self
+    }
+
+    /// Makes the jitter repeatable, for tests and simulations. Processes that share a seed retry in
+    /// step. The layer starts a new budget, apart from any earlier clone's.
+    #[must_use]
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.nodes = Arc::new(Nodes::seeded(seed));
+        self
+    }
+
+    /// Sends this layer's events to `events`.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        self.events = events;
+        self
+    }
+}
+
+impl<S, P: Clone> Layer<S> for RetryLayer<P> {
+    type Service = Retry<S, P>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let Self {
+            protocol,
+            settings,
+            wait_for_ready,
+            nodes,
+            events,
+        } = self.clone();
+        let plan = Arc::new(Plan {
+            settings,
+            nodes,
+            events,
+        });
+        Retry::new(inner, protocol, Tuning::Fixed(plan), wait_for_ready)
+    }
+}

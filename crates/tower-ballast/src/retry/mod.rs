@@ -1,0 +1,53 @@
+//! Tries a failed call again, when that is safe and may help.
+//!
+//! ```
+//! use std::io;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_ballast::{FnProtocol, RetryLayer, Stop};
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
+//! // This protocol does not say that its requests are safe to repeat.
+//! let charge = ServiceBuilder::new()
+//!     .layer(RetryLayer::new(FnProtocol::new()).max_attempts(3))
+//!     .service_fn(|fault: io::ErrorKind| async move { Err::<(), _>(io::Error::from(fault)) });
+//!
+//! let never_sent = charge.clone().oneshot(io::ErrorKind::ConnectionRefused).await.unwrap_err();
+//! assert_eq!((never_sent.attempts(), never_sent.stop()), (3, Some(Stop::Attempts)));
+//!
+//! let maybe_done = charge.oneshot(io::ErrorKind::ConnectionReset).await.unwrap_err();
+//! assert_eq!((maybe_done.attempts(), maybe_done.is_outcome_unknown()), (1, true));
+//! # }
+//! ```
+//!
+//! # When it retries
+//!
+//! The failure must be transient, and either the request is [`Repeat::Safe`](crate::Repeat) or the
+//! attempt was [`Effect::NotApplied`](crate::Effect). [`Stop`](crate::Stop) lists every other reason
+//! to stop. When retries end on a response, such as a 503, the caller gets that response.
+//!
+//! # How long it sleeps
+//!
+//! For a uniformly random time up to `min(max_delay, base_delay * 2^n)`, with n = 0 before the first
+//! retry, added to any wait that the backend asked for. A sleep that would pass the deadline is not
+//! taken: the caller gets the real failure at once.
+//!
+//! # Why it cannot cause a storm
+//!
+//! Each node has a budget, shared by every service made from the layer or its clones. And retries do
+//! not multiply: a failure on which one layer gave up is marked, and no layer further out retries it.
+
+mod backoff;
+mod budget;
+mod future;
+mod hold;
+mod layer;
+mod nodes;
+mod run;
+mod service;
+mod settings;
+
+pub use future::ResponseFuture;
+pub use layer::RetryLayer;
+pub(crate) use nodes::Nodes;
+pub use service::Retry;
+pub(crate) use settings::{Budget, Plan, Settings, Warmup};

@@ -1,0 +1,119 @@
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use tower::Service;
+
+use super::future::{Attempts, ResponseFuture};
+use super::run::Run;
+use super::{Plan, Settings};
+use crate::context::{Call, Context};
+use crate::outcome::{BoxError, Error, Repeat};
+use crate::protocol::{Protocol, Stamp};
+use crate::support::release_readiness;
+use crate::tuning::Tuning;
+
+/// The service that [`RetryLayer`](super::RetryLayer) makes.
+#[derive(Clone, Debug)]
+pub struct Retry<S, P> {
+    inner: S,
+    protocol: P,
+    tuning: Tuning<Arc<Plan>>,
+    wait_for_ready: bool,
+}
+
+impl<S, P> Retry<S, P> {
+    pub(crate) fn new(
+        inner: S,
+        protocol: P,
+        tuning: Tuning<Arc<Plan>>,
+        wait_for_ready: bool,
+    ) -> Self {
+        Self {
+            inner,
+            protocol,
+            tuning,
+            wait_for_ready,
+        }
+    }
+}
+
+impl<S, P, Req> Service<Req> for Retry<S, P>
+where
+    S: Service<Req> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, S::Future, P, Req, P::Saved>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        if self.wait_for_ready {
+            return Poll::Ready(Ok(()));
+        }
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let call = Call::join();
+        let context = Context::current();
+        let protocol = self.protocol.clone();
+        let names = protocol.names(&request);
+        let plan = self.tuning.get(|| names.operation);
+        let node = plan.nodes.id(names.node);
+
+        let repeat = settle_repeat(&protocol, &mut request, &plan.settings);
+        let saved = plan
+            .settings
+            .may_resend()
+            .then(|| protocol.save(&mut request));
+        let mut run = Run::new(plan, call, node, repeat, context.deadline());
+
+        let hold = if self.wait_for_ready {
+            Ok(None)
+        } else {
+            run.hold()
+        };
+        if !self.wait_for_ready && matches!(hold, Ok(None)) {
+            let inner = saved.is_some().then(|| self.inner.clone());
+            protocol.stamp(&mut request, Stamp::Attempt(1));
+            let future = run.call.hand_down(|| self.inner.call(request));
+            return ResponseFuture::sent(
+                future,
+                context,
+                Attempts::new(run, protocol, inner, saved),
+            );
+        }
+        release_readiness(&mut self.inner);
+        let attempts = Attempts::new(run, protocol, Some(self.inner.clone()), saved);
+        ResponseFuture::unsent(request, hold, context, attempts)
+    }
+}
+
+/// Whether the request may be repeated, after giving it a key if that is what makes it so.
+#[inline]
+fn settle_repeat<P: Protocol<Req, Res>, Req, Res>(
+    protocol: &P,
+    request: &mut Req,
+    settings: &Settings,
+) -> Repeat {
+    if let Some(stated) = Repeat::stated(protocol.marked(request), settings.repeat) {
+        return stated;
+    }
+    let repeat = protocol.repeat(request);
+    if repeat == Repeat::Safe || !settings.upstream_honors_key {
+        return repeat;
+    }
+    if protocol.key(request).is_none() {
+        protocol.stamp(
+            request,
+            Stamp::Key(&format!("{:032x}", rand::random::<u128>())),
+        );
+    }
+    if protocol.key(request).is_some() {
+        Repeat::Safe
+    } else {
+        Repeat::Never
+    }
+}

@@ -1,0 +1,188 @@
+//! The closure form: the whole stack around one async closure.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use tower::{Layer, ServiceExt, service_fn};
+
+use super::ServicePolicy;
+use crate::context;
+use crate::outcome::{BoxError, Effect, Error, Failure, Repeat};
+use crate::protocol::{Names, Protocol};
+use crate::support::lock;
+
+type Classifier<T> = dyn Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync;
+
+/// One call of an async closure that gives a `T`. Made by [`ServicePolicy::call`].
+///
+/// The layers cannot see how far a closure got before it failed, so its errors are
+/// [`Effect::Unknown`] and it is run once, unless [`repeat`](Self::repeat) or a
+/// [`classifier`](Self::classifier) says more.
+#[must_use = "a call does nothing until it is run"]
+pub struct Call<T> {
+    service: ServicePolicy,
+    node: Cow<'static, str>,
+    transport: Cow<'static, str>,
+    stage: Cow<'static, str>,
+    operation: Cow<'static, str>,
+    key: Option<String>,
+    repeat: Option<Repeat>,
+    classifier: Option<Box<Classifier<T>>>,
+}
+
+impl<T> Call<T> {
+    pub(super) fn new(service: ServicePolicy) -> Self {
+        let [node, transport, stage, operation] = Default::default();
+        Self {
+            service,
+            node,
+            transport,
+            stage,
+            operation,
+            key: None,
+            repeat: None,
+            classifier: None,
+        }
+    }
+
+    /// Names the machine or endpoint, which has its own breaker and retry budget.
+    pub fn node(self, node: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            node: node.into(),
+            ..self
+        }
+    }
+
+    /// Names the way to the node.
+    pub fn transport(self, transport: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            transport: transport.into(),
+            ..self
+        }
+    }
+
+    /// Names the pipeline stage.
+    pub fn stage(self, stage: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            stage: stage.into(),
+            ..self
+        }
+    }
+
+    /// Names the kind of work. The policy's `[operations.NAME]` then applies.
+    pub fn operation(self, operation: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            operation: operation.into(),
+            ..self
+        }
+    }
+
+    /// Says whether the closure may be run again after it may have had an effect. Only a policy's
+    /// `repeat = "never"` overrides it.
+    pub fn repeat(self, repeat: Repeat) -> Self {
+        Self {
+            repeat: Some(repeat),
+            ..self
+        }
+    }
+
+    /// Says that the closure sends this idempotency key, which makes it safe to repeat under a policy
+    /// with `upstream_honors_key`.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self {
+            key: Some(key.into()),
+            ..self
+        }
+    }
+
+    /// Classifies the closure's results, as [`Protocol::classify`] does.
+    pub fn classifier(
+        self,
+        classify: impl Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            classifier: Some(Box::new(classify)),
+            ..self
+        }
+    }
+
+    /// Runs `attempt` through the stack, once for each attempt. It may borrow.
+    pub async fn run<F, E>(self, attempt: impl FnMut() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        let attempt = Mutex::new(attempt);
+        let closure = service_fn(|()| {
+            // Ends the hand-over, so that a stack called inside the closure starts its own call.
+            context::Call::join();
+            lock(&attempt)()
+        });
+        let layers = self.service.clone().stack(Described(Arc::new(self)));
+        layers.layer(closure).oneshot(()).await
+    }
+}
+
+/// The protocol of one [`Call`], whose requests are `()`.
+struct Described<T>(Arc<Call<T>>);
+
+impl<T> Clone for Described<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Protocol<(), T> for Described<T> {
+    type Saved = ();
+
+    fn save(&self, (): &mut ()) {}
+
+    fn restore(&self, (): &()) -> Option<()> {
+        Some(())
+    }
+
+    fn classify(&self, result: Result<&T, &Error>) -> Option<Failure> {
+        let said = self
+            .0
+            .classifier
+            .as_ref()
+            .and_then(|classify| classify(result));
+        said.or_else(|| Some(result.err()?.failure().clone().with_effect(Effect::Unknown)))
+    }
+
+    fn marked(&self, (): &()) -> Option<Repeat> {
+        self.0.repeat
+    }
+
+    fn names<'a>(&'a self, (): &'a ()) -> Names<'a> {
+        let Call {
+            node,
+            transport,
+            stage,
+            operation,
+            ..
+        } = &*self.0;
+        Names {
+            node,
+            transport,
+            stage,
+            operation,
+        }
+    }
+
+    fn key<'a>(&'a self, (): &'a ()) -> Option<&'a str> {
+        self.0.key.as_deref()
+    }
+}
+
+impl<T> fmt::Debug for Call<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call")
+            .field("service", &self.service)
+            .field("node", &self.node)
+            .field("operation", &self.operation)
+            .field("repeat", &self.repeat)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,16 @@
+//! The layers assembled from a policy file.
+//!
+//! Outermost first: the total timeout, retry, the circuit breaker and the attempt timeout.
+
+mod assembly;
+mod call;
+mod plans;
+mod policies;
+mod service_policy;
+
+pub use assembly::{Stack, StackLayer};
+pub use call::Call;
+#[cfg(feature = "http")]
+pub(crate) use plans::Side;
+pub use policies::Policies;
+pub use service_policy::ServicePolicy;

@@ -1,0 +1,192 @@
+//! Turns a policy's settings into what each layer needs for a call.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::breaker::{self, KeyPart};
+use crate::event::Events;
+use crate::outcome::Repeat;
+use crate::policy::{self, BreakerKeyPart, Policy, RepeatSetting};
+use crate::{retry, timeout};
+
+/// Which end of a call a stack is at. A server never retries, and has a breaker only on request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Client,
+    Server,
+}
+
+/// What a service's calls share. It is kept apart from the settings, so that reloading keeps it.
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) events: Events,
+    pub(super) nodes: Arc<retry::Nodes>,
+    /// One table for each [`Side`].
+    pub(super) breakers: [Arc<breaker::Table>; 2],
+}
+
+/// One version of a service's policy, ready for use.
+#[derive(Debug)]
+pub(crate) struct Compiled {
+    pub(crate) policy: Policy,
+    base: Operation,
+    /// In the order of the policy's operations.
+    operations: Vec<Operation>,
+}
+
+/// The settings for one operation, or for calls that match none.
+#[derive(Debug)]
+pub(crate) struct Operation {
+    pub(crate) name: Arc<str>,
+    pub(crate) settings: Arc<policy::Settings>,
+    sides: [Plans; 2],
+}
+
+#[derive(Debug)]
+pub(super) struct Plans {
+    pub(super) total: timeout::Settings,
+    pub(super) retry: Arc<retry::Plan>,
+    pub(super) breaker: Option<Arc<breaker::Plan>>,
+    pub(super) attempt: timeout::Settings,
+}
+
+impl Compiled {
+    pub(super) fn new(policy: &Policy, state: &State) -> Self {
+        let compile = |name: &str, settings: &policy::Settings, asks_for_breaker| Operation {
+            name: name.into(),
+            settings: Arc::new(settings.clone()),
+            sides: [Side::Client, Side::Server]
+                .map(|side| Plans::new(settings, side, asks_for_breaker, state)),
+        };
+        let operations = policy.operations.iter();
+        Self {
+            base: compile("", &policy.base, policy.asks_for_breaker),
+            operations: operations
+                .map(|op| compile(&op.name, &op.settings, op.asks_for_breaker))
+                .collect(),
+            policy: policy.clone(),
+        }
+    }
+
+    /// The operation of that name, or else the service's own settings.
+    #[inline]
+    pub(crate) fn operation(&self, name: &str) -> &Operation {
+        self.operations
+            .iter()
+            .find(|operation| &*operation.name == name)
+            .unwrap_or(&self.base)
+    }
+
+    /// The first operation whose `match` takes this request.
+    #[cfg(feature = "http")]
+    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<&Operation> {
+        self.operations
+            .get(self.policy.operation_matching(method, path)?)
+    }
+}
+
+impl Operation {
+    #[inline]
+    pub(super) fn plans(&self, side: Side) -> &Plans {
+        &self.sides[side as usize]
+    }
+}
+
+impl Plans {
+    fn new(settings: &policy::Settings, side: Side, asks_for_breaker: bool, state: &State) -> Self {
+        let limits = &settings.timeout;
+        let limit = |limit: Duration| limits.enabled.then_some(limit);
+        let total = timeout::Settings {
+            limit: limit(limits.total),
+            idle: None,
+            reads_request: true,
+            stamps_request: false,
+            limits_stream: false,
+            events: state.events.clone(),
+        };
+        let attempt = timeout::Settings {
+            limit: limit(limits.attempt),
+            idle: limits.idle.and_then(limit),
+            reads_request: false,
+            stamps_request: side == Side::Client,
+            limits_stream: true,
+            events: state.events.clone(),
+        };
+        let retry = Arc::new(retry::Plan {
+            settings: retry_settings(settings, side),
+            nodes: state.nodes.clone(),
+            events: state.events.clone(),
+        });
+        let has_breaker = settings.breaker.enabled && (side == Side::Client || asks_for_breaker);
+        let breaker = has_breaker.then(|| {
+            Arc::new(breaker::Plan {
+                settings: breaker_settings(&settings.breaker, side),
+                table: state.breakers[side as usize].clone(),
+                events: state.events.clone(),
+            })
+        });
+        Self {
+            total,
+            retry,
+            breaker,
+            attempt,
+        }
+    }
+}
+
+fn retry_settings(settings: &policy::Settings, side: Side) -> retry::Settings {
+    let (retry, budget) = (&settings.retry, &settings.retry.budget);
+    let is_client = side == Side::Client;
+    let retries = is_client && retry.enabled;
+    let warmup = settings
+        .warmup
+        .as_ref()
+        .filter(|warmup| is_client && warmup.enabled);
+    retry::Settings {
+        max_attempts: if retries { retry.max_attempts } else { 1 },
+        base_delay: retry.base_delay,
+        max_delay: retry.max_delay,
+        max_hint: retry.max_hint,
+        only_retry: retry.only_retry.clone(),
+        also_retry: retry.also_retry.clone(),
+        never_retry: retry.never_retry.clone(),
+        repeat: match settings.repeat {
+            RepeatSetting::Auto => None,
+            RepeatSetting::Safe => Some(Repeat::Safe),
+            RepeatSetting::Never => Some(Repeat::Never),
+        },
+        upstream_honors_key: retries && retry.upstream_honors_key,
+        pause_on_throttle: retries && retry.pause_on_throttle,
+        budget: retry::Budget {
+            ratio: budget.ratio,
+            per_second: budget.per_second,
+            burst: budget.burst,
+        },
+        warmup: warmup.map(|warmup| retry::Warmup {
+            max: warmup.max,
+            refused: warmup.refused,
+        }),
+    }
+}
+
+fn breaker_settings(breaker: &policy::BreakerSettings, side: Side) -> breaker::Settings {
+    let key = breaker.key.iter().map(|part| match part {
+        // A server is one node, so what tells its calls apart is the operation.
+        BreakerKeyPart::Node if side == Side::Server => KeyPart::Operation,
+        BreakerKeyPart::Node => KeyPart::Node,
+        BreakerKeyPart::Transport => KeyPart::Transport,
+        BreakerKeyPart::Stage => KeyPart::Stage,
+        BreakerKeyPart::Operation => KeyPart::Operation,
+    });
+    breaker::Settings {
+        key: key.collect(),
+        failure_threshold: breaker.failure_threshold,
+        failure_rate: breaker.failure_rate,
+        window: breaker.window,
+        recovery_timeout: breaker.recovery_timeout,
+        half_open_max_calls: breaker.half_open_max_calls,
+        success_threshold: breaker.success_threshold,
+        slow_after: breaker.slow_after,
+        max_keys: breaker.max_keys,
+    }
+}

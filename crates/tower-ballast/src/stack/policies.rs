@@ -1,0 +1,115 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use super::ServicePolicy;
+use super::plans::State;
+use crate::event::{Events, Subscription};
+use crate::policy::{PolicyError, PolicySet};
+use crate::retry::Nodes;
+use crate::support::lock;
+
+/// The policies of a program's services, and all the state that their calls share.
+///
+/// Load it once and clone it freely: every stack made for one service, from any clone, has the same
+/// breakers and retry budget.
+///
+/// ```
+/// use tower_ballast::{Policies, Repeat};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower_ballast::BoxError> {
+/// let policies = Policies::parse("warehouse", "[timeout]\nattempt = '2s'")?;
+/// let warehouse = policies.service("warehouse")?;
+///
+/// let rows = warehouse.call().repeat(Repeat::Safe).run(|| async { std::io::Result::Ok(3) }).await?;
+/// assert_eq!(rows, 3);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Policies {
+    registry: Arc<Mutex<Registry>>,
+    events: Events,
+    seed: Option<u64>,
+}
+
+#[derive(Debug)]
+struct Registry {
+    set: PolicySet,
+    /// The services that have been asked for.
+    services: BTreeMap<String, ServicePolicy>,
+}
+
+impl Policies {
+    /// Loads a folder that holds `NAME.toml` for each service, or one such file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
+        PolicySet::load(path).map(Self::from)
+    }
+
+    /// Reads the policy of the one service `name` from TOML text.
+    pub fn parse(name: &str, toml: &str) -> Result<Self, PolicyError> {
+        PolicySet::parse(name, toml).map(Self::from)
+    }
+
+    /// Makes the jitter repeatable, for tests and simulations. Call it before
+    /// [`service`](Self::service). Processes that share a seed retry in step.
+    #[must_use]
+    pub fn with_seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// The policy of one service, from which its stacks are made.
+    pub fn service(&self, name: &str) -> Result<ServicePolicy, PolicyError> {
+        let mut registry = lock(&self.registry);
+        if let Some(service) = registry.services.get(name) {
+            return Ok(service.clone());
+        }
+        let state = State {
+            events: self.events.for_service(name),
+            nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
+            breakers: Default::default(),
+        };
+        let service = ServicePolicy::new(registry.set.get(name)?, state);
+        registry.services.insert(name.to_owned(), service.clone());
+        Ok(service)
+    }
+
+    /// Puts new settings in force for calls that start from now on, keeping breaker and budget state.
+    ///
+    /// Fails, and changes nothing, if a service that is in use has no policy in `set`.
+    pub fn replace(&self, set: PolicySet) -> Result<(), PolicyError> {
+        let mut registry = lock(&self.registry);
+        let services = registry.services.iter();
+        let updates: Result<Vec<_>, PolicyError> = services
+            .map(|(name, service)| Ok((service, set.get(name)?)))
+            .collect();
+        for (service, policy) in updates? {
+            service.replace(policy);
+        }
+        registry.set = set;
+        Ok(())
+    }
+
+    /// Starts listening to the events of every service.
+    pub fn subscribe(&self) -> Subscription {
+        self.events.subscribe()
+    }
+}
+
+impl From<PolicySet> for Policies {
+    fn from(set: PolicySet) -> Self {
+        for warning in set.warnings() {
+            tracing::warn!("{warning}");
+        }
+        let registry = Arc::new(Mutex::new(Registry {
+            set,
+            services: BTreeMap::new(),
+        }));
+        Self {
+            registry,
+            events: Events::new(""),
+            seed: None,
+        }
+    }
+}

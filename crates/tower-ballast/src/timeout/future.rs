@@ -1,0 +1,178 @@
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+
+use pin_project::pin_project;
+use tokio::task::coop::{Unconstrained, unconstrained};
+use tokio::time::{Instant, Sleep, sleep_until};
+
+use crate::context::{CallId, Context, Expiry, Progress, within_deadline};
+use crate::event::{EventKind, Events};
+use crate::outcome::{BoxError, Error, ErrorKind, Failure, Report, Stop};
+use crate::protocol::{Protocol, StreamLimit};
+
+/// The time limit of one call.
+pub(super) struct Limit {
+    pub(super) call: CallId,
+    pub(super) started: Instant,
+    pub(super) deadline: Option<Instant>,
+    /// The deadline is the layer's own, not a caller's shorter one.
+    pub(super) is_own: bool,
+    pub(super) events: Events,
+}
+
+/// The future of [`Timeout`](super::Timeout).
+#[pin_project]
+#[must_use = "futures do nothing unless polled"]
+pub struct ResponseFuture<F, P, Req> {
+    #[pin]
+    state: State<F, P>,
+    request: PhantomData<fn(Req)>,
+}
+
+#[pin_project(project = StateProjection)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "boxing the usual case would allocate on every call"
+)]
+enum State<F, P> {
+    Running {
+        #[pin]
+        inner: Option<F>,
+        // Armed only once the inner future is pending, because registering a timer is most of the
+        // cost. Unconstrained, or an inner future that spends the task's budget would starve it.
+        #[pin]
+        timer: Option<Unconstrained<Sleep>>,
+        limit: Limit,
+        stream: Option<(P, StreamLimit)>,
+    },
+    Refused(Option<Error>),
+}
+
+impl<F, P, Req> ResponseFuture<F, P, Req> {
+    #[inline]
+    pub(super) fn new(inner: F, limit: Limit, stream: Option<(P, StreamLimit)>) -> Self {
+        let state = State::Running {
+            inner: Some(inner),
+            timer: None,
+            limit,
+            stream,
+        };
+        Self {
+            state,
+            request: PhantomData,
+        }
+    }
+
+    pub(super) fn refused(error: Error) -> Self {
+        Self {
+            state: State::Refused(Some(error)),
+            request: PhantomData,
+        }
+    }
+}
+
+impl<F, P, Req, Res, E> Future for ResponseFuture<F, P, Req>
+where
+    F: Future<Output = Result<Res, E>>,
+    E: Into<BoxError> + 'static,
+    P: Protocol<Req, Res>,
+{
+    type Output = Result<Res, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let (mut inner, mut timer, limit, stream) = match self.project().state.project() {
+            StateProjection::Running {
+                inner,
+                timer,
+                limit,
+                stream,
+            } => (inner, timer, limit, stream),
+            StateProjection::Refused(error) => {
+                return Poll::Ready(Err(error.take().expect("polled after completion")));
+            }
+        };
+
+        let future = inner
+            .as_mut()
+            .as_pin_mut()
+            .expect("polled after completion");
+        if let Poll::Ready(result) = within_deadline(limit.deadline, || future.poll(cx)) {
+            let mut response = result.map_err(|error| Error::from_inner(error, limit.call))?;
+            if let Some((protocol, stream)) = stream {
+                protocol.limit_stream(&mut response, *stream);
+            }
+            return Poll::Ready(Ok(response));
+        }
+
+        let Some(deadline) = limit.deadline else {
+            return Poll::Pending;
+        };
+        if timer.is_none() {
+            timer.set(Some(unconstrained(sleep_until(deadline))));
+        }
+        ready!(timer.as_pin_mut().expect("armed above").poll(cx));
+
+        let full_since = limit.is_own.then_some(limit.started);
+        Expiry {
+            call: limit.call,
+            full_since,
+        }
+        .mark(|| inner.set(None));
+        Poll::Ready(Err(limit.expire(deadline)))
+    }
+}
+
+impl Limit {
+    /// The error for a call whose inner future has just been dropped.
+    #[cold]
+    fn expire(&self, deadline: Instant) -> Error {
+        let after = deadline - self.started;
+        self.events.emit(EventKind::TimedOut { after });
+
+        let whose = if self.is_own {
+            "timed out"
+        } else {
+            "reached the caller's deadline"
+        };
+        let failure = Failure::from_code(Failure::TIMEOUT);
+        let message = format!("the call {whose} after {after:.1?}");
+        let mut error = Error::new(ErrorKind::Timeout, self.call, failure.clone(), message);
+
+        // Only a retry layer below knows whether anything was sent.
+        let Some(Progress {
+            attempts,
+            effect,
+            repeat,
+            gave_up,
+        }) = Progress::of(self.call)
+        else {
+            return error.with_full_timeout(self.is_own);
+        };
+        let mut failure = failure.with_effect(effect);
+        if gave_up {
+            Context::current().note_gave_up();
+            failure = failure.exhausted();
+        }
+        let report = Report {
+            attempts,
+            effect,
+            repeat,
+            stop: Some(Stop::Deadline),
+            failure,
+        };
+        self.events.emit(EventKind::Failed {
+            report: report.clone(),
+        });
+        *error.report_mut() = report;
+        error.with_full_timeout(self.is_own && attempts > 0)
+    }
+}
+
+impl<F, P, Req> fmt::Debug for ResponseFuture<F, P, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
