@@ -3,6 +3,8 @@
 mod commands;
 mod output;
 mod policy_file;
+mod proxy;
+mod simulation;
 mod store;
 
 use std::process::ExitCode;

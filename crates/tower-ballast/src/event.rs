@@ -57,6 +57,14 @@ pub enum EventKind {
         /// How long the wait was.
         after: Duration,
     },
+    /// Edited policy files were put in force. The event names no service.
+    PolicyReloaded,
+    /// Edited policy files were refused, and the old settings stay. The event names no service.
+    #[non_exhaustive]
+    PolicyRejected {
+        /// Every problem, with its file and line.
+        reason: String,
+    },
     /// A breaker changed state.
     #[non_exhaustive]
     Breaker {
@@ -210,6 +218,10 @@ fn log(service: &str, kind: &EventKind) {
             stop = report.stop().map(|stop| stop.as_str()),
             "call failed"
         ),
+        EventKind::PolicyReloaded => tracing::info!("policies reloaded"),
+        EventKind::PolicyRejected { reason } => {
+            tracing::error!("keeping the old policies: {reason}")
+        }
         EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
         EventKind::Breaker {
             key,

@@ -8,18 +8,22 @@ use anyhow::Context;
 use serde::Serialize;
 use tower_ballast::policy::{PolicySet, Problem, Severity};
 
+use crate::simulation::Scenario;
 use crate::{output, policy_file};
 
 /// Files that are not policies, by the end of their name, and what finds their problems.
 type Checker = fn(&Path) -> Vec<Problem>;
-const OTHER_KINDS: &[(&str, Checker)] = &[(".job.toml", check_job)];
+const OTHER_KINDS: &[(&str, Checker)] = &[
+    (".scenario.toml", Scenario::check),
+    (".job.toml", check_job),
+];
 
 /// Files that stand beside policies, and so are caught by `ballast check config/*`.
 const PASSED_OVER: &[&str] = &[".schema.json", ".cedar", ".md"];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// Policy files, job files (NAME.job.toml), or folders of them
+    /// Policy files, jobs (NAME.job.toml), scenarios (NAME.scenario.toml), or folders of them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Fail on warnings too

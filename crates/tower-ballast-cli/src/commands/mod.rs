@@ -2,7 +2,9 @@
 
 mod check;
 mod explain;
+mod proxy;
 mod schema;
+mod simulate;
 
 use std::process::ExitCode;
 
@@ -12,6 +14,10 @@ pub(crate) enum Command {
     Check(check::Args),
     /// Show each effective setting, where it came from, and the worst case
     Explain(explain::Args),
+    /// Run a policy as a sidecar in front of an HTTP server
+    Proxy(proxy::Args),
+    /// Run a policy against a scripted fault on a virtual clock, beside no retries and naive ones
+    Simulate(simulate::Args),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -22,6 +28,8 @@ impl Command {
         match self {
             Command::Check(args) => check::run(args),
             Command::Explain(args) => explain::run(args),
+            Command::Proxy(args) => proxy::run(args),
+            Command::Simulate(args) => simulate::run(args),
             Command::Schema => schema::run(),
         }
     }

@@ -1,4 +1,6 @@
 //! Runs the real `ballast` binary.
 
 mod check;
+mod proxy;
+mod simulate;
 mod support;

@@ -81,10 +81,10 @@ pub(crate) fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Ve
         if let Some((key, _)) = written.split_once('=') {
             problem = problem.for_key(key.trim());
         }
-        let curly = written
-            .contains(['“', '”', '‘', '’'])
-            .then_some("use straight quotes: \"");
-        problems.push(problem.in_file(path, line).suggesting(curly));
+        let pasted = written
+            .contains(['“', '”', '‘', '’', '\u{a0}'])
+            .then_some("retype the line: it has curly quotes or a no-break space");
+        problems.push(problem.in_file(path, line).suggesting(pasted));
     }
     toml_members(table.get_ref(), &lines, &broken)
 }

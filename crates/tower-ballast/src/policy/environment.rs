@@ -47,6 +47,17 @@ impl Environment {
             .collect()
     }
 
+    /// Adds the variable that sets `key`, such as `"retry.max_attempts"`, for `service`.
+    #[must_use]
+    pub fn with_override(mut self, service: &str, key: &str, value: &str) -> Self {
+        let key = key.to_ascii_uppercase().replace('.', "__");
+        self.0.insert(
+            format!("{}__{key}", variable_stem(service)),
+            value.to_owned(),
+        );
+        self
+    }
+
     /// The overrides for every service.
     pub(super) fn shared(&self, problems: &mut Problems) -> Values {
         let mut values = Values::default();

@@ -145,12 +145,12 @@ impl Kind {
                 within((*min..=*max).contains(&n), Value::Number(n))
             }
             Kind::Duration(min, max) => {
-                let time = quantity::parse_duration(text)
+                let time = quantity::duration(text)
                     .map_err(|error| bad_quantity(raw, text, error, "duration", ["s", "ms"]))?;
                 within((*min..=*max).contains(&time), Value::Duration(time))
             }
             Kind::Size => {
-                let bytes = quantity::parse_size(text)
+                let bytes = quantity::size(text)
                     .map_err(|error| bad_quantity(raw, text, error, "size", ["B", "MiB"]))?;
                 within(bytes <= MAX_SIZE, Value::Size(bytes))
             }

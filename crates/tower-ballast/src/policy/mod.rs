@@ -23,6 +23,7 @@ mod files;
 mod key;
 mod kind;
 mod matcher;
+mod origin;
 mod overlay;
 mod presets;
 mod problem;
@@ -40,7 +41,9 @@ mod tests;
 
 pub use environment::Environment;
 pub use explain::Explanation;
+pub(crate) use origin::{Origin, Snapshot};
 pub use problem::{PolicyError, Problem, Severity};
+pub use quantity::parse_duration;
 pub use resolve::Policy;
 pub use schema::json_schema;
 pub use set::PolicySet;

@@ -33,7 +33,10 @@ pub(crate) struct OperationOverlay {
 impl Overlay {
     /// `text` is JSON if the file's name says so, and otherwise TOML.
     pub(crate) fn parse(path: &Path, text: &str, problems: &mut Problems) -> Overlay {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         let json = has_suffix(path, ".json");
         let parse = if json {
             document::parse_json

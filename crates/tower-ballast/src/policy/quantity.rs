@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+use super::document::Raw;
+use super::kind::{DAY, Kind};
+use super::problem::{PolicyError, Problem};
+use super::values::Field;
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum QuantityError {
     NoUnit,
@@ -34,11 +39,23 @@ const BYTES: Units = &[
     (&["B", "byte", "bytes"], 1),
 ];
 
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, QuantityError> {
+/// Reads a duration as a policy file does, such as `500ms`, `1.5 s` or `1m30s`, up to ten years.
+pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
+    let kind = Kind::Duration(Duration::ZERO, DAY * 3_650);
+    match kind.parse(&Raw::text(text)) {
+        Ok(value) => Ok(Duration::from_value(&value).unwrap_or_default()),
+        Err(refusal) => Err(Problem::error(refusal.message)
+            .suggesting(refusal.suggestion)
+            .allowing(kind.allowed())
+            .into()),
+    }
+}
+
+pub(crate) fn duration(text: &str) -> Result<Duration, QuantityError> {
     parse(text, NANOSECONDS).map(Duration::from_nanos)
 }
 
-pub(crate) fn parse_size(text: &str) -> Result<u64, QuantityError> {
+pub(crate) fn size(text: &str) -> Result<u64, QuantityError> {
     parse(text, BYTES)
 }
 

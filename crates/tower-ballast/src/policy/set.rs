@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::environment::Environment;
 use super::files;
+use super::origin::Origin;
 use super::overlay::Overlay;
 use super::problem::{PolicyError, Problem, Problems, excerpt};
 use super::resolve::{Policy, Resolver};
@@ -15,6 +16,8 @@ use super::suggest::did_you_mean;
 pub struct PolicySet {
     policies: BTreeMap<String, Policy>,
     warnings: Vec<Problem>,
+    /// `None` for a set that was read from text.
+    pub(crate) origin: Option<Origin>,
 }
 
 impl PolicySet {
@@ -51,12 +54,9 @@ impl PolicySet {
                 let message = format!("has the same name as {}; keep one of them", other.display());
                 problems.push(Problem::error(message).in_file(path, None));
             }
-            let text = files::read(path, &mut problems).unwrap_or_default();
-            let overlay = if text.is_empty() {
-                Overlay::default()
-            } else {
-                Overlay::parse(path, &text, &mut problems)
-            };
+            let overlay = files::read(path, &mut problems)
+                .map(|text| Overlay::parse(path, &text, &mut problems))
+                .unwrap_or_default();
             if files::is_defaults(path) {
                 defaults = overlay;
             } else {
@@ -69,7 +69,15 @@ impl PolicySet {
                 &mut problems,
             );
         }
-        Self::resolve(&defaults, services, environment, problems)
+        let set = Self::resolve(&defaults, services, environment, problems)?;
+        let origin = Origin {
+            path: path.to_owned(),
+            environment: environment.clone(),
+        };
+        Ok(PolicySet {
+            origin: Some(origin),
+            ..set
+        })
     }
 
     /// Reads the policy of the service `name` from TOML text, and applies this process's environment.
@@ -108,6 +116,7 @@ impl PolicySet {
         Ok(PolicySet {
             policies,
             warnings: problems.finish()?,
+            origin: None,
         })
     }
 
@@ -154,7 +163,7 @@ fn folder_paths(folder: &Path) -> Result<Vec<PathBuf>, PolicyError> {
 }
 
 /// A file means the same alone as it does in its folder.
-fn file_paths(file: &Path) -> Vec<PathBuf> {
+pub(super) fn file_paths(file: &Path) -> Vec<PathBuf> {
     // A pipe has no folder to list.
     let mut paths = file
         .parent()

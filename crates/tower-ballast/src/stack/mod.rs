@@ -6,6 +6,7 @@ mod assembly;
 mod call;
 mod plans;
 mod policies;
+mod reload;
 mod service_policy;
 
 pub use assembly::{Stack, StackLayer};
@@ -13,4 +14,5 @@ pub use call::Call;
 #[cfg(feature = "http")]
 pub(crate) use plans::Side;
 pub use policies::Policies;
+pub use reload::Watch;
 pub use service_policy::ServicePolicy;

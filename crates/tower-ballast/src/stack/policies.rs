@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
 use super::plans::State;
-use crate::event::{Events, Subscription};
+use crate::event::{EventKind, Events, Subscription};
 use crate::policy::{PolicyError, PolicySet};
 use crate::retry::Nodes;
 use crate::support::lock;
@@ -89,6 +89,14 @@ impl Policies {
         }
         registry.set = set;
         Ok(())
+    }
+
+    pub(super) fn current_set(&self) -> PolicySet {
+        lock(&self.registry).set.clone()
+    }
+
+    pub(super) fn emit(&self, kind: EventKind) {
+        self.events.emit(kind);
     }
 
     /// Starts listening to the events of every service.

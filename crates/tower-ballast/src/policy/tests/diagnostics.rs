@@ -286,6 +286,16 @@ fn json_errors_have_lines_and_a_key_given_twice_is_one() {
 }
 
 #[test]
+fn an_empty_json_file_is_not_a_policy() {
+    assert!(
+        load(&folder(&[("a.json", "")]))
+            .unwrap_err()
+            .to_string()
+            .contains("not valid JSON")
+    );
+}
+
+#[test]
 fn two_files_for_one_service_are_refused() {
     let error = load(&folder(&[("a.json", "{}"), ("a.toml", "")])).unwrap_err();
     assert!(error.to_string().contains("same name"), "{error}");

@@ -69,6 +69,7 @@ fn a_file_saved_on_windows_gives_the_same_policy() {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     for bytes in [
         windows.clone().into_bytes(),
+        text.replace('\n', "\r").into_bytes(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ] {
         fs::write(folder.path().join("a.toml"), bytes).unwrap();

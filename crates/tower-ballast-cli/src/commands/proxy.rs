@@ -1,0 +1,127 @@
+//! `ballast proxy`
+
+use std::io::{IsTerminal, stderr};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use tokio::net::TcpListener;
+use tokio::runtime::Builder;
+use tower_ballast::Policies;
+use tower_ballast::policy::parse_duration;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::output::WrongCall;
+use crate::policy_file;
+use crate::proxy::{self, Forwarder, StopSignals, Upstream};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The upstream's policy file. Changes to it take effect without a restart
+    file: PathBuf,
+    /// Where callers connect, such as 127.0.0.1:8080
+    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
+    listen: String,
+    /// Where requests go, such as https://api.example.com
+    #[arg(long, value_name = "URL")]
+    // Parsed later, because clap would print a password in a URL that it refuses.
+    upstream: String,
+    /// Send the caller's Host header, as a SigV4 signature needs
+    #[arg(long)]
+    preserve_host: bool,
+    /// Trust these PEM certificates instead of the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Speak only HTTP/2 to the upstream, even without TLS
+    #[arg(long)]
+    http2: bool,
+    /// Threads that serve requests [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// How long requests in flight may take to finish after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    drain: Duration,
+    /// Keep the policy as it was at the start
+    #[arg(long)]
+    no_reload: bool,
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:8080"),
+    }
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let mut builder = match args.threads {
+        Some(1) => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    if let Some(threads) = args.threads {
+        builder.worker_threads(threads.into());
+    }
+    let runtime = builder.enable_all().build()?;
+    let result = runtime.block_on(serve(args));
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result.map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    let upstream: Upstream = args
+        .upstream
+        .parse()
+        .map_err(|why: &str| WrongCall(why.to_owned()))?;
+    let (set, policy) = policy_file::load(&args.file)?;
+    // `load` has printed the warnings, so logging starts after they would be logged again.
+    let policies = Policies::from(set);
+    start_logging();
+
+    let service = policies.service(policy.name())?;
+    let transport = upstream.transport(args.ca_file.as_deref(), args.http2)?;
+    let forwarder = Forwarder::new(&service, transport, upstream, args.preserve_host);
+    // A pipe cannot be read a second time.
+    let _watch = (!args.no_reload && args.file.is_file())
+        .then(|| policies.watch())
+        .transpose()?;
+
+    let mut signals = StopSignals::catch()?;
+    let listener = TcpListener::bind(&args.listen)
+        .await
+        .with_context(|| format!("cannot listen on {}", args.listen))?;
+    eprintln!(
+        "listening on http://{} for {}",
+        listener.local_addr()?,
+        args.upstream
+    );
+    let connections = proxy::serve(listener, forwarder, &mut signals).await;
+
+    tracing::info!(connections = connections.count(), "draining");
+    let drained = async {
+        connections.shutdown().await;
+    };
+    tokio::select! {
+        () = drained => Ok(()),
+        () = tokio::time::sleep(args.drain) => bail!("requests were still in flight when --drain ran out"),
+        () = signals.next() => bail!("requests were still in flight at the second signal"),
+    }
+}
+
+fn start_logging() {
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .from_env_lossy();
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false);
+    log.with_writer(stderr)
+        .with_ansi(stderr().is_terminal())
+        .init();
+}

@@ -1,0 +1,38 @@
+//! `ballast simulate`
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+
+use crate::output;
+use crate::simulation::{Scenario, simulate};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A service's policy file
+    file: PathBuf,
+    /// blip, outage, flaky, slow, throttled, overload, or a scenario file
+    #[arg(long, default_value = "overload", value_name = "NAME|FILE")]
+    scenario: String,
+    /// The same seed gives the same output
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Draw the timeline into this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
+    /// Print JSON, with the timeline second by second
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let report = simulate(&args.file, Scenario::find(&args.scenario)?, args.seed)?;
+    output::print_report(&report, args.json)?;
+    if let Some(path) = &args.svg {
+        fs::write(path, report.svg())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

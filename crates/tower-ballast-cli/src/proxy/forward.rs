@@ -1,0 +1,155 @@
+//! One request, from the caller through the stack and back.
+
+use http::header::{CONTENT_TYPE, HOST};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use hyper::body::{Body as _, Incoming};
+use tower::{Layer, ServiceExt};
+use tower_ballast::http::{Body, HttpClient};
+use tower_ballast::{Context, Effect, Report, ServicePolicy};
+
+use super::headers;
+use super::upstream::{Transport, Upstream};
+
+const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
+const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+const RUN_ID: HeaderName = HeaderName::from_static("ballast-run-id");
+const SUBJECT: HeaderName = HeaderName::from_static("ballast-subject");
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+const MAX_NAME_BYTES: usize = 1_024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Forwarder {
+    client: HttpClient<Transport>,
+    upstream: Upstream,
+    preserve_host: bool,
+}
+
+/// A request that the proxy cannot pass on faithfully.
+struct Refusal(StatusCode, &'static str);
+
+impl Forwarder {
+    pub(crate) fn new(
+        service: &ServicePolicy,
+        transport: Transport,
+        upstream: Upstream,
+        preserve_host: bool,
+    ) -> Self {
+        Forwarder {
+            client: service.http_client().layer(transport),
+            upstream,
+            preserve_host,
+        }
+    }
+
+    pub(super) async fn forward(self, mut request: Request<Incoming>) -> Response<Body> {
+        let context = match self.prepare(&mut request) {
+            Ok(context) => context,
+            Err(refusal) => return refusal.into_response(0, Effect::NotApplied),
+        };
+        let mut response = context
+            .scope(self.client.oneshot(request))
+            .await
+            .unwrap_or_else(|error| {
+                // Timeouts and refusals explain themselves. The cause of any other is only known here.
+                if std::error::Error::source(&error).is_some() {
+                    tracing::warn!("{error:#}");
+                }
+                error.to_response()
+            });
+        let report = response.extensions_mut().remove::<Report>();
+        let attempts = report.as_ref().map_or(1, Report::attempts);
+        if headers::has_unknown_coding(response.headers()) {
+            let refusal = Refusal(
+                StatusCode::BAD_GATEWAY,
+                "The upstream used an unsupported transfer coding",
+            );
+            return refusal.into_response(attempts, Effect::Unknown);
+        }
+
+        *response.version_mut() = Version::HTTP_11;
+        let failed = response.status().is_client_error() || response.status().is_server_error();
+        let headers = response.headers_mut();
+        headers::strip_hop_by_hop(headers);
+        headers.insert(ATTEMPTS, attempts.into());
+        if let Some(report) = report.filter(|report| failed || report.stop().is_some()) {
+            headers.insert(EFFECT, HeaderValue::from_static(report.effect().as_str()));
+            if report.failure().is_exhausted() {
+                headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+            }
+        }
+        response
+    }
+
+    /// Points the request at the upstream, and takes the call's context out of its headers.
+    fn prepare(&self, request: &mut Request<Incoming>) -> Result<Context, Refusal> {
+        if request.method() == Method::CONNECT {
+            return Err(Refusal(
+                StatusCode::NOT_IMPLEMENTED,
+                "Tunnels are not supported",
+            ));
+        }
+        if headers::has_unknown_coding(request.headers()) {
+            return Err(Refusal(
+                StatusCode::NOT_IMPLEMENTED,
+                "The transfer coding is not supported",
+            ));
+        }
+        let uri = self.upstream.uri(request.uri().path_and_query());
+        let asked_for = std::mem::replace(request.uri_mut(), uri);
+        *request.version_mut() = Version::HTTP_11;
+        let has_body = !request.body().is_end_stream();
+
+        let headers = request.headers_mut();
+        let mut context = Context::current();
+        if let Some(run_id) = take_name(headers, RUN_ID)? {
+            context = context.with_run_id(run_id);
+        }
+        if let Some(subject) = take_name(headers, SUBJECT)? {
+            context = context.with_subject(subject);
+        }
+        headers::prepare_request(headers, has_body);
+        if !self.preserve_host {
+            headers.remove(HOST);
+        } else if let Some(Ok(host)) = asked_for.authority().map(|host| host.as_str().parse()) {
+            // HTTP/2 has the host in the URI.
+            headers.insert(HOST, host);
+        }
+        Ok(context)
+    }
+}
+
+/// A name that is given twice is refused, since either choice could be the wrong person's.
+fn take_name(headers: &mut HeaderMap, name: HeaderName) -> Result<Option<String>, Refusal> {
+    let once = headers.get_all(&name).iter().count() == 1;
+    let Some(value) = headers.remove(name) else {
+        return Ok(None);
+    };
+    match str::from_utf8(value.as_bytes()) {
+        Ok(text) if once && text.len() <= MAX_NAME_BYTES => {
+            Ok((!text.is_empty()).then(|| text.to_owned()))
+        }
+        _ => Err(Refusal(
+            StatusCode::BAD_REQUEST,
+            "ballast-subject and ballast-run-id each take one value, of at most 1024 bytes of UTF-8",
+        )),
+    }
+}
+
+impl Refusal {
+    fn into_response(self, attempts: u32, effect: Effect) -> Response<Body> {
+        let Refusal(status, title) = self;
+        let document = serde_json::json!({ "title": title, "status": status.as_u16(), "code": "NotForwarded" });
+        let mut response = Response::new(Body::from(document.to_string()));
+        *response.status_mut() = status;
+        response.headers_mut().extend([
+            (
+                CONTENT_TYPE,
+                HeaderValue::from_static("application/problem+json"),
+            ),
+            (ATTEMPTS, attempts.into()),
+            (EFFECT, HeaderValue::from_static(effect.as_str())),
+            (SHOULD_RETRY, HeaderValue::from_static("false")),
+        ]);
+        response
+    }
+}

@@ -1,0 +1,10 @@
+//! The sidecar: a listener, the client stack, and one upstream.
+
+mod forward;
+mod headers;
+mod listener;
+mod upstream;
+
+pub(crate) use forward::Forwarder;
+pub(crate) use listener::{StopSignals, serve};
+pub(crate) use upstream::Upstream;

@@ -1,0 +1,200 @@
+use std::future::pending;
+use std::io;
+use std::time::Duration;
+
+use http::{Response, Version};
+use http_body_util::BodyExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::{mpsc, oneshot};
+
+use super::rig::{Proxy, QUICK, Upstream, full, next_chunk, reply, send, stream, summary, text};
+
+#[tokio::test]
+async fn a_safe_request_is_retried_with_the_same_streamed_body() {
+    let upstream = Upstream::start(|request, n| async move {
+        reply(
+            if n < 3 { 503 } else { 200 },
+            text(request.into_body()).await,
+        )
+    })
+    .await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    let payload = "0123456789".repeat(100_000);
+    let response = send(proxy.request("PUT", "/"), full(payload.clone())).await;
+    assert_eq!(summary(&response), "200 3 -");
+    assert!(text(response.into_body()).await == payload);
+}
+
+#[tokio::test]
+async fn a_post_that_may_have_been_applied_is_sent_once() {
+    let upstream = Upstream::always(500).await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    let response = proxy.call("POST", "/").await;
+    assert_eq!(
+        (summary(&response), upstream.requests()),
+        ("500 1 unknown".into(), 1)
+    );
+    assert_eq!(response.headers()["x-should-retry"], "false");
+    assert_eq!(text(response.into_body()).await, "from upstream");
+}
+
+#[tokio::test]
+async fn three_chained_proxies_reach_a_dead_backend_at_most_five_times() {
+    let policy = format!("preset = 'http-api'\n{QUICK}");
+    let backend = Upstream::always(503).await;
+    let inner = Proxy::start(&policy, &backend.url, &[]).await;
+    let middle = Proxy::start(&policy, &inner.url(), &[]).await;
+    let outer = Proxy::start(&policy, &middle.url(), &[]).await;
+    assert_eq!(summary(&outer.call("GET", "/").await), "503 1 unknown");
+    assert_eq!(backend.requests(), 5);
+}
+
+#[tokio::test]
+async fn refusals_are_problem_documents() {
+    // Bound and not listening: connections are refused, and no other test can take the port.
+    let closed = TcpSocket::new_v4().unwrap();
+    closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let proxy = Proxy::start(
+        QUICK,
+        &format!("http://{}", closed.local_addr().unwrap()),
+        &[],
+    )
+    .await;
+    let unreachable = proxy.call("POST", "/").await;
+    assert_eq!(summary(&unreachable), "502 5 not-applied");
+    assert_eq!(unreachable.headers()["x-should-retry"], "false");
+    let open = proxy.call("POST", "/").await;
+    assert_eq!(summary(&open), "503 0 not-applied");
+    assert!(open.headers().contains_key("retry-after"));
+
+    let hung = Upstream::start(|_, _| pending()).await;
+    let proxy = Proxy::start(QUICK, &hung.url, &[]).await;
+    let late = send(
+        proxy
+            .request("POST", "/")
+            .header("x-request-timeout-ms", "500"),
+        full(""),
+    )
+    .await;
+    assert_eq!(summary(&late), "504 1 unknown");
+
+    for response in [unreachable, open, late] {
+        assert_eq!(
+            response.headers()["content-type"],
+            "application/problem+json"
+        );
+        let status = response.status().as_u16();
+        let problem: serde_json::Value =
+            serde_json::from_str(&text(response.into_body()).await).unwrap();
+        assert_eq!(problem["status"], status);
+    }
+}
+
+#[tokio::test]
+async fn a_callers_deadline_reaches_the_upstream_shortened() {
+    let upstream = Upstream::start(|request, _| async move {
+        reply(
+            200,
+            request.headers()["x-request-timeout-ms"]
+                .as_bytes()
+                .to_vec(),
+        )
+    })
+    .await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    for (header, sent, limit) in [
+        ("x-request-timeout-ms", "999000", 100_000),
+        ("connect-timeout-ms", "60000", 60_000),
+    ] {
+        let response = send(proxy.request("GET", "/").header(header, sent), full("")).await;
+        let left: u32 = text(response.into_body()).await.parse().unwrap();
+        assert!(left <= limit && left > limit / 2, "{header}: {left}");
+    }
+}
+
+/// An upstream whose replies are streams that the test writes.
+async fn streaming() -> (
+    Upstream,
+    mpsc::UnboundedReceiver<http_body_util::channel::Sender<bytes::Bytes, io::Error>>,
+) {
+    let (senders, replies) = mpsc::unbounded_channel();
+    let upstream = Upstream::start(move |_, _| {
+        let (sender, body) = stream();
+        senders.send(sender).unwrap();
+        async {
+            Response::builder()
+                .header("content-type", "text/event-stream")
+                .body(body)
+                .unwrap()
+        }
+    });
+    (upstream.await, replies)
+}
+
+#[tokio::test]
+async fn an_event_stream_that_breaks_fails_the_read_and_is_not_repeated() {
+    for version in [Version::HTTP_11, Version::HTTP_2] {
+        let (upstream, mut replies) = streaming().await;
+        let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+        let mut body = send(proxy.request("GET", "/").version(version), full(""))
+            .await
+            .into_body();
+        let mut events = replies.recv().await.unwrap();
+        for event in ["data: 1\n\n", "data: 2\n\n"] {
+            events.send_data(event.into()).await.unwrap();
+            assert_eq!(next_chunk(&mut body).await, event);
+        }
+        events.abort(io::Error::other("crashed"));
+        assert!(body.frame().await.unwrap().is_err());
+        assert_eq!(upstream.requests(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_chunked_reply_that_is_cut_gets_no_final_chunk() {
+    let (upstream, mut replies) = streaming().await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    let mut caller = TcpStream::connect(proxy.addr).await.unwrap();
+    caller
+        .write_all(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+        .await
+        .unwrap();
+    let mut chunks = replies.recv().await.unwrap();
+    chunks.send_data("half".into()).await.unwrap();
+    let mut received = Vec::new();
+    while !received.ends_with(b"4\r\nhalf\r\n") {
+        assert_ne!(caller.read_buf(&mut received).await.unwrap(), 0);
+    }
+    chunks.abort(io::Error::other("crashed"));
+    assert_eq!(caller.read_to_end(&mut received).await.unwrap_or(0), 0);
+}
+
+#[tokio::test]
+async fn a_caller_that_hangs_up_cancels_the_upstream_call_and_no_retry_follows() {
+    let (arrivals, mut arrived) = mpsc::unbounded_channel();
+    let upstream = Upstream::start(move |_, _| {
+        let (alive, dropped) = oneshot::channel::<()>();
+        arrivals.send(dropped).unwrap();
+        async move {
+            let _alive = alive;
+            pending().await
+        }
+    })
+    .await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    let mut caller = TcpStream::connect(proxy.addr).await.unwrap();
+    caller
+        .write_all(b"GET / HTTP/1.1\r\nhost: x\r\n\r\n")
+        .await
+        .unwrap();
+    let handler_dropped = arrived.recv().await.unwrap();
+    drop(caller);
+    // Well short of the attempt's own limit, which would also end the call.
+    tokio::time::timeout(Duration::from_secs(60), handler_dropped)
+        .await
+        .unwrap()
+        .unwrap_err();
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    assert_eq!(upstream.requests(), 1);
+}

@@ -1,0 +1,4 @@
+mod faults;
+mod forwarding;
+mod lifecycle;
+pub(crate) mod rig;

@@ -1,0 +1,187 @@
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{ballast, folder};
+
+const HTTP_API: &str = "preset = 'http-api'\n";
+const SHORT: &str = "duration = '30s'\n[[faults]]\nfrom = '5s'\nuntil = '10s'\n";
+
+/// The results without retries, with naive retries, and with the policy.
+fn simulate(policy: &str, scenario: &str) -> [Value; 3] {
+    let folder = folder(&[("api.toml", policy), ("own.scenario.toml", scenario)]);
+    let scenario = if scenario.contains('\n') {
+        "own.scenario.toml"
+    } else {
+        scenario
+    };
+    let report = ballast(
+        &folder,
+        &["simulate", "api.toml", "--json", "--scenario", scenario],
+    )
+    .json();
+    [0, 1, 2].map(|index| report["results"][index].clone())
+}
+
+/// The sum of one figure over some seconds of the timeline.
+fn sum(result: &Value, figure: &str, seconds: std::ops::Range<usize>) -> f64 {
+    result["timeline"].as_array().unwrap()[seconds]
+        .iter()
+        .map(|second| second[figure].as_f64().unwrap())
+        .sum()
+}
+
+#[test]
+fn after_an_overload_naive_retries_keep_the_backend_down_and_ours_let_it_recover() {
+    let [_, naive, ours] = simulate(HTTP_API, "overload");
+    // The budget is enough, with no breaker to help it.
+    let [_, _, budget_only] = simulate(&format!("{HTTP_API}breaker.enabled = false"), "overload");
+    let last_minute = |result, figure| sum(result, figure, 180..240);
+
+    assert_eq!(
+        (last_minute(&naive, "succeeded"), &naive["recovery_ms"]),
+        (0.0, &Value::Null)
+    );
+    assert!(last_minute(&naive, "requests") > 4.0 * last_minute(&naive, "calls"));
+    for result in [&ours, &budget_only] {
+        assert_eq!(
+            last_minute(result, "succeeded"),
+            last_minute(result, "calls")
+        );
+        assert!(result["recovery_ms"].is_u64());
+    }
+}
+
+#[test]
+fn in_a_ten_minute_outage_with_no_breaker_the_load_stays_within_the_budget() {
+    let [_, naive, ours] = simulate(&format!("{HTTP_API}breaker.enabled = false"), "outage");
+    for end in 31..=630 {
+        let calls = sum(&ours, "calls", 30..end);
+        let retries = sum(&ours, "requests", 30..end) - calls;
+        assert!(
+            retries <= 100.0 + 0.2 * calls + (end - 30) as f64,
+            "{retries} retries by {end} s"
+        );
+    }
+    let calls = sum(&ours, "calls", 30..630);
+    assert!((59_000.0..61_000.0).contains(&calls));
+    assert!(
+        sum(&ours, "requests", 30..630) > 1.19 * calls,
+        "the budget is there to be used"
+    );
+    assert!(sum(&naive, "requests", 30..630) > 4.9 * calls);
+}
+
+#[test]
+fn each_other_built_in_scenario_does_what_it_says() {
+    let policy = format!("{HTTP_API}breaker.recovery_timeout = '1s'");
+    for (name, seconds, expected) in [
+        ("blip", 30..31, 0.0),
+        ("flaky", 30..210, 0.7),
+        ("slow", 30..150, 0.33),
+    ] {
+        let [plain, ..] = simulate(&policy, name);
+        let share = sum(&plain, "succeeded", seconds.clone()) / sum(&plain, "calls", seconds);
+        assert!((share - expected).abs() < 0.05, "{name}: {share}");
+    }
+    let [plain, ..] = simulate(&policy, "throttled");
+    assert!((800.0..=900.0).contains(&sum(&plain, "succeeded", 30..90)));
+}
+
+#[test]
+fn work_that_is_unsafe_to_repeat_is_repeated_only_by_naive_retries() {
+    let policy =
+        "timeout.attempt = '1s'\nbreaker.enabled = false\n[operations.lookup]\nrepeat = 'safe'";
+    let scenario = format!("safe = false\n{SHORT}latency = '3s'");
+    let repeated =
+        |scenario: &str| simulate(policy, scenario).map(|result| result["repeated"] != 0);
+    assert_eq!(repeated(&scenario), [false, true, false]);
+    assert_eq!(
+        repeated(&format!("operation = 'lookup'\n{scenario}")),
+        [false, true, true]
+    );
+}
+
+#[test]
+fn a_policy_that_needs_a_store_can_be_simulated_without_one() {
+    let [.., ours] = simulate(
+        "[governance]\nrequire = ['consent']\n[idempotency]\nscope = 'none'",
+        &format!("{SHORT}latency = '1s'"),
+    );
+    assert_eq!(ours["success_rate"], 1.0);
+}
+
+#[test]
+fn the_same_seed_gives_the_same_output_and_picture() {
+    let scenario =
+        format!("\u{feff}description = '<a> & b'\n{SHORT}error_rate = 0.4").replace('\n', "\r\n");
+    let folder = folder(&[("api.toml", HTTP_API), ("s.toml", &scenario)]);
+    let run = |seed| {
+        let run = ballast(
+            &folder,
+            &[
+                "simulate",
+                "api.toml",
+                "--scenario",
+                "s.toml",
+                "--seed",
+                seed,
+                "--svg",
+                "t.svg",
+            ],
+        );
+        assert_eq!(run.code, 0, "{}", run.stderr);
+        let table = run.stdout.split_once("\n\n").unwrap().1.to_owned();
+        (
+            table,
+            fs::read_to_string(folder.path().join("t.svg")).unwrap(),
+        )
+    };
+    let first = run("7");
+    assert_eq!(first, run("7"));
+    assert_ne!(first.0, run("8").0);
+    assert!(first.1.contains("&lt;a&gt; &amp; b") && first.1.matches("<polyline").count() == 6);
+}
+
+#[test]
+fn a_bad_scenario_is_refused_with_its_cause() {
+    for (scenario, cause) in [
+        (format!("{SHORT}eror_rate = 1"), "unknown field `eror_rate`"),
+        (
+            format!("{SHORT}error_rate = 30"),
+            "fault 1: `error_rate` is 30; allowed: 0 to 1",
+        ),
+        (format!("{SHORT}latency = 3"), "needs a unit"),
+        (
+            format!("rate = nan\n{SHORT}error_rate = 1"),
+            "`rate` is NaN",
+        ),
+        (
+            format!("rate = 100000\n{SHORT}error_rate = 1"),
+            "over the limit",
+        ),
+        (SHORT.to_owned(), "does nothing"),
+        (String::new(), "[[faults]]"),
+    ] {
+        let folder = folder(&[("api.toml", ""), ("s.scenario.toml", &scenario)]);
+        let run = ballast(
+            &folder,
+            &["simulate", "api.toml", "--scenario", "s.scenario.toml"],
+        );
+        assert!(
+            run.code == 1 && run.stderr.contains(cause),
+            "{}",
+            run.stderr
+        );
+        assert!(ballast(&folder, &["check", "."]).stdout.contains(cause));
+    }
+    let run = ballast(
+        folder(&[("api.toml", "")]),
+        &["simulate", "api.toml", "--scenario", "blop"],
+    );
+    assert!(
+        run.code == 2 && run.stderr.contains("blip, outage"),
+        "{}",
+        run.stderr
+    );
+}

@@ -1,0 +1,127 @@
+//! Puts edited policy files in force.
+//!
+//! The files are read again twice a second. Unlike the system's notifications, that also works for
+//! network and container mounts, and through any arrangement of renames and symbolic links.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use super::Policies;
+use crate::event::EventKind;
+use crate::policy::{Origin, PolicyError, PolicySet, Problem, Snapshot};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// Keeps [`Policies::watch`] going until it is dropped.
+#[derive(Debug)]
+#[must_use = "watching stops when this is dropped"]
+pub struct Watch {
+    _stop: mpsc::Sender<()>,
+}
+
+impl Policies {
+    /// Loads the files again whenever they change, within about a second, on a thread of its own.
+    ///
+    /// Breakers and budgets keep their state. If the files have an error, or a service that is in
+    /// use has lost its file, the old settings stay. Either way an [`Event`](crate::Event) is
+    /// logged and sent to subscribers.
+    ///
+    /// Fails if the policies were not loaded from a file or a folder.
+    ///
+    /// ```no_run
+    /// # fn main() -> Result<(), tower_ballast::BoxError> {
+    /// let policies = tower_ballast::Policies::load("config")?;
+    /// let _watch = policies.watch()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn watch(&self) -> Result<Watch, PolicyError> {
+        let mut reloader = Reloader::new(self.clone())?;
+        let (stop, stopped) = mpsc::channel();
+        let watch = move || {
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                reloader.look();
+            }
+        };
+        match thread::Builder::new()
+            .name("ballast-reload".to_owned())
+            .spawn(watch)
+        {
+            Ok(_) => Ok(Watch { _stop: stop }),
+            Err(error) => Err(Problem::error(format!("cannot start watching: {error}")).into()),
+        }
+    }
+}
+
+struct Reloader {
+    policies: Policies,
+    origin: Origin,
+    set: PolicySet,
+    /// The files at the last look, when they were last acted on, and when they were last accepted.
+    seen: Snapshot,
+    judged: Snapshot,
+    accepted: Snapshot,
+}
+
+impl Reloader {
+    fn new(policies: Policies) -> Result<Self, PolicyError> {
+        let set = policies.current_set();
+        let origin = set
+            .origin
+            .clone()
+            .filter(|origin| origin.path.is_file() || origin.path.is_dir());
+        let origin = origin.ok_or_else(|| {
+            Problem::error("only policies from a file or a folder can be watched")
+        })?;
+        let seen = origin.snapshot(&set);
+        // The files may have changed since they were loaded.
+        let unchanged = origin.load().is_ok_and(|now| now.iter().eq(set.iter()));
+        let judged = if unchanged {
+            seen.clone()
+        } else {
+            Snapshot::default()
+        };
+        Ok(Reloader {
+            policies,
+            origin,
+            set,
+            accepted: seen.clone(),
+            seen,
+            judged,
+        })
+    }
+
+    /// Acts on a change once it has stood for two looks, so as not to load a file half written.
+    fn look(&mut self) {
+        let now = self.origin.snapshot(&self.set);
+        let settled = now == self.seen;
+        self.seen = now;
+        if !settled || self.seen == self.judged {
+            return;
+        }
+        let loaded = self
+            .seen
+            .refuse_emptied(&self.accepted)
+            .and_then(|()| self.origin.load());
+        if self.origin.snapshot(&self.set) != self.seen {
+            return;
+        }
+        self.judged = self.seen.clone();
+        let event = match loaded.and_then(|set| self.policies.replace(set.clone()).map(|()| set)) {
+            Ok(set) => {
+                for warning in set.warnings() {
+                    tracing::warn!("{warning}");
+                }
+                (self.set, self.accepted) = (set, self.seen.clone());
+                EventKind::PolicyReloaded
+            }
+            Err(error) => EventKind::PolicyRejected {
+                reason: error.to_string(),
+            },
+        };
+        self.policies.emit(event);
+    }
+}
+
+#[cfg(test)]
+mod tests;
