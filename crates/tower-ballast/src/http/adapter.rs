@@ -13,7 +13,8 @@ use tokio::time::{Sleep, sleep};
 use tower::{Layer, Service};
 
 use super::classify::is_failure;
-use super::error_body::{self, PREFIX_LIMIT};
+use super::error_body::Rules;
+use super::headers::is_live_stream;
 use super::{Body, Http, labels};
 use crate::context::{Call, CallId};
 use crate::outcome::{BoxError, Error};
@@ -67,12 +68,14 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let call = Call::join();
         let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
+        let rules = Rules::of(&request);
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
             head,
             reading: None,
             call: call.id,
             buffer_limit,
+            rules,
         }
     }
 }
@@ -86,6 +89,7 @@ pub struct AdapterFuture<F> {
     reading: Option<Box<Reading>>,
     call: CallId,
     buffer_limit: usize,
+    rules: Rules,
 }
 
 /// A response whose body is being read ahead.
@@ -93,6 +97,9 @@ struct Reading {
     response: Response<Body>,
     read: BytesMut,
     limit: usize,
+    rules: Rules,
+    /// The policy wants the whole body, whatever is in it.
+    buffering: bool,
     /// Set for an error body, which is only advice and is not waited for long.
     patience: Option<Pin<Box<Sleep>>>,
 }
@@ -115,7 +122,9 @@ where
                 let response = head
                     .map_err(|e| Error::from_inner(e, *this.call))?
                     .map(Body::new);
-                let Some(limit) = read_ahead(&response, *this.buffer_limit) else {
+                let buffer = buffer_ahead(&response, *this.buffer_limit);
+                let limit = buffer.max(this.rules.limit(&response));
+                let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {
                     return Poll::Ready(Ok(response));
                 };
                 let failed = is_failure(response.status());
@@ -125,6 +134,8 @@ where
                     response,
                     read,
                     limit,
+                    rules: *this.rules,
+                    buffering: buffer.is_some(),
                     patience,
                 }))
             }
@@ -135,17 +146,14 @@ where
     }
 }
 
-/// How much of the body to read before the response is handed up, if any.
-fn read_ahead(response: &Response<Body>, buffer_limit: usize) -> Option<usize> {
-    let body = response.body();
-    if body.is_end_stream() {
-        None
-    } else if is_failure(response.status()) {
-        Some(PREFIX_LIMIT)
-    } else {
-        let may_fit = buffer_limit > 0 && body.size_hint().lower() <= buffer_limit as u64;
-        may_fit.then_some(buffer_limit)
-    }
+/// How much of a successful body the policy's `buffer_limit` reads within the attempt, if any.
+#[inline]
+fn buffer_ahead(response: &Response<Body>, buffer_limit: usize) -> Option<usize> {
+    let may_fit = buffer_limit > 0
+        && !is_failure(response.status())
+        && response.body().size_hint().lower() <= buffer_limit as u64
+        && !is_live_stream(response.headers());
+    may_fit.then_some(buffer_limit)
 }
 
 impl Reading {
@@ -156,6 +164,9 @@ impl Reading {
             .poll_read_ahead(cx, &mut self.read, self.limit);
         match &mut self.patience {
             Some(patience) if read.is_pending() => patience.as_mut().poll(cx),
+            None if !self.buffering && self.rules.is_mistaken(&self.response, &self.read) => {
+                Poll::Ready(())
+            }
             _ => read,
         }
     }
@@ -164,15 +175,17 @@ impl Reading {
         let Self {
             mut response,
             read,
+            rules,
             patience,
             ..
         } = self;
-        if patience.is_some() {
-            if let Some(verdict) = error_body::verdict(&read[..read.len().min(PREFIX_LIMIT)]) {
-                response.extensions_mut().insert(verdict);
-            }
-        } else if let Some(cut) = response.body_mut().take_error() {
+        if patience.is_none()
+            && let Some(cut) = response.body_mut().take_error()
+        {
             return Err(cut);
+        }
+        if let Some(verdict) = rules.verdict(&response, &read) {
+            response.extensions_mut().insert(verdict);
         }
         response.body_mut().unread(read.freeze());
         Ok(response)

@@ -25,7 +25,7 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
     };
     if let Some(wait) = hint::read(headers) {
         failure = failure.with_hint(wait);
-        if status == StatusCode::SERVICE_UNAVAILABLE && from_body.is_none() {
+        if status == StatusCode::SERVICE_UNAVAILABLE {
             failure = failure.with_effect(Effect::NotApplied);
         }
     }

@@ -28,3 +28,19 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     let content_type = headers.get(http::header::CONTENT_TYPE);
     content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
+
+/// Whether the body is a series of events, each of which its reader wants at once.
+pub(super) fn is_live_stream(headers: &HeaderMap) -> bool {
+    let kind = text(headers, http::header::CONTENT_TYPE).unwrap_or_default();
+    let kind = kind.to_ascii_lowercase();
+    [
+        "event-stream",
+        "ndjson",
+        "jsonl",
+        "json-seq",
+        "jolt",
+        "grpc",
+    ]
+    .iter()
+    .any(|sign| kind.contains(sign))
+}

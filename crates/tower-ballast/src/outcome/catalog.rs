@@ -10,7 +10,7 @@ use super::{Category, Effect};
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Entry {
-    code: String,
+    pub(super) code: String,
     pub(super) category: Category,
     pub(super) effect: Effect,
     /// The failure itself shows that the backend will not do the work twice.

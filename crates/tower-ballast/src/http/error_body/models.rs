@@ -1,0 +1,69 @@
+//! The replies of model servers and hosted model APIs.
+
+use http::StatusCode;
+use serde_json::Value;
+
+use super::json;
+use crate::outcome::Failure;
+
+const LOADING: &str = "model_loading";
+const OVERLOADED: &str = "model_overloaded";
+
+/// Codes that are kept as they are, under any failing status. All but the first mean that money,
+/// not time, is lacking.
+const OWN_CODES: [&str; 9] = [
+    "warmup_required",
+    "insufficient_quota",
+    "billing_not_active",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "api_key_spend_limit_exceeded",
+    "contract_spend_limit_reached",
+    "enforced_spend_limit_reached",
+];
+
+/// The statuses, the server's code, and ours.
+const BY_CODE: [(&[u16], &str, &str); 2] = [
+    // TGI
+    (&[429], "overloaded", OVERLOADED),
+    // Anthropic
+    (&[503, 529], "overloaded_error", OVERLOADED),
+];
+
+/// The statuses, a part of the server's message in lower case, and our code.
+const BY_MESSAGE: [(&[u16], &str, &str); 11] = [
+    // llama.cpp
+    (&[503], "loading model", LOADING),
+    (&[503], "no slot available", OVERLOADED),
+    (&[500], "[json.exception.", "model_invalid_json"),
+    // Triton
+    (&[400, 503], "is not at ready state", LOADING),
+    (&[400, 404], "has no available versions", LOADING),
+    (&[503], "server not ready", LOADING),
+    (&[503], "exceeds maximum queue size", OVERLOADED),
+    (&[503], "request timeout expired", OVERLOADED),
+    // Ollama
+    (&[503], "server busy", OVERLOADED),
+    // Hugging Face
+    (&[503], "is currently loading", LOADING),
+    // OpenAI
+    (&[503], "is currently overloaded", OVERLOADED),
+];
+
+pub(super) fn failure(status: StatusCode, body: &Value) -> Option<Failure> {
+    let status = status.as_u16();
+    let names = |code: &str| json::codes(body).any(|named| named.eq_ignore_ascii_case(code));
+    let says = |part: &str| json::messages(body).any(|m| m.to_ascii_lowercase().contains(part));
+    let first = |rules: &[(&[u16], &str, &'static str)], holds: &dyn Fn(&str) -> bool| {
+        let mut rules = rules.iter();
+        let rule = rules.find(|(statuses, sign, _)| statuses.contains(&status) && holds(sign))?;
+        Some(rule.2)
+    };
+    OWN_CODES
+        .into_iter()
+        .find(|code| names(code))
+        .or_else(|| first(&BY_CODE, &names))
+        .or_else(|| first(&BY_MESSAGE, &says))
+        .map(Failure::from_code)
+}

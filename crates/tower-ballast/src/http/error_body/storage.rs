@@ -1,0 +1,93 @@
+//! The errors of S3, of the servers that speak its protocol, and of Google Cloud Storage.
+
+use http::{Method, Request};
+use serde_json::Value;
+
+use super::json;
+use crate::outcome::{Category, Effect, Failure};
+
+/// A call that S3 answers with 200 before it has done the work, and so may fail in the body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LongCall {
+    Copy,
+    CompleteUpload,
+    DeleteMany,
+}
+
+impl LongCall {
+    #[inline]
+    pub(super) fn of<B>(request: &Request<B>) -> Option<Self> {
+        if request.method() == Method::PUT {
+            let has = |name| request.headers().contains_key(name);
+            return (has("x-amz-copy-source") || has("x-goog-copy-source")).then_some(Self::Copy);
+        }
+        let mut pairs = request.uri().query()?.split('&');
+        pairs.find_map(|pair| match pair {
+            "delete" | "delete=" => Some(Self::DeleteMany),
+            _ => pair
+                .starts_with("uploadId=")
+                .then_some(Self::CompleteUpload),
+        })
+    }
+
+    /// The failure in a body that came under 200.
+    pub(super) fn failure(self, text: &str) -> Option<Failure> {
+        let root = after_declaration(text);
+        let failure = if is_error(root) {
+            from_xml(root).unwrap_or_else(|| Failure::from_code("S3_UnlistedError"))
+        } else if root.is_empty() && !text.is_empty() {
+            // The declaration is sent at once, and the result never came.
+            Failure::from_code("S3_IncompleteReply")
+        } else {
+            return None;
+        };
+        // The work had begun.
+        let failure = failure.with_effect(Effect::Unknown);
+        Some(match self {
+            // It is a POST, but an upload can be completed only once.
+            Self::CompleteUpload => failure.repeatable(),
+            Self::Copy | Self::DeleteMany => failure,
+        })
+    }
+}
+
+pub(super) fn from_xml(text: &str) -> Option<Failure> {
+    let root = Some(after_declaration(text)).filter(|root| is_error(root))?;
+    let (_, from_code) = root.split_once("<Code>")?;
+    let (code, _) = from_code.split_once("</Code>")?;
+    s3_code(code.trim())
+}
+
+pub(super) fn from_json(body: &Value) -> Option<Failure> {
+    let google = || {
+        let reason = body.pointer("/error/errors/0/reason")?.as_str()?;
+        Failure::listed(&format!("GCS_{reason}"))
+    };
+    // AWS writes `namespace#Code`.
+    let aws = json::texts(body, &["/Code", "/Error/Code", "/__type"])
+        .find_map(|code| s3_code(code.rsplit('#').next()?));
+    // In the places that every API uses, a word like `InternalError` is not S3's.
+    let throttled = || {
+        json::codes(body)
+            .filter_map(s3_code)
+            .find(|failure| failure.category() == Category::Throttled)
+    };
+    aws.or_else(google).or_else(throttled)
+}
+
+fn s3_code(code: &str) -> Option<Failure> {
+    Failure::listed(&format!("S3_{code}"))
+}
+
+fn after_declaration(text: &str) -> &str {
+    match text.strip_prefix("<?xml") {
+        Some(rest) => rest.split_once("?>").unwrap_or_default().1.trim_start(),
+        None => text,
+    }
+}
+
+fn is_error(root: &str) -> bool {
+    let name = root.strip_prefix('<').unwrap_or_default();
+    let name = name.split(|c: char| !c.is_ascii_alphabetic()).next();
+    matches!(name, Some("Error" | "ErrorResponse"))
+}
