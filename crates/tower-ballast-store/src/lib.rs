@@ -3,10 +3,14 @@
 //! Open one [`Database`] and share it: every kind of record lives in it, in tables whose names
 //! start with `ballast_`.
 
+mod consent;
 mod db;
 mod error;
 mod keys;
+pub mod ledger;
 
+pub use consent::ConsentStore;
 pub use db::Database;
 pub use error::{Error, ErrorKind};
 pub use keys::KeyStore;
+pub use ledger::LedgerStore;

@@ -35,6 +35,7 @@
 pub mod breaker;
 mod context;
 mod event;
+pub mod governance;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod idempotency;

@@ -9,6 +9,8 @@ pub(super) type Component = (&'static str, &'static [&'static str]);
 
 #[rustfmt::skip]
 pub(super) const COMPONENTS: &[Component] = &[
+    ("consent", &[include_str!("../../migrations/consent_1.sql")]),
+    ("ledger", &[include_str!("../../migrations/ledger_1.sql")]),
     ("keys", &[include_str!("../../migrations/keys_1.sql")]),
 ];
 

@@ -1,12 +1,16 @@
 //! How a family of requests is described to the layers.
 
 mod closures;
+mod declaration;
+mod digest;
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 pub use closures::FnProtocol;
+pub use declaration::Declaration;
+pub use digest::{Digest, DigestFuture};
 
 use crate::outcome::{Category, Error, ErrorKind, Failure, Repeat, Report};
 
@@ -84,6 +88,17 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// The time that the request itself says its caller will wait.
     fn time_left(&self, request: &Req) -> Option<Duration> {
+        None
+    }
+
+    /// What the caller says about the data in the request, for governance.
+    fn declaration<'a>(&'a self, request: &'a Req) -> Option<&'a Declaration> {
+        None
+    }
+
+    /// The digest of the payload that this very request would send. Asked before each attempt, and
+    /// only where governance requires a masked or validated payload; `None` is then a denial.
+    fn digest(&self, request: &mut Req) -> Option<DigestFuture> {
         None
     }
 

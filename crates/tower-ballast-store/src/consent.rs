@@ -1,0 +1,146 @@
+//! Consent records.
+
+use std::time::{Duration, SystemTime};
+
+use async_trait::async_trait;
+use tower_ballast::{
+    BoxError,
+    governance::{Consents, Digest, Entry},
+};
+
+use crate::{
+    Database,
+    db::{Conn, millis, sql, time},
+    error::{Error, ErrorKind, Result},
+    keys, ledger,
+};
+
+const EVERY_PURPOSE: &str = "*";
+const MAX_NAME_CHARS: usize = 255;
+
+/// The [`Consents`] in a [`Database`]. Each change is committed together with its ledger entry.
+///
+/// Subjects and purposes are compared exactly, and have 1 to 255 characters. Nothing is cached, so a
+/// withdrawal holds in every process as soon as it returns.
+#[derive(Clone, Debug)]
+pub struct ConsentStore(Database);
+
+impl ConsentStore {
+    /// The consent records in `database`.
+    pub fn new(database: &Database) -> Self {
+        Self(database.clone())
+    }
+
+    /// Records consent to `purpose`, or with `None` to every purpose that has not been withdrawn by
+    /// name. It replaces an earlier grant for the same purpose, and gives the time when it expires.
+    pub async fn grant(
+        &self,
+        subject: &str,
+        purpose: Option<&str>,
+        valid_for: Option<Duration>,
+    ) -> Result<Option<SystemTime>> {
+        let purpose = purpose.unwrap_or(EVERY_PURPOSE);
+        let mut conn = self.begin_change(subject, purpose).await?;
+        let expires_at = set(&mut conn, subject, purpose, true, valid_for).await?;
+        let mut entry = entry("consent-granted", subject, purpose);
+        entry.detail = expires_at.map(|at| format!("expires {}", ledger::timestamp(at)));
+        ledger::append(&mut conn, &[&entry]).await?;
+        conn.commit().await?;
+        Ok(expires_at.map(time))
+    }
+
+    /// Withdraws consent to `purpose`, or with `None` to everything.
+    ///
+    /// Either way it purges all of the subject's stored results, whose keys stay blocked, and gives
+    /// their number.
+    pub async fn revoke(&self, subject: &str, purpose: Option<&str>) -> Result<u64> {
+        let purpose = purpose.unwrap_or(EVERY_PURPOSE);
+        let mut conn = self.begin_change(subject, purpose).await?;
+        if purpose == EVERY_PURPOSE {
+            sql("DELETE FROM ballast_consent WHERE subject = $1 AND granted = 1")
+                .bind(subject)
+                .execute(&mut conn)
+                .await?;
+        }
+        set(&mut conn, subject, purpose, false, None).await?;
+        let purged = keys::purge(&mut conn, subject).await?;
+        let mut entry = entry("consent-revoked", subject, purpose);
+        entry.detail = Some(format!("stored results purged: {purged}"));
+        ledger::append(&mut conn, &[&entry]).await?;
+        conn.commit().await?;
+        Ok(purged)
+    }
+
+    /// Whether anything was ever granted or withdrawn under this exact name.
+    pub async fn knows(&self, subject: &str) -> Result<bool> {
+        let any =
+            sql("SELECT granted FROM ballast_consent WHERE subject = $1 LIMIT 1").bind(subject);
+        Ok(any.optional(&mut self.0.read().await?).await?.is_some())
+    }
+
+    async fn begin_change(&self, subject: &str, purpose: &str) -> Result<Conn> {
+        check_name("subject", subject)?;
+        check_name("purpose", purpose)?;
+        let mut conn = self.0.begin().await?;
+        conn.lock(&format!("consent:{subject}")).await?;
+        Ok(conn)
+    }
+}
+
+#[async_trait]
+impl Consents for ConsentStore {
+    async fn in_force(&self, subject: &str, purpose: &str) -> Result<bool, BoxError> {
+        let grant = sql("SELECT granted FROM ballast_consent
+             WHERE subject = $1 AND purpose IN ($2, '*') AND granted = 1
+               AND (expires_at IS NULL OR expires_at > {now})
+               AND NOT EXISTS (SELECT 1 FROM ballast_consent WHERE subject = $1 AND purpose = $2 AND granted = 0)")
+        .bind(subject)
+        .bind(purpose);
+        Ok(grant.optional(&mut self.0.read().await?).await?.is_some())
+    }
+}
+
+async fn set(
+    conn: &mut Conn,
+    subject: &str,
+    purpose: &str,
+    granted: bool,
+    valid_for: Option<Duration>,
+) -> Result<Option<i64>> {
+    sql("INSERT INTO ballast_consent (subject, purpose, granted, expires_at) VALUES ($1, $2, $3, {now} + $4)
+         ON CONFLICT (subject, purpose) DO UPDATE SET granted = excluded.granted, expires_at = excluded.expires_at
+         RETURNING expires_at")
+    .bind(subject)
+    .bind(purpose)
+    .bind(granted)
+    .bind(valid_for.map(millis))
+    .one(conn)
+    .await?
+    .get("expires_at")
+}
+
+fn entry(event: &str, subject: &str, purpose: &str) -> Entry {
+    let mut entry = Entry::new(event);
+    entry.subject = Some(Digest::of(subject));
+    entry.purpose = Some(purpose.to_owned());
+    entry
+}
+
+/// A stray space or line ending would otherwise withdraw the consent of nobody.
+fn check_name(what: &str, name: &str) -> Result<()> {
+    let fault = if name.is_empty() {
+        "is empty"
+    } else if name.chars().count() > MAX_NAME_CHARS {
+        "is longer than 255 characters"
+    } else if name.contains(|c: char| c.is_control() || c == '\u{feff}') {
+        "holds a control character, such as a line ending"
+    } else if name.trim() != name {
+        "starts or ends with a space"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(
+        ErrorKind::Invalid,
+        format_args!("the {what} {fault}"),
+    ))
+}
