@@ -6,6 +6,7 @@ mod policy_file;
 mod proxy;
 mod simulation;
 mod store;
+mod table;
 
 use std::process::ExitCode;
 

@@ -65,6 +65,13 @@ pub enum EventKind {
         /// Every problem, with its file and line.
         reason: String,
     },
+    /// A call with an idempotency key ended.
+    #[non_exhaustive]
+    Key {
+        /// Work that ran: `done`, `too-large`, `no-result`, `released`, `unknown` or `lost`. A repeat:
+        /// `replayed`, `in-flight`, `reused`, `blocked` or `gone`. Otherwise `invalid` or `unavailable`.
+        outcome: &'static str,
+    },
     /// A breaker changed state.
     #[non_exhaustive]
     Breaker {
@@ -222,6 +229,16 @@ fn log(service: &str, kind: &EventKind) {
         EventKind::PolicyRejected { reason } => {
             tracing::error!("keeping the old policies: {reason}")
         }
+        EventKind::Key {
+            outcome: outcome @ ("unknown" | "lost"),
+        } => {
+            tracing::warn!(
+                service,
+                outcome,
+                "keyed work has no stored result; see `ballast keys list`"
+            );
+        }
+        EventKind::Key { outcome } => tracing::debug!(service, outcome, "keyed call"),
         EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
         EventKind::Breaker {
             key,

@@ -2,6 +2,7 @@
 
 mod check;
 mod explain;
+mod keys;
 mod proxy;
 mod schema;
 mod simulate;
@@ -18,6 +19,8 @@ pub(crate) enum Command {
     Proxy(proxy::Args),
     /// Run a policy against a scripted fault on a virtual clock, beside no retries and naive ones
     Simulate(simulate::Args),
+    /// List idempotency keys, and resolve those whose outcome is unknown
+    Keys(keys::Args),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -30,13 +33,13 @@ impl Command {
             Command::Explain(args) => explain::run(args),
             Command::Proxy(args) => proxy::run(args),
             Command::Simulate(args) => simulate::run(args),
+            Command::Keys(args) => block_on(keys::run(args)),
             Command::Schema => schema::run(),
         }
     }
 }
 
 /// Runs an async command to its end.
-#[allow(dead_code)]
 fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     tokio::runtime::Runtime::new()?.block_on(command)
 }

@@ -10,12 +10,14 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tower_ballast::Policies;
 use tower_ballast::policy::parse_duration;
+use tower_ballast_store::KeyStore;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::output::WrongCall;
 use crate::policy_file;
 use crate::proxy::{self, Forwarder, StopSignals, Upstream};
+use crate::store::StoreArg;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -46,6 +48,8 @@ pub(crate) struct Args {
     /// Keep the policy as it was at the start
     #[arg(long)]
     no_reload: bool,
+    #[command(flatten)]
+    store: StoreArg,
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {
@@ -81,8 +85,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         .map_err(|why: &str| WrongCall(why.to_owned()))?;
     let (set, policy) = policy_file::load(&args.file)?;
     // `load` has printed the warnings, so logging starts after they would be logged again.
-    let policies = Policies::from(set);
+    let mut policies = Policies::from(set);
     start_logging();
+    if policy.uses_keys() {
+        policies = policies.with_store(KeyStore::new(&args.store.open().await?));
+    }
 
     let service = policies.service(policy.name())?;
     let transport = upstream.transport(args.ca_file.as_deref(), args.http2)?;
@@ -106,6 +113,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     tracing::info!(connections = connections.count(), "draining");
     let drained = async {
         connections.shutdown().await;
+        policies.shutdown().await;
     };
     tokio::select! {
         () = drained => Ok(()),

@@ -4,7 +4,7 @@ use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
 use tower::{Layer, ServiceExt};
-use tower_ballast::http::{Body, HttpClient};
+use tower_ballast::http::{Body, HttpClient, Replayed};
 use tower_ballast::{Context, Effect, Report, ServicePolicy};
 
 use super::headers;
@@ -57,7 +57,8 @@ impl Forwarder {
                 error.to_response()
             });
         let report = response.extensions_mut().remove::<Report>();
-        let attempts = report.as_ref().map_or(1, Report::attempts);
+        let sent = response.extensions().get::<Replayed>().is_none();
+        let attempts = report.as_ref().map_or(sent.into(), Report::attempts);
         if headers::has_unknown_coding(response.headers()) {
             let refusal = Refusal(
                 StatusCode::BAD_GATEWAY,

@@ -1,22 +1,34 @@
 use std::task::{self, Poll};
 
-use http::{Request, Response};
+use http::{Extensions, HeaderMap, Request, Response};
 use tower::{Layer, Service};
 
-use super::{Adapter, Body, Http, RequestBody, labels};
+use super::{Adapter, Body, Http, HttpCodec, RequestBody, labels};
+use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
 
 impl ServicePolicy {
     /// The whole stack, for an HTTP client. See the [`http`](crate::http) module.
     pub fn http_client(&self) -> HttpClientLayer {
-        HttpClientLayer(self.clone())
+        HttpClientLayer(self.clone(), Http::of(self).client_codec())
     }
 }
 
 /// The layer that [`ServicePolicy::http_client`] makes.
 #[derive(Clone, Debug)]
-pub struct HttpClientLayer(ServicePolicy);
+pub struct HttpClientLayer(ServicePolicy, HttpCodec);
+
+impl HttpClientLayer {
+    /// Finds whose idempotency key it is, for `scope = "code"`. See [`HttpCodec::scope`].
+    #[must_use]
+    pub fn scope(
+        self,
+        find: impl Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self(self.0, self.1.scope(find))
+    }
+}
 
 impl<S> Layer<S> for HttpClientLayer {
     type Service = HttpClient<S>;
@@ -25,7 +37,7 @@ impl<S> Layer<S> for HttpClientLayer {
         let http = Http::of(&self.0);
         let adapted = http.adapter().layer(inner);
         HttpClient {
-            stack: self.0.stack(http).layer(adapted),
+            stack: self.0.stack(http).codec(self.1.clone()).layer(adapted),
             service: self.0.clone(),
         }
     }
@@ -34,21 +46,21 @@ impl<S> Layer<S> for HttpClientLayer {
 /// An HTTP client inside the whole stack.
 #[derive(Clone, Debug)]
 pub struct HttpClient<S> {
-    stack: Stack<Adapter<S>, Http>,
+    stack: Stack<Adapter<S>, Http, Keyed<HttpCodec>>,
     service: ServicePolicy,
 }
 
 impl<S, B, R> Service<Request<B>> for HttpClient<S>
 where
-    B: RequestBody,
-    S: Service<Request<B::Sent>, Response = Response<R>> + Clone,
+    B: RequestBody<Sent: Send + 'static>,
+    S: Service<Request<B::Sent>, Response = Response<R>, Future: Send> + Clone + Send + 'static,
     S::Error: Into<BoxError> + 'static,
     R: http_body::Body + Send + 'static,
     R::Error: Into<BoxError>,
 {
     type Response = Response<Body>;
     type Error = Error;
-    type Future = <Stack<Adapter<S>, Http> as Service<Request<B::Sent>>>::Future;
+    type Future = <Stack<Adapter<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.stack.poll_ready(cx)

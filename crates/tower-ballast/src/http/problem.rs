@@ -5,6 +5,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::Body;
 use super::headers::{EFFECT, SHOULD_RETRY};
+use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
 
 impl Error {
@@ -20,6 +21,17 @@ impl Error {
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The upstream is not taking calls",
             ),
+            ErrorKind::KeyInvalid if self.failure().code() == TooLong::CODE => {
+                (StatusCode::PAYLOAD_TOO_LARGE, self.message())
+            }
+            ErrorKind::KeyInvalid => (StatusCode::BAD_REQUEST, self.message()),
+            ErrorKind::KeyReused => (StatusCode::UNPROCESSABLE_ENTITY, self.message()),
+            ErrorKind::KeyInFlight | ErrorKind::OutcomeUnknown => {
+                (StatusCode::CONFLICT, self.message())
+            }
+            ErrorKind::ResultGone => (StatusCode::GONE, self.message()),
+            ErrorKind::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, self.message()),
+            ErrorKind::Setup => (StatusCode::INTERNAL_SERVER_ERROR, self.message()),
             ErrorKind::Service if self.failure().category() == Category::Connection => {
                 (StatusCode::BAD_GATEWAY, "The upstream could not be reached")
             }

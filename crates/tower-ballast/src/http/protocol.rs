@@ -43,7 +43,7 @@ enum Source {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
-    replay: usize,
+    pub(super) replay: usize,
     pub(super) buffer: usize,
 }
 

@@ -1,4 +1,23 @@
+use std::sync::Arc;
 use std::time::Duration;
+
+use super::Store;
+use super::keeper::Keeper;
+use crate::event::Events;
+use crate::outcome::Repeat;
+
+/// Whose key it is. Without a scope, one caller who guesses another's key reads their result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scope {
+    /// All callers share one set of keys.
+    None,
+    /// The value of this header, which is stored. Never a token: a retry made with a new token
+    /// would be a new key, and the work would run twice.
+    Header(String),
+    /// Whatever the [`Codec`](super::Codec)'s closure gives.
+    Code,
+}
 
 /// The limits and choices of one service or operation.
 #[derive(Clone, Copy, Debug)]
@@ -8,6 +27,11 @@ pub(crate) struct Settings {
     pub(crate) lease: Duration,
     pub(crate) max_result: usize,
     pub(crate) rerun_unknown: bool,
+    /// The limit for the work, which no caller's deadline shortens.
+    pub(crate) total: Option<Duration>,
+    /// What the policy says of all its calls.
+    pub(crate) repeat: Option<Repeat>,
+    pub(crate) upstream_honors_key: bool,
 }
 
 impl Default for Settings {
@@ -18,6 +42,20 @@ impl Default for Settings {
             lease: Duration::from_secs(30),
             max_result: 1 << 20,
             rerun_unknown: false,
+            total: Some(Duration::from_secs(120)),
+            repeat: None,
+            upstream_honors_key: false,
         }
     }
+}
+
+/// Everything that a keyed call needs.
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub(crate) service: Arc<str>,
+    pub(crate) scope: Scope,
+    pub(crate) settings: Settings,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) keeper: Keeper,
+    pub(crate) events: Events,
 }

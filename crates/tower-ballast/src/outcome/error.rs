@@ -19,6 +19,20 @@ pub enum ErrorKind {
     BreakerOpen,
     /// The node is starting or has asked all callers to pause, for longer than this call can wait.
     Paused,
+    /// The idempotency key or its scope is missing or malformed, or the request cannot be read.
+    KeyInvalid,
+    /// The key was first used for a different request.
+    KeyReused,
+    /// Another call with this key is still running.
+    KeyInFlight,
+    /// An earlier call with this key may have done the work. It must be resolved first.
+    OutcomeUnknown,
+    /// The key's work has been done, and its result is not kept.
+    ResultGone,
+    /// The idempotency store cannot be used now, so the work was not run.
+    StoreUnavailable,
+    /// The program lacks something that its policy needs.
+    Setup,
 }
 
 /// The one error type of every layer.
@@ -128,6 +142,11 @@ impl Error {
         &mut self.0.report
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
     /// What ended the call.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
@@ -165,7 +184,11 @@ impl Error {
 
     /// Whether work that must not be repeated may have happened. Find out before running it again.
     pub fn is_outcome_unknown(&self) -> bool {
-        self.0.report.is_outcome_unknown()
+        match self.0.kind {
+            ErrorKind::OutcomeUnknown => true,
+            ErrorKind::ResultGone => false,
+            _ => self.0.report.is_outcome_unknown(),
+        }
     }
 
     /// The first cause of type `T`, however deep it lies.

@@ -7,10 +7,10 @@ use arc_swap::ArcSwap;
 use tower::{Layer, Service};
 
 use super::ServicePolicy;
-use super::plans::{Compiled, Plans, Side};
+use super::plans::{Compiled, Plans, Side, State};
 use crate::breaker::{self, CircuitBreaker};
-use crate::outcome::{BoxError, Error};
-use crate::protocol::Protocol;
+use crate::idempotency::{self, Idempotency, Keyed, Unkeyed};
+use crate::outcome::Error;
 use crate::retry::{self, Retry};
 use crate::timeout::{self, Timeout};
 use crate::tuning::Tuning;
@@ -19,15 +19,22 @@ use crate::tuning::Tuning;
 #[derive(Clone)]
 pub(super) struct Tunings {
     total: Tuning<timeout::Settings>,
+    keys: Tuning<Option<Arc<idempotency::Plan>>>,
     retry: Tuning<Arc<retry::Plan>>,
     breaker: Tuning<Option<Arc<breaker::Plan>>>,
     attempt: Tuning<timeout::Settings>,
 }
 
 impl Tunings {
-    pub(super) fn new(compiled: &Arc<ArcSwap<Compiled>>, side: Side) -> Self {
+    pub(super) fn new(compiled: &Arc<ArcSwap<Compiled>>, side: Side, state: &State) -> Self {
         Self {
             total: live(compiled, side, |plans| &plans.total),
+            // With no store, no reload can turn keys on, so calls need not look.
+            keys: if state.keys.has_store() {
+                live(compiled, side, |plans| &plans.keys)
+            } else {
+                Tuning::Fixed(None)
+            },
             retry: live(compiled, side, |plans| &plans.retry),
             breaker: live(compiled, side, |plans| &plans.breaker),
             attempt: live(compiled, side, |plans| &plans.attempt),
@@ -48,10 +55,11 @@ fn live<T: Clone>(
 
 /// All the layers, set by one service's policy. Made by [`ServicePolicy::stack`].
 #[derive(Clone, Debug)]
-pub struct StackLayer<P> {
+pub struct StackLayer<P, K = Unkeyed> {
     service: ServicePolicy,
     side: Side,
     protocol: P,
+    keys: K,
 }
 
 impl<P> StackLayer<P> {
@@ -60,12 +68,24 @@ impl<P> StackLayer<P> {
             service,
             side,
             protocol,
+            keys: Unkeyed,
+        }
+    }
+
+    /// Lets the stack claim keys under the policy's `[idempotency]`, through a
+    /// [`Codec`](idempotency::Codec). Its service must then be `Send`.
+    pub fn codec<C>(self, codec: C) -> StackLayer<P, Keyed<C>> {
+        StackLayer {
+            service: self.service,
+            side: self.side,
+            protocol: self.protocol,
+            keys: Keyed(codec),
         }
     }
 }
 
-impl<S, P: Clone> Layer<S> for StackLayer<P> {
-    type Service = Stack<S, P>;
+impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
+    type Service = Stack<S, P, K>;
 
     fn layer(&self, inner: S) -> Self::Service {
         let tunings = self.service.tunings(self.side).clone();
@@ -75,25 +95,25 @@ impl<S, P: Clone> Layer<S> for StackLayer<P> {
         let stack = Timeout::new(inner, protocol(), tunings.attempt);
         let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker);
         let stack = Retry::new(stack, protocol(), tunings.retry, wait_for_ready);
+        let stack = Idempotency::new(stack, protocol(), self.keys.clone(), tunings.keys);
         Stack(Timeout::new(stack, protocol(), tunings.total))
     }
 }
 
-type Layers<S, P> = Timeout<Retry<CircuitBreaker<Timeout<S, P>, P>, P>, P>;
+type Layers<S, P, K> = Timeout<Idempotency<Retry<CircuitBreaker<Timeout<S, P>, P>, P>, P, K>, P>;
 
 /// The service that [`StackLayer`] makes.
 #[derive(Clone, Debug)]
-pub struct Stack<S, P>(Layers<S, P>);
+pub struct Stack<S, P, K = Unkeyed>(Layers<S, P, K>);
 
-impl<S, P, Req> Service<Req> for Stack<S, P>
+impl<S, P, K, Req> Service<Req> for Stack<S, P, K>
 where
-    S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    S: Service<Req>,
+    Layers<S, P, K>: Service<Req, Response = S::Response, Error = Error>,
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = <Layers<S, P> as Service<Req>>::Future;
+    type Future = <Layers<S, P, K> as Service<Req>>::Future;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.0.poll_ready(cx)

@@ -1,5 +1,7 @@
 //! The closure form: the whole stack around one async closure.
 
+mod once;
+
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -27,6 +29,7 @@ pub struct Call<T> {
     stage: Cow<'static, str>,
     operation: Cow<'static, str>,
     key: Option<String>,
+    once: once::Once,
     repeat: Option<Repeat>,
     classifier: Option<Box<Classifier<T>>>,
 }
@@ -41,6 +44,7 @@ impl<T> Call<T> {
             stage,
             operation,
             key: None,
+            once: Default::default(),
             repeat: None,
             classifier: None,
         }

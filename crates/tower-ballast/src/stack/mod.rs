@@ -1,9 +1,10 @@
 //! The layers assembled from a policy file.
 //!
-//! Outermost first: the total timeout, retry, the circuit breaker and the attempt timeout.
+//! Outermost first: the total timeout, idempotency, retry, the circuit breaker and the attempt timeout.
 
 mod assembly;
 mod call;
+mod keys;
 mod plans;
 mod policies;
 mod reload;

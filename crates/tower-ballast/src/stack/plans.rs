@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::keys::{self, Keys};
 use crate::breaker::{self, KeyPart};
 use crate::event::Events;
 use crate::outcome::Repeat;
 use crate::policy::{self, BreakerKeyPart, Policy, RepeatSetting};
-use crate::{retry, timeout};
+use crate::{idempotency, retry, timeout};
 
 /// Which end of a call a stack is at. A server never retries, and has a breaker only on request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,7 @@ pub(crate) enum Side {
 #[derive(Debug)]
 pub(super) struct State {
     pub(super) events: Events,
+    pub(super) keys: Keys,
     pub(super) nodes: Arc<retry::Nodes>,
     /// One table for each [`Side`].
     pub(super) breakers: [Arc<breaker::Table>; 2],
@@ -45,6 +47,7 @@ pub(crate) struct Operation {
 #[derive(Debug)]
 pub(super) struct Plans {
     pub(super) total: timeout::Settings,
+    pub(super) keys: Option<Arc<idempotency::Plan>>,
     pub(super) retry: Arc<retry::Plan>,
     pub(super) breaker: Option<Arc<breaker::Plan>>,
     pub(super) attempt: timeout::Settings,
@@ -127,6 +130,7 @@ impl Plans {
         });
         Self {
             total,
+            keys: keys::plan(settings, side, retry.settings.repeat, state),
             retry,
             breaker,
             attempt,

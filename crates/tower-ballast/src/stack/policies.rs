@@ -3,6 +3,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
+use super::keys::Keys;
 use super::plans::State;
 use crate::event::{EventKind, Events, Subscription};
 use crate::policy::{PolicyError, PolicySet};
@@ -31,6 +32,7 @@ pub struct Policies {
     registry: Arc<Mutex<Registry>>,
     events: Events,
     seed: Option<u64>,
+    pub(super) keys: Keys,
 }
 
 #[derive(Debug)]
@@ -65,7 +67,9 @@ impl Policies {
         if let Some(service) = registry.services.get(name) {
             return Ok(service.clone());
         }
+        self.keys.check(registry.set.get(name)?)?;
         let state = State {
+            keys: self.keys.clone(),
             events: self.events.for_service(name),
             nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
             breakers: Default::default(),
@@ -84,7 +88,11 @@ impl Policies {
         let updates: Result<Vec<_>, PolicyError> = services
             .map(|(name, service)| Ok((service, set.get(name)?)))
             .collect();
-        for (service, policy) in updates? {
+        let updates = updates?;
+        for (_, policy) in &updates {
+            self.keys.check(policy)?;
+        }
+        for (service, policy) in updates {
             service.replace(policy);
         }
         registry.set = set;
@@ -118,6 +126,7 @@ impl From<PolicySet> for Policies {
             registry,
             events: Events::new(""),
             seed: None,
+            keys: Keys::default(),
         }
     }
 }

@@ -22,7 +22,8 @@ struct Shared {
 impl ServicePolicy {
     pub(super) fn new(policy: &Policy, state: State) -> Self {
         let compiled = Arc::new(ArcSwap::from_pointee(Compiled::new(policy, &state)));
-        let tunings = [Side::Client, Side::Server].map(|side| Tunings::new(&compiled, side));
+        let tunings =
+            [Side::Client, Side::Server].map(|side| Tunings::new(&compiled, side, &state));
         Self(Arc::new(Shared {
             state,
             compiled,

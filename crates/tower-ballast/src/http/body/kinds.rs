@@ -66,6 +66,11 @@ enum Saved {
 }
 
 impl SavedBody {
+    /// Whether too much of a stream has been read for it to be restored.
+    pub(in crate::http) fn is_lost(&self) -> bool {
+        matches!(&self.0, Saved::Tape(tape) if tape.is_lost())
+    }
+
     fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Saved::Bytes(bytes) => Some(bytes),

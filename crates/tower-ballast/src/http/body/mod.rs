@@ -150,6 +150,11 @@ impl Body {
         self.ready = read;
     }
 
+    /// Whether reading ahead met an error.
+    pub(super) fn has_error(&self) -> bool {
+        matches!(&self.rest, Rest::Last(last) if last.is_err())
+    }
+
     /// The error that reading ahead met, if it met one.
     pub(super) fn take_error(&mut self) -> Option<Error> {
         match std::mem::replace(&mut self.rest, Rest::Failed) {

@@ -65,6 +65,10 @@ impl Tape {
         (tape, first)
     }
 
+    pub(super) fn is_lost(&self) -> bool {
+        lock(&self.0).recording.is_none()
+    }
+
     /// A reader from the start, if all that was read has been kept. The previous reader then fails.
     pub(super) fn replay(&self) -> Option<Body> {
         let mut shared = lock(&self.0);

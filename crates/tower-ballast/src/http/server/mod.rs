@@ -8,7 +8,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
 
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{Extensions, HeaderMap, HeaderValue, Request, Response, StatusCode};
 use pin_project::pin_project;
 use tower::{Layer, Service};
 
@@ -16,8 +16,9 @@ pub use self::handler::{Handler, HandlerFuture};
 pub use self::hyper::FromHyper;
 use super::headers::SHOULD_RETRY;
 use super::problem::{mark_effect_unknown, problem};
-use super::{Body, Http, RequestBody, labels};
+use super::{Body, Http, HttpCodec, RequestBody, labels};
 use crate::context::Context;
+use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::stack::{ServicePolicy, Side, Stack, StackLayer};
 
@@ -28,13 +29,24 @@ impl ServicePolicy {
     /// handler by `timeout.attempt` and by the caller's deadline, which the handler's own calls then
     /// inherit. It has a breaker, keyed by operation, only if the service's own file names one.
     pub fn http_server(&self) -> HttpServerLayer {
-        HttpServerLayer(self.clone())
+        HttpServerLayer(self.clone(), Http::of(self).server_codec())
     }
 }
 
 /// The layer that [`ServicePolicy::http_server`] makes.
 #[derive(Clone, Debug)]
-pub struct HttpServerLayer(ServicePolicy);
+pub struct HttpServerLayer(ServicePolicy, HttpCodec);
+
+impl HttpServerLayer {
+    /// Finds whose idempotency key it is, for `scope = "code"`. See [`HttpCodec::scope`].
+    #[must_use]
+    pub fn scope(
+        self,
+        find: impl Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self(self.0, self.1.scope(find))
+    }
+}
 
 impl<S> Layer<S> for HttpServerLayer {
     type Service = HttpServer<S>;
@@ -42,7 +54,7 @@ impl<S> Layer<S> for HttpServerLayer {
     fn layer(&self, inner: S) -> HttpServer<S> {
         let layers = StackLayer::new(self.0.clone(), Side::Server, Http::of(&self.0));
         HttpServer {
-            stack: layers.layer(Handler(inner)),
+            stack: layers.codec(self.1.clone()).layer(Handler(inner)),
             service: self.0.clone(),
             broken: false,
         }
@@ -52,7 +64,7 @@ impl<S> Layer<S> for HttpServerLayer {
 /// An HTTP server's handlers inside the stack. It is both a tower and a hyper service.
 #[derive(Clone, Debug)]
 pub struct HttpServer<S> {
-    stack: Stack<Handler<S>, Http>,
+    stack: Stack<Handler<S>, Http, Keyed<HttpCodec>>,
     service: ServicePolicy,
     /// The last `poll_ready` failed, which the next response has to say.
     broken: bool,
@@ -60,15 +72,17 @@ pub struct HttpServer<S> {
 
 impl<S, B, R> Service<Request<B>> for HttpServer<S>
 where
-    B: RequestBody,
-    S: Service<Request<B::Sent>, Response = Response<R>> + Clone,
+    B: RequestBody<Sent: Send + 'static>,
+    S: Service<Request<B::Sent>, Response = Response<R>, Future: Send> + Clone + Send + 'static,
     S::Error: Into<BoxError> + 'static,
     R: http_body::Body + Send + 'static,
     R::Error: Into<BoxError>,
 {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = ServerFuture<<Stack<Handler<S>, Http> as Service<Request<B::Sent>>>::Future>;
+    type Future = ServerFuture<
+        <Stack<Handler<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future,
+    >;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Infallible>> {
         let readiness = ready!(self.stack.poll_ready(cx));

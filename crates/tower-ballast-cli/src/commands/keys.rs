@@ -1,0 +1,261 @@
+//! `ballast keys`
+
+use std::fmt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, bail};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use serde::Serialize;
+use tower_ballast::idempotency::{Ending, Filter, Record, State, Store};
+use tower_ballast_store::KeyStore;
+
+use crate::output::{self, WrongCall};
+use crate::store::StoreArg;
+use crate::table;
+
+/// A result given by hand is read whole.
+const MAX_BODY: u64 = 64 << 20;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    store: StoreArg,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// List keys, oldest first
+    List {
+        #[command(flatten)]
+        owner: Owner,
+        /// Only keys in this state
+        #[arg(long, value_parser = state_parser())]
+        state: Option<State>,
+        /// The most keys to list
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+        limit: u32,
+    },
+    /// Say what became of a key whose outcome is unknown
+    Resolve(Resolve),
+    /// Delete expired keys now. A service in use does this by itself
+    Sweep,
+}
+
+#[derive(Debug, clap::Args)]
+struct Owner {
+    /// Only this service's keys
+    #[arg(long)]
+    service: Option<String>,
+    /// Only this scope's keys, such as one tenant's
+    #[arg(long)]
+    scope: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("verdict").required(true))]
+struct Resolve {
+    /// The key, as `keys list` shows it
+    key: String,
+    #[command(flatten)]
+    owner: Owner,
+    /// The work happened. Repeats are told so, or get the result that you give
+    #[arg(long, group = "verdict")]
+    applied: bool,
+    /// The work did not happen. The next repeat runs it
+    #[arg(long, group = "verdict")]
+    not_applied: bool,
+    /// The HTTP status that repeats get
+    #[arg(long, conflicts_with = "not_applied", value_parser = clap::value_parser!(u16).range(200..600))]
+    status: Option<u16>,
+    /// A file with the HTTP body that repeats get
+    #[arg(long, value_name = "FILE", requires = "status", conflicts_with_all = ["not_applied", "value"])]
+    body: Option<PathBuf>,
+    /// That body's type
+    #[arg(long, default_value = "application/json")]
+    content_type: http::HeaderValue,
+    /// The value that repeats of `run_once` get
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["not_applied", "status"])]
+    #[arg(value_parser = |text: &str| text.parse::<serde_json::Value>())]
+    value: Option<serde_json::Value>,
+}
+
+fn state_parser() -> impl TypedValueParser<Value = State> {
+    PossibleValuesParser::new(State::ALL.iter().map(|state| state.as_str()))
+        .try_map(|name| State::from_name(&name).ok_or("no such state"))
+}
+
+pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let store = KeyStore::new(&args.store.open_existing().await?);
+    match args.action {
+        Action::List {
+            owner,
+            state,
+            limit,
+        } => {
+            let mut filter = owner.filter();
+            (filter.state, filter.limit) = (state, limit + 1);
+            let mut records = store
+                .list(&filter)
+                .await
+                .map_err(anyhow::Error::from_boxed)?;
+            table::cut(&mut records, limit);
+            output::print_report(
+                &Listing(records.iter().map(Line::from).collect()),
+                args.json,
+            )?;
+        }
+        Action::Resolve(resolve) => {
+            let line = resolve.apply(&store).await?;
+            output::print_report(&line, args.json)?;
+        }
+        Action::Sweep => {
+            let deleted = store.sweep().await.map_err(anyhow::Error::from_boxed)?;
+            output::print_report(&Swept { deleted }, args.json)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Owner {
+    fn filter(&self) -> Filter {
+        let mut filter = Filter::default();
+        (filter.service, filter.scope) = (self.service.clone(), self.scope.clone());
+        filter
+    }
+}
+
+impl Resolve {
+    async fn apply(&self, store: &KeyStore) -> anyhow::Result<Line> {
+        let (key, ending) = (&self.key, self.ending()?);
+        let mut filter = self.owner.filter();
+        filter.name = Some(key.clone());
+        let records = store
+            .list(&filter)
+            .await
+            .map_err(anyhow::Error::from_boxed)?;
+        let record = match &records[..] {
+            [] => bail!("there is no key {key:?}; see `ballast keys list`"),
+            [record] => record,
+            several => {
+                let several = Listing(several.iter().map(Line::from).collect());
+                bail!(WrongCall(format!(
+                    "several keys have this name; add --service or --scope\n{several}"
+                )))
+            }
+        };
+        if record.state != State::Unknown {
+            bail!(
+                "the key {key:?} is {}; only an unknown key can be resolved",
+                record.state.as_str()
+            );
+        }
+        let state = ending.state().map_or("released", State::as_str);
+        if !store
+            .resolve(record, ending)
+            .await
+            .map_err(anyhow::Error::from_boxed)?
+        {
+            bail!("the key {key:?} changed just now, and was left as it is; list it again");
+        }
+        Ok(Line {
+            state,
+            ..record.into()
+        })
+    }
+
+    fn ending(&self) -> anyhow::Result<Ending> {
+        let Some(status) = self.status else {
+            let applied = self.value.as_ref().map_or(Ending::NoResult, Ending::json);
+            return Ok(if self.applied {
+                applied
+            } else {
+                Ending::Released
+            });
+        };
+        let (mut response, mut body) = (http::Response::builder().status(status), Vec::new());
+        if let Some(path) = &self.body {
+            use std::io::Read;
+            std::fs::File::open(path)
+                .and_then(|file| file.take(MAX_BODY + 1).read_to_end(&mut body))
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            anyhow::ensure!(
+                body.len() as u64 <= MAX_BODY,
+                "{} is larger than 64 MiB",
+                path.display()
+            );
+            response = response.header(http::header::CONTENT_TYPE, &self.content_type);
+        }
+        Ok(Ending::response(&response.body(body)?))
+    }
+}
+
+#[derive(Serialize)]
+struct Line {
+    service: String,
+    scope: String,
+    key: String,
+    state: &'static str,
+    claimed_at: String,
+}
+
+impl From<&Record> for Line {
+    fn from(record: &Record) -> Self {
+        Self {
+            service: record.key.service().into(),
+            scope: record.key.scope().into(),
+            key: record.key.name().into(),
+            state: record.state.as_str(),
+            claimed_at: table::time(record.claimed_at),
+        }
+    }
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the key {:?} of {} is now {}",
+            self.key, self.service, self.state
+        )
+    }
+}
+
+#[derive(Serialize)]
+struct Listing(Vec<Line>);
+
+impl fmt::Display for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.0.iter().map(|line| {
+            [
+                &line.service,
+                &line.scope,
+                &line.key,
+                line.state,
+                &line.claimed_at,
+            ]
+        });
+        table::write(
+            f,
+            ["SERVICE", "SCOPE", "KEY", "STATE", "CLAIMED"],
+            rows,
+            "no keys",
+        )
+    }
+}
+
+#[derive(Serialize)]
+struct Swept {
+    deleted: u64,
+}
+
+impl fmt::Display for Swept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "expired keys deleted: {}", self.deleted)
+    }
+}

@@ -1,0 +1,193 @@
+//! `Idempotency-Key`, after the IETF draft and Stripe's practice.
+
+mod header;
+mod stored;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use bytes::BytesMut;
+use http::{Extensions, HeaderMap, Request, Response};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use sha2::{Digest, Sha256};
+
+use super::classify::is_failure;
+use super::headers::{EFFECT, REPLAYED, flag, text};
+use super::{Body, Http, ReplayBody, labels};
+use crate::idempotency::{Codec, Ending, Fingerprint, TooLong};
+use crate::outcome::{BoxError, Effect, Report};
+
+type FindScope = dyn Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync;
+
+/// A response extension by which a handler says that it did nothing, so that the response is not
+/// stored and the key is free. No status says this.
+#[derive(Clone, Copy, Debug)]
+pub struct ReleaseKey;
+
+/// A response extension: this response came from this stack's store, and nothing was sent.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Replayed;
+
+/// The [`Codec`] of HTTP. A fingerprint covers the method, path, query and body, and no header.
+#[derive(Clone)]
+pub struct HttpCodec {
+    http: Http,
+    is_server: bool,
+    scope: Option<Arc<FindScope>>,
+}
+
+impl Http {
+    /// The codec for a client. It stores successes and plain rejections, frees the key when the call
+    /// was not applied, and otherwise leaves it unknown.
+    pub fn client_codec(&self) -> HttpCodec {
+        HttpCodec {
+            http: self.clone(),
+            is_server: false,
+            scope: None,
+        }
+    }
+
+    /// The codec for a server. It stores every response without [`ReleaseKey`], and ignores a key on
+    /// GET, HEAD, OPTIONS and TRACE.
+    pub fn server_codec(&self) -> HttpCodec {
+        HttpCodec {
+            is_server: true,
+            ..self.client_codec()
+        }
+    }
+}
+
+impl HttpCodec {
+    /// Finds whose key it is, for `scope = "code"`: usually an account that authentication has put
+    /// among the extensions.
+    #[must_use]
+    pub fn scope(
+        self,
+        find: impl Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            scope: Some(Arc::new(find)),
+            ..self
+        }
+    }
+}
+
+impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
+    fn key<'a>(&'a self, request: &'a Request<B>) -> Result<Option<Cow<'a, str>>, &'static str> {
+        if self.is_server && request.method().is_safe() {
+            Ok(None)
+        } else {
+            header::key(request.headers())
+        }
+    }
+
+    fn scope(&self, request: &Request<B>, header: Option<&str>) -> Option<String> {
+        let Some(name) = header else {
+            return self.scope.as_ref()?(request.headers(), request.extensions());
+        };
+        let mut values = request.headers().get_all(name).iter();
+        let only = values.next().filter(|_| values.next().is_none())?;
+        Some(str::from_utf8(only.as_bytes()).ok()?.trim().to_owned())
+    }
+
+    async fn fingerprint(
+        &self,
+        request: Request<B>,
+    ) -> Result<(Request<B>, Fingerprint), BoxError> {
+        let limit = self.http.limits(labels::operation(&request)).replay;
+        let (head, mut body) = request.into_parts();
+        let saved = body.save(limit);
+        drop(body);
+
+        let (mut reader, mut digest) =
+            (Body::restore(&saved).ok_or(TooLong(limit))?, Sha256::new());
+        while let Some(frame) = reader.frame().await {
+            digest.update(frame?.into_data().unwrap_or_default());
+            if saved.is_lost() {
+                break;
+            }
+        }
+        let body = B::restore(&saved).ok_or(TooLong(limit))?;
+        let target = [
+            head.method.as_str(),
+            head.uri.path(),
+            head.uri.query().unwrap_or_default(),
+        ];
+        let fingerprint = Fingerprint::of(
+            target
+                .map(str::as_bytes)
+                .into_iter()
+                .chain([&digest.finalize()[..]]),
+        );
+        Ok((Request::from_parts(head, body), fingerprint))
+    }
+
+    fn judge(&self, response: &Response<Body>, judged: Result<(), Effect>) -> Result<(), Effect> {
+        let (headers, extensions) = (response.headers(), response.extensions());
+        if self.is_server {
+            return extensions
+                .get::<ReleaseKey>()
+                .map_or(Ok(()), |_| Err(Effect::NotApplied));
+        }
+        // A refusal that follows an unknown attempt does not say how that attempt ended.
+        let refused = extensions
+            .get::<Report>()
+            .is_some_and(|report| report.failure().effect() == Effect::NotApplied);
+        let unknown_upstream = text(headers, &EFFECT) == Some(Effect::Unknown.as_str())
+            && flag(headers, &REPLAYED) != Some(true);
+        if is_failure(response.status()) && (refused || unknown_upstream) {
+            judged.and(Err(Effect::Unknown))
+        } else {
+            judged
+        }
+    }
+
+    async fn encode(&self, response: Response<Body>, limit: usize) -> (Response<Body>, Ending) {
+        let (head, mut body) = response.into_parts();
+        let mut read = BytesMut::new();
+        let known_too_large = body.size_hint().lower() > limit as u64;
+        if known_too_large || head.status.is_informational() {
+            let ending = if known_too_large {
+                Ending::TooLarge
+            } else {
+                Ending::NoResult
+            };
+            return (Response::from_parts(head, body), ending);
+        }
+        poll_fn(|cx| body.poll_read_ahead(cx, &mut read, limit)).await;
+        if read.len() > limit || body.has_error() {
+            let ending = if body.has_error() {
+                Ending::Unknown
+            } else {
+                Ending::TooLarge
+            };
+            body.unread(read.freeze());
+            return (Response::from_parts(head, body), ending);
+        }
+        let trailers = body
+            .frame()
+            .await
+            .and_then(|frame| frame.ok()?.into_trailers().ok());
+        let ending = stored::encode(head.status, &head.headers, &read, trailers.as_ref());
+        (
+            Response::from_parts(head, stored::body(read.freeze(), trailers)),
+            ending,
+        )
+    }
+
+    fn decode(&self, stored: Vec<u8>) -> Result<Response<Body>, BoxError> {
+        stored::decode(stored.into())
+    }
+}
+
+impl fmt::Debug for HttpCodec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HttpCodec")
+            .field("is_server", &self.is_server)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,214 @@
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use tower::Service;
+
+use super::refusal::Refusal;
+use super::work::Work;
+use super::{Claim, Codec, Fingerprint, Key, Plan, ResponseFuture, Scope};
+use crate::context::{Call, Context};
+use crate::outcome::{BoxError, Error, Repeat};
+use crate::protocol::Protocol;
+use crate::support::release_readiness;
+use crate::tuning::Tuning;
+
+/// Marks a stack that can claim keys, through the [`Codec`] `C`.
+#[derive(Clone, Debug)]
+pub struct Keyed<C>(pub(crate) C);
+
+/// Marks a stack with no [`Codec`]. Its service need not be `Send`, and it cannot claim keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Unkeyed;
+
+/// The service that [`IdempotencyLayer`](super::IdempotencyLayer) makes.
+#[derive(Clone, Debug)]
+pub struct Idempotency<S, P, K> {
+    inner: S,
+    protocol: P,
+    keys: K,
+    /// `None` where a policy has no `[idempotency]`.
+    tuning: Tuning<Option<Arc<Plan>>>,
+}
+
+impl<S, P, K> Idempotency<S, P, K> {
+    pub(crate) fn new(inner: S, protocol: P, keys: K, tuning: Tuning<Option<Arc<Plan>>>) -> Self {
+        Self {
+            inner,
+            protocol,
+            keys,
+            tuning,
+        }
+    }
+
+    #[inline]
+    fn pass<Req>(&mut self, request: Req, call: Call) -> ResponseFuture<S::Future, S::Response>
+    where
+        S: Service<Req>,
+    {
+        ResponseFuture::passed(call.hand_down(|| self.inner.call(request)), call.id)
+    }
+
+    #[cold]
+    fn refuse<F, Res>(
+        &mut self,
+        plan: &Plan,
+        refusal: Refusal,
+        call: Call,
+    ) -> ResponseFuture<F, Res>
+    where
+        S: Clone,
+    {
+        release_readiness(&mut self.inner);
+        ResponseFuture::refused(plan.refuse(refusal, call.id))
+    }
+}
+
+/// A request that is safe to repeat never needs a key.
+fn needs_key<P: Protocol<Req, Res>, Req, Res>(plan: &Plan, protocol: &P, request: &Req) -> bool {
+    plan.settings.required
+        && protocol
+            .marked(request)
+            .unwrap_or_else(|| protocol.repeat(request))
+            == Repeat::Never
+}
+
+impl<S, P, Req> Service<Req> for Idempotency<S, P, Unkeyed>
+where
+    S: Service<Req> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future, S::Response>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let call = Call::join();
+        match self.tuning.get(|| self.protocol.names(&request).operation) {
+            Some(plan)
+                if self.protocol.key(&request).is_some()
+                    || needs_key(&plan, &self.protocol, &request) =>
+            {
+                let why = "the policy has [idempotency], and this call cannot claim a key: \
+                           give the stack a `codec`, or use `run_once`";
+                self.refuse(&plan, Refusal::Setup(why), call)
+            }
+            _ => self.pass(request, call),
+        }
+    }
+}
+
+impl<S, P, C, Req> Service<Req> for Idempotency<S, P, Keyed<C>>
+where
+    S: Service<Req> + Clone + Send + 'static,
+    S::Response: Send + 'static,
+    S::Error: Into<BoxError> + 'static,
+    S::Future: Send,
+    P: Protocol<Req, S::Response> + Send + 'static,
+    C: Codec<Req, S::Response>,
+    Req: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future, S::Response>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let call = Call::join();
+        let Some(plan) = self.tuning.get(|| self.protocol.names(&request).operation) else {
+            return self.pass(request, call);
+        };
+        let key = match self.keys.0.key(&request) {
+            Ok(Some(name)) => full_key(&plan, &self.keys.0, &request, &name),
+            Ok(None) if needs_key(&plan, &self.protocol, &request) => Err(Refusal::Missing),
+            Ok(None) => return self.pass(request, call),
+            Err(why) => Err(Refusal::Malformed(why)),
+        };
+        match key {
+            Ok(key) => {
+                let context = Context::current();
+                let claim = claim(&plan, key, &self.protocol, &request, &context);
+                let fresh = self.inner.clone();
+                let inner = std::mem::replace(&mut self.inner, fresh);
+                let (protocol, codec) = (self.protocol.clone(), self.keys.0.clone());
+                ResponseFuture::keyed(
+                    Work {
+                        inner,
+                        protocol,
+                        request,
+                    }
+                    .start(codec, plan, claim, call, context),
+                )
+            }
+            Err(refusal) => self.refuse(&plan, refusal, call),
+        }
+    }
+}
+
+fn full_key<Req, Res>(
+    plan: &Plan,
+    codec: &impl Codec<Req, Res>,
+    request: &Req,
+    name: &str,
+) -> Result<Key, Refusal> {
+    check(name).map_err(Refusal::Malformed)?;
+    let header = match &plan.scope {
+        Scope::Header(header) => Some(header),
+        Scope::None | Scope::Code => None,
+    };
+    let scope = match codec.scope(request, header.map(String::as_str)) {
+        Some(scope) if check(&scope).is_ok() => scope,
+        None if plan.scope == Scope::None => String::new(),
+        _ => return Err(Refusal::NoScope(header.cloned())),
+    };
+    Ok(Key::new(plan.service.clone(), scope, name))
+}
+
+fn check(part: &str) -> Result<(), &'static str> {
+    if part.is_empty() {
+        Err("is empty")
+    } else if part.chars().count() > Key::MAX_LEN {
+        Err("is longer than 255 characters")
+    } else if part.contains(char::is_control) {
+        Err("has a control character")
+    } else {
+        Ok(())
+    }
+}
+
+/// The claim, all but its fingerprint.
+fn claim<P: Protocol<Req, Res>, Req, Res>(
+    plan: &Plan,
+    key: Key,
+    protocol: &P,
+    request: &Req,
+    context: &Context,
+) -> Claim {
+    let settings = &plan.settings;
+    let stated = Repeat::stated(protocol.marked(request), settings.repeat);
+    let honored = settings.upstream_honors_key && protocol.key(request).is_some();
+    let repeat = stated.unwrap_or_else(|| {
+        if honored {
+            Repeat::Safe
+        } else {
+            protocol.repeat(request)
+        }
+    });
+    Claim {
+        rerun: repeat == Repeat::Safe || settings.rerun_unknown,
+        subject: context.subject().map(Arc::from),
+        lease: settings.lease,
+        ttl: settings.ttl,
+        max_result: settings.max_result,
+        ..Claim::new(key, Fingerprint::from([0; 32]))
+    }
+}
