@@ -6,7 +6,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::ServicePolicy;
 use crate::context;
@@ -124,7 +124,9 @@ impl<T> Call<T> {
             lock(&attempt)()
         });
         let layers = self.service.clone().stack(Described(Arc::new(self)));
-        layers.layer(closure).oneshot(()).await
+        // Not `oneshot`: with a boxed error, rustc cannot prove that future `Send`.
+        let mut stack = layers.layer(closure);
+        stack.ready().await?.call(()).await
     }
 }
 

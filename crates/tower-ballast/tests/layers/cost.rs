@@ -1,0 +1,54 @@
+use std::convert::Infallible;
+
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use tower_ballast::{CircuitBreakerLayer, Repeat, RetryLayer, TimeoutLayer};
+
+use crate::scripted::*;
+
+/// Allocations in 100 successful calls that each wait once, after a first that may fill tables.
+fn allocations<S: Service<Ask, Response = u16, Error: std::fmt::Debug>>(mut service: S) -> u64 {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
+    let mut make_calls = |count| {
+        runtime.block_on(async {
+            for _ in 0..count {
+                assert_eq!(
+                    service
+                        .ready()
+                        .await
+                        .unwrap()
+                        .call(status(200))
+                        .await
+                        .unwrap(),
+                    200
+                );
+            }
+        })
+    };
+    make_calls(1);
+    allocation_counter::measure(|| make_calls(100)).count_total
+}
+
+#[test]
+fn a_successful_call_allocates_nothing() {
+    let backend = service_fn(|_: Ask| async {
+        tokio::task::yield_now().await;
+        Ok::<_, Infallible>(200)
+    });
+    let by_hand = ServiceBuilder::new()
+        .layer(RetryLayer::new(asks(Repeat::Safe)))
+        .layer(CircuitBreakerLayer::new(asks(Repeat::Safe)))
+        .layer(TimeoutLayer::new(secs(60)));
+
+    assert_eq!(allocations(by_hand.service(backend)), 0);
+    assert_eq!(
+        allocations(policy("").stack(asks(Repeat::Safe)).layer(backend)),
+        0
+    );
+    assert!(
+        allocations(obedient().0) >= 100,
+        "the counter sees a service that boxes"
+    );
+}

@@ -1,0 +1,262 @@
+//! The HTTP client stack against a scripted upstream, on paused time.
+
+use std::io::ErrorKind::{ConnectionRefused, ConnectionReset};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use http::Request;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tokio::time::{Instant, sleep};
+use tower::ServiceExt;
+use tower_ballast::http::{Body, Operation};
+use tower_ballast::{Effect, Repeat, Stop};
+
+use crate::scripted::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_keyless_post_that_may_have_been_applied_is_sent_once() {
+    let (stalls, log) = client("", |_| Reply::Hang);
+    let error = stalls.oneshot(post("charge")).await.unwrap_err();
+    assert_eq!((log.count(), error.is_outcome_unknown()), (1, true));
+
+    let (refuses_once, log) = client("", |n| {
+        if n == 0 {
+            Reply::Fault(ConnectionRefused)
+        } else {
+            reply(201, &[], "")
+        }
+    });
+    let response = refuses_once.oneshot(post("charge")).await.unwrap();
+    assert_eq!(
+        (
+            response.status().as_u16(),
+            log.count(),
+            report(&response).attempts()
+        ),
+        (201, 2, 2)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_post_is_retried_only_on_a_status_that_proves_it_was_not_applied() {
+    let retry_after: &[_] = &[("retry-after", "1")];
+    for (code, headers, attempts, effect) in [
+        (408, &[][..], 5, Effect::NotApplied),
+        (429, &[], 5, Effect::NotApplied),
+        (503, retry_after, 5, Effect::NotApplied),
+        (401, &[], 1, Effect::NotApplied),
+        (403, &[], 1, Effect::NotApplied),
+        (503, &[], 1, Effect::Unknown),
+        (500, retry_after, 1, Effect::Unknown),
+        (502, &[("x-should-retry", "true")], 1, Effect::Unknown),
+        (
+            503,
+            &[("retry-after", "1"), ("ballast-effect", "unknown")],
+            1,
+            Effect::Unknown,
+        ),
+        (429, &[("x-should-retry", "false")], 1, Effect::NotApplied),
+    ] {
+        let (client, _) = client("", move |_| reply(code, headers, "why"));
+        let response = client.oneshot(post("charge")).await.unwrap();
+        let report = report(&response);
+        assert_eq!(
+            (report.attempts(), report.effect()),
+            (attempts, effect),
+            "{code} {headers:?}"
+        );
+        assert_eq!(response.into_body().bytes(10).await.unwrap(), "why");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_method_says_what_is_safe_unless_the_request_is_marked() {
+    let safe = ["GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"].map(|method| (method, None, 5));
+    let others = [
+        ("PATCH", None, 1),
+        ("POST", Some(Repeat::Safe), 5),
+        ("GET", Some(Repeat::Never), 1),
+    ];
+    for (method, mark, attempts) in safe.into_iter().chain(others) {
+        let mut request = Request::builder()
+            .method(method)
+            .body(Body::empty())
+            .unwrap();
+        mark.map(|mark| request.extensions_mut().insert(mark));
+        let (client, log) = client("", |_| Reply::Fault(ConnectionReset));
+        client.oneshot(request).await.unwrap_err();
+        assert_eq!(log.count(), attempts, "{method} {mark:?}");
+    }
+}
+
+/// Gives the wait before the retry, or why there was none.
+async fn wait_after(toml: &str, headers: Vec<(&'static str, String)>) -> Result<Duration, Stop> {
+    let (client, log) = client(toml, move |n| {
+        let headers: Vec<_> = headers
+            .iter()
+            .map(|(name, value)| (*name, &**value))
+            .collect();
+        reply(if n == 0 { 429 } else { 200 }, &headers, "")
+    });
+    let start = Instant::now();
+    let response = client.oneshot(get()).await.unwrap();
+    if let Some(stop) = report(&response).stop() {
+        assert_eq!((response.status().as_u16(), start.elapsed()), (429, ms(0)));
+        return Err(stop);
+    }
+    Ok(log.all()[1].at - start)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_is_never_earlier_than_the_server_asked() {
+    let servers_now = ("date", "Sun, 06 Nov 1994 08:49:37 GMT".to_owned());
+    for (name, value, least) in [
+        ("retry-after", "7", 7_000),
+        ("retry-after", "1.5", 1_500),
+        ("retry-after", "Sun, 06 Nov 1994 08:50:07 GMT", 30_000),
+        ("retry-after", "Sunday, 06-Nov-94 08:50:07 GMT", 30_000),
+        ("retry-after", "Sun Nov  6 08:50:07 1994", 30_000),
+        ("retry-after", "Sun, 06 Nov 1994 08:00:00 GMT", 0),
+        ("retry-after", "soon", 0),
+        ("retry-after", "-3", 0),
+        ("retry-after", "inf", 0),
+        ("retry-after-ms", "2500.5", 2_500),
+        ("x-amz-retry-after", "1200", 1_200),
+    ] {
+        let wait = wait_after("", vec![(name, value.to_owned()), servers_now.clone()])
+            .await
+            .unwrap();
+        assert!(
+            (ms(least)..=ms(least + 502)).contains(&wait),
+            "{value}: {wait:?}"
+        );
+    }
+
+    let by_our_clock = httpdate::fmt_http_date(SystemTime::now() + secs(100_000));
+    let toml = "retry.max_hint = '1h'\ntimeout.total = '48h'";
+    assert_eq!(
+        wait_after(toml, vec![("retry-after", by_our_clock)]).await,
+        Err(Stop::HintTooLong)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_is_too_long_returns_the_response_at_once() {
+    let asks_for = |wait: &str| vec![("retry-after", wait.to_owned())];
+    let short = "timeout = { attempt = '1s', total = '5s' }";
+    assert_eq!(wait_after(short, asks_for("5")).await, Err(Stop::Deadline));
+    assert_eq!(
+        wait_after("", asks_for("121")).await,
+        Err(Stop::HintTooLong)
+    );
+    assert_eq!(
+        wait_after("", asks_for(&"9".repeat(400))).await,
+        Err(Stop::HintTooLong)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_post_rides_out_a_timeout_and_a_key_in_use() {
+    let in_use = r#"{"error":{"type":"idempotency_error","code":"idempotency_key_in_use"}}"#;
+    for own_key in [None, Some("order-17")] {
+        let (client, log) = client("retry.upstream_honors_key = true", move |n| match n {
+            0 => Reply::Hang,
+            1 => reply(409, &[("content-type", "application/json")], in_use),
+            _ => reply(200, &[], ""),
+        });
+        let request = own_key.into_iter().fold(post("charge"), |request, key| {
+            with_header(request, "idempotency-key", key)
+        });
+        assert_eq!(client.oneshot(request).await.unwrap().status(), 200);
+
+        let sent: Vec<_> = log
+            .all()
+            .into_iter()
+            .map(|s| (s.headers["idempotency-key"].clone(), s.body))
+            .collect();
+        assert_eq!(sent, vec![(sent[0].0.clone(), "charge".into()); 3]);
+        assert!(own_key.is_none_or(|key| sent[0].0 == key));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plain_conflict_is_sent_once_and_each_call_has_its_own_key() {
+    let (client, log) = client("retry.upstream_honors_key = true", |_| {
+        reply(409, &[], "taken")
+    });
+    for _ in 0..2 {
+        assert_eq!(
+            client.clone().oneshot(post("")).await.unwrap().status(),
+            409
+        );
+    }
+    let [first, second] = log.all().try_into().unwrap();
+    assert_ne!(
+        first.headers["idempotency-key"],
+        second.headers["idempotency-key"]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_is_chosen_by_its_match_or_by_name() {
+    let toml = "[operations.search]\nmatch = { method = 'POST', path = '/v1/**' }\nrepeat = 'safe'";
+    for (path, name, attempts) in [
+        ("/v1/a/b?q", None, 5),
+        ("/v2", None, 1),
+        ("/v2", Some("search"), 5),
+    ] {
+        let mut request = Request::post(path).body(Body::empty()).unwrap();
+        name.map(|name| request.extensions_mut().insert(Operation::new(name)));
+        let (client, log) = client(toml, |_| reply(500, &[], ""));
+        client.oneshot(request).await.unwrap();
+        assert_eq!(log.count(), attempts, "{path} {name:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_password_in_the_url_stays_out_of_errors() {
+    let (client, _) = client("breaker.failure_threshold = 1", |_| reply(500, &[], ""));
+    let request = Request::get("http://user:hunter2@node:81/")
+        .body(Body::empty())
+        .unwrap();
+    let error = client.oneshot(request).await.unwrap_err();
+    let printed = format!("{error:#} {error:?}");
+    assert!(
+        printed.contains("node:81") && !printed.contains("hunter2"),
+        "{printed}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_three_replies_in_ten_failing_99_percent_of_gets_succeed() {
+    for seed in 0..3 {
+        let rng = Mutex::new(SmallRng::seed_from_u64(seed));
+        let (client, log) = client("preset = 'http-api'", move |_| {
+            reply(
+                if rng.lock().unwrap().random_bool(0.3) {
+                    503
+                } else {
+                    200
+                },
+                &[],
+                "",
+            )
+        });
+        let mut calls = tokio::task::JoinSet::new();
+        for _ in 0..1_000 {
+            calls.spawn(client.clone().oneshot(get()));
+            sleep(ms(200)).await;
+        }
+        let results = calls.join_all().await;
+        let succeeded = results
+            .iter()
+            .flatten()
+            .filter(|response| response.status() == 200)
+            .count();
+        println!(
+            "seed {seed}: {succeeded} of 1,000 succeeded, with {} requests",
+            log.count()
+        );
+        assert!(succeeded >= 990 && log.count() > 1_300);
+    }
+}

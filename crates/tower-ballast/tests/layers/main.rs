@@ -1,0 +1,14 @@
+//! The promises of the retry, timeout and breaker layers, alone and assembled.
+
+mod breaker;
+mod closure;
+mod composition;
+mod cost;
+mod hops;
+mod http_bodies;
+mod http_client;
+mod http_server;
+mod retry;
+mod scripted;
+mod sockets;
+mod timeout;

@@ -1,0 +1,217 @@
+//! Backends that follow a script, for tests on paused time.
+
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, sleep};
+use tower::util::{BoxCloneService, BoxCloneSyncService};
+use tower::{Layer, service_fn};
+use tower_ballast::http::{Body, HttpClient};
+use tower_ballast::{Failure, FnProtocol, Names, Policies, Repeat, ServicePolicy};
+
+pub(crate) const FOREVER: Duration = Duration::from_secs(1_000_000);
+
+pub(crate) fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub(crate) fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub(crate) fn policy(toml: &str) -> ServicePolicy {
+    let policies = Policies::parse("test", toml).unwrap().with_seed(7);
+    policies.service("test").unwrap()
+}
+
+/// What a backend has been sent, shared with the test.
+pub(crate) struct Log<T>(Arc<Mutex<Vec<T>>>);
+
+impl<T: Clone> Log<T> {
+    pub(crate) fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    /// Adds an entry, and gives its index.
+    pub(crate) fn push(&self, entry: T) -> usize {
+        let mut entries = self.0.lock().unwrap();
+        entries.push(entry);
+        entries.len() - 1
+    }
+
+    pub(crate) fn all(&self) -> Vec<T> {
+        self.0.lock().unwrap().clone()
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+}
+
+impl<T> Clone for Log<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// A request that tells the backend how to answer it.
+#[derive(Clone, Debug)]
+pub(crate) struct Ask {
+    pub(crate) node: &'static str,
+    pub(crate) takes: Duration,
+    /// An HTTP-like status, or an I/O error.
+    pub(crate) answer: Result<u16, io::ErrorKind>,
+}
+
+pub(crate) fn status(status: u16) -> Ask {
+    Ask {
+        node: "a",
+        takes: Duration::ZERO,
+        answer: Ok(status),
+    }
+}
+
+pub(crate) fn fault(kind: io::ErrorKind) -> Ask {
+    Ask {
+        answer: Err(kind),
+        ..status(200)
+    }
+}
+
+impl Ask {
+    pub(crate) fn after(self, takes: Duration) -> Self {
+        Self { takes, ..self }
+    }
+
+    pub(crate) fn at(self, node: &'static str) -> Self {
+        Self { node, ..self }
+    }
+}
+
+pub(crate) fn asks(repeat: Repeat) -> FnProtocol<Ask, u16> {
+    FnProtocol::<Ask, u16>::new()
+        .repeat(move |_| repeat)
+        .names(|ask| Names::new().with_node(ask.node))
+        .classify(|result| {
+            let status = result.ok().filter(|status| **status >= 400)?;
+            Some(Failure::from_code(format!("HTTP_{status}")))
+        })
+}
+
+pub(crate) type Obedient = BoxCloneService<Ask, u16, io::Error>;
+
+/// Does as each request says, and logs when it came.
+pub(crate) fn obedient() -> (Obedient, Log<Instant>) {
+    let log = Log::new();
+    let seen = log.clone();
+    let service = service_fn(move |ask: Ask| {
+        seen.push(Instant::now());
+        async move {
+            if !ask.takes.is_zero() {
+                sleep(ask.takes).await;
+            }
+            ask.answer.map_err(io::Error::from)
+        }
+    });
+    (BoxCloneService::new(service), log)
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Seen {
+    pub(crate) at: Instant,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
+}
+
+pub(crate) enum Reply {
+    Now(Response<Body>),
+    Fault(io::ErrorKind),
+    Hang,
+}
+
+pub(crate) fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Body>) -> Reply {
+    let headers = headers.iter();
+    let head = headers.fold(Response::builder(), |head, (name, value)| {
+        head.header(*name, *value)
+    });
+    Reply::Now(head.status(status).body(body.into()).unwrap())
+}
+
+pub(crate) type Upstream = BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>;
+
+/// Reads each request whole, then answers as `script` says for its index.
+pub(crate) fn upstream(
+    script: impl Fn(usize) -> Reply + Send + Sync + 'static,
+) -> (Upstream, Log<Seen>) {
+    let (log, script) = (Log::new(), Arc::new(script));
+    let seen = log.clone();
+    let service = service_fn(move |request: Request<Body>| {
+        let (seen, script) = (seen.clone(), script.clone());
+        async move {
+            let (head, body) = request.into_parts();
+            let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+            match script(seen.push(Seen {
+                at: Instant::now(),
+                headers: head.headers,
+                body,
+            })) {
+                Reply::Now(response) => Ok(response),
+                Reply::Fault(kind) => Err(kind.into()),
+                Reply::Hang => std::future::pending::<io::Result<_>>().await,
+            }
+        }
+    });
+    (BoxCloneSyncService::new(service), log)
+}
+
+pub(crate) fn client(
+    toml: &str,
+    script: impl Fn(usize) -> Reply + Send + Sync + 'static,
+) -> (HttpClient<Upstream>, Log<Seen>) {
+    let (upstream, log) = upstream(script);
+    (policy(toml).http_client().layer(upstream), log)
+}
+
+pub(crate) fn get() -> Request<Body> {
+    Request::get("http://node/").body(Body::empty()).unwrap()
+}
+
+pub(crate) fn post(body: impl Into<Body>) -> Request<Body> {
+    Request::post("http://node/").body(body.into()).unwrap()
+}
+
+pub(crate) fn with_header<B>(
+    mut request: Request<B>,
+    name: &'static str,
+    value: &str,
+) -> Request<B> {
+    request.headers_mut().insert(name, value.parse().unwrap());
+    request
+}
+
+pub(crate) fn report<B>(response: &Response<B>) -> &tower_ballast::Report {
+    response.extensions().get().expect("a report")
+}
+
+/// A body of unknown length, whose pieces come `gap` apart.
+pub(crate) fn drip(pieces: Vec<io::Result<Bytes>>, gap: Duration) -> Body {
+    let frames = futures_util::stream::unfold(pieces.into_iter(), move |mut pieces| async move {
+        let piece = pieces.next()?;
+        sleep(gap).await;
+        Some((piece.map(http_body::Frame::data), pieces))
+    });
+    Body::new(http_body_util::StreamBody::new(frames))
+}
+
+/// `count` pieces of `size` bytes, each unlike the last.
+pub(crate) fn pieces(count: usize, size: usize) -> Vec<io::Result<Bytes>> {
+    (0..count).map(|n| Ok(vec![n as u8; size].into())).collect()
+}
+
+pub(crate) fn joined(pieces: Vec<io::Result<Bytes>>) -> Bytes {
+    pieces.into_iter().flat_map(Result::unwrap).collect()
+}
