@@ -46,7 +46,7 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
     }
     // A report that is already there is a nested call's, relayed by the code around it.
     if let Some(nested) = response.extensions().get::<Report>() {
-        failure = failure.with_effect(Effect::Unknown);
+        failure = failure.nested();
         if nested.failure().is_exhausted() {
             failure = failure.exhausted();
         }

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::io;
 
-use super::{BoxError, Effect, Error, Failure};
+use super::{BoxError, Error, Failure};
 
 /// A longer chain of causes is taken for a cycle.
 const MAX_CAUSES: usize = 64;
@@ -46,7 +46,7 @@ pub(crate) fn into_cause<E: Into<BoxError> + 'static>(error: E) -> BoxError {
 pub(super) fn default_failure(error: &(dyn StdError + 'static)) -> Failure {
     // The code around a nested call may have done anything before that call failed.
     if let Some(nested) = causes(error).find_map(|cause| cause.downcast_ref::<Error>()) {
-        return nested.failure().clone().with_effect(Effect::Unknown);
+        return nested.failure().clone().nested();
     }
     causes(error)
         .filter_map(|cause| cause.downcast_ref::<io::Error>())

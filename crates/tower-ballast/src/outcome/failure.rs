@@ -67,6 +67,7 @@ pub struct Failure {
     hint: Option<Duration>,
     exhausted: bool,
     repeatable: bool,
+    nested: bool,
 }
 
 impl Failure {
@@ -130,6 +131,7 @@ impl Failure {
             hint: None,
             exhausted: false,
             repeatable: false,
+            nested: false,
         }
     }
 
@@ -205,6 +207,21 @@ impl Failure {
     pub fn counts_against_backend(&self) -> bool {
         use Category::{Connection, Other, Server, Timeout};
         matches!(self.category, Connection | Timeout | Server | Other)
+    }
+
+    /// This failure as the code around its call sees it, which may have done anything beforehand.
+    pub(crate) fn nested(self) -> Self {
+        Self {
+            effect: Effect::Unknown,
+            nested: true,
+            repeatable: false,
+            ..self
+        }
+    }
+
+    /// Whether this is the backend's plain rejection of the very request that was made.
+    pub(crate) fn is_rejection(&self) -> bool {
+        self.category == Category::Client && !self.nested
     }
 
     /// Whether the backend has just shown that it will not do this request's work twice.

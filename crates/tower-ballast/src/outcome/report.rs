@@ -113,6 +113,6 @@ impl Report {
     pub fn is_outcome_unknown(&self) -> bool {
         self.effect == Effect::Unknown
             && self.repeat == Repeat::Never
-            && self.failure.category() != Category::Client
+            && !self.failure.is_rejection()
     }
 }

@@ -235,6 +235,8 @@ where
             Context::current().note_gave_up();
         }
         match result {
+            // A client in the same process would take a server's report for a nested call's.
+            Ok(response) if self.run.plan.settings.in_server => Ok(response),
             Ok(mut response) => {
                 self.protocol.annotate(&mut response, report);
                 Ok(response)

@@ -20,6 +20,8 @@ pub(crate) struct Settings {
     pub(crate) pause_on_throttle: bool,
     pub(crate) budget: Budget,
     pub(crate) warmup: Option<Warmup>,
+    /// In a server, the layer keeps account of each call but leaves retrying to the caller.
+    pub(crate) in_server: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +57,7 @@ impl Default for Settings {
                 burst: 100,
             },
             warmup: None,
+            in_server: false,
         }
     }
 }

@@ -159,6 +159,7 @@ fn retry_settings(settings: &policy::Settings, side: Side) -> retry::Settings {
             RepeatSetting::Safe => Some(Repeat::Safe),
             RepeatSetting::Never => Some(Repeat::Never),
         },
+        in_server: !is_client,
         upstream_honors_key: retries && retry.upstream_honors_key,
         pause_on_throttle: retries && retry.pause_on_throttle,
         budget: retry::Budget {

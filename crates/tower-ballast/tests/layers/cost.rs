@@ -5,30 +5,22 @@ use tower_ballast::{CircuitBreakerLayer, Repeat, RetryLayer, TimeoutLayer};
 
 use crate::scripted::*;
 
-/// Allocations in 100 successful calls that each wait once, after a first that may fill tables.
+/// Allocations in 100 successful calls that each wait once, once tables and the runtime's queues exist.
 fn allocations<S: Service<Ask, Response = u16, Error: std::fmt::Debug>>(mut service: S) -> u64 {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .build()
         .unwrap();
-    let mut make_calls = |count| {
-        runtime.block_on(async {
-            for _ in 0..count {
-                assert_eq!(
-                    service
-                        .ready()
-                        .await
-                        .unwrap()
-                        .call(status(200))
-                        .await
-                        .unwrap(),
-                    200
-                );
-            }
-        })
+    let mut make_calls = async || {
+        for _ in 0..100 {
+            let answer = service.ready().await.unwrap().call(status(200)).await;
+            assert_eq!(answer.unwrap(), 200);
+        }
     };
-    make_calls(1);
-    allocation_counter::measure(|| make_calls(100)).count_total
+    runtime.block_on(make_calls());
+    // Pinned here, because a debug build of tokio would box a future of this size.
+    let counted = std::pin::pin!(make_calls());
+    allocation_counter::measure(|| runtime.block_on(counted)).count_total
 }
 
 #[test]

@@ -83,6 +83,17 @@ async fn a_server_never_retries_and_has_no_breaker_unasked() {
         );
     }
     assert_eq!(log.count(), 200);
+
+    let fails = Router::new().route("/", any(|| async { StatusCode::BAD_GATEWAY }));
+    let response = fails
+        .layer(policy("").http_server())
+        .oneshot(post(""))
+        .await
+        .unwrap();
+    assert!(
+        response.headers().get("x-should-retry").is_none(),
+        "its caller decides"
+    );
 }
 
 #[tokio::test(start_paused = true)]
