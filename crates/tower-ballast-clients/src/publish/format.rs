@@ -147,7 +147,12 @@ pub(super) async fn create(
     {
         Ok(_) => Ok(true),
         Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
-        Err(error) => Err(error.into()),
+        // The reply may have been lost after the write.
+        Err(error) => store
+            .head(path)
+            .await
+            .map(|_| false)
+            .map_err(|_| error.into()),
     }
 }
 
