@@ -1,5 +1,14 @@
-//! The tower-ballast stack around the clients that you already use. Each module is a cargo feature
-//! of the same name, and none is on by default.
+//! The tower-ballast stack around the clients that you already use. No feature is on by default.
+//!
+//! | Feature | Module |
+//! | --- | --- |
+//! | `aws-sdk-s3`, `object_store` | `storage`: the stack as their HTTP layer |
+//! | `neo4rs`, `sqlx` | `transaction`: a whole transaction as the unit of retry |
+//! | `publish` | `publish`: a set of files made visible all at once, or not at all |
 
 #[cfg(feature = "publish")]
 pub mod publish;
+#[cfg(any(feature = "aws-sdk-s3", feature = "object_store"))]
+pub mod storage;
+#[cfg(any(feature = "neo4rs", feature = "sqlx"))]
+pub mod transaction;

@@ -1,0 +1,84 @@
+//! The stack as the HTTP layer of aws-sdk-s3 and object_store.
+//!
+//! A [`Connector`] goes into the client's builder, and turns the client's own retries off so that
+//! attempts do not multiply. It sits below the signer and changes nothing that was signed.
+//!
+//! Multipart calls and batch deletes are safe to repeat, although they are POSTs. A reply that is
+//! not an object's content is read within the attempt, so a cut one is retried. A conditional write
+//! that is refused after an attempt whose reply was lost fails with [`MaybeOwnWrite`].
+
+#[cfg(feature = "aws-sdk-s3")]
+mod aws;
+#[cfg(feature = "object_store")]
+mod object_store;
+mod own_write;
+mod rules;
+mod transport;
+
+use http::{Request, Response, StatusCode};
+use hyper_util::client::legacy::connect::capture_connection;
+use tower::util::BoxCloneSyncService;
+use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_ballast::http::Body;
+use tower_ballast::{BoxError, Error, ServicePolicy};
+
+pub use own_write::MaybeOwnWrite;
+
+/// One service's stack around an HTTP client, ready to be put into storage clients.
+#[derive(Clone, Debug)]
+pub struct Connector {
+    stack: BoxCloneSyncService<Request<Body>, Response<Body>, Error>,
+}
+
+impl Connector {
+    /// Uses a pooled HTTP/1.1 client that trusts the system's root certificates and uses no proxy.
+    pub fn new(policy: &ServicePolicy) -> Self {
+        Self::with_client(policy, transport::client())
+    }
+
+    /// Uses your HTTP client, such as hyper-util's with your own TLS, proxy or pool settings.
+    pub fn with_client<S, B>(policy: &ServicePolicy, client: S) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<B>> + Clone + Send + Sync + 'static,
+        S::Future: Send,
+        S::Error: Into<BoxError>,
+        B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
+        let attempt = service_fn(move |mut request: Request<Body>| {
+            let connection = capture_connection(&mut request);
+            let (client, reply) = (client.clone(), rules::Reply::to(&request));
+            async move {
+                let response = client.oneshot(request).await.map_err(Into::into)?;
+                // MinIO hangs up after a 412 without notice, which would break the next request.
+                if response.status() == StatusCode::PRECONDITION_FAILED
+                    && let Some(connection) = &*connection.connection_metadata()
+                {
+                    connection.poison();
+                }
+                reply.complete(response.map(Body::new)).await
+            }
+        });
+        Self {
+            stack: BoxCloneSyncService::new(policy.http_client().layer(attempt)),
+        }
+    }
+
+    async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        if let Some(repeat) = rules::repeat(&request) {
+            request.extensions_mut().get_or_insert(repeat);
+        }
+        let refusal = own_write::refusal_of_repeat(&request);
+        let response = self.stack.clone().oneshot(request).await?;
+        match MaybeOwnWrite::in_response(&response, refusal) {
+            Some(error) => Err(error.into()),
+            None => Ok(response),
+        }
+    }
+}
+
+/// Whether [`Connector::send`] failed for lack of time.
+fn timed_out(error: &BoxError) -> bool {
+    error
+        .downcast_ref::<Error>()
+        .is_some_and(|error| error.kind() == tower_ballast::ErrorKind::Timeout)
+}
