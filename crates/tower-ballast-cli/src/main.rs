@@ -7,6 +7,7 @@ mod proxy;
 mod simulation;
 mod store;
 mod table;
+mod telemetry;
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! What the layers report. Logs and subscribers both derive from [`Event`].
+//! What the layers report. Logs, metrics, the run summary and subscribers all derive from [`Event`].
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use tokio::sync::broadcast::{self, error::RecvError, error::TryRecvError};
 
+use crate::context::Context;
 use crate::outcome::{Failure, Report};
 use crate::protocol::Names;
+use crate::telemetry::{self, MeterCache, Tallies, Tally};
 
 /// How many events a subscriber may fall behind before it misses the oldest.
 const BACKLOG: usize = 4096;
@@ -16,6 +18,7 @@ const BACKLOG: usize = 4096;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     service: Arc<str>,
+    run_id: Option<Arc<str>>,
     kind: EventKind,
 }
 
@@ -23,6 +26,11 @@ impl Event {
     /// The name of the policy, or the one given to [`Events::new`].
     pub fn service(&self) -> &str {
         &self.service
+    }
+
+    /// The run that the call belongs to. See [`Context::with_run_id`].
+    pub fn run_id(&self) -> Option<&str> {
+        self.run_id.as_deref()
     }
 
     /// What happened.
@@ -44,6 +52,12 @@ pub enum EventKind {
         delay: Duration,
         /// How it failed.
         failure: Failure,
+        /// The most attempts that the policy allows.
+        max_attempts: u32,
+        /// The policy's longest first sleep.
+        base_delay: Duration,
+        /// The policy's longest sleep.
+        max_delay: Duration,
     },
     /// A call ended in failure.
     #[non_exhaustive]
@@ -144,34 +158,66 @@ impl fmt::Display for BreakerKey {
 
 /// Where layers send their events. Give clones of one to several layers to hear them all.
 ///
-/// Events always go to `tracing`, whether or not a layer was given an `Events`.
+/// Events always go to `tracing` and `metrics`, whether or not a layer was given an `Events`.
 #[derive(Clone, Debug, Default)]
 pub struct Events(Option<Arc<Sink>>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Sink {
     service: Arc<str>,
+    role: Role,
+    meters: Arc<MeterCache>,
+    listeners: Arc<Listeners>,
+}
+
+#[derive(Debug, Default)]
+struct Listeners {
     /// Made by the first subscriber, so that nobody else pays for the backlog.
-    channel: Arc<OnceLock<broadcast::Sender<Event>>>,
+    channel: OnceLock<broadcast::Sender<Event>>,
+    tallies: Tallies,
+}
+
+/// Whose events these are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Layers that were built by hand, with no stack around them.
+    ByHand,
+    Client,
+    Server,
 }
 
 impl Events {
     /// A destination whose events carry the name `service`.
     pub fn new(service: &str) -> Self {
-        Self::default().for_service(service)
+        Self::default().for_service(service).in_role(Role::ByHand)
     }
 
     /// The same subscribers, under another service's name.
     pub(crate) fn for_service(&self, service: &str) -> Self {
-        let channel = self
-            .0
-            .as_ref()
-            .map(|sink| sink.channel.clone())
-            .unwrap_or_default();
+        let listeners = self.0.as_ref().map(|sink| sink.listeners.clone());
         Self(Some(Arc::new(Sink {
             service: service.into(),
-            channel,
+            role: Role::Client,
+            meters: Arc::default(),
+            listeners: listeners.unwrap_or_default(),
         })))
+    }
+
+    pub(crate) fn in_role(&self, role: Role) -> Self {
+        Self(self.0.as_deref().map(|sink| {
+            Arc::new(Sink {
+                role,
+                ..sink.clone()
+            })
+        }))
+    }
+
+    /// Starts counting, for a run summary. Unlike a subscriber, a tally misses nothing.
+    pub fn tally(&self) -> Tally {
+        match &self.0 {
+            Some(sink) => sink.listeners.tallies.start(),
+            None => Tallies::default().start(),
+        }
     }
 
     /// Starts listening. A subscriber never slows a call: one that falls 4,096 events behind misses
@@ -179,6 +225,7 @@ impl Events {
     pub fn subscribe(&self) -> Subscription {
         let receiver = match &self.0 {
             Some(sink) => sink
+                .listeners
                 .channel
                 .get_or_init(|| broadcast::Sender::new(BACKLOG))
                 .subscribe(),
@@ -194,14 +241,27 @@ impl Events {
         self.0.as_ref().map_or("", |sink| &sink.service)
     }
 
+    pub(crate) fn role(&self) -> Role {
+        self.0.as_ref().map_or(Role::ByHand, |sink| sink.role)
+    }
+
+    pub(crate) fn meter_cache(&self) -> &MeterCache {
+        static UNNAMED: MeterCache = MeterCache::new();
+        self.0.as_ref().map_or(&UNNAMED, |sink| &sink.meters)
+    }
+
     pub(crate) fn emit(&self, kind: EventKind) {
         log(self.service(), &kind);
-        if let Some(sink) = &self.0
-            && let Some(channel) = sink.channel.get()
-        {
+        telemetry::observe(self, &kind);
+        let Some(sink) = &self.0 else { return };
+        let context = Context::current();
+        let Listeners { channel, tallies } = &*sink.listeners;
+        tallies.add(&sink.service, sink.role, context.run_id(), &kind);
+        if let Some(channel) = channel.get() {
             // Sending fails only when nobody is listening any more.
             let _ = channel.send(Event {
                 service: sink.service.clone(),
+                run_id: context.run_id().map(Arc::from),
                 kind,
             });
         }
@@ -214,6 +274,7 @@ fn log(service: &str, kind: &EventKind) {
             attempt,
             delay,
             failure,
+            ..
         } => {
             tracing::debug!(service, attempt, ?delay, code = failure.code(), "retrying");
         }

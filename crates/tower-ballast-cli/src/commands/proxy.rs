@@ -1,23 +1,22 @@
 //! `ballast proxy`
 
-use std::io::{IsTerminal, stderr};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow};
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tower_ballast::Policies;
 use tower_ballast::policy::parse_duration;
 use tower_ballast_store::KeyStore;
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
+use tracing::level_filters::LevelFilter;
 
 use crate::output::WrongCall;
 use crate::policy_file;
 use crate::proxy::{self, Forwarder, StopSignals, Upstream};
 use crate::store::StoreArg;
+use crate::telemetry;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -50,6 +49,9 @@ pub(crate) struct Args {
     no_reload: bool,
     #[command(flatten)]
     store: StoreArg,
+    /// Write a JSON summary of retries, timeouts and breaker trips here on exit
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {
@@ -86,10 +88,17 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let (set, policy) = policy_file::load(&args.file)?;
     // `load` has printed the warnings, so logging starts after they would be logged again.
     let mut policies = Policies::from(set);
-    start_logging();
+    let _telemetry = telemetry::start(LevelFilter::INFO, false)?;
     if policy.uses_keys() {
         policies = policies.with_store(KeyStore::new(&args.store.open().await?));
     }
+    let summary = args.summary.as_deref().map(|path| (path, policies.tally()));
+    let write_summary = || match &summary {
+        Some((path, tally)) => telemetry::write_summary(path, tally, policy.name()),
+        None => Ok(()),
+    };
+    // Now as well as at the end, so that a bad path is found before there is anything to lose.
+    write_summary()?;
 
     let service = policies.service(policy.name())?;
     let transport = upstream.transport(args.ca_file.as_deref(), args.http2)?;
@@ -115,21 +124,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         connections.shutdown().await;
         policies.shutdown().await;
     };
-    tokio::select! {
+    let ended = tokio::select! {
         () = drained => Ok(()),
-        () = tokio::time::sleep(args.drain) => bail!("requests were still in flight when --drain ran out"),
-        () = signals.next() => bail!("requests were still in flight at the second signal"),
-    }
-}
-
-fn start_logging() {
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .from_env_lossy();
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false);
-    log.with_writer(stderr)
-        .with_ansi(stderr().is_terminal())
-        .init();
+        () = tokio::time::sleep(args.drain) => Err(anyhow!("requests were still in flight when --drain ran out")),
+        () = signals.next() => Err(anyhow!("requests were still in flight at the second signal")),
+    };
+    write_summary().and(ended)
 }

@@ -19,6 +19,7 @@ thread_local! {
 struct Facts {
     run_id: Option<Arc<str>>,
     subject: Option<Arc<str>>,
+    tier: Option<u8>,
     /// Set when a call made in this context gives up, so that a server can tell its own caller.
     gave_up: Option<Arc<AtomicBool>>,
 }
@@ -97,6 +98,21 @@ impl Context {
     pub fn with_subject(mut self, subject: impl Into<Arc<str>>) -> Self {
         self.facts_mut().subject = Some(subject.into());
         self
+    }
+
+    /// Sets the `retry.tier` on the spans of attempts, for a runner that repeats whole steps.
+    /// Default: 1.
+    #[must_use]
+    pub fn with_tier(mut self, tier: u8) -> Self {
+        self.facts_mut().tier = Some(tier);
+        self
+    }
+
+    pub(crate) fn tier(&self) -> u8 {
+        self.facts
+            .as_ref()
+            .and_then(|facts| facts.tier)
+            .unwrap_or(1)
     }
 
     /// When the caller stops waiting.

@@ -18,6 +18,7 @@ use super::headers::is_live_stream;
 use super::{Body, Http, labels};
 use crate::context::{Call, CallId};
 use crate::outcome::{BoxError, Error};
+use crate::telemetry;
 
 /// How long an error body is waited for. After that the status alone decides.
 const ERROR_BODY_WAIT: Duration = Duration::from_secs(1);
@@ -65,10 +66,11 @@ where
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let call = Call::join();
         let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
         let rules = Rules::of(&request);
+        telemetry::http::note_request(&mut request, call.attempt);
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
             head,
@@ -122,6 +124,7 @@ where
                 let response = head
                     .map_err(|e| Error::from_inner(e, *this.call))?
                     .map(Body::new);
+                telemetry::http::note_status(response.status());
                 let buffer = buffer_ahead(&response, *this.buffer_limit);
                 let limit = buffer.max(this.rules.limit(&response));
                 let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {

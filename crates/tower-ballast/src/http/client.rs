@@ -7,6 +7,7 @@ use super::{Adapter, Body, Http, HttpCodec, RequestBody, labels};
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
+use crate::telemetry;
 
 impl ServicePolicy {
     /// The whole stack, for an HTTP client. See the [`http`](crate::http) module.
@@ -67,6 +68,7 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let _remote_parent = telemetry::http::resume_relayed(request.headers());
         labels::match_operation(&self.service, &mut request);
         self.stack.call(request.map(B::into_sent))
     }

@@ -11,6 +11,7 @@ use super::run::Run;
 use crate::context::{Context, Progress};
 use crate::outcome::{BoxError, Category, Error, Failure, Stop};
 use crate::protocol::{Protocol, Stamp, judge};
+use crate::telemetry::AttemptsWatch;
 
 /// The future of [`Retry`](super::Retry).
 #[pin_project(PinnedDrop)]
@@ -41,6 +42,7 @@ pub(super) struct Attempts<S, P, Req, Saved> {
     inner: Option<S>,
     saved: Option<Saved>,
     setback: Option<Box<Setback<Req>>>,
+    watch: AttemptsWatch,
 }
 
 /// What only a call that has failed or been held needs.
@@ -53,13 +55,20 @@ struct Setback<Req> {
 
 impl<S, P, Req, Saved> Attempts<S, P, Req, Saved> {
     #[inline]
-    pub(super) fn new(run: Run, protocol: P, inner: Option<S>, saved: Option<Saved>) -> Self {
+    pub(super) fn new(
+        run: Run,
+        protocol: P,
+        inner: Option<S>,
+        saved: Option<Saved>,
+        watch: AttemptsWatch,
+    ) -> Self {
         Self {
             run,
             protocol,
             inner,
             saved,
             setback: None,
+            watch,
         }
     }
 }
@@ -122,9 +131,11 @@ where
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<S::Response, Error>> {
         let id = self.run.call.id;
+        let _call = self.watch.enter_call();
         loop {
             let result = match state.as_mut().project() {
                 StateProjection::Calling(attempt) => {
+                    let _attempt = self.watch.enter_attempt();
                     ready!(attempt.poll(cx)).map_err(|error| Error::from_inner(error, id))
                 }
                 StateProjection::Sleeping(sleep) => {
@@ -152,7 +163,10 @@ where
             state.set(State::Done);
             match self.after_attempt(result) {
                 Next::Sleep(delay) => state.set(State::Sleeping(Box::pin(sleep(delay)))),
-                Next::Finish(result) => return Poll::Ready(result),
+                Next::Finish(result) => {
+                    self.watch.end_call();
+                    return Poll::Ready(result);
+                }
             }
         }
     }
@@ -169,6 +183,9 @@ where
             .and_then(|setback| setback.next.take());
         let mut request = next.expect("a call waits only with a request in hand");
         let call = self.run.call.resumed();
+        let _attempt = self
+            .watch
+            .begin_attempt(call.attempt, || self.protocol.names(&request));
         self.protocol
             .stamp(&mut request, Stamp::Attempt(call.attempt));
         Poll::Ready(Ok(call.hand_down(|| inner.call(request))))
@@ -176,7 +193,10 @@ where
 
     #[inline]
     fn after_attempt(&mut self, mut result: Result<S::Response, Error>) -> Next<S::Response> {
-        if let Some(failure) = judge(&self.protocol, &mut result) {
+        let failure = judge(&self.protocol, &mut result);
+        let is_transient = |failure: &Failure| self.run.plan.settings.is_transient(failure);
+        self.watch.end_attempt(failure.as_ref(), is_transient);
+        if let Some(failure) = failure {
             return self.after_failure(failure, result);
         }
         if self.run.succeed()

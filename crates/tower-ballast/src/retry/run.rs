@@ -242,6 +242,9 @@ impl Run {
                 attempt,
                 delay,
                 failure,
+                max_attempts: self.plan.settings.max_attempts,
+                base_delay: self.plan.settings.base_delay,
+                max_delay: self.plan.settings.max_delay,
             });
         }
     }

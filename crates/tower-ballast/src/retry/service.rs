@@ -10,6 +10,7 @@ use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error, Repeat};
 use crate::protocol::{Protocol, Stamp};
 use crate::support::release_readiness;
+use crate::telemetry::AttemptsWatch;
 use crate::tuning::Tuning;
 
 /// The service that [`RetryLayer`](super::RetryLayer) makes.
@@ -62,6 +63,8 @@ where
         let names = protocol.names(&request);
         let plan = self.tuning.get(|| names.operation);
         let node = plan.nodes.id(names.node);
+        let mut watch = AttemptsWatch::new(&plan.events, names);
+        let _call = watch.enter_call();
 
         let repeat = settle_repeat(&protocol, &mut request, &plan.settings);
         let saved = plan
@@ -77,16 +80,17 @@ where
         };
         if !self.wait_for_ready && matches!(hold, Ok(None)) {
             let inner = saved.is_some().then(|| self.inner.clone());
+            let _attempt = watch.begin_attempt(1, || protocol.names(&request));
             protocol.stamp(&mut request, Stamp::Attempt(1));
             let future = run.call.hand_down(|| self.inner.call(request));
             return ResponseFuture::sent(
                 future,
                 context,
-                Attempts::new(run, protocol, inner, saved),
+                Attempts::new(run, protocol, inner, saved, watch),
             );
         }
         release_readiness(&mut self.inner);
-        let attempts = Attempts::new(run, protocol, Some(self.inner.clone()), saved);
+        let attempts = Attempts::new(run, protocol, Some(self.inner.clone()), saved, watch);
         ResponseFuture::unsent(request, hold, context, attempts)
     }
 }

@@ -9,9 +9,11 @@ use tower::{Layer, Service};
 use super::ServicePolicy;
 use super::plans::{Compiled, Plans, Side, State};
 use crate::breaker::{self, CircuitBreaker};
+use crate::event::Events;
 use crate::idempotency::{self, Idempotency, Keyed, Unkeyed};
 use crate::outcome::Error;
 use crate::retry::{self, Retry};
+use crate::telemetry::Observed;
 use crate::timeout::{self, Timeout};
 use crate::tuning::Tuning;
 
@@ -23,6 +25,7 @@ pub(super) struct Tunings {
     retry: Tuning<Arc<retry::Plan>>,
     breaker: Tuning<Option<Arc<breaker::Plan>>>,
     attempt: Tuning<timeout::Settings>,
+    events: Events,
 }
 
 impl Tunings {
@@ -38,6 +41,13 @@ impl Tunings {
             retry: live(compiled, side, |plans| &plans.retry),
             breaker: live(compiled, side, |plans| &plans.breaker),
             attempt: live(compiled, side, |plans| &plans.attempt),
+            events: compiled
+                .load()
+                .operation("")
+                .plans(side)
+                .total
+                .events
+                .clone(),
         }
     }
 }
@@ -96,11 +106,13 @@ impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
         let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker);
         let stack = Retry::new(stack, protocol(), tunings.retry, wait_for_ready);
         let stack = Idempotency::new(stack, protocol(), self.keys.clone(), tunings.keys);
-        Stack(Timeout::new(stack, protocol(), tunings.total))
+        let stack = Timeout::new(stack, protocol(), tunings.total);
+        Stack(Observed::new(stack, protocol(), tunings.events))
     }
 }
 
-type Layers<S, P, K> = Timeout<Idempotency<Retry<CircuitBreaker<Timeout<S, P>, P>, P>, P, K>, P>;
+type Layers<S, P, K> =
+    Observed<Timeout<Idempotency<Retry<CircuitBreaker<Timeout<S, P>, P>, P>, P, K>, P>, P>;
 
 /// The service that [`StackLayer`] makes.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::keys::{self, Keys};
 use crate::breaker::{self, KeyPart};
-use crate::event::Events;
+use crate::event::{Events, Role};
 use crate::outcome::Repeat;
 use crate::policy::{self, BreakerKeyPart, Policy, RepeatSetting};
 use crate::{idempotency, retry, timeout};
@@ -97,6 +97,10 @@ impl Operation {
 
 impl Plans {
     fn new(settings: &policy::Settings, side: Side, asks_for_breaker: bool, state: &State) -> Self {
+        let events = state.events.in_role(match side {
+            Side::Client => Role::Client,
+            Side::Server => Role::Server,
+        });
         let limits = &settings.timeout;
         let limit = |limit: Duration| limits.enabled.then_some(limit);
         let total = timeout::Settings {
@@ -105,7 +109,7 @@ impl Plans {
             reads_request: true,
             stamps_request: false,
             limits_stream: false,
-            events: state.events.clone(),
+            events: events.clone(),
         };
         let attempt = timeout::Settings {
             limit: limit(limits.attempt),
@@ -113,19 +117,19 @@ impl Plans {
             reads_request: false,
             stamps_request: side == Side::Client,
             limits_stream: true,
-            events: state.events.clone(),
+            events: events.clone(),
         };
         let retry = Arc::new(retry::Plan {
             settings: retry_settings(settings, side),
             nodes: state.nodes.clone(),
-            events: state.events.clone(),
+            events: events.clone(),
         });
         let has_breaker = settings.breaker.enabled && (side == Side::Client || asks_for_breaker);
         let breaker = has_breaker.then(|| {
             Arc::new(breaker::Plan {
                 settings: breaker_settings(&settings.breaker, side),
                 table: state.breakers[side as usize].clone(),
-                events: state.events.clone(),
+                events: events.clone(),
             })
         });
         Self {

@@ -9,6 +9,7 @@ use crate::event::{EventKind, Events, Subscription};
 use crate::policy::{PolicyError, PolicySet};
 use crate::retry::Nodes;
 use crate::support::lock;
+use crate::telemetry::Tally;
 
 /// The policies of a program's services, and all the state that their calls share.
 ///
@@ -105,6 +106,11 @@ impl Policies {
 
     pub(super) fn emit(&self, kind: EventKind) {
         self.events.emit(kind);
+    }
+
+    /// Starts counting what every service's layers do, for a run summary.
+    pub fn tally(&self) -> Tally {
+        self.events.tally()
     }
 
     /// Starts listening to the events of every service.

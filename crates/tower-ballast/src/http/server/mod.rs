@@ -21,6 +21,7 @@ use crate::context::Context;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::stack::{ServicePolicy, Side, Stack, StackLayer};
+use crate::telemetry::http::ServerSpan;
 
 impl ServicePolicy {
     /// The stack for an HTTP server: an axum `Router`, or any service that hyper serves.
@@ -94,11 +95,14 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         labels::match_operation(&self.service, &mut request);
+        let span = ServerSpan::new(self.service.name(), &request);
+        let _entered = span.enter();
         let mut context = Context::current().watching_nested_calls();
         let call = || self.stack.call(request.map(B::into_sent));
         ServerFuture {
             inner: (!self.broken).then(|| context.enter(call)),
             context,
+            span,
         }
     }
 }
@@ -110,6 +114,7 @@ pub struct ServerFuture<F> {
     #[pin]
     inner: Option<F>,
     context: Context,
+    span: ServerSpan,
 }
 
 impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<F> {
@@ -117,7 +122,9 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
+        let _entered = this.span.enter();
         let Some(inner) = this.inner.as_pin_mut() else {
+            this.span.end(StatusCode::SERVICE_UNAVAILABLE);
             return Poll::Ready(Ok(not_ready()));
         };
         let mut response = match ready!(this.context.enter(|| inner.poll(cx))) {
@@ -132,6 +139,7 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
                 .insert(&SHOULD_RETRY, HeaderValue::from_static("false"));
             mark_effect_unknown(&mut response);
         }
+        this.span.end(response.status());
         Poll::Ready(Ok(response))
     }
 }

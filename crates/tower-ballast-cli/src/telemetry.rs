@@ -1,0 +1,33 @@
+//! Logs, traces and metrics, for the commands that make calls.
+
+use std::path::Path;
+
+use anyhow::Context;
+use tower_ballast::telemetry::{RunSummary, Tally};
+use tower_ballast_otel::{Setup, Telemetry};
+use tracing::level_filters::LevelFilter;
+
+use crate::output::WrongCall;
+
+/// Keep the result until the command ends. `metrics` says whether anything will serve them.
+pub(crate) fn start(log_level: LevelFilter, metrics: bool) -> Result<Telemetry, WrongCall> {
+    let setup = Setup::new("ballast").log_level(log_level).metrics(metrics);
+    setup.init().map_err(|error| WrongCall(error.to_string()))
+}
+
+#[derive(serde::Serialize)]
+struct SummaryFile {
+    #[serde(flatten)]
+    total: RunSummary,
+    runs: Vec<RunSummary>,
+}
+
+/// Writes the summary of all calls, under `name`, with that of each run id inside it.
+pub(crate) fn write_summary(path: &Path, tally: &Tally, name: &str) -> anyhow::Result<()> {
+    let summary = SummaryFile {
+        total: tally.total(name),
+        runs: tally.runs(),
+    };
+    std::fs::write(path, serde_json::to_string_pretty(&summary)? + "\n")
+        .with_context(|| format!("cannot write --summary {}", path.display()))
+}

@@ -1,0 +1,140 @@
+//! The spans and the metrics of one call's attempts.
+
+use std::sync::Arc;
+
+use tracing::Span;
+use tracing::span::EnteredSpan;
+
+use super::call::{CallWatch, Outcome};
+use super::meters::Meters;
+use super::spans;
+use crate::event::{Events, Role};
+use crate::outcome::Failure;
+use crate::protocol::Names;
+
+/// What the retry layer carries for telemetry: one null pointer, unless somebody listens.
+pub(crate) struct AttemptsWatch(Option<Box<Watched>>);
+
+struct Watched {
+    meters: Option<Arc<Meters>>,
+    /// The attempt in flight, and its number.
+    attempt: Option<(Span, u32)>,
+    /// Only for a layer built by hand. A stack watches its calls from further out.
+    call: Option<CallWatch>,
+    last_failure: Option<Failure>,
+}
+
+impl AttemptsWatch {
+    #[inline]
+    pub(crate) fn new(events: &Events, names: Names<'_>) -> Self {
+        Self(if super::is_on() {
+            Watched::new(events, names)
+        } else {
+            None
+        })
+    }
+
+    #[inline]
+    pub(crate) fn enter_call(&self) -> Option<EnteredSpan> {
+        Some(self.0.as_ref()?.call.as_ref()?.span.clone().entered())
+    }
+
+    /// Starts an attempt, and enters its span.
+    #[inline]
+    pub(crate) fn begin_attempt<'a>(
+        &mut self,
+        number: u32,
+        names: impl FnOnce() -> Names<'a>,
+    ) -> Option<EnteredSpan> {
+        self.0.as_mut()?.begin_attempt(number, names());
+        self.enter_attempt()
+    }
+
+    #[inline]
+    pub(crate) fn enter_attempt(&self) -> Option<EnteredSpan> {
+        Some(self.0.as_ref()?.attempt.as_ref()?.0.clone().entered())
+    }
+
+    /// `is_transient` is the policy's view, which may differ from the catalog's.
+    #[inline]
+    pub(crate) fn end_attempt(
+        &mut self,
+        failure: Option<&Failure>,
+        is_transient: impl FnOnce(&Failure) -> bool,
+    ) {
+        if let Some(watched) = &mut self.0 {
+            watched.end_attempt(Outcome::of(failure), failure, failure.map(is_transient));
+        }
+    }
+
+    /// Ends the call as its last attempt ended.
+    #[inline]
+    pub(crate) fn end_call(&mut self) {
+        if let Some(watched) = &mut self.0
+            && let Some(call) = watched.call.take()
+        {
+            call.end(watched.last_failure.as_ref());
+        }
+    }
+}
+
+impl Watched {
+    #[inline(never)]
+    fn new(events: &Events, names: Names<'_>) -> Option<Box<Self>> {
+        let call = match events.role() {
+            // A server makes one attempt, which is the call.
+            Role::Server => return None,
+            Role::Client => None,
+            Role::ByHand => CallWatch::begin(events, names),
+        };
+        let meters = events.meters();
+        Some(Box::new(Self {
+            meters,
+            attempt: None,
+            call,
+            last_failure: None,
+        }))
+    }
+
+    fn begin_attempt(&mut self, number: u32, names: Names<'_>) {
+        let span = if spans::may_be_enabled() {
+            spans::attempt(number, names)
+        } else {
+            Span::none()
+        };
+        self.attempt = Some((span, number));
+    }
+
+    fn end_attempt(
+        &mut self,
+        outcome: Outcome,
+        failure: Option<&Failure>,
+        transient: Option<bool>,
+    ) {
+        if self.call.is_some() {
+            self.last_failure = failure.cloned();
+        }
+        let Some((span, number)) = self.attempt.take() else {
+            return;
+        };
+        span.record("error.transient", transient);
+        span.record(
+            "ballast.effect",
+            failure.map(|failure| failure.effect().as_str()),
+        );
+        outcome.write(&span, failure);
+        if let Some(meters) = self.meters.as_ref().filter(|_| outcome != Outcome::Refused) {
+            meters.count_attempt(number, failure);
+        }
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        if self.attempt.is_some() {
+            let (outcome, failure) = Outcome::of_drop();
+            let failure = failure.as_ref();
+            self.end_attempt(outcome, failure, failure.map(Failure::is_transient));
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! One service's metrics.
+
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
+
+use super::call::Outcome;
+use super::labels::{ByLabel, public_node};
+use crate::event::{EventKind, Role};
+use crate::outcome::Failure;
+
+const CALLS: &str = "ballast_calls_total";
+const DURATION: &str = "ballast_call_duration_seconds";
+const IN_FLIGHT: &str = "ballast_calls_in_flight";
+const ATTEMPTS: &str = "ballast_attempts_total";
+const RETRIES: &str = "ballast_retries_total";
+const FAILURES: &str = "ballast_attempt_failures_total";
+const GIVE_UPS: &str = "ballast_give_ups_total";
+const UNKNOWN: &str = "ballast_unknown_outcomes_total";
+const TIMEOUTS: &str = "ballast_timeouts_total";
+const REFUSALS: &str = "ballast_refusals_total";
+const KEYED: &str = "ballast_keyed_calls_total";
+const TRANSITIONS: &str = "ballast_breaker_transitions_total";
+
+fn describe() {
+    for (name, help) in [
+        (CALLS, "Calls that have ended."),
+        (ATTEMPTS, "Attempts sent, counting first tries."),
+        (RETRIES, "Attempts sent after a call's first."),
+        (FAILURES, "Attempts that were sent and failed."),
+        (GIVE_UPS, "Failed calls, by why retrying stopped."),
+        (UNKNOWN, "Unrepeatable calls that may have been applied."),
+        (TIMEOUTS, "Time limits that ran out."),
+        (REFUSALS, "Calls that a layer in this process refused."),
+        (KEYED, "Calls that carried an idempotency key."),
+        (TRANSITIONS, "Breaker changes, by the new state."),
+    ] {
+        metrics::describe_counter!(name, help);
+    }
+    metrics::describe_gauge!(IN_FLIGHT, "Calls that have begun and not ended.");
+    metrics::describe_histogram!(DURATION, Unit::Seconds, "Call time, with retries.");
+}
+
+/// Tells the recorder in force from any other, or `None` if there is none.
+#[inline]
+pub(super) fn recorder_id() -> Option<usize> {
+    // The facade has no way to ask. Its stand-in for a missing recorder has no state, and so no size.
+    metrics::with_recorder(|recorder| {
+        (size_of_val(recorder) > 0).then(|| std::ptr::from_ref(recorder).addr())
+    })
+}
+
+/// Keeps a service's handles for as long as the recorder stays the same, so that a recorder may be
+/// installed after the layers are built.
+#[derive(Debug, Default)]
+pub(crate) struct MeterCache(RwLock<Option<Arc<Meters>>>);
+
+impl MeterCache {
+    pub(crate) const fn new() -> Self {
+        Self(RwLock::new(None))
+    }
+
+    fn get(&self, service: &str) -> Option<Arc<Meters>> {
+        let recorder = recorder_id()?;
+        let fresh =
+            |cached: &Option<Arc<Meters>>| cached.clone().filter(|m| m.recorder == recorder);
+        let cached = fresh(&self.0.read().unwrap_or_else(PoisonError::into_inner));
+        cached.or_else(|| {
+            let mut cached = self.0.write().unwrap_or_else(PoisonError::into_inner);
+            let meters = fresh(&cached).unwrap_or_else(|| Arc::new(Meters::new(recorder, service)));
+            Some(cached.insert(meters).clone())
+        })
+    }
+}
+
+impl crate::event::Events {
+    pub(super) fn meters(&self) -> Option<Arc<Meters>> {
+        self.meter_cache().get(self.service())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Meters {
+    recorder: usize,
+    service: String,
+    client_calls: ByLabel<Arc<CallSeries>>,
+    server_calls: ByLabel<Arc<CallSeries>>,
+    attempts: Counter,
+    retries: Counter,
+    unknown: Counter,
+    timeouts: Counter,
+    give_ups: ByLabel<Counter>,
+    refusals: ByLabel<Counter>,
+    keyed: ByLabel<Counter>,
+    /// By code, then category.
+    failures: ByLabel<Arc<Group>>,
+    /// By node, then state.
+    transitions: ByLabel<Arc<Group>>,
+}
+
+/// The counters that share a value of their first label.
+#[derive(Debug)]
+struct Group {
+    value: String,
+    counters: ByLabel<Counter>,
+}
+
+impl Group {
+    fn new(value: String) -> Arc<Self> {
+        let counters = ByLabel::default();
+        Arc::new(Self { value, counters })
+    }
+}
+
+/// The handles for the calls of one operation.
+#[derive(Debug)]
+pub(super) struct CallSeries {
+    in_flight: Gauge,
+    duration: Histogram,
+    outcomes: [Counter; Outcome::ALL.len()],
+}
+
+impl CallSeries {
+    pub(super) fn end(&self, outcome: Outcome, took: Duration) {
+        self.in_flight.decrement(1);
+        self.duration.record(took);
+        self.outcomes[outcome as usize].increment(1);
+    }
+}
+
+impl Meters {
+    // A series that starts at zero lets Prometheus see its first increase.
+    fn new(recorder: usize, service: &str) -> Self {
+        describe();
+        let plain = |name: &'static str| counter!(name, "service" => service.to_owned());
+        Self {
+            recorder,
+            service: service.to_owned(),
+            client_calls: ByLabel::default(),
+            server_calls: ByLabel::default(),
+            attempts: plain(ATTEMPTS),
+            retries: plain(RETRIES),
+            unknown: plain(UNKNOWN),
+            timeouts: plain(TIMEOUTS),
+            give_ups: ByLabel::default(),
+            refusals: ByLabel::default(),
+            keyed: ByLabel::default(),
+            failures: ByLabel::default(),
+            transitions: ByLabel::default(),
+        }
+    }
+
+    fn labels<const N: usize>(&self, more: [(&'static str, &str); N]) -> Vec<metrics::Label> {
+        let all = [("service", &*self.service)].into_iter().chain(more);
+        all.map(|(key, value)| metrics::Label::new(key, value.to_owned()))
+            .collect()
+    }
+
+    pub(super) fn begin_call(&self, role: Role, operation: &str) -> Arc<CallSeries> {
+        let (calls, side) = match role {
+            Role::Server => (&self.server_calls, ("side", "server")),
+            Role::Client | Role::ByHand => (&self.client_calls, ("side", "client")),
+        };
+        let series = calls.get(operation, |operation| {
+            let operation = ("operation", &*operation);
+            Arc::new(CallSeries {
+                in_flight: gauge!(IN_FLIGHT, self.labels([side])),
+                duration: histogram!(DURATION, self.labels([side, operation])),
+                outcomes: Outcome::ALL.map(|outcome| {
+                    counter!(
+                        CALLS,
+                        self.labels([side, operation, ("outcome", outcome.as_str())])
+                    )
+                }),
+            })
+        });
+        series.in_flight.increment(1);
+        series
+    }
+
+    pub(super) fn count_attempt(&self, number: u32, failure: Option<&Failure>) {
+        self.attempts.increment(1);
+        if number > 1 {
+            self.retries.increment(1);
+        }
+        if let Some(failure) = failure {
+            let code = self.failures.get(failure.code(), Group::new);
+            let category = ("category", failure.category().as_str());
+            self.count_in(&code, FAILURES, "code", category);
+        }
+    }
+
+    pub(super) fn count_refusal(&self, code: &str) {
+        self.count(&self.refusals, REFUSALS, ("code", code));
+    }
+
+    pub(super) fn count_event(&self, kind: &EventKind, role: Role) {
+        match kind {
+            EventKind::Failed { report } if role != Role::Server => {
+                if let Some(stop) = report.stop() {
+                    self.count(&self.give_ups, GIVE_UPS, ("reason", stop.as_str()));
+                }
+                self.unknown.increment(report.is_outcome_unknown().into());
+            }
+            EventKind::Key { outcome } => self.count(&self.keyed, KEYED, ("outcome", outcome)),
+            EventKind::TimedOut { .. } => self.timeouts.increment(1),
+            EventKind::Breaker { key, state, .. } => {
+                let node = self
+                    .transitions
+                    .get(public_node(key.names().node), Group::new);
+                self.count_in(&node, TRANSITIONS, "node", ("state", state.as_str()));
+            }
+            _ => {}
+        }
+    }
+
+    fn count(&self, counters: &ByLabel<Counter>, name: &'static str, label: (&'static str, &str)) {
+        let register = |value: String| counter!(name, self.labels([(label.0, &value)]));
+        counters.get(label.1, register).increment(1);
+    }
+
+    fn count_in(
+        &self,
+        group: &Group,
+        name: &'static str,
+        key: &'static str,
+        label: (&'static str, &str),
+    ) {
+        let register = |_| counter!(name, self.labels([(key, &group.value), label]));
+        group.counters.get(label.1, register).increment(1);
+    }
+}

@@ -1,0 +1,90 @@
+//! The spans of calls and attempts, and their fields.
+
+use tracing::field::Empty;
+use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
+use tracing::{Level, Span, info_span};
+
+use super::labels::{clip, public_node};
+use crate::context::Context;
+use crate::outcome::{Failure, Report};
+use crate::protocol::Names;
+
+pub(super) const TARGET: &str = "tower_ballast";
+const CALL: &str = "ballast.call";
+pub(super) const ATTEMPT: &str = "ballast.attempt";
+
+#[inline]
+pub(super) fn may_be_enabled() -> bool {
+    Level::INFO <= STATIC_MAX_LEVEL && Level::INFO <= LevelFilter::current()
+}
+
+fn named(name: &str) -> Option<&str> {
+    Some(clip(name)).filter(|name| !name.is_empty())
+}
+
+pub(super) fn call(service: &str, names: Names<'_>) -> Span {
+    info_span!(
+        target: TARGET,
+        CALL,
+        ballast.service = named(service),
+        ballast.operation = named(names.operation),
+        ballast.stage = named(names.stage),
+        run.id = Context::current().run_id().map(clip),
+        ballast.outcome = Empty,
+        ballast.stop = Empty,
+        ballast.effect = Empty,
+        "error.type" = Empty,
+        error.category = Empty,
+        otel.status_code = Empty,
+    )
+}
+
+pub(super) fn attempt(number: u32, names: Names<'_>) -> Span {
+    // Numbers are signed, because OpenTelemetry would make text of the others.
+    info_span!(
+        target: TARGET,
+        ATTEMPT,
+        otel.kind = "client",
+        retry.attempt_number = i64::from(number),
+        retry.tier = i64::from(Context::current().tier()),
+        ballast.node = named(public_node(names.node)),
+        ballast.transport = named(names.transport),
+        ballast.outcome = Empty,
+        ballast.effect = Empty,
+        "error.type" = Empty,
+        error.category = Empty,
+        error.transient = Empty,
+        otel.status_code = Empty,
+        otel.name = Empty,
+        http.request.method = Empty,
+        http.request.resend_count = Empty,
+        http.response.status_code = Empty,
+        server.address = Empty,
+        server.port = Empty,
+        url.full = Empty,
+    )
+}
+
+/// Marks a span as failed. An error's message may hold anything, so only its code is written.
+pub(super) fn note_failure(span: &Span, failure: &Failure) {
+    let code = clip(failure.code());
+    span.record("error.type", code.strip_prefix("HTTP_").unwrap_or(code));
+    span.record("error.category", failure.category().as_str());
+    span.record("otel.status_code", "error");
+}
+
+pub(super) fn note_give_up(report: &Report) {
+    if let Some(span) = current(CALL) {
+        span.record("ballast.stop", report.stop().map(|stop| stop.as_str()));
+        span.record("ballast.effect", report.effect().as_str());
+    }
+}
+
+/// The current span, if it is ours and has that name.
+#[inline]
+pub(super) fn current(name: &str) -> Option<Span> {
+    may_be_enabled().then(Span::current).filter(|span| {
+        span.metadata()
+            .is_some_and(|span| span.name() == name && span.target() == TARGET)
+    })
+}
