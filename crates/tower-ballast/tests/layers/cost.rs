@@ -1,4 +1,5 @@
 use std::convert::Infallible;
+use std::task::Poll;
 
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_ballast::{CircuitBreakerLayer, Repeat, RetryLayer, TimeoutLayer};
@@ -26,7 +27,17 @@ fn allocations<S: Service<Ask, Response = u16, Error: std::fmt::Debug>>(mut serv
 #[test]
 fn a_successful_call_allocates_nothing() {
     let backend = service_fn(|_: Ask| async {
-        tokio::task::yield_now().await;
+        // tokio's own `yield_now` allocates its queue of deferred wakers.
+        let mut waited = false;
+        std::future::poll_fn(|cx| {
+            cx.waker().wake_by_ref();
+            if std::mem::replace(&mut waited, true) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await;
         Ok::<_, Infallible>(200)
     });
     let by_hand = ServiceBuilder::new()
