@@ -65,6 +65,12 @@ pub enum EventKind {
         /// The attempts, the effect and why retrying stopped.
         report: Report,
     },
+    /// Governance denied a call or an attempt.
+    #[non_exhaustive]
+    Denied {
+        /// The kind of rule, such as `NoConsent`.
+        code: &'static str,
+    },
     /// A time limit ran out while waiting for a response.
     #[non_exhaustive]
     TimedOut {
@@ -300,6 +306,7 @@ fn log(service: &str, kind: &EventKind) {
             );
         }
         EventKind::Key { outcome } => tracing::debug!(service, outcome, "keyed call"),
+        EventKind::Denied { code } => tracing::info!(service, code, "denied"),
         EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
         EventKind::Breaker {
             key,

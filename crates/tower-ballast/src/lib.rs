@@ -52,6 +52,7 @@ mod tuning;
 pub use breaker::CircuitBreakerLayer;
 pub use context::{Context, Scoped};
 pub use event::{Event, EventKind, Events, Subscription};
+pub use governance::GovernanceLayer;
 pub use idempotency::IdempotencyLayer;
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
 pub use protocol::{FnProtocol, Names, Opaque, Protocol, Stamp, StreamLimit};

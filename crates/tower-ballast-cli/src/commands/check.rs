@@ -70,7 +70,11 @@ fn check_job(path: &Path) -> Vec<Problem> {
 
 fn check_policies(path: &Path) -> Vec<Problem> {
     match PolicySet::load(path) {
-        Ok(set) => set.warnings().to_vec(),
+        Ok(set) => {
+            let bad_rules = set.iter().filter_map(|policy| policy.check_rules().err());
+            let bad_rules = bad_rules.flat_map(|error| error.problems().to_vec());
+            set.warnings().iter().cloned().chain(bad_rules).collect()
+        }
         Err(error) => error.problems().to_vec(),
     }
 }

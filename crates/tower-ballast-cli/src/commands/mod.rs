@@ -1,6 +1,8 @@
 //! One module for each command, with its `Args` and its `run`.
 
+mod audit;
 mod check;
+mod consent;
 mod explain;
 mod keys;
 mod proxy;
@@ -21,6 +23,10 @@ pub(crate) enum Command {
     Simulate(simulate::Args),
     /// List idempotency keys, and resolve those whose outcome is unknown
     Keys(keys::Args),
+    /// Grant or withdraw a subject's consent
+    Consent(consent::Args),
+    /// Export or verify the ledger
+    Audit(audit::Args),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -34,6 +40,8 @@ impl Command {
             Command::Proxy(args) => proxy::run(args),
             Command::Simulate(args) => simulate::run(args),
             Command::Keys(args) => block_on(keys::run(args)),
+            Command::Consent(args) => block_on(consent::run(args)),
+            Command::Audit(args) => block_on(audit::run(args)),
             Command::Schema => schema::run(),
         }
     }

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tower_ballast::Policies;
 use tower_ballast::policy::parse_duration;
-use tower_ballast_store::KeyStore;
+use tower_ballast_store::{ConsentStore, KeyStore, LedgerStore};
 use tracing::level_filters::LevelFilter;
 
 use crate::output::WrongCall;
@@ -89,8 +89,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     // `load` has printed the warnings, so logging starts after they would be logged again.
     let mut policies = Policies::from(set);
     let _telemetry = telemetry::start(LevelFilter::INFO, false)?;
-    if policy.uses_keys() {
-        policies = policies.with_store(KeyStore::new(&args.store.open().await?));
+    if policy.uses_keys() || policy.uses_ledger_or_consents() {
+        let database = args.store.open().await?;
+        policies = policies
+            .with_store(KeyStore::new(&database))
+            .with_ledger(LedgerStore::new(&database))
+            .with_consents(ConsentStore::new(&database));
     }
     let summary = args.summary.as_deref().map(|path| (path, policies.tally()));
     let write_summary = || match &summary {

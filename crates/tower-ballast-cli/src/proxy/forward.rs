@@ -25,7 +25,7 @@ pub(crate) struct Forwarder {
 }
 
 /// A request that the proxy cannot pass on faithfully.
-struct Refusal(StatusCode, &'static str);
+pub(super) struct Refusal(StatusCode, &'static str);
 
 impl Forwarder {
     pub(crate) fn new(
@@ -100,6 +100,7 @@ impl Forwarder {
         *request.version_mut() = Version::HTTP_11;
         let has_body = !request.body().is_end_stream();
 
+        super::declaration::take(request).map_err(|why| Refusal(StatusCode::BAD_REQUEST, why))?;
         let headers = request.headers_mut();
         let mut context = Context::current();
         if let Some(run_id) = take_name(headers, RUN_ID)? {
@@ -120,7 +121,10 @@ impl Forwarder {
 }
 
 /// A name that is given twice is refused, since either choice could be the wrong person's.
-fn take_name(headers: &mut HeaderMap, name: HeaderName) -> Result<Option<String>, Refusal> {
+pub(super) fn take_name(
+    headers: &mut HeaderMap,
+    name: HeaderName,
+) -> Result<Option<String>, Refusal> {
     let once = headers.get_all(&name).iter().count() == 1;
     let Some(value) = headers.remove(name) else {
         return Ok(None);

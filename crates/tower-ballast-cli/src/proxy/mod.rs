@@ -1,5 +1,6 @@
 //! The sidecar: a listener, the client stack, and one upstream.
 
+mod declaration;
 mod forward;
 mod headers;
 mod listener;

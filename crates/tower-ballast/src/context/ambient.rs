@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::cell::Cell;
 use std::fmt;
 use std::pin::Pin;
@@ -20,6 +21,8 @@ struct Facts {
     run_id: Option<Arc<str>>,
     subject: Option<Arc<str>>,
     tier: Option<u8>,
+    /// What governance keeps from a call's admission for its attempts.
+    trail: Option<Arc<dyn Any + Send + Sync>>,
     /// Set when a call made in this context gives up, so that a server can tell its own caller.
     gave_up: Option<Arc<AtomicBool>>,
 }
@@ -184,6 +187,14 @@ impl Context {
 
     fn gave_up(&self) -> Option<&AtomicBool> {
         self.facts.as_ref()?.gave_up.as_deref()
+    }
+
+    pub(crate) fn set_trail(&mut self, trail: Arc<dyn Any + Send + Sync>) {
+        self.facts_mut().trail = Some(trail);
+    }
+
+    pub(crate) fn trail<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.facts.as_ref()?.trail.clone()?.downcast().ok()
     }
 
     fn facts_mut(&mut self) -> &mut Facts {

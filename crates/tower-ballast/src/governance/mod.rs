@@ -1,9 +1,56 @@
-//! Checks a call before anything is sent, and records it in a ledger.
+//! Checks every attempt before it is sent, and records it in a ledger.
+//!
+//! The rules cover consent, masked payloads, validated artifacts and restricted datasets; a [`Gate`]
+//! adds your own. The subject comes from the [`Context`](crate::Context), and the other facts from the
+//! request's [`Declaration`].
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_ballast::governance::Declaration;
+//! use tower_ballast::{ErrorKind, FnProtocol, GovernanceLayer, Names, RetryLayer};
+//!
+//! #[derive(Clone)]
+//! struct Upload { to: &'static str, about: Declaration }
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() {
+//! let protocol = FnProtocol::<Upload, ()>::new()
+//!     .names(|upload| Names::new().with_node(upload.to))
+//!     .declaration(|upload| &upload.about);
+//! let governance = GovernanceLayer::new(protocol.clone()).restrict("sites", &["archive"]);
+//! let uploads = ServiceBuilder::new()
+//!     .layer(governance.admission())
+//!     .layer(RetryLayer::new(protocol))
+//!     .layer(governance)
+//!     .service_fn(|_: Upload| async { std::io::Result::Ok(()) });
+//!
+//! let upload = Upload { to: "public-mirror", about: Declaration::new().dataset("sites") };
+//! assert_eq!(uploads.oneshot(upload).await.unwrap_err().kind(), ErrorKind::Denied);
+//! # }
+//! ```
+//!
+//! The layer fails closed: a gate or ledger that fails or hangs denies. A denial is not retried,
+//! spends no retry budget and counts against no breaker. In a stack made from a policy, supply the
+//! backends with [`Policies::with_ledger`](crate::Policies::with_ledger) and its neighbours.
 
+mod case;
+#[cfg(feature = "cedar")]
+mod cedar;
+mod future;
 mod gate;
+mod layer;
 mod ledger;
+mod plan;
+mod rules;
+mod service;
 
+pub(crate) use case::Place;
+#[cfg(feature = "cedar")]
+pub use cedar::CedarRules;
+pub use future::ResponseFuture;
 pub use gate::{Attempt, Consents, Gate, Verdict};
+pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
+pub(crate) use plan::{Plan, Plans, Source};
+pub use service::Governance;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

@@ -16,6 +16,7 @@ impl Error {
     pub fn to_response(&self) -> Response<Body> {
         let (status, title) = match self.kind() {
             ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "The deadline passed"),
+            ErrorKind::Denied => (StatusCode::FORBIDDEN, "Governance denied the request"),
             ErrorKind::BreakerOpen => (StatusCode::SERVICE_UNAVAILABLE, "The breaker is open"),
             ErrorKind::Paused => (
                 StatusCode::SERVICE_UNAVAILABLE,

@@ -9,7 +9,7 @@ use http::{
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::{AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, labels, transport};
 use crate::outcome::{Error, Failure, Repeat, Report};
-use crate::protocol::{Names, Protocol, Stamp, StreamLimit};
+use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamLimit};
 use crate::stack::ServicePolicy;
 
 /// The [`Protocol`] of HTTP, for layers that are built by hand.
@@ -201,6 +201,15 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn key<'a>(&'a self, request: &'a Request<B>) -> Option<&'a str> {
         text(request.headers(), &IDEMPOTENCY_KEY).filter(|key| !key.is_empty())
+    }
+
+    fn declaration<'a>(&'a self, request: &'a Request<B>) -> Option<&'a Declaration> {
+        request.extensions().get()
+    }
+
+    fn digest(&self, request: &mut Request<B>) -> Option<DigestFuture> {
+        let limit = self.limits(labels::operation(request)).replay;
+        super::body::digest(request.body_mut(), limit)
     }
 
     fn time_left(&self, request: &Request<B>) -> Option<Duration> {

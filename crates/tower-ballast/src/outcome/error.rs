@@ -19,6 +19,8 @@ pub enum ErrorKind {
     BreakerOpen,
     /// The node is starting or has asked all callers to pause, for longer than this call can wait.
     Paused,
+    /// Governance did not let the request be sent. The failure's code names the rule.
+    Denied,
     /// The idempotency key or its scope is missing or malformed, or the request cannot be read.
     KeyInvalid,
     /// The key was first used for a different request.

@@ -34,6 +34,10 @@ pub(crate) enum Kind {
     Method,
     PathGlob,
     Scope,
+    /// Any text that is not empty.
+    Name,
+    /// `DATASET -> DESTINATION`
+    Route,
     /// A path, which is resolved against the file that gives it.
     File,
     List(&'static Kind),
@@ -93,6 +97,8 @@ impl Kind {
             Kind::Method => "an HTTP method".to_owned(),
             Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
             Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),
+            Kind::Name => "a name".to_owned(),
+            Kind::Route => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
             Kind::File => "the path of a file".to_owned(),
             Kind::List(item) => format!("a list, each item being {}", item.allowed()),
             Kind::Section(keys) | Kind::OptionalSection(keys) => keys
@@ -183,6 +189,11 @@ impl Kind {
                 None if lower == "none" || lower == "code" => Ok(Value::Text(lower)),
                 _ => Err(refuse(raw, "is not a scope")),
             },
+            Kind::Name if !text.is_empty() => Ok(Value::Text(text.to_owned())),
+            Kind::Name => Err(refuse(raw, "is not a name")),
+            Kind::Route if super::route::Route::parse(text).is_some() => Ok(Value::Text(text.to_owned())),
+            Kind::Route => Err(refuse(raw, "is not a dataset and one destination")
+                .suggest("give each destination its own item, with no scheme, path or wildcard".to_owned())),
             Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
             Kind::File => Err(refuse(raw, "names no file")),
             Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) => {

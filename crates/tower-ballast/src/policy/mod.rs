@@ -29,6 +29,7 @@ mod presets;
 mod problem;
 mod quantity;
 mod resolve;
+mod route;
 mod schema;
 mod set;
 pub(crate) mod settings;
@@ -41,7 +42,10 @@ mod tests;
 
 pub use environment::Environment;
 pub use explain::Explanation;
+#[cfg(feature = "cedar")]
+pub(crate) use files::read as read_file;
 pub(crate) use origin::{Origin, Snapshot};
+pub(crate) use problem::Problems;
 pub use problem::{PolicyError, Problem, Severity};
 pub use quantity::parse_duration;
 pub use resolve::Policy;

@@ -89,7 +89,7 @@ fn for_kind(kind: &Kind) -> Json {
         Kind::HeaderName | Kind::Method => text(&format!("^{TOKEN}$")),
         Kind::PathGlob => text(r"^(/|\*\*)"),
         Kind::Scope => text(&format!("^(none|code|header:{TOKEN})$")),
-        Kind::File => json!({ "type": "string", "minLength": 1 }),
+        Kind::File | Kind::Name | Kind::Route => json!({ "type": "string", "minLength": 1 }),
         Kind::List(item) => json!({ "anyOf": [
             { "type": "array", "items": for_kind(item), "maxItems": MAX_LIST_ITEMS },
             for_kind(item),

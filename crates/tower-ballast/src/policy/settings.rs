@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::key::{section, words};
 use super::kind::{DAY, Kind, MILLISECOND, SECOND};
 use super::presets;
+use super::route::Route;
 use super::values::{Field, Value};
 
 section! {
@@ -170,10 +171,20 @@ section! {
     GovernanceSettings {
         /// `false` turns the section off.
         enabled: bool = Kind::Flag => "true",
-        /// What the ledger records: `retries` (with denials and give-ups), or `all`.
+        /// What the ledger records: `retries` (with denials and give-ups), `all`, or `none`.
         audit: AuditSetting = AuditSetting::KIND => "retries",
         /// What must hold for each attempt.
         require: Vec<Requirement> = Kind::List(&Requirement::KIND) => "",
+        /// What consent is asked for, unless the request declares it. Built in: the service's name.
+        purpose: Option<String> = Kind::Name,
+        /// These calls erase the subject's data, and so need no consent.
+        erasure: bool = Kind::Flag => "false",
+        /// The dataset that these calls carry.
+        dataset: Option<String> = Kind::Name,
+        /// Where restricted datasets may go, each as `DATASET -> DESTINATION`. `DATASET` alone may go nowhere.
+        restricted: Vec<Route> = Kind::List(&Kind::Route) => "",
+        /// How long a gate, the consent records or the ledger may take before the attempt is denied.
+        timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
         /// A file of Cedar rules, relative to the file that names it.
         rules: Option<PathBuf> = Kind::File,
     }
@@ -182,8 +193,8 @@ section! {
 words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
 words!(BreakerKeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
 words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
-words!(AuditSetting { Retries = "retries", All = "all" });
-words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated" });
+words!(AuditSetting { Retries = "retries", All = "all", None = "none" });
+words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" });
 
 /// `idempotency.scope`
 #[derive(Clone, Debug, PartialEq, Eq)]

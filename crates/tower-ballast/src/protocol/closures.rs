@@ -1,12 +1,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Names, Protocol, Stamp};
+use super::{Declaration, Digest, DigestFuture, Names, Protocol, Stamp};
 use crate::outcome::{Error, Failure, Repeat};
 
 type Classify<Res> = dyn Fn(Result<&Res, &Error>) -> Option<Failure> + Send + Sync;
 type Repeats<Req> = dyn Fn(&Req) -> Repeat + Send + Sync;
 type Name<Req> = dyn Fn(&Req) -> Names<'_> + Send + Sync;
+type Declares<Req> = dyn Fn(&Req) -> &Declaration + Send + Sync;
+type Digests<Req> = dyn Fn(&Req) -> Digest + Send + Sync;
 type Stamps<Req> = dyn Fn(&mut Req, Stamp<'_>) + Send + Sync;
 
 /// A [`Protocol`] made of closures, for requests that can be cloned.
@@ -28,6 +30,8 @@ struct Parts<Req, Res> {
     classify: Option<Arc<Classify<Res>>>,
     repeat: Option<Arc<Repeats<Req>>>,
     names: Option<Arc<Name<Req>>>,
+    declaration: Option<Arc<Declares<Req>>>,
+    digest: Option<Arc<Digests<Req>>>,
     stamp: Option<Arc<Stamps<Req>>>,
 }
 
@@ -38,6 +42,8 @@ impl<Req, Res> FnProtocol<Req, Res> {
             classify: None,
             repeat: None,
             names: None,
+            declaration: None,
+            digest: None,
             stamp: None,
         }))
     }
@@ -63,6 +69,20 @@ impl<Req, Res> FnProtocol<Req, Res> {
     #[must_use]
     pub fn names(mut self, f: impl Fn(&Req) -> Names<'_> + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).names = Some(Arc::new(f));
+        self
+    }
+
+    /// Sets [`Protocol::declaration`].
+    #[must_use]
+    pub fn declaration(mut self, f: impl Fn(&Req) -> &Declaration + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).declaration = Some(Arc::new(f));
+        self
+    }
+
+    /// Sets [`Protocol::digest`].
+    #[must_use]
+    pub fn digest(mut self, f: impl Fn(&Req) -> Digest + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).digest = Some(Arc::new(f));
         self
     }
 
@@ -100,6 +120,14 @@ impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
             .map_or_else(Names::new, |f| f(request))
     }
 
+    fn declaration<'a>(&'a self, request: &'a Req) -> Option<&'a Declaration> {
+        Some(self.0.declaration.as_ref()?(request))
+    }
+
+    fn digest(&self, request: &mut Req) -> Option<DigestFuture> {
+        Some(self.0.digest.as_ref()?(request).into_future())
+    }
+
     fn stamp(&self, request: &mut Req, stamp: Stamp<'_>) {
         if let Some(f) = &self.0.stamp {
             f(request, stamp);
@@ -125,6 +153,8 @@ impl<Req, Res> Clone for Parts<Req, Res> {
             classify: self.classify.clone(),
             repeat: self.repeat.clone(),
             names: self.names.clone(),
+            declaration: self.declaration.clone(),
+            digest: self.digest.clone(),
             stamp: self.stamp.clone(),
         }
     }

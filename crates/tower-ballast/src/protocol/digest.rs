@@ -19,6 +19,10 @@ impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self(Sha256::digest(bytes).into())
     }
+
+    pub(crate) fn into_future(self) -> DigestFuture {
+        Box::pin(std::future::ready(Ok(self)))
+    }
 }
 
 impl From<[u8; 32]> for Digest {

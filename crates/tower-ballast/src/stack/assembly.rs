@@ -10,6 +10,7 @@ use super::ServicePolicy;
 use super::plans::{Compiled, Plans, Side, State};
 use crate::breaker::{self, CircuitBreaker};
 use crate::event::Events;
+use crate::governance::{Governance, Place};
 use crate::idempotency::{self, Idempotency, Keyed, Unkeyed};
 use crate::outcome::Error;
 use crate::retry::{self, Retry};
@@ -100,19 +101,23 @@ impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
     fn layer(&self, inner: S) -> Self::Service {
         let tunings = self.service.tunings(self.side).clone();
         let protocol = || self.protocol.clone();
+        let governance = || self.service.governance().clone();
         let wait_for_ready = self.service.current().policy.base.timeout.wait_for_ready;
 
         let stack = Timeout::new(inner, protocol(), tunings.attempt);
         let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker);
+        let stack = Governance::new(stack, protocol(), governance(), Place::Attempt);
         let stack = Retry::new(stack, protocol(), tunings.retry, wait_for_ready);
         let stack = Idempotency::new(stack, protocol(), self.keys.clone(), tunings.keys);
+        let stack = Governance::new(stack, protocol(), governance(), Place::Admission);
         let stack = Timeout::new(stack, protocol(), tunings.total);
         Stack(Observed::new(stack, protocol(), tunings.events))
     }
 }
 
-type Layers<S, P, K> =
-    Observed<Timeout<Idempotency<Retry<CircuitBreaker<Timeout<S, P>, P>, P>, P, K>, P>, P>;
+type Attempt<S, P> = Governance<CircuitBreaker<Timeout<S, P>, P>, P>;
+type Admitted<S, P, K> = Governance<Idempotency<Retry<Attempt<S, P>, P>, P, K>, P>;
+type Layers<S, P, K> = Observed<Timeout<Admitted<S, P, K>, P>, P>;
 
 /// The service that [`StackLayer`] makes.
 #[derive(Clone, Debug)]

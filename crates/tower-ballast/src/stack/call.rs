@@ -11,7 +11,7 @@ use tower::{Layer, Service, ServiceExt, service_fn};
 use super::ServicePolicy;
 use crate::context;
 use crate::outcome::{BoxError, Effect, Error, Failure, Repeat};
-use crate::protocol::{Names, Protocol};
+use crate::protocol::{Declaration, Digest, DigestFuture, Names, Protocol};
 use crate::support::lock;
 
 type Classifier<T> = dyn Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync;
@@ -31,6 +31,8 @@ pub struct Call<T> {
     key: Option<String>,
     once: once::Once,
     repeat: Option<Repeat>,
+    declaration: Option<Box<Declaration>>,
+    payload: Option<Box<dyn Fn() -> Digest + Send + Sync>>,
     classifier: Option<Box<Classifier<T>>>,
 }
 
@@ -46,6 +48,8 @@ impl<T> Call<T> {
             key: None,
             once: Default::default(),
             repeat: None,
+            declaration: None,
+            payload: None,
             classifier: None,
         }
     }
@@ -96,6 +100,23 @@ impl<T> Call<T> {
     pub fn key(self, key: impl Into<String>) -> Self {
         Self {
             key: Some(key.into()),
+            ..self
+        }
+    }
+
+    /// Says what data the closure sends, for a policy with `[governance]`.
+    pub fn declare(self, declaration: Declaration) -> Self {
+        Self {
+            declaration: Some(Box::new(declaration)),
+            ..self
+        }
+    }
+
+    /// Gives the digest of what the closure is about to send. Where the policy requires a masked or
+    /// validated payload, it is asked before each attempt and must match the declaration.
+    pub fn payload(self, digest: impl Fn() -> Digest + Send + Sync + 'static) -> Self {
+        Self {
+            payload: Some(Box::new(digest)),
             ..self
         }
     }
@@ -175,6 +196,14 @@ impl<T> Protocol<(), T> for Described<T> {
             stage,
             operation,
         }
+    }
+
+    fn declaration<'a>(&'a self, (): &'a ()) -> Option<&'a Declaration> {
+        self.0.declaration.as_deref()
+    }
+
+    fn digest(&self, (): &mut ()) -> Option<DigestFuture> {
+        Some(self.0.payload.as_ref()?().into_future())
     }
 
     fn key<'a>(&'a self, (): &'a ()) -> Option<&'a str> {

@@ -1,9 +1,11 @@
 //! The layers assembled from a policy file.
 //!
-//! Outermost first: the total timeout, idempotency, retry, the circuit breaker and the attempt timeout.
+//! Outermost first: the total timeout, governance, idempotency, retry, governance again, the
+//! circuit breaker and the attempt timeout.
 
 mod assembly;
 mod call;
+mod governance;
 mod keys;
 mod plans;
 mod policies;

@@ -22,6 +22,7 @@ pub(crate) enum Side {
 pub(super) struct State {
     pub(super) events: Events,
     pub(super) keys: Keys,
+    pub(super) governance: Arc<crate::governance::Source>,
     pub(super) nodes: Arc<retry::Nodes>,
     /// One table for each [`Side`].
     pub(super) breakers: [Arc<breaker::Table>; 2],

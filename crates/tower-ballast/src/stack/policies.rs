@@ -3,9 +3,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
+use super::governance::Backends;
 use super::keys::Keys;
 use super::plans::State;
 use crate::event::{EventKind, Events, Subscription};
+use crate::governance::{Consents, Gate, Ledger};
 use crate::policy::{PolicyError, PolicySet};
 use crate::retry::Nodes;
 use crate::support::lock;
@@ -39,6 +41,7 @@ pub struct Policies {
 #[derive(Debug)]
 struct Registry {
     set: PolicySet,
+    governance: Backends,
     /// The services that have been asked for.
     services: BTreeMap<String, ServicePolicy>,
 }
@@ -62,6 +65,29 @@ impl Policies {
         self
     }
 
+    /// Supplies the ledger for services with `[governance]`. Call it before [`service`](Self::service).
+    #[must_use]
+    pub fn with_ledger(self, ledger: impl Ledger) -> Self {
+        lock(&self.registry).governance.ledger = Some(Arc::new(ledger));
+        self
+    }
+
+    /// Supplies the records for services that require consent. Call it before
+    /// [`service`](Self::service).
+    #[must_use]
+    pub fn with_consents(self, consents: impl Consents) -> Self {
+        lock(&self.registry).governance.consents = Some(Arc::new(consents));
+        self
+    }
+
+    /// Adds a rule of your own to every service with `[governance]`. Call it before
+    /// [`service`](Self::service).
+    #[must_use]
+    pub fn with_gate(self, gate: impl Gate) -> Self {
+        lock(&self.registry).governance.gates.push(Arc::new(gate));
+        self
+    }
+
     /// The policy of one service, from which its stacks are made.
     pub fn service(&self, name: &str) -> Result<ServicePolicy, PolicyError> {
         let mut registry = lock(&self.registry);
@@ -73,8 +99,13 @@ impl Policies {
             keys: self.keys.clone(),
             events: self.events.for_service(name),
             nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
+            governance: Arc::default(),
             breakers: Default::default(),
         };
+        let governance = registry
+            .governance
+            .plans(registry.set.get(name)?, &state.events)?;
+        state.governance.set(governance);
         let service = ServicePolicy::new(registry.set.get(name)?, state);
         registry.services.insert(name.to_owned(), service.clone());
         Ok(service)
@@ -90,10 +121,14 @@ impl Policies {
             .map(|(name, service)| Ok((service, set.get(name)?)))
             .collect();
         let updates = updates?;
+        let mut governance = Vec::new();
         for (_, policy) in &updates {
             self.keys.check(policy)?;
+            let events = self.events.for_service(policy.name());
+            governance.push(registry.governance.plans(policy, &events)?);
         }
-        for (service, policy) in updates {
+        for ((service, policy), governance) in updates.into_iter().zip(governance) {
+            service.governance().set(governance);
             service.replace(policy);
         }
         registry.set = set;
@@ -126,6 +161,7 @@ impl From<PolicySet> for Policies {
         }
         let registry = Arc::new(Mutex::new(Registry {
             set,
+            governance: Backends::default(),
             services: BTreeMap::new(),
         }));
         Self {

@@ -43,6 +43,10 @@ impl ServicePolicy {
         self.0.compiled.load()
     }
 
+    pub(super) fn governance(&self) -> &Arc<crate::governance::Source> {
+        &self.0.state.governance
+    }
+
     pub(super) fn tunings(&self, side: Side) -> &Tunings {
         &self.0.tunings[side as usize]
     }

@@ -57,9 +57,9 @@ pub trait ReplayBody: Sized {
 }
 
 /// What a [`ReplayBody`] keeps.
-pub struct SavedBody(Saved);
+pub struct SavedBody(pub(super) Saved);
 
-enum Saved {
+pub(super) enum Saved {
     Bytes(Bytes),
     Reopen(Reopen),
     Tape(Tape),

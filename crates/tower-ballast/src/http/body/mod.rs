@@ -1,5 +1,6 @@
 //! The body type of the HTTP layers.
 
+mod digest;
 mod file;
 mod kinds;
 mod tape;
@@ -17,6 +18,7 @@ use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 
+pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
 use watch::Watch;
 

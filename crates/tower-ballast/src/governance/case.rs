@@ -1,0 +1,321 @@
+//! One pass through the layer: its check, and the entries that it leaves.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout_at};
+
+use super::rules::Denial;
+use super::{Attempt, Declaration, Digest, DigestFuture, Entry, Plan};
+use crate::context::{Call, CallId, Context, Expiry};
+use crate::event::EventKind;
+use crate::outcome::{Category, Error, ErrorKind, Failure};
+use crate::protocol::Names;
+use crate::support::lock;
+
+/// Longer names and reasons are cut short in an entry.
+const MAX_TEXT_CHARS: usize = 255;
+
+/// Where in a stack the layer stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// Above idempotency and retry: sees the whole call.
+    Admission,
+    /// Below retry: sees one attempt.
+    Attempt,
+}
+
+/// What admission and the attempts of one call share. It travels in the [`Context`].
+struct Trail {
+    call: CallId,
+    name: String,
+    /// As declared at admission. An attempt cannot vouch for itself with a new digest.
+    masked: Option<Digest>,
+    validated: Option<Digest>,
+    sent: Mutex<Sent>,
+}
+
+#[derive(Clone, Default)]
+struct Sent {
+    attempts: u32,
+    last_code: Option<String>,
+}
+
+pub(super) struct Case {
+    plan: Arc<Plan>,
+    place: Place,
+    call: CallId,
+    deadline: Option<Instant>,
+    attempt: Attempt,
+    /// `None` for an attempt that met no admission layer.
+    trail: Option<Arc<Trail>>,
+}
+
+impl Case {
+    /// At admission, this starts the call's trail in `context`.
+    pub(super) fn open(
+        plan: Arc<Plan>,
+        place: Place,
+        call: Call,
+        names: Names<'_>,
+        declared: Declaration,
+        context: &mut Context,
+    ) -> Self {
+        let Declaration {
+            purpose,
+            dataset,
+            masked,
+            validated,
+            erasure,
+        } = declared;
+        let (trail, number) = match place {
+            Place::Admission => {
+                let name = format!("{:016x}", rand::random::<u64>());
+                let trail = Arc::new(Trail {
+                    call: call.id,
+                    name,
+                    masked,
+                    validated,
+                    sent: Mutex::default(),
+                });
+                context.set_trail(trail.clone());
+                (Some(trail), 0)
+            }
+            Place::Attempt => match context
+                .trail::<Trail>()
+                .filter(|trail| trail.call == call.id)
+            {
+                Some(trail) => {
+                    let number = lock(&trail.sent).attempts.saturating_add(1);
+                    (Some(trail), number)
+                }
+                None => (None, call.attempt),
+            },
+        };
+        let service = plan.events.service();
+        let attempt = Attempt {
+            number,
+            service: service.to_owned(),
+            operation: names.operation.to_owned(),
+            destination: if names.node.is_empty() {
+                service
+            } else {
+                names.node
+            }
+            .to_owned(),
+            run_id: context.run_id().map(str::to_owned),
+            subject: context
+                .subject()
+                .filter(|name| !name.trim().is_empty())
+                .map(str::to_owned),
+            purpose: purpose
+                .or_else(|| plan.purpose.clone())
+                .unwrap_or_else(|| service.to_owned()),
+            dataset: dataset.or_else(|| plan.dataset.clone()),
+            masked: trail.as_ref().map_or(masked, |trail| trail.masked),
+            validated: trail.as_ref().map_or(validated, |trail| trail.validated),
+            erasure: erasure || plan.erasure,
+        };
+        Self {
+            plan,
+            place,
+            call: call.id,
+            deadline: context.deadline(),
+            attempt,
+            trail,
+        }
+    }
+
+    pub(super) fn needs_digest(&self) -> bool {
+        self.place == Place::Attempt && self.plan.needs_digest()
+    }
+
+    /// Gives `Ok` once the request may be sent, and its entry is durable.
+    pub(super) async fn check(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
+        // A timeout above would have to assume that the request had been sent.
+        match self.in_time(self.decide(digest)).await {
+            Some(Ok(())) => Ok(()),
+            Some(Err(denial)) => Err(self.deny(denial).await),
+            None => {
+                let message = "the deadline passed while the request was being checked";
+                Err(Error::refusal(
+                    ErrorKind::Timeout,
+                    self.call,
+                    "DeadlineExpired",
+                    message,
+                ))
+            }
+        }
+    }
+
+    async fn decide(&self, digest: Option<DigestFuture>) -> Result<(), Denial> {
+        let (plan, attempt) = (&self.plan, &self.attempt);
+        plan.check_declared(attempt)?;
+        let mut payload = None;
+        if self.needs_digest() {
+            payload = Some(plan.check_payload(attempt, digest).await?);
+        }
+        plan.ask_backends(attempt).await?;
+
+        let entry = match attempt.number {
+            1 if plan.audit_all => self.entry("attempt"),
+            0 | 1 => return Ok(()),
+            _ => Entry {
+                code: self.sent().last_code,
+                ..self.entry("retry")
+            },
+        };
+        let written = append(plan, Entry { payload, ..entry }).await;
+        written.map_err(Denial::for_error(
+            LEDGER_FAILED,
+            "the attempt could not be recorded",
+        ))
+    }
+
+    async fn deny(&self, denial: Denial) -> Error {
+        let Denial {
+            code,
+            reason,
+            cause,
+        } = denial;
+        self.plan.events.emit(EventKind::Denied { code });
+        let entry = Entry {
+            code: Some(code.to_owned()),
+            detail: text(&reason),
+            ..self.entry("denied")
+        };
+        let write = self.record(entry);
+        if let Some(write) = write.filter(|_| code != LEDGER_FAILED) {
+            self.in_time(write).await;
+        }
+        let error = Error::refusal(
+            ErrorKind::Denied,
+            self.call,
+            code,
+            format!("denied: {reason}"),
+        );
+        cause.into_iter().fold(error, Error::with_source)
+    }
+
+    pub(super) fn note_sent(&self) {
+        if let Some(trail) = &self.trail {
+            lock(&trail.sent).attempts = self.attempt.number;
+        }
+    }
+
+    /// Takes the result into account. At admission, this may start writing the call's last entry.
+    pub(super) fn close(
+        &self,
+        failure: Option<&Failure>,
+        error: Option<&Error>,
+    ) -> Option<JoinHandle<()>> {
+        let code = failure.and_then(|failure| text(failure.code()));
+        if self.place == Place::Attempt {
+            lock(&self.trail.as_ref()?.sent).last_code = code;
+            return None;
+        }
+        // What another layer refused passed this one, but was not sent.
+        let attempts = error.map_or_else(|| self.sent().attempts, Error::attempts);
+        let event = match failure {
+            _ if error.is_some_and(|error| error.kind() == ErrorKind::Denied) => return None,
+            _ if error.is_none() && attempts == 0 => self.plan.audit_all.then_some("replayed")?,
+            None => self.plan.audit_all.then_some("succeeded")?,
+            Some(failure) => {
+                // A backend's plain "no" to a first attempt is an answer, and nothing was given up.
+                let answered = !failure.is_transient() && failure.category() == Category::Client;
+                let gave_up = self.sent().attempts > 1 || (attempts > 0 && !answered);
+                (gave_up || self.plan.audit_all).then_some("gave-up")?
+            }
+        };
+        let detail = error
+            .and_then(Error::stop)
+            .and_then(|stop| text(stop.as_str()));
+        let attempt = Some(attempts).filter(|attempts| *attempts > 0);
+        self.record(Entry {
+            code,
+            detail,
+            attempt,
+            ..self.entry(event)
+        })
+    }
+
+    /// Ends a call that was dropped after it had been admitted.
+    pub(super) fn abandon(&self) {
+        let Sent {
+            attempts,
+            last_code,
+        } = self.sent();
+        let expired = Expiry::current().is_some();
+        if self.place == Place::Admission
+            && attempts > 0
+            && (expired || attempts > 1 || self.plan.audit_all)
+        {
+            let detail = text(if expired { "deadline" } else { "cancelled" });
+            self.record(Entry {
+                code: last_code,
+                detail,
+                attempt: Some(attempts),
+                ..self.entry("gave-up")
+            });
+        }
+    }
+
+    /// Waits for `future`, but not beyond the call's deadline.
+    pub(super) async fn in_time<F: Future>(&self, future: F) -> Option<F::Output> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, future).await.ok(),
+            None => Some(future.await),
+        }
+    }
+
+    /// Records what has already been decided, in a task that outlives the caller's wait.
+    fn record(&self, entry: Entry) -> Option<JoinHandle<()>> {
+        self.plan.ledger.as_ref()?;
+        let plan = self.plan.clone();
+        Some(Handle::try_current().ok()?.spawn(async move {
+            let event = entry.event.clone();
+            if let Err(error) = append(&plan, entry).await {
+                let service = plan.events.service();
+                tracing::error!(service, event, %error, "a ledger entry may be missing");
+            }
+        }))
+    }
+
+    fn sent(&self) -> Sent {
+        self.trail
+            .as_ref()
+            .map(|trail| lock(&trail.sent).clone())
+            .unwrap_or_default()
+    }
+
+    fn entry(&self, event: &str) -> Entry {
+        let attempt = &self.attempt;
+        Entry {
+            call: self.trail.as_ref().map(|trail| trail.name.clone()),
+            service: text(&attempt.service),
+            operation: text(&attempt.operation),
+            destination: text(&attempt.destination),
+            run_id: attempt.run_id.as_deref().and_then(text),
+            subject: attempt.subject.as_ref().map(Digest::of),
+            purpose: text(&attempt.purpose),
+            dataset: attempt.dataset.as_deref().and_then(text),
+            attempt: Some(attempt.number).filter(|number| *number > 0),
+            detail: attempt.erasure.then(|| "erasure".to_owned()),
+            ..Entry::new(event)
+        }
+    }
+}
+
+const LEDGER_FAILED: &str = "LedgerFailed";
+
+async fn append(plan: &Plan, entry: Entry) -> Result<(), crate::BoxError> {
+    match &plan.ledger {
+        Some(ledger) => plan.guard(async { ledger.append(entry).await }).await,
+        None => Ok(()),
+    }
+}
+
+fn text(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.chars().take(MAX_TEXT_CHARS).collect())
+}

@@ -1,0 +1,163 @@
+//! Rules in the Cedar policy language.
+
+use std::sync::LazyLock;
+
+use async_trait::async_trait;
+use cedar_policy::{
+    Authorizer, Context, Decision, Entities, EntityId, EntityUid, PolicyId, PolicySet, Request,
+    RestrictedExpression, Schema, ValidationMode, Validator,
+};
+use miette::Diagnostic;
+
+use super::{Attempt, Gate, Verdict};
+use crate::outcome::BoxError;
+
+static VALIDATOR: LazyLock<Validator> = LazyLock::new(|| {
+    let schema: Schema = include_str!("rules.cedarschema")
+        .parse()
+        .expect("the built-in schema is valid");
+    Validator::new(schema)
+});
+
+/// A [`Gate`] made of Cedar policies: something must `permit` an attempt, and nothing `forbid` it.
+///
+/// A call with no subject is denied. So is one for which a policy cannot be evaluated, where Cedar
+/// alone would skip that policy. Policies are checked against this schema:
+///
+/// ```text
+#[doc = include_str!("rules.cedarschema")]
+/// ```
+#[derive(Clone, Debug)]
+pub struct CedarRules(PolicySet);
+
+/// What is wrong with some rules, and on which line.
+pub(crate) type Faults = Vec<(Option<usize>, String)>;
+
+impl CedarRules {
+    /// Reads and validates policies. The error has one line for each fault.
+    pub fn parse(text: &str) -> Result<Self, BoxError> {
+        Self::compile(text).map_err(|faults| {
+            let lines = faults.into_iter().map(|(line, message)| match line {
+                Some(line) => format!("line {line}: {message}"),
+                None => message,
+            });
+            lines.collect::<Vec<_>>().join("\n").into()
+        })
+    }
+
+    pub(crate) fn compile(text: &str) -> Result<Self, Faults> {
+        let text = text.trim_start_matches('\u{feff}');
+        let policies = text.parse::<PolicySet>().map_err(|errors| {
+            errors
+                .iter()
+                .map(|error| fault(text, error))
+                .collect::<Faults>()
+        })?;
+        let validation = VALIDATOR.validate(&policies, ValidationMode::Strict);
+        let mut faults: Faults = validation
+            .validation_errors()
+            .map(|error| fault(text, error))
+            .collect();
+        if policies.templates().next().is_some() {
+            faults.push((None, "holds a template, which would never apply".to_owned()));
+        } else if policies
+            .policies()
+            .all(|policy| policy.effect() == cedar_policy::Effect::Forbid)
+        {
+            let message = "has no `permit`, so every call would be denied; \
+                           to forbid only some, add `permit (principal, action, resource);`";
+            faults.push((None, message.to_owned()));
+        }
+        if faults.is_empty() {
+            Ok(Self(policies))
+        } else {
+            Err(faults)
+        }
+    }
+
+    /// The policy's `@id`, or else Cedar's own name for it.
+    fn name(&self, id: &PolicyId) -> String {
+        self.0
+            .annotation(id, "id")
+            .map_or_else(|| id.to_string(), str::to_owned)
+    }
+}
+
+#[async_trait]
+impl Gate for CedarRules {
+    async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
+        let Some(subject) = &attempt.subject else {
+            return Ok(Verdict::Deny("the call names no subject".to_owned()));
+        };
+        let request = Request::new(
+            entity("Subject", subject)?,
+            entity("Action", "send")?,
+            entity("Destination", &attempt.destination.to_ascii_lowercase())?,
+            context(attempt)?,
+            None,
+        )?;
+        let response = Authorizer::new().is_authorized(&request, &self.0, &Entities::empty());
+        if let Some(error) = response.diagnostics().errors().next() {
+            return Err(error.to_string().into());
+        }
+        if response.decision() == Decision::Allow {
+            return Ok(Verdict::Allow);
+        }
+        let rule = response
+            .diagnostics()
+            .reason()
+            .map(|id| self.name(id))
+            .min();
+        Ok(Verdict::Deny(match rule {
+            Some(rule) => format!("the rule {rule:?} forbids it"),
+            None => "no rule permits it".to_owned(),
+        }))
+    }
+}
+
+fn entity(kind: &str, name: &str) -> Result<EntityUid, BoxError> {
+    Ok(EntityUid::from_type_name_and_id(
+        kind.parse()?,
+        EntityId::new(name),
+    ))
+}
+
+fn context(attempt: &Attempt) -> Result<Context, BoxError> {
+    let text = |text: &str| RestrictedExpression::new_string(text.to_owned());
+    let facts = [
+        ("service", text(&attempt.service)),
+        ("operation", text(&attempt.operation)),
+        ("purpose", text(&attempt.purpose)),
+        (
+            "dataset",
+            text(attempt.dataset.as_deref().unwrap_or_default()),
+        ),
+        (
+            "run_id",
+            text(attempt.run_id.as_deref().unwrap_or_default()),
+        ),
+        (
+            "attempt",
+            RestrictedExpression::new_long(attempt.number.into()),
+        ),
+        ("erasure", RestrictedExpression::new_bool(attempt.erasure)),
+    ];
+    Ok(Context::from_pairs(
+        facts.map(|(name, value)| (name.to_owned(), value)),
+    )?)
+}
+
+fn fault(text: &str, error: &impl Diagnostic) -> (Option<usize>, String) {
+    let start = error
+        .labels()
+        .and_then(|mut labels| labels.next())
+        .map(|label| label.offset());
+    let line = start
+        .and_then(|start| text.get(..start))
+        .map(|before| before.split('\n').count());
+    let help = error
+        .help()
+        .map(|help| format!(" ({help})"))
+        .unwrap_or_default();
+    (line, format!("{error}{help}"))
+}

@@ -1,0 +1,122 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::Layer;
+
+use super::{Consents, Gate, Governance, Ledger, Place, Plan, Plans, Source};
+use crate::event::Events;
+
+/// Checks each attempt before it is sent, and records it. See the [module](crate::governance).
+#[derive(Clone, Debug)]
+pub struct GovernanceLayer<P> {
+    protocol: P,
+    plan: Plan,
+    place: Place,
+}
+
+impl<P> GovernanceLayer<P> {
+    /// A layer with no rules and no ledger, to go below the retry layer.
+    pub fn new(protocol: P) -> Self {
+        Self {
+            protocol,
+            plan: Plan::default(),
+            place: Place::Attempt,
+        }
+    }
+
+    /// Its twin, to go above the idempotency and retry layers. It guards stored results, holds every
+    /// attempt to the digests that the call was admitted with, and records how calls end.
+    #[must_use]
+    pub fn admission(&self) -> Self
+    where
+        P: Clone,
+    {
+        Self {
+            place: Place::Admission,
+            ..self.clone()
+        }
+    }
+
+    /// Requires a subject, and that subject's consent to `purpose` unless the request declares another
+    /// purpose or is an erasure.
+    #[must_use]
+    pub fn require_consent(mut self, consents: impl Consents, purpose: impl Into<String>) -> Self {
+        self.plan.consents = Some(Arc::new(consents));
+        self.plan.purpose = Some(purpose.into());
+        self
+    }
+
+    /// Requires the payload to have the digest that the request declares as
+    /// [`masked`](super::Declaration::masked). The payload is read once more for each attempt.
+    #[must_use]
+    pub fn require_masked(mut self) -> Self {
+        self.plan.masked = true;
+        self
+    }
+
+    /// Requires the payload to have the digest that the request declares as
+    /// [`validated`](super::Declaration::validated). The payload is read once more for each attempt.
+    #[must_use]
+    pub fn require_validated(mut self) -> Self {
+        self.plan.validated = true;
+        self
+    }
+
+    /// Lets `dataset` go only to these nodes. Letter case does not matter.
+    #[must_use]
+    pub fn restrict(mut self, dataset: &str, destinations: &[&str]) -> Self {
+        let listed = destinations.iter().map(|to| Some((*to).to_owned()));
+        self.plan
+            .restricted
+            .extend(listed.chain([None]).map(|to| (dataset.to_owned(), to)));
+        self
+    }
+
+    /// Adds a rule. Every gate must allow an attempt.
+    #[must_use]
+    pub fn gate(mut self, gate: impl Gate) -> Self {
+        self.plan.gates.push(Arc::new(gate));
+        self
+    }
+
+    /// Records retries, denials and give-ups in `ledger`.
+    #[must_use]
+    pub fn ledger(mut self, ledger: impl Ledger) -> Self {
+        self.plan.ledger = Some(Arc::new(ledger));
+        self
+    }
+
+    /// Also records first attempts and successes, so that every call waits for the ledger.
+    #[must_use]
+    pub fn audit_all(mut self) -> Self {
+        self.plan.audit_all = true;
+        self
+    }
+
+    /// How long a gate, the consent records or the ledger may take to answer. Default: 5 s.
+    #[must_use]
+    pub fn timeout(mut self, limit: Duration) -> Self {
+        self.plan.timeout = limit;
+        self
+    }
+
+    /// Sends this layer's events to `events`, whose name is the service's in gates and entries.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        self.plan.events = events;
+        self
+    }
+}
+
+impl<S, P: Clone> Layer<S> for GovernanceLayer<P> {
+    type Service = Governance<S, P>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let source = Arc::new(Source::default());
+        source.set(Plans {
+            base: Some(Arc::new(self.plan.clone())),
+            operations: Vec::new(),
+        });
+        Governance::new(inner, self.protocol.clone(), source, self.place)
+    }
+}

@@ -1,0 +1,96 @@
+//! The rules in force, and where a layer finds them.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+use super::{Consents, Gate, Ledger};
+use crate::event::Events;
+
+/// The rules for one kind of call.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub(crate) purpose: Option<String>,
+    pub(crate) dataset: Option<String>,
+    pub(crate) erasure: bool,
+    /// Set where consent is required.
+    pub(crate) consents: Option<Arc<dyn Consents>>,
+    pub(crate) masked: bool,
+    pub(crate) validated: bool,
+    /// Datasets, each with a destination where it may go, or with none.
+    pub(crate) restricted: Vec<(String, Option<String>)>,
+    pub(crate) gates: Vec<Arc<dyn Gate>>,
+    pub(crate) ledger: Option<Arc<dyn Ledger>>,
+    pub(crate) audit_all: bool,
+    pub(crate) timeout: Duration,
+    pub(crate) events: Events,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self {
+            purpose: None,
+            dataset: None,
+            erasure: false,
+            consents: None,
+            masked: false,
+            validated: false,
+            restricted: Vec::new(),
+            gates: Vec::new(),
+            ledger: None,
+            audit_all: false,
+            timeout: Duration::from_secs(5),
+            events: Events::default(),
+        }
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("consent", &self.consents.is_some())
+            .field("masked", &self.masked)
+            .field("validated", &self.validated)
+            .field("restricted", &self.restricted)
+            .field("gates", &self.gates.len())
+            .field("ledger", &self.ledger.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A service's plans. `None` is for calls that are not governed.
+#[derive(Debug, Default)]
+pub(crate) struct Plans {
+    pub(crate) base: Option<Arc<Plan>>,
+    pub(crate) operations: Vec<(String, Option<Arc<Plan>>)>,
+}
+
+/// The plans now in force, which a reload may replace.
+#[derive(Debug, Default)]
+pub(crate) struct Source {
+    /// All that a call to an ungoverned service reads.
+    governs: AtomicBool,
+    plans: ArcSwap<Plans>,
+}
+
+impl Source {
+    pub(crate) fn set(&self, plans: Plans) {
+        let governs =
+            plans.base.is_some() || plans.operations.iter().any(|(_, plan)| plan.is_some());
+        self.plans.store(Arc::new(plans));
+        self.governs.store(governs, Ordering::Release);
+    }
+
+    #[inline]
+    pub(super) fn plan<'a>(&self, operation: impl FnOnce() -> &'a str) -> Option<Arc<Plan>> {
+        if !self.governs.load(Ordering::Acquire) {
+            return None;
+        }
+        let (plans, operation) = (self.plans.load(), operation());
+        let own = plans.operations.iter().find(|(name, _)| name == operation);
+        own.map_or(&plans.base, |(_, plan)| plan).clone()
+    }
+}

@@ -1,0 +1,155 @@
+//! Decides whether an attempt may be sent.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::task::Poll;
+
+use super::{Attempt, Digest, DigestFuture, Plan, Verdict};
+use crate::outcome::BoxError;
+
+/// Why an attempt may not be sent.
+pub(super) struct Denial {
+    pub(super) code: &'static str,
+    pub(super) reason: String,
+    /// A backend's own error. It stays out of the ledger, because it may hold anything.
+    pub(super) cause: Option<BoxError>,
+}
+
+impl Denial {
+    pub(super) fn new(code: &'static str, reason: impl Into<String>) -> Self {
+        Self {
+            code,
+            reason: reason.into(),
+            cause: None,
+        }
+    }
+
+    /// Makes a denial of a backend's error.
+    pub(super) fn for_error(
+        code: &'static str,
+        reason: &'static str,
+    ) -> impl FnOnce(BoxError) -> Self {
+        move |cause| Self {
+            cause: Some(cause),
+            ..Self::new(code, reason)
+        }
+    }
+}
+
+impl Plan {
+    pub(super) fn needs_digest(&self) -> bool {
+        self.masked || self.validated
+    }
+
+    /// The rules that need neither the payload nor a backend.
+    pub(super) fn check_declared(&self, attempt: &Attempt) -> Result<(), Denial> {
+        if self.consents.is_some() && attempt.subject.is_none() {
+            return Err(Denial::new("SubjectMissing", "the call names no subject"));
+        } else if self.masked && attempt.masked.is_none() {
+            return Err(Denial::new(
+                "NotMasked",
+                "the request declares no masked payload",
+            ));
+        } else if self.validated && attempt.validated.is_none() {
+            return Err(Denial::new(
+                "NotValidated",
+                "the request declares no validated artifact",
+            ));
+        }
+        // The policy's dataset counts too, so that naming another does not lift its restriction.
+        for dataset in [&attempt.dataset, &self.dataset].into_iter().flatten() {
+            if !self.may_go(dataset.trim(), &attempt.destination) {
+                let reason = format!(
+                    "the dataset {dataset:?} may not go to {:?}",
+                    attempt.destination
+                );
+                return Err(Denial::new("DestinationNotListed", reason));
+            }
+        }
+        Ok(())
+    }
+
+    fn may_go(&self, dataset: &str, destination: &str) -> bool {
+        let routes = self.restricted.iter();
+        let mut routes = routes
+            .filter(|(name, _)| name.eq_ignore_ascii_case(dataset))
+            .peekable();
+        routes.peek().is_none()
+            || routes
+                .filter_map(|(_, to)| to.as_deref())
+                .any(|to| to.eq_ignore_ascii_case(destination))
+    }
+
+    /// Compares the payload with what was declared, and gives its digest.
+    pub(super) async fn check_payload(
+        &self,
+        attempt: &Attempt,
+        digest: Option<DigestFuture>,
+    ) -> Result<Digest, Denial> {
+        let unread = Denial::for_error(
+            "PayloadUnreadable",
+            "the payload's digest could not be taken",
+        );
+        let digest = match digest {
+            Some(digest) => digest.await.map_err(unread)?,
+            None => return Err(unread("the protocol gives no digest".into())),
+        };
+        if self.masked && attempt.masked != Some(digest) {
+            Err(Denial::new(
+                "NotMasked",
+                format!("the payload {digest} is not the one that was masked"),
+            ))
+        } else if self.validated && attempt.validated != Some(digest) {
+            Err(Denial::new(
+                "NotValidated",
+                format!("the payload {digest} is not the one that was validated"),
+            ))
+        } else {
+            Ok(digest)
+        }
+    }
+
+    /// Asks each gate, and last of all about consent, so that that answer is the freshest.
+    pub(super) async fn ask_backends(&self, attempt: &Attempt) -> Result<(), Denial> {
+        for gate in &self.gates {
+            let verdict = self.guard(async { gate.check(attempt).await }).await;
+            if let Verdict::Deny(reason) =
+                verdict.map_err(Denial::for_error("GateFailed", "a gate failed"))?
+            {
+                return Err(Denial::new("RuleDenied", reason));
+            }
+        }
+        let Some(consents) = self.consents.as_ref().filter(|_| !attempt.erasure) else {
+            return Ok(());
+        };
+        let subject = attempt.subject.as_deref().unwrap_or_default();
+        let in_force = self
+            .guard(async { consents.in_force(subject, &attempt.purpose).await })
+            .await;
+        if in_force.map_err(Denial::for_error(
+            "GateFailed",
+            "consent could not be looked up",
+        ))? {
+            Ok(())
+        } else {
+            let reason = format!("no consent to {:?} is in force", attempt.purpose);
+            Err(Denial::new("NoConsent", reason))
+        }
+    }
+
+    /// Makes an error of a backend's hang or panic.
+    pub(super) async fn guard<T>(
+        &self,
+        answer: impl Future<Output = Result<T, BoxError>>,
+    ) -> Result<T, BoxError> {
+        let mut answer = pin!(answer);
+        let caught = poll_fn(|cx| {
+            catch_unwind(AssertUnwindSafe(|| answer.as_mut().poll(cx)))
+                .unwrap_or_else(|_| Poll::Ready(Err("it panicked".into())))
+        });
+        let limit = self.timeout;
+        let answer = tokio::time::timeout(limit, caught).await;
+        answer.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
+    }
+}

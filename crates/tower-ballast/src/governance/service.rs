@@ -1,0 +1,74 @@
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use tower::Service;
+
+use super::case::Case;
+use super::{Place, ResponseFuture, Source};
+use crate::context::{Call, Context};
+use crate::outcome::{BoxError, Error};
+use crate::protocol::Protocol;
+
+/// The service that [`GovernanceLayer`](super::GovernanceLayer) makes.
+#[derive(Clone, Debug)]
+pub struct Governance<S, P> {
+    inner: S,
+    protocol: P,
+    source: Arc<Source>,
+    place: Place,
+}
+
+impl<S, P> Governance<S, P> {
+    pub(crate) fn new(inner: S, protocol: P, source: Arc<Source>, place: Place) -> Self {
+        Self {
+            inner,
+            protocol,
+            source,
+            place,
+        }
+    }
+}
+
+impl<S, P, Req> Service<Req> for Governance<S, P>
+where
+    S: Service<Req> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S, S::Future, P, Req, S::Response>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+    }
+
+    #[inline]
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let call = Call::join();
+        let Some(plan) = self.source.plan(|| self.protocol.names(&request).operation) else {
+            return ResponseFuture::ungoverned(
+                call.hand_down(|| self.inner.call(request)),
+                call.id,
+            );
+        };
+        let protocol = self.protocol.clone();
+        let mut context = Context::current();
+        let declared = protocol.declaration(&request).cloned().unwrap_or_default();
+        let case = Case::open(
+            plan,
+            self.place,
+            call,
+            protocol.names(&request),
+            declared,
+            &mut context,
+        );
+        let digest = case
+            .needs_digest()
+            .then(|| protocol.digest(&mut request))
+            .flatten();
+        let spare = self.inner.clone();
+        let readied = std::mem::replace(&mut self.inner, spare);
+        ResponseFuture::checking(case, digest, context, protocol, readied, request, call)
+    }
+}

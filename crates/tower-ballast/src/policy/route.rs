@@ -1,0 +1,37 @@
+//! One item of `governance.restricted`.
+
+use super::values::{Field, Value};
+
+/// A restricted dataset, and one place where it may go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub(crate) dataset: String,
+    pub(crate) destination: Option<String>,
+}
+
+impl Route {
+    /// Strict, because a mistyped arrow must not become the name of a dataset that nobody sends.
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let word = |text: &str, marks: &str| {
+            let text = text.trim();
+            let valid = text
+                .chars()
+                .all(|c| c.is_alphanumeric() || marks.contains(c));
+            (valid && !text.is_empty()).then(|| text.to_owned())
+        };
+        let (dataset, destination) = match text.split_once("->") {
+            Some((dataset, destination)) => (dataset, Some(word(destination, "-_.:[]")?)),
+            None => (text, None),
+        };
+        Some(Self {
+            dataset: word(dataset, "-_./")?,
+            destination,
+        })
+    }
+}
+
+impl Field for Route {
+    fn from_value(value: &Value) -> Option<Self> {
+        Self::parse(value.as_text()?)
+    }
+}

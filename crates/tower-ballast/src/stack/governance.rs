@@ -1,0 +1,154 @@
+//! From `[governance]` and the backends that were supplied to the layer's plans.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::event::Events;
+use crate::governance::{Consents, Gate, Ledger, Plan, Plans};
+use crate::policy::{
+    self, AuditSetting, GovernanceSettings, Policy, PolicyError, Problem, Requirement,
+};
+
+/// What a program has supplied for its governed services.
+#[derive(Clone, Default)]
+pub(super) struct Backends {
+    pub(super) ledger: Option<Arc<dyn Ledger>>,
+    pub(super) consents: Option<Arc<dyn Consents>>,
+    pub(super) gates: Vec<Arc<dyn Gate>>,
+}
+
+type RuleFiles<'a> = BTreeMap<&'a Path, Arc<dyn Gate>>;
+
+impl Backends {
+    pub(super) fn plans(&self, policy: &Policy, events: &Events) -> Result<Plans, PolicyError> {
+        let rules = load_rules(policy)?;
+        let plan = |settings: &policy::Settings| {
+            let section = settings.governance.as_ref();
+            section
+                .map(|section| self.plan(section, &rules, events).map(Arc::new))
+                .transpose()
+        };
+        let operations = policy.operations.iter();
+        Ok(Plans {
+            base: plan(&policy.base)?,
+            operations: operations
+                .map(|operation| Ok((operation.name.clone(), plan(&operation.settings)?)))
+                .collect::<Result<_, PolicyError>>()?,
+        })
+    }
+
+    fn plan(
+        &self,
+        section: &GovernanceSettings,
+        rules: &RuleFiles<'_>,
+        events: &Events,
+    ) -> Result<Plan, PolicyError> {
+        let missing = |key: &str, what: &str, method: &str| {
+            let message = format!(
+                "the service `{}` needs {what}, and none was supplied",
+                events.service()
+            );
+            let help = format!("call `Policies::{method}` before `Policies::service`");
+            PolicyError::from(Problem::error(message).for_key(key).suggesting(Some(help)))
+        };
+        let requires = |what| section.require.contains(&what);
+        let ledger = (section.audit != AuditSetting::None).then(|| {
+            self.ledger
+                .clone()
+                .ok_or_else(|| missing("governance.audit", "a ledger", "with_ledger"))
+        });
+        let consents = requires(Requirement::Consent).then(|| {
+            self.consents
+                .clone()
+                .ok_or_else(|| missing("governance.require", "consent records", "with_consents"))
+        });
+        if requires(Requirement::Gate) && self.gates.is_empty() {
+            return Err(missing("governance.require", "a gate", "with_gate"));
+        }
+        let rules = section.rules.as_deref().and_then(|path| rules.get(path));
+        let restricted = section.restricted.iter();
+        Ok(Plan {
+            purpose: section.purpose.clone(),
+            dataset: section.dataset.clone(),
+            erasure: section.erasure,
+            ledger: ledger.transpose()?,
+            consents: consents.transpose()?,
+            masked: requires(Requirement::Masked),
+            validated: requires(Requirement::Validated),
+            restricted: restricted
+                .map(|route| (route.dataset.clone(), route.destination.clone()))
+                .collect(),
+            gates: rules.into_iter().chain(&self.gates).cloned().collect(),
+            audit_all: section.audit == AuditSetting::All,
+            timeout: section.timeout,
+            events: events.clone(),
+        })
+    }
+}
+
+impl Policy {
+    /// Whether the service or any of its operations needs a ledger or consent records.
+    pub fn uses_ledger_or_consents(&self) -> bool {
+        self.governance_sections().any(|section| {
+            section.audit != AuditSetting::None || section.require.contains(&Requirement::Consent)
+        })
+    }
+
+    /// Reads and validates the Cedar files that this policy names, as building its stack will.
+    pub fn check_rules(&self) -> Result<(), PolicyError> {
+        load_rules(self).map(drop)
+    }
+
+    fn governance_sections(&self) -> impl Iterator<Item = &GovernanceSettings> {
+        let operations = self.operations.iter().map(|operation| &operation.settings);
+        operations
+            .chain([&self.base])
+            .filter_map(|settings| settings.governance.as_ref())
+    }
+}
+
+fn load_rules(policy: &Policy) -> Result<RuleFiles<'_>, PolicyError> {
+    let mut problems = policy::Problems::default();
+    let mut files = RuleFiles::new();
+    for path in policy
+        .governance_sections()
+        .filter_map(|section| section.rules.as_deref())
+    {
+        if !files.contains_key(path) {
+            files.extend(read_rules(path, &mut problems).map(|rules| (path, rules)));
+        }
+    }
+    problems.finish().map(|_| files)
+}
+
+#[cfg(feature = "cedar")]
+fn read_rules(path: &Path, problems: &mut policy::Problems) -> Option<Arc<dyn Gate>> {
+    match crate::governance::CedarRules::compile(&policy::read_file(path, problems)?) {
+        Ok(rules) => Some(Arc::new(rules)),
+        Err(faults) => {
+            for (line, message) in faults {
+                problems.push(Problem::error(message).in_file(path, line));
+            }
+            None
+        }
+    }
+}
+
+#[cfg(not(feature = "cedar"))]
+fn read_rules(path: &Path, problems: &mut policy::Problems) -> Option<Arc<dyn Gate>> {
+    let problem = Problem::error("this build cannot read Cedar rules");
+    problems.push(
+        problem
+            .in_file(path, None)
+            .suggesting(Some("turn on tower-ballast's `cedar` feature")),
+    );
+    None
+}
+
+impl fmt::Debug for Backends {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Backends").finish_non_exhaustive()
+    }
+}
