@@ -23,6 +23,9 @@ use tower_ballast::http::Body;
 use tower_ballast::{BoxError, Error, ServicePolicy};
 
 pub use own_write::MaybeOwnWrite;
+/// For `tower-ballast-replay`. Not a stable API.
+#[doc(hidden)]
+pub use transport::client as default_client;
 
 /// One service's stack around an HTTP client, ready to be put into storage clients.
 #[derive(Clone, Debug)]

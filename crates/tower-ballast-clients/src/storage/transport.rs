@@ -9,7 +9,8 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::{ClientConfig, RootCertStore};
 use tower_ballast::http::Body;
 
-pub(super) fn client() -> Client<HttpsConnector<HttpConnector>, Body> {
+#[doc(hidden)]
+pub fn client() -> Client<HttpsConnector<HttpConnector>, Body> {
     // A system with no roots can still reach a plain HTTP endpoint; HTTPS then names the issuer.
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

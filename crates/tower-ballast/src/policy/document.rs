@@ -14,7 +14,8 @@ const MAX_JSON_DEPTH: usize = 8;
 
 /// A value as it was written.
 #[derive(Clone, Debug)]
-pub(crate) enum Raw {
+#[doc(hidden)]
+pub enum Raw {
     Text(String),
     /// A number, boolean or date: anything without quotes.
     Bare(String),
@@ -26,10 +27,11 @@ pub(crate) enum Raw {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Member {
-    pub(crate) name: String,
-    pub(crate) line: usize,
-    pub(crate) raw: Raw,
+#[doc(hidden)]
+pub struct Member {
+    pub name: String,
+    pub line: usize,
+    pub raw: Raw,
 }
 
 impl Raw {
@@ -64,7 +66,8 @@ impl Lines {
 }
 
 /// Reports each line that has a syntax error, and returns what could be read around them.
-pub(crate) fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
+#[doc(hidden)]
+pub fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
     let (table, errors) = DeTable::parse_recoverable(text);
     let lines = Lines::of(text);
     let mut broken = Vec::new();

@@ -54,7 +54,8 @@ pub(crate) fn too_large(path: &Path) -> Problem {
     Problem::error("is larger than 1 MiB, the limit for a policy").in_file(path, None)
 }
 
-pub(crate) fn read(path: &Path, problems: &mut Problems) -> Option<String> {
+#[doc(hidden)]
+pub fn read(path: &Path, problems: &mut Problems) -> Option<String> {
     let mut bytes = Vec::new();
     let read = File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));

@@ -53,3 +53,13 @@ pub use schema::json_schema;
 pub use set::PolicySet;
 #[allow(unused_imports)]
 pub(crate) use {matcher::Matcher, resolve::Operation, settings::*};
+
+/// For `tower-ballast-replay`, whose job files are read as policies are. Not a stable API.
+#[doc(hidden)]
+pub mod reading {
+    pub use super::document::{Member, Raw, parse_toml};
+    pub use super::files::read;
+    pub use super::problem::Problems;
+    pub use super::quantity::format_duration;
+    pub use super::suggest::did_you_mean;
+}

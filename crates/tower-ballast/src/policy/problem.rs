@@ -84,21 +84,24 @@ impl Problem {
         }
     }
 
-    pub(crate) fn for_key(self, key: &str) -> Self {
+    #[doc(hidden)]
+    pub fn for_key(self, key: &str) -> Self {
         Problem {
             key: Some(excerpt(key)),
             ..self
         }
     }
 
-    pub(crate) fn allowing(self, allowed: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn allowing(self, allowed: impl Into<String>) -> Self {
         Problem {
             allowed: Some(allowed.into()),
             ..self
         }
     }
 
-    pub(crate) fn suggesting(self, suggestion: Option<impl Into<String>>) -> Self {
+    #[doc(hidden)]
+    pub fn suggesting(self, suggestion: Option<impl Into<String>>) -> Self {
         Problem {
             suggestion: suggestion.map(Into::into),
             ..self
@@ -182,13 +185,15 @@ pub(crate) fn excerpt(text: &str) -> String {
 
 /// The findings of one load, each listed once although several services may share a file.
 #[derive(Debug, Default)]
-pub(crate) struct Problems {
+#[doc(hidden)]
+pub struct Problems {
     list: Vec<Problem>,
     failed: bool,
 }
 
 impl Problems {
-    pub(crate) fn push(&mut self, problem: Problem) {
+    #[doc(hidden)]
+    pub fn push(&mut self, problem: Problem) {
         let first_error = problem.severity == Severity::Error && !self.failed;
         self.failed |= first_error;
         if (first_error || !self.is_full()) && !self.list.contains(&problem) {
@@ -201,7 +206,8 @@ impl Problems {
     }
 
     /// The warnings, or everything if there was an error.
-    pub(crate) fn finish(mut self) -> Result<Vec<Problem>, PolicyError> {
+    #[doc(hidden)]
+    pub fn finish(mut self) -> Result<Vec<Problem>, PolicyError> {
         self.list
             .sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
         if self.is_full() {

@@ -90,7 +90,8 @@ fn split_while(text: &str, keep: impl Fn(char) -> bool) -> (&str, &str) {
     text.split_at(text.find(|c| !keep(c)).unwrap_or(text.len()))
 }
 
-pub(crate) fn format_duration(time: Duration) -> String {
+#[doc(hidden)]
+pub fn format_duration(time: Duration) -> String {
     match time.as_nanos() {
         0 => "0s".to_owned(),
         nanos if time > Duration::from_secs(1) && time.subsec_nanos() != 0 => {

@@ -22,7 +22,8 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("deadline", "total"),
 ];
 
-pub(crate) fn did_you_mean<'a>(
+#[doc(hidden)]
+pub fn did_you_mean<'a>(
     given: &str,
     known: impl IntoIterator<Item = &'a str>,
 ) -> Option<String> {
