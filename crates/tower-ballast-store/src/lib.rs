@@ -8,6 +8,7 @@ mod db;
 mod error;
 mod keys;
 pub mod ledger;
+pub mod outbox;
 
 pub use consent::ConsentStore;
 pub use db::Database;

@@ -49,3 +49,23 @@ async fn replicas_that_start_together_and_share_keys_never_deadlock() {
     );
     assert!(!server.log().contains("deadlock"), "{}", server.log());
 }
+
+#[path = "../../../crates/tower-ballast-store/tests/store/outbox/promises.rs"]
+mod outbox;
+
+macro_rules! on_postgres {
+    ($($promise:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        #[ignore = "needs PostgreSQL"]
+        async fn $promise() {
+            outbox::$promise(&Postgres::start().url()).await;
+        }
+    )*};
+}
+
+on_postgres!(
+    rows_messages_and_the_result_commit_together,
+    several_relays_keep_each_partition_in_order,
+    a_dead_message_holds_its_partition_until_dealt_with,
+    a_lost_relays_message_is_sent_again_with_its_key
+);

@@ -5,6 +5,7 @@ mod check;
 mod consent;
 mod explain;
 mod keys;
+mod outbox;
 mod proxy;
 mod schema;
 mod simulate;
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Consent(consent::Args),
     /// Export or verify the ledger
     Audit(audit::Args),
+    /// List undelivered messages, and resend or discard dead ones
+    Outbox(outbox::Args),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -42,6 +45,7 @@ impl Command {
             Command::Keys(args) => block_on(keys::run(args)),
             Command::Consent(args) => block_on(consent::run(args)),
             Command::Audit(args) => block_on(audit::run(args)),
+            Command::Outbox(args) => block_on(outbox::run(args)),
             Command::Schema => schema::run(),
         }
     }

@@ -12,6 +12,7 @@ pub(super) const COMPONENTS: &[Component] = &[
     ("consent", &[include_str!("../../migrations/consent_1.sql")]),
     ("ledger", &[include_str!("../../migrations/ledger_1.sql")]),
     ("keys", &[include_str!("../../migrations/keys_1.sql")]),
+    ("outbox", &[include_str!("../../migrations/outbox_1.sql")]),
 ];
 
 pub(super) async fn run(database: &Database, components: &[Component]) -> Result<()> {

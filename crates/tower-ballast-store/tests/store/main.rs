@@ -2,6 +2,7 @@
 
 mod keys;
 mod opening;
+mod outbox;
 
 /// A path in a folder that lasts as long as the first value.
 fn scratch_path() -> (tempfile::TempDir, String) {

@@ -40,7 +40,7 @@ mod transport;
 pub use adapter::{Adapter, AdapterFuture, AdapterLayer};
 pub use body::{Body, ReplayBody, RequestBody, SavedBody};
 pub use client::{HttpClient, HttpClientLayer};
-pub use keys::{HttpCodec, ReleaseKey, Replayed};
+pub use keys::{HttpCodec, Replayed};
 pub use labels::{Operation, Stage};
 pub use protocol::{Http, SavedRequest};
 pub use server::{FromHyper, Handler, HandlerFuture, HttpServer, HttpServerLayer, ServerFuture};

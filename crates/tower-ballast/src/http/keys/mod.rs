@@ -22,11 +22,6 @@ use crate::outcome::{BoxError, Effect, Report};
 
 type FindScope = dyn Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync;
 
-/// A response extension by which a handler says that it did nothing, so that the response is not
-/// stored and the key is free. No status says this.
-#[derive(Clone, Copy, Debug)]
-pub struct ReleaseKey;
-
 /// A response extension: this response came from this stack's store, and nothing was sent.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -51,8 +46,9 @@ impl Http {
         }
     }
 
-    /// The codec for a server. It stores every response without [`ReleaseKey`], and ignores a key on
-    /// GET, HEAD, OPTIONS and TRACE.
+    /// The codec for a server. It stores every response, whatever its status, unless the handler has
+    /// put an [`Effect`] among its extensions: `NotApplied` frees the key, and `Unknown` leaves it
+    /// unknown. It ignores a key on GET, HEAD, OPTIONS and TRACE.
     pub fn server_codec(&self) -> HttpCodec {
         HttpCodec {
             is_server: true,
@@ -129,9 +125,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
     fn judge(&self, response: &Response<Body>, judged: Result<(), Effect>) -> Result<(), Effect> {
         let (headers, extensions) = (response.headers(), response.extensions());
         if self.is_server {
-            return extensions
-                .get::<ReleaseKey>()
-                .map_or(Ok(()), |_| Err(Effect::NotApplied));
+            return extensions.get::<Effect>().copied().map_or(Ok(()), Err);
         }
         // A refusal that follows an unknown attempt does not say how that attempt ended.
         let refused = extensions

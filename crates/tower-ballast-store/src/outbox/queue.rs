@@ -1,0 +1,208 @@
+//! The outbox's table. Only the first message of a partition is ever due, which keeps the order and
+//! lets a relay find work without reading past a backlog.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{Entry, Message};
+use crate::{
+    Database,
+    db::{Conn, millis, sql},
+    error::Result,
+};
+
+/// Held by whoever adds to a partition or removes from it.
+pub(super) async fn lock(conn: &mut Conn, topic: &str, partition: &str) -> Result<()> {
+    conn.lock(&format!("outbox\n{topic}\n{partition}")).await
+}
+
+/// Needs the partition's [`lock`].
+pub(super) async fn append(conn: &mut Conn, message: &Message) -> Result<()> {
+    sql("INSERT INTO ballast_outbox (topic, part, name, payload, metadata, run_id, subject, created_at, due_at)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, {now},
+                 CASE WHEN NOT EXISTS (SELECT 1 FROM ballast_outbox WHERE topic = $1 AND part = $2) THEN {now} END)")
+    .bind(message.topic())
+    .bind(message.partition())
+    .bind(message.key())
+    .bind(message.payload())
+    .bind(serde_json::json!(message.metadata()).to_string())
+    .bind(message.run_id())
+    .bind(message.subject())
+    .execute(conn)
+    .await
+    .map(drop)
+}
+
+/// Deletes the first message of a partition if it still has `token`, and makes the next one due.
+async fn remove(
+    conn: &mut Conn,
+    topic: &str,
+    partition: &str,
+    id: i64,
+    token: i64,
+) -> Result<bool> {
+    lock(conn, topic, partition).await?;
+    let delete = sql("DELETE FROM ballast_outbox WHERE id = $1 AND token = $2")
+        .bind(id)
+        .bind(token);
+    if delete.execute(conn).await? == 0 {
+        return Ok(false);
+    }
+    let promote = sql("UPDATE ballast_outbox SET due_at = {now}
+         WHERE id = (SELECT min(id) FROM ballast_outbox WHERE topic = $1 AND part = $2)");
+    promote.bind(topic).bind(partition).execute(conn).await?;
+    Ok(true)
+}
+
+/// A message that one relay holds for a while.
+pub(super) struct Lease {
+    database: Database,
+    id: i64,
+    token: i64,
+    pub(super) failures: i64,
+    pub(super) message: Arc<Message>,
+}
+
+impl Lease {
+    /// Takes up to `most` due messages, no two from one partition.
+    pub(super) async fn take(
+        database: &Database,
+        topic: &str,
+        most: usize,
+        lease: Duration,
+    ) -> Result<Vec<Self>> {
+        let mut conn = database.begin().await?;
+        let rows = sql("WITH due AS MATERIALIZED (
+                 SELECT id FROM ballast_outbox WHERE topic = $1 AND due_at <= {now} ORDER BY due_at LIMIT $2 {skip_locked})
+             UPDATE ballast_outbox SET token = token + 1, due_at = {now} + $3 WHERE id IN (SELECT id FROM due)
+             RETURNING id, token, failures, topic, part, name, payload, metadata, run_id, subject")
+        .bind(topic)
+        .bind(most as i64)
+        .bind(millis(lease))
+        .all(&mut conn)
+        .await?;
+        conn.commit().await?;
+        let lease = |row| {
+            let message = Arc::new(Message::from_row(row)?);
+            let (id, token, failures) = (row.get("id")?, row.get("token")?, row.get("failures")?);
+            Ok(Self {
+                database: database.clone(),
+                id,
+                token,
+                failures,
+                message,
+            })
+        };
+        rows.iter().map(lease).collect()
+    }
+
+    /// False if another relay has taken the message.
+    pub(super) async fn renew(&self, lease: Duration) -> Result<bool> {
+        let mut conn = self.database.begin().await?;
+        let renew =
+            sql("UPDATE ballast_outbox SET due_at = {now} + $3 WHERE id = $1 AND token = $2");
+        let renewed = renew
+            .bind(self.id)
+            .bind(self.token)
+            .bind(millis(lease))
+            .execute(&mut conn)
+            .await?;
+        conn.commit().await.map(|()| renewed > 0)
+    }
+
+    pub(super) async fn delivered(&self) -> Result<()> {
+        let mut conn = self.database.begin().await?;
+        remove(
+            &mut conn,
+            self.message.topic(),
+            self.message.partition(),
+            self.id,
+            self.token,
+        )
+        .await?;
+        conn.commit().await
+    }
+
+    /// Gives the message back, due after `wait`; with no `wait`, it is dead.
+    pub(super) async fn failed(
+        &self,
+        why: &str,
+        failures: i64,
+        wait: Option<Duration>,
+    ) -> Result<()> {
+        let mut conn = self.database.begin().await?;
+        sql("UPDATE ballast_outbox SET token = token + 1, last_error = $3, failures = $4, due_at = {now} + $5, dead = $6
+             WHERE id = $1 AND token = $2")
+        .bind(self.id)
+        .bind(self.token)
+        .bind(why.chars().filter(|c| !c.is_control()).take(1000).collect::<String>())
+        .bind(failures)
+        .bind(wait.map(millis))
+        .bind(wait.is_none())
+        .execute(&mut conn)
+        .await?;
+        conn.commit().await
+    }
+}
+
+/// Inspects the outbox, and deals with dead messages.
+#[derive(Clone, Debug)]
+pub struct Outbox {
+    database: Database,
+}
+
+impl Outbox {
+    /// The outbox in `database`.
+    pub fn new(database: &Database) -> Self {
+        Self {
+            database: database.clone(),
+        }
+    }
+
+    /// The oldest `limit` undelivered messages, of one topic or of all.
+    pub async fn list(
+        &self,
+        topic: Option<&str>,
+        only_dead: bool,
+        limit: u32,
+    ) -> Result<Vec<Entry>> {
+        let matching = sql("SELECT id, topic, part, name, run_id, created_at, dead, failures, last_error FROM ballast_outbox
+             WHERE ($1 IS NULL OR topic = $1) AND dead >= $2 ORDER BY id LIMIT $3");
+        let rows = matching
+            .bind(topic)
+            .bind(only_dead)
+            .bind(limit)
+            .all(&mut self.database.read().await?)
+            .await?;
+        rows.iter().map(Entry::from_row).collect()
+    }
+
+    /// Has a dead message sent again, with the same key. False if there is no such dead message.
+    pub async fn resend(&self, id: i64) -> Result<bool> {
+        let mut conn = self.database.begin().await?;
+        let revive = sql(
+            "UPDATE ballast_outbox SET token = token + 1, dead = 0, failures = 0, due_at = {now}
+             WHERE id = $1 AND dead = 1",
+        );
+        let revived = revive.bind(id).execute(&mut conn).await?;
+        conn.commit().await.map(|()| revived > 0)
+    }
+
+    /// Deletes a dead message, so that its partition moves on. False if there is no such dead message.
+    pub async fn discard(&self, id: i64) -> Result<bool> {
+        let mut conn = self.database.begin().await?;
+        let dead = sql("SELECT topic, part, token FROM ballast_outbox WHERE id = $1 AND dead = 1")
+            .bind(id);
+        let Some(row) = dead.optional(&mut conn).await? else {
+            return Ok(false);
+        };
+        let removed = remove(
+            &mut conn,
+            row.get("topic")?,
+            row.get("part")?,
+            id,
+            row.get("token")?,
+        )
+        .await?;
+        conn.commit().await.map(|()| removed)
+    }
+}

@@ -1,0 +1,250 @@
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use tokio::{task::JoinSet, time::sleep};
+use tower_ballast::{BoxError, Category, Context, Effect, Failure, Repeat, ServicePolicy};
+
+use super::{Message, queue::Lease};
+use crate::{Database, error::Result};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+/// Delivers one topic's messages. Any number of relays, in any processes, may share a topic.
+///
+/// A delivery is one call through a policy's stack, retries included. After a failed one the message
+/// waits, and its partition with it. It is dead once the receiver has plainly rejected it, or after
+/// [`max_failures`](Self::max_failures).
+#[derive(Clone, Debug)]
+pub struct Relay {
+    database: Database,
+    topic: Arc<str>,
+    concurrency: usize,
+    lease: Duration,
+    poll: Duration,
+    pause: Duration,
+    max_failures: u32,
+}
+
+/// Why a delivery failed.
+pub(super) struct Setback {
+    pub(super) failure: Failure,
+    pub(super) why: String,
+}
+
+impl From<tower_ballast::Error> for Setback {
+    fn from(error: tower_ballast::Error) -> Self {
+        // The causes are the user's, and may quote a URL or a payload, so they are not stored.
+        tracing::debug!("a delivery failed: {error:#}");
+        Self {
+            failure: error.failure().clone(),
+            why: error.to_string(),
+        }
+    }
+}
+
+impl Relay {
+    /// A relay for the messages of `topic`.
+    pub fn new(database: &Database, topic: &str) -> Self {
+        Self {
+            database: database.clone(),
+            topic: topic.into(),
+            concurrency: 16,
+            lease: Duration::from_secs(30),
+            poll: Duration::from_millis(250),
+            pause: Duration::from_secs(1),
+            max_failures: 20,
+        }
+    }
+
+    /// How many partitions are served at once, each with one payload in memory. Default: 16.
+    #[must_use]
+    pub fn concurrency(self, partitions: usize) -> Self {
+        Self {
+            concurrency: partitions.clamp(1, 10_000),
+            ..self
+        }
+    }
+
+    /// How long a message stays with a relay that has died. Default: 30 s.
+    #[must_use]
+    pub fn lease(self, lease: Duration) -> Self {
+        Self {
+            lease: lease.max(Duration::from_millis(10)),
+            ..self
+        }
+    }
+
+    /// How often an idle relay looks for messages. Default: 250 ms.
+    #[must_use]
+    pub fn poll_interval(self, interval: Duration) -> Self {
+        Self {
+            poll: interval.max(Duration::from_millis(1)),
+            ..self
+        }
+    }
+
+    /// The wait after a first failed delivery. It doubles each time, up to 5 min. Default: 1 s.
+    #[must_use]
+    pub fn pause(self, pause: Duration) -> Self {
+        Self { pause, ..self }
+    }
+
+    /// How many failed deliveries make a message dead. One that an open breaker held back does not
+    /// count. Default: 20, which takes about an hour.
+    #[must_use]
+    pub fn max_failures(self, max_failures: u32) -> Self {
+        Self {
+            max_failures,
+            ..self
+        }
+    }
+
+    /// Calls `deliver` through `policy`'s stack for each message, as a call that is safe to repeat,
+    /// with the run id and subject that wrote the message.
+    ///
+    /// It outlasts an outage of the database. Once `stop` is ready it finishes the deliveries in hand
+    /// and returns.
+    pub async fn run<F, E>(
+        &self,
+        policy: &ServicePolicy,
+        deliver: impl Fn(Arc<Message>) -> F + Send + Sync + 'static,
+        stop: impl Future<Output = ()>,
+    ) where
+        F: Future<Output = Result<(), E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let deliver = Arc::new(deliver);
+        let call = |message: Arc<Message>| {
+            let (call, deliver) = (
+                policy.call().operation(self.topic.to_string()),
+                deliver.clone(),
+            );
+            async move {
+                Ok(call
+                    .repeat(Repeat::Safe)
+                    .run(move || deliver(message.clone()))
+                    .await?)
+            }
+        };
+        self.serve(call, stop).await;
+    }
+
+    pub(super) async fn serve<F>(
+        &self,
+        deliver: impl Fn(Arc<Message>) -> F,
+        stop: impl Future<Output = ()>,
+    ) where
+        F: Future<Output = Result<(), Setback>> + Send + 'static,
+    {
+        let (mut stop, mut running) = (pin!(stop), JoinSet::new());
+        loop {
+            while running.try_join_next().is_some() {}
+            let room = self.concurrency - running.len();
+            let taken = if room > 0 {
+                Lease::take(&self.database, &self.topic, room, self.lease).await
+            } else {
+                Ok(Vec::new())
+            };
+            let wait = match taken {
+                Ok(leases) => {
+                    for lease in leases {
+                        let delivery =
+                            context_of(&lease.message).scope(deliver(lease.message.clone()));
+                        running.spawn(self.clone().see_through(lease, delivery));
+                    }
+                    self.poll
+                }
+                Err(error) => {
+                    tracing::error!(topic = &*self.topic, %error, "the outbox cannot be read");
+                    self.poll.max(Duration::from_secs(1))
+                }
+            };
+            tokio::select! {
+                biased;
+                () = &mut stop => break,
+                Some(_) = running.join_next() => {}
+                () = sleep(wait) => {}
+            }
+        }
+        while running.join_next().await.is_some() {}
+    }
+
+    async fn see_through(
+        self,
+        lease: Lease,
+        delivery: impl Future<Output = Result<(), Setback>> + Send + 'static,
+    ) {
+        // In a task of its own, so that a panic counts as a failure. Dropping the set stops it.
+        let mut task = JoinSet::from_iter([delivery]);
+        let held = async {
+            loop {
+                sleep(self.lease / 3).await;
+                if matches!(lease.renew(self.lease).await, Ok(false)) {
+                    break;
+                }
+            }
+        };
+        let ended = tokio::select! {
+            Some(ended) = task.join_next() => ended,
+            () = held => return,
+        };
+        let panicked = |_| {
+            Err(Setback {
+                failure: Failure::permanent("Panic"),
+                why: "the delivery panicked".into(),
+            })
+        };
+        let noted = match ended.unwrap_or_else(panicked) {
+            Ok(()) => lease.delivered().await,
+            Err(setback) => self.put_back(&lease, setback).await,
+        };
+        if let Err(error) = noted {
+            tracing::error!(topic = &*self.topic, %error, "a delivery could not be recorded, and will be repeated");
+        }
+    }
+
+    async fn put_back(&self, lease: &Lease, Setback { failure, why }: Setback) -> Result<()> {
+        let held_back = failure.category() == Category::Refused && failure.hint().is_some();
+        let failures = lease.failures + i64::from(!held_back);
+        // A refusal such as 401 is about the relay, not about this message.
+        let rejected = failure.category() == Category::Client
+            && failure.effect() == Effect::Unknown
+            && !failure.is_transient()
+            && failure.hint().is_none();
+        if rejected || (!held_back && failures >= self.max_failures.into()) {
+            tracing::error!(
+                topic = &*self.topic,
+                key = lease.message.key(),
+                why,
+                "a message is dead; see `ballast outbox`"
+            );
+            return lease.failed(&why, failures, None).await;
+        }
+        let pause = self
+            .pause
+            .saturating_mul(1 << lease.failures.clamp(0, 30))
+            .min(LONGEST_PAUSE);
+        let hint = failure
+            .hint()
+            .unwrap_or_default()
+            .min(Duration::from_secs(24 * 3600));
+        // The jitter keeps partitions that failed together from coming back together.
+        lease
+            .failed(
+                &why,
+                failures,
+                Some(hint + pause.mul_f64(rand::random_range(0.5..=1.0))),
+            )
+            .await
+    }
+}
+
+fn context_of(message: &Message) -> Context {
+    let context = message
+        .run_id()
+        .into_iter()
+        .fold(Context::default(), Context::with_run_id);
+    message
+        .subject()
+        .into_iter()
+        .fold(context, Context::with_subject)
+}

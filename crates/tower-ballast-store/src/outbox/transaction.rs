@@ -1,0 +1,103 @@
+use std::{collections::BTreeSet, fmt};
+
+use sqlx::{PgConnection, SqliteConnection};
+use tower_ballast::idempotency::{Claim, Ending};
+
+use super::{Message, queue};
+use crate::{
+    Database,
+    db::{Conn, Driver},
+    error::{Error, ErrorKind, Result},
+    keys::Update,
+};
+
+/// Your own rows, outgoing messages and an idempotency result, committed together or not at all.
+///
+/// Dropping it rolls it back. Keep it short, and make no other call to the store while it is open:
+/// on SQLite it holds the only write lock, and PostgreSQL ends it after 30 s without a statement.
+pub struct Transaction {
+    conn: Conn,
+    messages: Vec<Message>,
+}
+
+impl Database {
+    /// Starts a [`Transaction`].
+    pub async fn transaction(&self) -> Result<Transaction> {
+        Ok(Transaction {
+            conn: self.begin().await?,
+            messages: Vec::new(),
+        })
+    }
+}
+
+impl Transaction {
+    /// The connection for your own sqlx queries. An error if the database is PostgreSQL.
+    pub fn sqlite(&mut self) -> Result<&mut SqliteConnection> {
+        match self.conn.parts().1 {
+            Driver::Sqlite(connection) => Ok(connection),
+            Driver::Postgres(_) => Err(Error::new(
+                ErrorKind::Invalid,
+                "the store is PostgreSQL, not SQLite",
+            )),
+        }
+    }
+
+    /// The connection for your own sqlx queries. An error if the database is SQLite.
+    pub fn postgres(&mut self) -> Result<&mut PgConnection> {
+        match self.conn.parts().1 {
+            Driver::Postgres(connection) => Ok(connection),
+            Driver::Sqlite(_) => Err(Error::new(
+                ErrorKind::Invalid,
+                "the store is SQLite, not PostgreSQL",
+            )),
+        }
+    }
+
+    /// Adds a message. One that is over a limit fails the commit.
+    pub fn send(&mut self, message: Message) {
+        self.messages.push(message);
+    }
+
+    /// Commits the rows and messages. If the connection fails here, they may or may not be stored.
+    pub async fn commit(mut self) -> Result<()> {
+        self.messages.iter().try_for_each(Message::check)?;
+        // Numbers are drawn under each partition's lock, so their order is the order of commits.
+        let partitions: BTreeSet<_> = self
+            .messages
+            .iter()
+            .map(|message| (message.topic(), message.partition()))
+            .collect();
+        for (topic, partition) in partitions {
+            queue::lock(&mut self.conn, topic, partition).await?;
+        }
+        for message in &self.messages {
+            queue::append(&mut self.conn, message).await?;
+        }
+        self.conn.commit().await
+    }
+
+    /// Commits the rows and messages, and ends `claim` with them. The claim must have been made in
+    /// this database. What the handler returns afterwards does not replace `ending`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Invalid`], with nothing committed, if the claim has ended or been taken over.
+    pub async fn commit_with(mut self, claim: &Claim, ending: Ending) -> Result<()> {
+        if !Update::end(&claim.key, claim.token, claim.fit(ending))
+            .changes(&mut self.conn)
+            .await?
+        {
+            let why = "nothing was committed: this claim has ended, was taken over, or is in another store";
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        self.commit().await
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction")
+            .field("messages", &self.messages)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,73 @@
+//! The outbox's promises on SQLite. The same checks run on PostgreSQL with the server tests.
+
+mod promises;
+
+use crate::scratch_path;
+
+macro_rules! on_sqlite {
+    ($($promise:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread")]
+        async fn $promise() {
+            let (_folder, path) = scratch_path();
+            promises::$promise(&path).await;
+        }
+    )*};
+}
+
+on_sqlite!(
+    rows_messages_and_the_result_commit_together,
+    several_relays_keep_each_partition_in_order,
+    a_dead_message_holds_its_partition_until_dealt_with,
+    a_lost_relays_message_is_sent_again_with_its_key
+);
+
+#[cfg(feature = "http")]
+#[tokio::test]
+async fn a_post_carries_one_key_and_the_lineage_through_retries() {
+    use tower_ballast::{Context, Policies, http::Body};
+    use tower_ballast_store::Database;
+    use tower_ballast_store::outbox::{Message, Outbox, Relay};
+
+    let (_folder, path) = scratch_path();
+    let database = Database::open(&path).await.unwrap();
+    let message = async { Message::new("mail", "a b", "{}").with("dataset", "crops,2026\r\n") };
+    let message = Context::current()
+        .with_run_id("nightly")
+        .scope(message)
+        .await;
+    promises::send(&database, [message.clone()]).await;
+
+    let (seen, mut requests) = tokio::sync::mpsc::unbounded_channel();
+    // A retry, then a redirect, which is no delivery, and then success.
+    let statuses = std::sync::Arc::new(std::sync::Mutex::new(vec![204, 302, 500]));
+    let client = tower::service_fn(move |request: http::Request<Body>| {
+        seen.send(request.headers().clone()).unwrap();
+        let status = statuses.lock().unwrap().pop().unwrap();
+        std::future::ready(http::Response::builder().status(status).body(Body::empty()))
+    });
+    let policy = Policies::parse("mail", "retry.base_delay = '1ms'")
+        .unwrap()
+        .service("mail")
+        .unwrap();
+    let three_requests = async {
+        for _ in 0..3 {
+            let headers = requests.recv().await.unwrap();
+            assert_eq!(headers["idempotency-key"], message.key());
+            assert_eq!(
+                headers["baggage"],
+                "ballast.partition=a%20b,ballast.run_id=nightly,dataset=crops%2C2026%0D%0A"
+            );
+        }
+    };
+    let relay = Relay::new(&database, "mail").pause(std::time::Duration::ZERO);
+    relay
+        .post(&policy, client, "/mail".parse().unwrap(), three_requests)
+        .await;
+    assert!(
+        Outbox::new(&database)
+            .list(None, false, 10)
+            .await
+            .unwrap()
+            .is_empty()
+    );
+}

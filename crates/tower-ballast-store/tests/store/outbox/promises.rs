@@ -1,0 +1,268 @@
+//! Each check takes the location of an empty database.
+
+use std::{
+    collections::HashMap,
+    future::{pending, ready},
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{sync::mpsc, task::JoinSet, time::sleep};
+use tower_ballast::{
+    Policies, ServicePolicy,
+    idempotency::{Claim, Claimed, Ending, Fingerprint, Key, Store},
+};
+use tower_ballast_store::{
+    Database, ErrorKind, KeyStore,
+    outbox::{Message, Outbox, Relay, Transaction},
+};
+
+const BRIEF: Duration = Duration::from_millis(10);
+
+fn policy() -> ServicePolicy {
+    let text = "retry.enabled = false\nbreaker.enabled = false\ntimeout.enabled = false";
+    Policies::parse("mail", text)
+        .unwrap()
+        .service("mail")
+        .unwrap()
+}
+
+fn relay(database: &Database) -> Relay {
+    Relay::new(database, "mail")
+        .poll_interval(BRIEF)
+        .pause(Duration::ZERO)
+}
+
+pub(crate) async fn send(database: &Database, messages: impl IntoIterator<Item = Message>) {
+    let mut transaction = database.transaction().await.unwrap();
+    messages
+        .into_iter()
+        .for_each(|message| transaction.send(message));
+    transaction.commit().await.unwrap();
+}
+
+/// Waits until so many messages are undelivered, and so many of those are dead.
+async fn until_left(database: &Database, all: usize, dead: usize) {
+    for _ in 0..12_000 {
+        let left = Outbox::new(database).list(None, false, 1000).await.unwrap();
+        if (left.len(), left.iter().filter(|entry| entry.dead).count()) == (all, dead) {
+            return;
+        }
+        sleep(BRIEF).await;
+    }
+    panic!("the outbox never came to hold {all} messages, {dead} of them dead");
+}
+
+/// Runs a statement of the user's own, and gives the number of rows that it changed.
+async fn execute(transaction: &mut Transaction, statement: &'static str) -> u64 {
+    match transaction.sqlite() {
+        Ok(sqlite) => sqlx::query(statement)
+            .execute(sqlite)
+            .await
+            .unwrap()
+            .rows_affected(),
+        Err(_) => sqlx::query(statement)
+            .execute(transaction.postgres().unwrap())
+            .await
+            .unwrap()
+            .rows_affected(),
+    }
+}
+
+pub(crate) async fn rows_messages_and_the_result_commit_together(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    let store = KeyStore::new(&database);
+    let mut setup = database.transaction().await.unwrap();
+    execute(&mut setup, "CREATE TABLE orders (id BIGINT)").await;
+    setup.commit().await.unwrap();
+    let order = async |payload: Vec<u8>| {
+        let mut transaction = database.transaction().await.unwrap();
+        execute(&mut transaction, "INSERT INTO orders VALUES (1)").await;
+        transaction.send(Message::new("mail", "p", payload));
+        transaction
+    };
+    let claim = |lease| {
+        let mut claim = Claim::new(Key::new("orders", "", "k"), Fingerprint::of([""]));
+        (claim.lease, claim.rerun) = (lease, true);
+        claim
+    };
+
+    let (lost, heir) = (claim(Duration::ZERO), claim(Duration::from_secs(600)));
+    for claim in [&lost, &heir] {
+        assert!(matches!(store.claim(claim).await.unwrap(), Claimed::Yours));
+    }
+    drop(order(vec![]).await);
+    let fenced = order(vec![])
+        .await
+        .commit_with(&lost, Ending::json(&"lost"))
+        .await;
+    let too_long = order(vec![0; 17 << 20])
+        .await
+        .commit_with(&heir, Ending::json(&"too long"))
+        .await;
+    order(vec![])
+        .await
+        .commit_with(&heir, Ending::json(&"first"))
+        .await
+        .unwrap();
+    let twice = order(vec![])
+        .await
+        .commit_with(&heir, Ending::json(&"second"))
+        .await;
+    for refused in [fenced, too_long, twice] {
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Invalid);
+    }
+
+    let Claimed::Taken(_, result) = store.claim(&claim(BRIEF)).await.unwrap() else {
+        panic!("the key is free")
+    };
+    assert_eq!(result.as_deref(), Ending::json(&"first").result());
+    assert_eq!(
+        Outbox::new(&database)
+            .list(None, false, 10)
+            .await
+            .unwrap()
+            .len(),
+        1
+    );
+    assert_eq!(
+        execute(
+            &mut database.transaction().await.unwrap(),
+            "DELETE FROM orders"
+        )
+        .await,
+        1
+    );
+}
+
+pub(crate) async fn several_relays_keep_each_partition_in_order(location: &str) {
+    let attempts = Arc::new(Mutex::new(0));
+    let received = Arc::new(Mutex::new(HashMap::<String, Vec<u8>>::new()));
+    let mut relays = JoinSet::new();
+    for _ in 0..3 {
+        let database = Database::open(location).await.unwrap();
+        let (attempts, received) = (attempts.clone(), received.clone());
+        let deliver = move |message: Arc<Message>| {
+            let mut attempts = attempts.lock().unwrap();
+            *attempts += 1;
+            if *attempts % 5 == 0 {
+                return ready(Err(io::Error::from(io::ErrorKind::ConnectionReset)));
+            }
+            received
+                .lock()
+                .unwrap()
+                .entry(message.partition().into())
+                .or_default()
+                .extend(message.payload());
+            ready(Ok(()))
+        };
+        let relay = relay(&database)
+            .concurrency(2)
+            .lease(Duration::from_secs(600));
+        relays.spawn(async move { relay.run(&policy(), deliver, pending()).await });
+    }
+
+    let database = Database::open(location).await.unwrap();
+    for number in 0..25 {
+        send(
+            &database,
+            ["a", "b", "c", "d"].map(|partition| Message::new("mail", partition, [number])),
+        )
+        .await;
+    }
+    send(&database, [Message::new("another topic", "a", [0])]).await;
+    until_left(&database, 1, 0).await;
+    let received = received.lock().unwrap();
+    assert_eq!(received.len(), 4);
+    assert!(
+        received
+            .values()
+            .all(|numbers| numbers.iter().copied().eq(0..25)),
+        "{received:?}"
+    );
+}
+
+pub(crate) async fn a_dead_message_holds_its_partition_until_dealt_with(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    let outbox = Outbox::new(&database);
+    let messages = [("a", "x"), ("a", "1"), ("b", "y"), ("b", "2"), ("c", "3")];
+    send(
+        &database,
+        messages.map(|(partition, payload)| Message::new("mail", partition, payload)),
+    )
+    .await;
+    let received = Arc::new(Mutex::new(String::new()));
+    let deliver_all_but = |bad: &'static str| {
+        let received = received.clone();
+        move |message: Arc<Message>| {
+            let payload = str::from_utf8(message.payload()).unwrap();
+            assert!(
+                !(bad.contains(payload) && payload == "y"),
+                "a delivery may also panic"
+            );
+            let good = (!bad.contains(payload)).then(|| received.lock().unwrap().push_str(payload));
+            ready(good.ok_or("no"))
+        }
+    };
+    let relay = relay(&database).max_failures(3);
+    relay
+        .run(
+            &policy(),
+            deliver_all_but("xy"),
+            until_left(&database, 4, 2),
+        )
+        .await;
+    assert_eq!(*received.lock().unwrap(), "3");
+
+    let dead = outbox.list(Some("mail"), true, 10).await.unwrap();
+    assert!(
+        dead.iter()
+            .all(|entry| entry.failures == 3 && entry.last_error.is_some()),
+        "{dead:?}"
+    );
+    assert!(
+        !outbox.resend(dead[0].id + 1).await.unwrap()
+            && !outbox.discard(dead[0].id + 1).await.unwrap()
+    );
+    assert!(outbox.resend(dead[0].id).await.unwrap());
+    relay
+        .run(&policy(), deliver_all_but(""), until_left(&database, 2, 1))
+        .await;
+    assert!(outbox.discard(dead[1].id).await.unwrap());
+    relay
+        .run(&policy(), deliver_all_but(""), until_left(&database, 0, 0))
+        .await;
+    assert_eq!(*received.lock().unwrap(), "3x12");
+}
+
+pub(crate) async fn a_lost_relays_message_is_sent_again_with_its_key(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    let message = Message::new("mail", "a", "hello").with("dataset", "crops");
+    send(&database, [message.clone()]).await;
+    let (sender, mut received) = mpsc::unbounded_channel();
+
+    let (relay, first) = (relay(&database).lease(BRIEF * 20), sender.clone());
+    let hang = move |message| {
+        first.send(message).unwrap();
+        pending::<io::Result<()>>()
+    };
+    let policy = policy();
+    let first = tokio::select! {
+        () = relay.run(&policy, hang, pending()) => unreachable!(),
+        first = received.recv() => first,
+    };
+    relay
+        .run(
+            &policy,
+            move |message| ready(sender.send(message)),
+            until_left(&database, 0, 0),
+        )
+        .await;
+    for copy in [first.unwrap(), received.recv().await.unwrap()] {
+        assert_eq!(
+            (copy.key(), copy.payload(), copy.metadata()),
+            (message.key(), message.payload(), message.metadata())
+        );
+    }
+}
