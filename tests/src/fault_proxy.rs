@@ -85,23 +85,19 @@ impl FaultProxy {
 
     /// Gives `share` of new connections one of `faults`, drawn from `seed`.
     pub fn share_of_connections(&self, share: f64, seed: u64, marker: &[u8], faults: &[Fault]) {
-        let traps = faults.iter().map(|&fault| Trap {
-            marker: marker.to_vec(),
-            fault,
-        });
-        let rng = StdRng::seed_from_u64(seed);
-        self.plan.lock().lottery = Some(Lottery {
-            share,
-            rng,
-            traps: traps.collect(),
-        });
+        self.plan.lock().by_connection = Some(Lottery::new(share, seed, marker, faults));
+    }
+
+    /// Gives `share` of the requests that contain `marker` one of `faults`, drawn from `seed`.
+    pub fn share_of_requests(&self, share: f64, seed: u64, marker: &[u8], faults: &[Fault]) {
+        self.plan.lock().by_request = Some(Lottery::new(share, seed, marker, faults));
     }
 
     /// Forgets planned faults. A connection that has drawn one keeps it.
     pub fn heal(&self) {
         let mut plan = self.plan.lock();
         plan.queue.clear();
-        plan.lottery = None;
+        (plan.by_connection, plan.by_request) = (None, None);
     }
 
     /// The faults that have struck, in order.
@@ -143,13 +139,31 @@ struct Trap {
 struct Lottery {
     share: f64,
     rng: StdRng,
-    traps: Vec<Trap>,
+    marker: Vec<u8>,
+    faults: Vec<Fault>,
+}
+
+impl Lottery {
+    fn new(share: f64, seed: u64, marker: &[u8], faults: &[Fault]) -> Self {
+        Self {
+            share,
+            rng: StdRng::seed_from_u64(seed),
+            marker: marker.to_vec(),
+            faults: faults.to_vec(),
+        }
+    }
+
+    fn draw(&mut self) -> Option<Fault> {
+        let hit = self.rng.random_bool(self.share);
+        hit.then(|| self.faults.choose(&mut self.rng).copied())?
+    }
 }
 
 #[derive(Debug, Default)]
 struct Plan {
     queue: VecDeque<Trap>,
-    lottery: Option<Lottery>,
+    by_connection: Option<Lottery>,
+    by_request: Option<Lottery>,
     struck: Vec<Fault>,
     connections: usize,
     sent: Vec<Vec<u8>>,
@@ -158,19 +172,30 @@ struct Plan {
 impl Plan {
     fn draw_for_connection(&mut self) -> Option<Trap> {
         self.connections += 1;
-        let Lottery { share, rng, traps } = self.lottery.as_mut()?;
-        rng.random_bool(*share)
-            .then(|| traps.choose(rng).cloned())?
+        let lottery = self.by_connection.as_mut()?;
+        Some(Trap {
+            fault: lottery.draw()?,
+            marker: lottery.marker.clone(),
+        })
     }
 
     fn fault_for(&mut self, request: &[u8], drawn: &mut Option<Trap>) -> Option<Fault> {
-        let matches = |trap: &mut Trap| find(request, &trap.marker).is_some();
-        let trap = self
+        let holds = |marker: &[u8]| find(request, marker).is_some();
+        let matches = |trap: &mut Trap| holds(&trap.marker);
+        let fault = match self
             .queue
             .pop_front_if(matches)
-            .or_else(|| drawn.take_if(matches))?;
-        self.struck.push(trap.fault);
-        Some(trap.fault)
+            .or_else(|| drawn.take_if(matches))
+        {
+            Some(trap) => trap.fault,
+            None => self
+                .by_request
+                .as_mut()
+                .filter(|lottery| holds(&lottery.marker))?
+                .draw()?,
+        };
+        self.struck.push(fault);
+        Some(fault)
     }
 }
 
