@@ -46,16 +46,28 @@ impl Forwarder {
             Ok(context) => context,
             Err(refusal) => return refusal.into_response(0, Effect::NotApplied),
         };
-        let mut response = context
-            .scope(self.client.oneshot(request))
-            .await
-            .unwrap_or_else(|error| {
+        let mut response = match context.scope(self.client.oneshot(request)).await {
+            Ok(response) => response,
+            // Once sending has begun, only the caller's own body makes a request invalid.
+            Err(error)
+                if error.failure().code() == "InvalidRequest"
+                    && error.effect() == Effect::Unknown =>
+            {
+                tracing::debug!("{error:#}");
+                let refusal = Refusal(
+                    StatusCode::BAD_REQUEST,
+                    "The request is malformed or incomplete",
+                );
+                return refusal.into_response(error.attempts(), error.effect());
+            }
+            Err(error) => {
                 // Timeouts and refusals explain themselves. The cause of any other is only known here.
                 if std::error::Error::source(&error).is_some() {
                     tracing::warn!("{error:#}");
                 }
                 error.to_response()
-            });
+            }
+        };
         let report = response.extensions_mut().remove::<Report>();
         let sent = response.extensions().get::<Replayed>().is_none();
         let attempts = report.as_ref().map_or(sent.into(), Report::attempts);

@@ -43,7 +43,10 @@ fn connecting(error: &legacy::Error) -> Failure {
 }
 
 fn exchanging(error: &hyper::Error) -> Failure {
-    if error.is_user() {
+    // On HTTP/2 hyper drops a request body's error and resets the stream, which is all that shows.
+    let reset_by_us =
+        || causes(error).any(|cause| cause.to_string().starts_with("stream error sent by user"));
+    if error.is_user() || reset_by_us() {
         // Mostly a request body that failed, which is no fault of the backend's.
         invalid_request()
     } else if error.is_parse() {

@@ -51,8 +51,7 @@ pub use quantity::parse_duration;
 pub use resolve::Policy;
 pub use schema::json_schema;
 pub use set::PolicySet;
-#[allow(unused_imports)]
-pub(crate) use {matcher::Matcher, resolve::Operation, settings::*};
+pub(crate) use settings::*;
 
 /// For `tower-ballast-replay`, whose job files are read as policies are. Not a stable API.
 #[doc(hidden)]

@@ -49,7 +49,7 @@ impl Policy {
     }
 
     /// The index of the first operation whose `match` takes this request.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "http"), allow(dead_code))]
     pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<usize> {
         let takes = |matcher: &Matcher| matcher.matches(method, path);
         self.operations

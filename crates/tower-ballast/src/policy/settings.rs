@@ -1,7 +1,6 @@
 //! Every policy key, described once: `name: Type = what is allowed => "built-in value"`.
 //!
 //! The doc comments are shown to users, through the JSON Schema.
-#![allow(dead_code)]
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -198,3 +198,61 @@ async fn a_caller_that_hangs_up_cancels_the_upstream_call_and_no_retry_follows()
     tokio::time::sleep(Duration::from_millis(200)).await;
     assert_eq!(upstream.requests(), 1);
 }
+
+#[tokio::test]
+async fn an_upload_that_the_caller_abandons_never_looks_complete_and_opens_no_breaker() {
+    let (ends, mut ended) = mpsc::unbounded_channel();
+    let upstream = Upstream::start(move |request, _| {
+        let ends = ends.clone();
+        // Its own task, since hyper drops the handler when the connection ends.
+        let reading = tokio::spawn(async move {
+            let mut body = request.into_body();
+            ends.send(next_chunk(&mut body).await == "half").unwrap();
+            ends.send(body.collect().await.is_err()).unwrap();
+        });
+        async { reply(if reading.await.is_ok() { 200 } else { 500 }, "") }
+    })
+    .await;
+    for args in [&[][..], &["--http2"]] {
+        let proxy = Proxy::start(
+            &format!("{QUICK}breaker.failure_threshold = 1"),
+            &upstream.url,
+            args,
+        )
+        .await;
+        for version in [Version::HTTP_11, Version::HTTP_2].repeat(10) {
+            let (mut upload, body) = stream();
+            upload.send_data("half".into()).await.unwrap();
+            let call = tokio::spawn(send(proxy.request("PUT", "/").version(version), body));
+            let arrived = tokio::time::timeout(Duration::from_secs(60), ended.recv()).await;
+            assert_eq!(arrived, Ok(Some(true)), "{args:?} {version:?}");
+            call.abort();
+            assert!(ended.recv().await.unwrap(), "{version:?}");
+        }
+    }
+    assert_eq!(upstream.requests(), 40);
+}
+
+#[tokio::test]
+async fn a_malformed_request_is_the_callers_fault() {
+    let upstream = Upstream::start(|request, _| async {
+        let _ = request.into_body().collect().await;
+        pending().await
+    })
+    .await;
+    for args in [&[][..], &["--http2"]] {
+        let proxy = Proxy::start(QUICK, &upstream.url, args).await;
+        for rest in [
+            "transfer-encoding: chunked\r\n\r\nnot a size\r\n",
+            "ballast-subject: a\r\nballast-subject: b\r\n\r\n",
+        ] {
+            let response = proxy
+                .raw(&format!("PUT / HTTP/1.1\r\nconnection: close\r\n{rest}"))
+                .await;
+            assert!(
+                response.starts_with("HTTP/1.1 400") && response.contains("problem+json"),
+                "{response}"
+            );
+        }
+    }
+}
