@@ -1,5 +1,6 @@
 //! The `ballast` command. It exits 0 on success, 1 on a finding or a failure, 2 on a wrong call.
 
+mod admin;
 mod commands;
 mod output;
 mod policy_file;

@@ -124,15 +124,21 @@ impl BreakerState {
     }
 }
 
-/// The names that tell one breaker from the others of its layer.
+/// The name of a policy's `[breaker]`, and of a layer that is built by hand.
+pub(crate) const DEFAULT_BREAKER: &str = "default";
+
+/// The names that tell one breaker from the others of its service.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BreakerKey(Arc<[Box<str>; 4]>);
+pub struct BreakerKey(Arc<[Box<str>; 4]>, Arc<str>);
 
 impl BreakerKey {
-    pub(crate) fn new(names: Names<'_>) -> Self {
-        Self(Arc::new(
-            [names.node, names.transport, names.stage, names.operation].map(Box::from),
-        ))
+    pub(crate) fn new(breaker: &Arc<str>, names: Names<'_>) -> Self {
+        Self(Arc::new(names.parts().map(Box::from)), breaker.clone())
+    }
+
+    /// The NAME of `[breakers.NAME]`, or else `default`. A server's own has `server.` before it.
+    pub fn breaker(&self) -> &str {
+        &self.1
     }
 
     /// The names. Those that the breaker is not keyed by are empty.
@@ -180,6 +186,8 @@ struct Sink {
 struct Listeners {
     /// Made by the first subscriber, so that nobody else pays for the backlog.
     channel: OnceLock<broadcast::Sender<Event>>,
+    /// Apart, so that the failures of an outage cannot crowd out the changes of state.
+    breakers: OnceLock<broadcast::Sender<Event>>,
     tallies: Tallies,
 }
 
@@ -229,10 +237,16 @@ impl Events {
     /// Starts listening. A subscriber never slows a call: one that falls 4,096 events behind misses
     /// the oldest.
     pub fn subscribe(&self) -> Subscription {
+        self.listen(|listeners| &listeners.channel)
+    }
+
+    pub(crate) fn subscribe_to_breakers(&self) -> Subscription {
+        self.listen(|listeners| &listeners.breakers)
+    }
+
+    fn listen(&self, pick: fn(&Listeners) -> &OnceLock<broadcast::Sender<Event>>) -> Subscription {
         let receiver = match &self.0 {
-            Some(sink) => sink
-                .listeners
-                .channel
+            Some(sink) => pick(&sink.listeners)
                 .get_or_init(|| broadcast::Sender::new(BACKLOG))
                 .subscribe(),
             None => broadcast::channel(1).1,
@@ -261,14 +275,21 @@ impl Events {
         telemetry::observe(self, &kind);
         let Some(sink) = &self.0 else { return };
         let context = Context::current();
-        let Listeners { channel, tallies } = &*sink.listeners;
+        let Listeners {
+            channel,
+            breakers,
+            tallies,
+        } = &*sink.listeners;
         tallies.add(&sink.service, sink.role, context.run_id(), &kind);
-        if let Some(channel) = channel.get() {
+        let breakers = breakers
+            .get()
+            .filter(|_| matches!(kind, EventKind::Breaker { .. }));
+        for channel in channel.get().into_iter().chain(breakers) {
             // Sending fails only when nobody is listening any more.
             let _ = channel.send(Event {
                 service: sink.service.clone(),
                 run_id: context.run_id().map(Arc::from),
-                kind,
+                kind: kind.clone(),
             });
         }
     }
@@ -312,10 +333,10 @@ fn log(service: &str, kind: &EventKind) {
             key,
             state: BreakerState::Open,
         } => {
-            tracing::warn!(service, %key, "breaker open");
+            tracing::warn!(service, breaker = key.breaker(), %key, "breaker open");
         }
         EventKind::Breaker { key, state } => {
-            tracing::info!(service, %key, "breaker {}", state.as_str());
+            tracing::info!(service, breaker = key.breaker(), %key, "breaker {}", state.as_str());
         }
     }
 }

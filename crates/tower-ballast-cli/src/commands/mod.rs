@@ -1,6 +1,7 @@
 //! One module for each command, with its `Args` and its `run`.
 
 mod audit;
+mod breakers;
 mod check;
 mod consent;
 mod explain;
@@ -22,6 +23,8 @@ pub(crate) enum Command {
     Proxy(proxy::Args),
     /// Run a policy against a scripted fault on a virtual clock, beside no retries and naive ones
     Simulate(simulate::Args),
+    /// Show a running program's breakers, and force or reset them
+    Breakers(breakers::Args),
     /// List idempotency keys, and resolve those whose outcome is unknown
     Keys(keys::Args),
     /// Grant or withdraw a subject's consent
@@ -42,6 +45,7 @@ impl Command {
             Command::Explain(args) => explain::run(args),
             Command::Proxy(args) => proxy::run(args),
             Command::Simulate(args) => simulate::run(args),
+            Command::Breakers(args) => block_on(breakers::run(args)),
             Command::Keys(args) => block_on(keys::run(args)),
             Command::Consent(args) => block_on(consent::run(args)),
             Command::Audit(args) => block_on(audit::run(args)),

@@ -8,10 +8,12 @@ use anyhow::{Context, anyhow};
 use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tower_ballast::Policies;
+use tower_ballast::http::Admin;
 use tower_ballast::policy::parse_duration;
 use tower_ballast_store::{ConsentStore, KeyStore, LedgerStore};
 use tracing::level_filters::LevelFilter;
 
+use crate::admin::{self, TokenArg};
 use crate::output::WrongCall;
 use crate::policy_file;
 use crate::proxy::{self, Forwarder, StopSignals, Upstream};
@@ -47,6 +49,11 @@ pub(crate) struct Args {
     /// Keep the policy as it was at the start
     #[arg(long)]
     no_reload: bool,
+    /// Serve /metrics, /breakers and /healthz here, such as 127.0.0.1:9090
+    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
+    admin: Option<String>,
+    #[command(flatten)]
+    token: TokenArg,
     #[command(flatten)]
     store: StoreArg,
     /// Write a JSON summary of retries, timeouts and breaker trips here on exit
@@ -111,6 +118,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let _watch = (!args.no_reload && args.file.is_file())
         .then(|| policies.watch())
         .transpose()?;
+
+    if let Some(addr) = &args.admin {
+        admin::serve(addr, Admin::new(&policies), &args.token).await?;
+    }
 
     let mut signals = StopSignals::catch()?;
     let listener = TcpListener::bind(&args.listen)

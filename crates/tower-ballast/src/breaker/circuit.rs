@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Plan;
+use super::health::Member;
 use super::machine::{Evidence, Machine, Ticket};
 use crate::event::{BreakerKey, BreakerState, EventKind};
 use crate::support::lock;
@@ -21,37 +22,51 @@ pub(super) struct Circuit {
     /// The machine's epoch and two flags, so that calls to a healthy backend neither lock nor write.
     summary: AtomicU64,
     machine: Mutex<Machine>,
+    /// Set when this breaker stands for a whole node.
+    member: Option<Member>,
 }
 
 impl Circuit {
-    pub(super) fn new(key: BreakerKey) -> Self {
+    pub(super) fn new(key: BreakerKey, seed: u64, member: Option<Member>) -> Self {
         Self {
             key,
             summary: AtomicU64::new(0),
-            machine: Mutex::default(),
+            machine: Mutex::new(Machine::new(seed)),
+            member,
         }
     }
 
+    /// A ticket if the breaker is closed. Such a ticket holds nothing back from other calls.
     #[inline]
-    pub(super) fn admit(&self, plan: &Plan, now: Instant) -> Result<Ticket, Duration> {
+    pub(super) fn admit_if_closed(&self) -> Option<Ticket> {
         let summary = self.summary.load(Ordering::Acquire);
-        if summary & NOT_CLOSED == 0 {
-            return Ok(Ticket {
-                epoch: summary >> FLAG_BITS,
-                probe: None,
-            });
-        }
+        (summary & NOT_CLOSED == 0).then_some(Ticket {
+            epoch: summary >> FLAG_BITS,
+            probe: None,
+        })
+    }
+
+    pub(super) fn admit(&self, plan: &Plan, now: Instant) -> Result<Ticket, Duration> {
         self.change(plan, |machine| machine.admit(&plan.settings, now))
     }
 
     #[inline]
     pub(super) fn settle(&self, plan: &Plan, ticket: Ticket, evidence: Evidence) {
         if evidence == Evidence::Unhealthy || !self.is_clean() {
-            let now = Instant::now();
-            self.change(plan, |machine| {
-                machine.settle(ticket, evidence, &plan.settings, now)
-            });
+            self.record(plan, ticket, evidence);
         }
+    }
+
+    fn record(&self, plan: &Plan, ticket: Ticket, evidence: Evidence) {
+        // A brake follows the share of open nodes, and not the results of calls.
+        let evidence = match plan.settings.brake {
+            Some(_) => Evidence::None,
+            None => evidence,
+        };
+        let (threshold, now) = (plan.threshold(), Instant::now());
+        self.change(plan, |machine| {
+            machine.settle(ticket, evidence, &plan.settings, threshold, now)
+        });
     }
 
     #[inline]
@@ -59,33 +74,36 @@ impl Circuit {
         self.summary.load(Ordering::Acquire) & NOT_CLEAN == 0
     }
 
-    /// Whether forgetting this breaker would let through calls that it is holding back.
-    pub(super) fn is_holding_back(&self, plan: &Plan, now: Instant) -> bool {
-        !lock(&self.machine).wait(&plan.settings, now).is_zero()
+    pub(super) fn read<R>(&self, f: impl FnOnce(&Machine) -> R) -> R {
+        f(&lock(&self.machine))
     }
 
-    fn change<R>(&self, plan: &Plan, f: impl FnOnce(&mut Machine) -> R) -> R {
+    pub(super) fn change<R>(&self, plan: &Plan, f: impl FnOnce(&mut Machine) -> R) -> R {
         let mut machine = lock(&self.machine);
-        let before = machine.epoch();
+        let before = machine.state();
         let result = f(&mut machine);
-        let (epoch, state) = (machine.epoch(), machine.state());
-        let not_closed = if state == BreakerState::Closed {
-            0
-        } else {
-            NOT_CLOSED
-        };
+        let state = machine.state();
+        let closed = state == BreakerState::Closed;
+        let not_closed = if closed { 0 } else { NOT_CLOSED };
         let not_clean = if machine.is_clean() { 0 } else { NOT_CLEAN };
         self.summary.store(
-            epoch << FLAG_BITS | not_closed | not_clean,
+            machine.epoch() << FLAG_BITS | not_closed | not_clean,
             Ordering::Release,
         );
+        if state == before {
+            return result;
+        }
+        if let Some(member) = &self.member {
+            member.set_open(!closed);
+        }
         drop(machine);
 
-        if epoch != before {
-            plan.events.emit(EventKind::Breaker {
-                key: self.key.clone(),
-                state,
-            });
+        plan.events.emit(EventKind::Breaker {
+            key: self.key.clone(),
+            state,
+        });
+        if self.member.is_some() {
+            plan.table.review_brakes();
         }
         result
     }

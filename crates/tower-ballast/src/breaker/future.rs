@@ -5,7 +5,7 @@ use std::task::{self, Poll, ready};
 
 use pin_project::pin_project;
 
-use super::permit::Permit;
+use super::Admission;
 use crate::context::CallId;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
@@ -26,14 +26,14 @@ enum State<F, P> {
         inner: F,
         protocol: P,
         call: CallId,
-        permit: Option<Permit>,
+        permit: Option<Admission>,
     },
     Refused(Option<Error>),
 }
 
 impl<F, P, Req> ResponseFuture<F, P, Req> {
     #[inline]
-    pub(super) fn new(inner: F, protocol: P, call: CallId, permit: Option<Permit>) -> Self {
+    pub(super) fn new(inner: F, protocol: P, call: CallId, permit: Option<Admission>) -> Self {
         Self {
             state: State::Admitted {
                 inner,

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{CircuitBreaker, KeyPart, Plan, Settings, Table};
+use super::{Breaker, CircuitBreaker, KeyPart, Plan, Settings, Table};
 use crate::event::Events;
 use crate::tuning::Tuning;
 
@@ -59,6 +59,14 @@ impl<P> CircuitBreakerLayer<P> {
         self
     }
 
+    /// Lengthens each recovery timeout by a random part of this share of it, so that nodes which died
+    /// together do not probe together. It is kept between 0 and 1. Default: 0.
+    #[must_use]
+    pub fn recovery_jitter(mut self, share: f64) -> Self {
+        self.settings.recovery_jitter = if share > 0.0 { share.min(1.0) } else { 0.0 };
+        self
+    }
+
     /// How many probes may run at once. Default: 3.
     ///
     /// A probe that hangs gives up its slot after the recovery timeout, or after twice
@@ -98,23 +106,26 @@ impl<P> CircuitBreakerLayer<P> {
         self.events = events;
         self
     }
+
+    /// This layer's breakers, to inspect and force, or to guard code that is not a `Service`.
+    pub fn breaker(&self) -> Breaker {
+        Breaker::new(self.tuning())
+    }
+
+    fn tuning(&self) -> Tuning<Option<Arc<Plan>>> {
+        let (settings, table) = (self.settings.clone(), self.table.clone());
+        Tuning::Fixed(Some(Arc::new(Plan::new(
+            settings,
+            table,
+            self.events.clone(),
+        ))))
+    }
 }
 
 impl<S, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let Self {
-            protocol,
-            settings,
-            table,
-            events,
-        } = self.clone();
-        let plan = Arc::new(Plan {
-            settings,
-            table,
-            events,
-        });
-        CircuitBreaker::new(inner, protocol, Tuning::Fixed(Some(plan)))
+        CircuitBreaker::new(inner, self.protocol.clone(), self.tuning())
     }
 }

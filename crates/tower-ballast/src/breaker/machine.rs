@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
 use super::Settings;
@@ -26,6 +28,14 @@ pub(super) enum Evidence {
     None,
 }
 
+/// What an operator can do to a breaker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Command {
+    ForceOpen,
+    ForceClosed,
+    Reset,
+}
+
 #[derive(Debug)]
 enum Phase {
     Closed(Tally),
@@ -44,25 +54,28 @@ pub(super) struct Machine {
     phase: Phase,
     /// Counts changes of state.
     epoch: u64,
-}
-
-impl Default for Machine {
-    fn default() -> Self {
-        Self {
-            phase: Phase::Closed(Tally::default()),
-            epoch: 0,
-        }
-    }
+    /// An operator holds the breaker in its phase.
+    forced: bool,
+    /// With the epoch, it decides the jitter of each opening.
+    seed: u64,
 }
 
 impl Machine {
+    pub(super) fn new(seed: u64) -> Self {
+        Self {
+            phase: Phase::Closed(Tally::default()),
+            epoch: 0,
+            forced: false,
+            seed,
+        }
+    }
+
     /// Admits a call, or says how long to wait.
     pub(super) fn admit(&mut self, settings: &Settings, now: Instant) -> Result<Ticket, Duration> {
+        if let Some(wait) = self.refusal(settings, now) {
+            return Err(wait);
+        }
         if let Phase::Open { .. } = self.phase {
-            let wait = self.wait(settings, now);
-            if !wait.is_zero() {
-                return Err(wait);
-            }
             self.enter(Phase::HalfOpen {
                 probes: Vec::new(),
                 issued: 0,
@@ -76,9 +89,6 @@ impl Machine {
             });
         };
         probes.retain(|(_, started)| now - *started < settings.probe_limit());
-        if probes.len() >= settings.half_open_max_calls as usize {
-            return Err(PROBES_BUSY_WAIT);
-        }
         *issued = issued.wrapping_add(1);
         probes.push((*issued, now));
         Ok(Ticket {
@@ -92,16 +102,17 @@ impl Machine {
         ticket: Ticket,
         evidence: Evidence,
         settings: &Settings,
+        threshold: u32,
         now: Instant,
     ) {
-        if ticket.epoch != self.epoch {
+        if ticket.epoch != self.epoch || self.forced {
             return;
         }
         let open = Phase::Open { since: now };
         match (&mut self.phase, evidence) {
             (Phase::Closed(tally), Evidence::Healthy) => tally.succeed(settings),
             (Phase::Closed(tally), Evidence::Unhealthy) => {
-                if tally.fail(settings) {
+                if tally.fail(settings, threshold) {
                     self.enter(open);
                 }
             }
@@ -122,11 +133,67 @@ impl Machine {
         }
     }
 
-    /// How much longer the breaker stays open.
-    pub(super) fn wait(&self, settings: &Settings, now: Instant) -> Duration {
-        match self.phase {
-            Phase::Open { since } => settings.recovery_timeout.saturating_sub(now - since),
-            _ => Duration::ZERO,
+    /// Opens or closes a brake, which is told its state instead of counting failures.
+    pub(super) fn follow(&mut self, tripped: bool, now: Instant) {
+        match (self.state(), tripped) {
+            _ if self.forced => {}
+            (BreakerState::Closed, true) => self.enter(Phase::Open { since: now }),
+            (BreakerState::Closed, false) | (_, true) => {}
+            (_, false) => self.enter(Phase::Closed(Tally::default())),
+        }
+    }
+
+    pub(super) fn obey(&mut self, command: Command, now: Instant) {
+        self.forced = command != Command::Reset;
+        self.enter(match command {
+            Command::ForceOpen => Phase::Open { since: now },
+            Command::ForceClosed | Command::Reset => Phase::Closed(Tally::default()),
+        });
+    }
+
+    /// What a call would be told to wait, or `None` if it would be admitted.
+    pub(super) fn refusal(&self, settings: &Settings, now: Instant) -> Option<Duration> {
+        match &self.phase {
+            Phase::Closed(_) => None,
+            Phase::Open { .. } if self.forced || settings.only_signals() => {
+                Some(settings.recovery_timeout)
+            }
+            Phase::Open { since } => {
+                let wait = self.recovery(settings).saturating_sub(now - *since);
+                (!wait.is_zero()).then_some(wait)
+            }
+            Phase::HalfOpen { probes, .. } => {
+                let running = probes
+                    .iter()
+                    .filter(|(_, at)| now - *at < settings.probe_limit());
+                (running.count() >= settings.half_open_max_calls as usize)
+                    .then_some(PROBES_BUSY_WAIT)
+            }
+        }
+    }
+
+    /// How long the present opening lasts. Jitter only adds to it.
+    fn recovery(&self, settings: &Settings) -> Duration {
+        let draw: f64 = SmallRng::seed_from_u64(self.seed.wrapping_add(self.epoch)).random();
+        let extra = settings.recovery_timeout.as_secs_f64() * settings.recovery_jitter * draw;
+        let extra = Duration::try_from_secs_f64(extra).unwrap_or_default();
+        settings.recovery_timeout.saturating_add(extra)
+    }
+
+    /// Whether forgetting this breaker would undo an operator's choice, or let through calls that it
+    /// is holding back.
+    pub(super) fn must_be_kept(&self, settings: &Settings, now: Instant) -> bool {
+        self.forced || (self.state() == BreakerState::Open && self.refusal(settings, now).is_some())
+    }
+
+    pub(super) fn is_forced(&self) -> bool {
+        self.forced
+    }
+
+    pub(super) fn failures(&self) -> u32 {
+        match &self.phase {
+            Phase::Closed(tally) => tally.in_a_row(),
+            _ => 0,
         }
     }
 

@@ -31,22 +31,38 @@
 //!
 //! Below the retry layer, so that it sees every attempt. A [`TimeoutLayer`](crate::TimeoutLayer) is
 //! counted whether it is above or below.
+//!
+//! # Beyond one layer
+//!
+//! A policy's `[breakers.NAME]` sections put several breakers in a call's way. [`Breaker`] guards
+//! code that is not a `Service` and supervises tasks, and
+//! [`Policies::breakers`](crate::Policies::breakers) inspects and forces them all.
 
+mod admission;
 mod circuit;
 mod future;
+mod handle;
+mod health;
 mod layer;
 mod machine;
-mod permit;
+mod plan;
 mod service;
 mod settings;
+mod status;
+mod supervise;
 mod table;
 mod tally;
 
+pub(crate) use admission::Admission;
 pub use future::ResponseFuture;
+pub use handle::{Breaker, Permit};
+pub(crate) use health::Health;
 pub use layer::CircuitBreakerLayer;
+pub(crate) use plan::Plan;
 pub use service::CircuitBreaker;
 pub use settings::KeyPart;
-pub(crate) use settings::{Plan, Settings};
+pub(crate) use settings::{Brake, Restarts, Settings};
+pub use status::Status;
 pub(crate) use table::Table;
 
 pub use crate::event::{BreakerKey, BreakerState};

@@ -3,8 +3,7 @@ use std::task::{self, Poll};
 
 use tower::Service;
 
-use super::permit::Permit;
-use super::{Plan, ResponseFuture};
+use super::{Admission, Plan, ResponseFuture};
 use crate::context::Call;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -18,6 +17,8 @@ pub struct CircuitBreaker<S, P> {
     protocol: P,
     /// `None` where a policy turns the breaker off.
     tuning: Tuning<Option<Arc<Plan>>>,
+    /// Set within a failover.
+    transport: Option<Arc<str>>,
 }
 
 impl<S, P> CircuitBreaker<S, P> {
@@ -26,7 +27,12 @@ impl<S, P> CircuitBreaker<S, P> {
             inner,
             protocol,
             tuning,
+            transport: None,
         }
+    }
+
+    pub(crate) fn on_transport(self, transport: Option<Arc<str>>) -> Self {
+        Self { transport, ..self }
     }
 }
 
@@ -47,9 +53,13 @@ where
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let mut call = Call::join();
-        let names = self.protocol.names(&request);
-        let plan = self.tuning.get(|| names.operation);
-        match plan.map_or(Ok(None), |plan| Permit::acquire(plan, names, &mut call)) {
+        let mut names = self.protocol.names(&request);
+        let mut plan = self.tuning.get(|| names.operation);
+        if let Some(transport) = &self.transport {
+            names.transport = transport;
+            plan = plan.and_then(|plan| plan.on_transport.clone());
+        }
+        match Admission::acquire(plan, names, &mut call) {
             Ok(permit) => {
                 let future = call.hand_down(|| self.inner.call(request));
                 ResponseFuture::new(future, self.protocol.clone(), call.id, permit)

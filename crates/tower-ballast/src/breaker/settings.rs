@@ -1,8 +1,6 @@
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::Table;
-use crate::event::Events;
+use super::health::Census;
 use crate::protocol::Names;
 
 /// One of a request's [`Names`] that breakers can be keyed by.
@@ -21,29 +19,78 @@ pub enum KeyPart {
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    /// The policy's word for it, which is only shown.
+    pub(crate) kind: &'static str,
     pub(crate) key: Vec<KeyPart>,
     pub(crate) failure_threshold: u32,
+    /// The threshold when every node is open. It moves there in a straight line.
+    pub(crate) degraded_threshold: Option<u32>,
     pub(crate) failure_rate: Option<f64>,
     pub(crate) window: u32,
     pub(crate) recovery_timeout: Duration,
+    pub(crate) recovery_jitter: f64,
     pub(crate) half_open_max_calls: u32,
     pub(crate) success_threshold: u32,
     pub(crate) slow_after: Duration,
     pub(crate) max_keys: usize,
+    pub(crate) brake: Option<Brake>,
+    pub(crate) restarts: Restarts,
+}
+
+/// Makes a breaker follow the share of open nodes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Brake {
+    pub(crate) open_share: f64,
+    pub(crate) min_nodes: usize,
+    pub(crate) blocks: bool,
+}
+
+impl Brake {
+    /// Compares shares, because a share turned into a count of nodes would have to be rounded.
+    pub(super) fn trips(self, census: Census) -> bool {
+        census.nodes >= self.min_nodes && census.open_share() >= self.open_share
+    }
+
+    pub(super) fn nodes_to_trip(self, census: Census) -> u32 {
+        let nodes = census.nodes.max(self.min_nodes);
+        let trips = |open: &usize| self.trips(Census { open: *open, nodes });
+        (1..nodes).find(trips).unwrap_or(nodes) as u32
+    }
+}
+
+/// How a supervised task is restarted.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Restarts {
+    pub(crate) delay: Duration,
+    pub(crate) stable_after: Duration,
+}
+
+impl Default for Restarts {
+    fn default() -> Self {
+        Self {
+            delay: Duration::from_secs(1),
+            stable_after: Duration::from_secs(60),
+        }
+    }
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            kind: "node",
             key: vec![KeyPart::Node],
             failure_threshold: 5,
+            degraded_threshold: None,
             failure_rate: None,
             window: 100,
             recovery_timeout: Duration::from_secs(300),
+            recovery_jitter: 0.0,
             half_open_max_calls: 3,
             success_threshold: 2,
             slow_after: Duration::from_secs(5),
             max_keys: 10_000,
+            brake: None,
+            restarts: Restarts::default(),
         }
     }
 }
@@ -60,16 +107,19 @@ impl Settings {
         })
     }
 
+    /// Whether `names` are exactly those that the breakers are keyed by.
+    pub(super) fn is_whole_key(&self, names: Names<'_>) -> bool {
+        let given = names.parts().iter().filter(|name| !name.is_empty()).count();
+        self.key_of(names) == names && given == self.key.len()
+    }
+
+    /// Whether this is a brake that stands in the way of no call.
+    pub(crate) fn only_signals(&self) -> bool {
+        self.brake.is_some_and(|brake| !brake.blocks)
+    }
+
     /// How long a probe may hold its slot. It matters only where no timeout ends a hung call.
     pub(super) fn probe_limit(&self) -> Duration {
         self.recovery_timeout.max(self.slow_after.saturating_mul(2))
     }
-}
-
-/// All that a call needs, behind one reference count. The table outlives a change of settings.
-#[derive(Debug)]
-pub(crate) struct Plan {
-    pub(crate) settings: Settings,
-    pub(crate) table: Arc<Table>,
-    pub(crate) events: Events,
 }

@@ -1,14 +1,16 @@
 //! The bounded table of a layer's breakers.
 
 use std::fmt;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::hash::BuildHasher;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use indexmap::{Equivalent, IndexMap};
 use tokio::time::Instant;
 
 use super::Plan;
 use super::circuit::Circuit;
-use crate::event::BreakerKey;
+use super::health::{Census, Health, Member};
+use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::protocol::Names;
 
 /// How many breakers are looked at to find one to forget, which bounds the cost of a new key.
@@ -17,9 +19,15 @@ const EVICTION_SCAN: usize = 32;
 const MAX_NAME: usize = 512;
 
 pub(crate) struct Table {
+    name: Arc<str>,
     /// The breaker for calls with no names, reached without a lookup.
-    unnamed: Arc<Circuit>,
+    unnamed: OnceLock<Arc<Circuit>>,
     named: RwLock<Named>,
+    /// For the jitter.
+    seed: u64,
+    health: Arc<Health>,
+    /// Whether a key that is a node alone counts towards the health.
+    holds_nodes: bool,
 }
 
 #[derive(Default)]
@@ -37,15 +45,26 @@ impl Equivalent<BreakerKey> for Names<'_> {
 
 impl Default for Table {
     fn default() -> Self {
-        let unnamed = Arc::new(Circuit::new(BreakerKey::new(Names::new())));
-        Self {
-            unnamed,
-            named: RwLock::default(),
-        }
+        Self::new(DEFAULT_BREAKER, rand::random(), Arc::default(), false)
     }
 }
 
 impl Table {
+    pub(crate) fn new(name: &str, seed: u64, health: Arc<Health>, holds_nodes: bool) -> Self {
+        Self {
+            name: name.into(),
+            unnamed: OnceLock::new(),
+            named: RwLock::default(),
+            seed,
+            health,
+            holds_nodes,
+        }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
     /// The breaker for `key`. `None` when the table is full of open breakers: those are kept, and
     /// the new key goes unguarded.
     #[inline]
@@ -55,19 +74,60 @@ impl Table {
         plan: &Plan,
         now: Instant,
     ) -> Option<Arc<Circuit>> {
-        let longest = [key.node, key.transport, key.stage, key.operation].map(str::len);
-        let key = match longest.into_iter().max() {
-            None | Some(0) => return Some(self.unnamed.clone()),
+        self.find(key).or_else(|| self.add(key, plan, now))
+    }
+
+    /// The breaker for `key`, if it has one yet.
+    #[inline]
+    pub(super) fn find(&self, key: Names<'_>) -> Option<Arc<Circuit>> {
+        let key = match key.parts().map(str::len).into_iter().max() {
+            None | Some(0) => return self.unnamed.get().cloned(),
             Some(1..=MAX_NAME) => key,
             Some(_) => shorten(key),
         };
-        let named = self.named.read().unwrap_or_else(PoisonError::into_inner);
-        let known = named.circuits.get(&key).cloned();
-        drop(named);
-        known.or_else(|| self.insert(key, plan, now))
+        self.read().circuits.get(&key).cloned()
+    }
+
+    pub(super) fn unnamed(&self) -> &Arc<Circuit> {
+        self.unnamed.get_or_init(|| self.make(Names::new()))
+    }
+
+    pub(super) fn circuits(&self) -> Vec<Arc<Circuit>> {
+        self.having(Names::new())
+    }
+
+    /// The breakers whose keys have each name that `names` gives.
+    pub(super) fn having(&self, names: Names<'_>) -> Vec<Arc<Circuit>> {
+        let has_names = |circuit: &&Arc<Circuit>| circuit.key.names().includes(shorten(names));
+        let named = self.read();
+        let all = self
+            .unnamed
+            .get()
+            .into_iter()
+            .chain(named.circuits.values());
+        all.filter(has_names).cloned().collect()
+    }
+
+    pub(super) fn census(&self) -> Census {
+        self.health.census()
+    }
+
+    pub(super) fn review_brakes(&self) {
+        self.health.review();
     }
 
     #[cold]
+    fn add(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
+        if key == Names::new() {
+            return Some(self.unnamed().clone());
+        }
+        let circuit = self.insert(shorten(key), plan, now);
+        if self.holds_nodes {
+            self.review_brakes();
+        }
+        circuit
+    }
+
     fn insert(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
         let mut named = self.named.write().unwrap_or_else(PoisonError::into_inner);
         if let Some(raced) = named.circuits.get(&key) {
@@ -77,17 +137,25 @@ impl Table {
             let victim = named.least_needed(plan, now)?;
             named.circuits.swap_remove_index(victim);
         }
-        let circuit = Arc::new(Circuit::new(BreakerKey::new(key)));
+        let circuit = self.make(key);
         named.circuits.insert(circuit.key.clone(), circuit.clone());
         Some(circuit)
     }
 
+    fn make(&self, key: Names<'_>) -> Arc<Circuit> {
+        let seed = foldhash::quality::FixedState::with_seed(self.seed).hash_one(key);
+        let is_node = self.holds_nodes && key.is_node();
+        let member = is_node.then(|| Member::new(&self.health, key.node));
+        Arc::new(Circuit::new(BreakerKey::new(&self.name, key), seed, member))
+    }
+
+    #[inline]
+    fn read(&self) -> RwLockReadGuard<'_, Named> {
+        self.named.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn len(&self) -> usize {
-        self.named
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .circuits
-            .len()
+        self.read().circuits.len()
     }
 }
 
@@ -98,19 +166,21 @@ impl Named {
         for _ in 0..EVICTION_SCAN.min(self.circuits.len()) {
             self.hand = (self.hand + 1) % self.circuits.len();
             let circuit = &self.circuits[self.hand];
+            if circuit.read(|machine| machine.must_be_kept(&plan.settings, now)) {
+                continue;
+            }
             if circuit.is_clean() && Arc::strong_count(circuit) == 1 {
                 return Some(self.hand);
             }
-            if second_best.is_none() && !circuit.is_holding_back(plan, now) {
-                second_best = Some(self.hand);
-            }
+            second_best.get_or_insert(self.hand);
         }
         second_best
     }
 }
 
 fn shorten(key: Names<'_>) -> Names<'_> {
-    let [node, transport, stage, operation] = [key.node, key.transport, key.stage, key.operation]
+    let [node, transport, stage, operation] = key
+        .parts()
         .map(|name| &name[..name.floor_char_boundary(MAX_NAME)]);
     Names {
         node,
@@ -140,11 +210,7 @@ mod tests {
             max_keys: 1_000,
             ..Settings::default()
         };
-        let plan = Plan {
-            settings,
-            table: Arc::default(),
-            events: Events::default(),
-        };
+        let plan = Plan::new(settings, Arc::default(), Events::default());
         let now = Instant::now();
         let circuit = |node: &str| plan.table.circuit(Names::new().with_node(node), &plan, now);
 

@@ -18,13 +18,17 @@ impl Tally {
         self.in_a_row == 0 && self.failed.is_empty()
     }
 
+    pub(super) fn in_a_row(&self) -> u32 {
+        self.in_a_row
+    }
+
     pub(super) fn succeed(&mut self, settings: &Settings) {
         self.in_a_row = 0;
         self.advance(settings);
     }
 
     /// Records a failure, and says whether the breaker should open.
-    pub(super) fn fail(&mut self, settings: &Settings) -> bool {
+    pub(super) fn fail(&mut self, settings: &Settings, threshold: u32) -> bool {
         self.in_a_row = self.in_a_row.saturating_add(1);
         self.advance(settings);
         // The share is of a whole window even before one has been seen, so that the first few calls
@@ -33,7 +37,7 @@ impl Tally {
             self.failed.push_back(self.calls);
             self.failed.len() as f64 / f64::from(settings.window) >= rate
         });
-        too_frequent || self.in_a_row >= settings.failure_threshold
+        too_frequent || self.in_a_row >= threshold
     }
 
     fn advance(&mut self, settings: &Settings) {

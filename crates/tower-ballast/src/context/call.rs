@@ -55,12 +55,18 @@ impl Call {
     /// The call that the layer above handed down, or else a new one.
     #[inline]
     pub(crate) fn join() -> Self {
-        HANDED_DOWN.take().unwrap_or_else(|| Call {
+        HANDED_DOWN.take().unwrap_or_else(Call::new)
+    }
+
+    /// A call of its own, whatever is being handed down.
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Call {
             id: CallId::next(),
             attempt: 1,
             may_be_starting: false,
             now: None,
-        })
+        }
     }
 
     /// The time, read once for all the layers that one `inner.call` passes through.

@@ -23,6 +23,8 @@
 //! To build the layers by hand, give them the [`Http`] protocol and put [`Http::adapter`] last.
 
 mod adapter;
+#[cfg(feature = "axum-08")]
+mod admin;
 mod body;
 mod classify;
 mod client;
@@ -38,6 +40,8 @@ mod server;
 mod transport;
 
 pub use adapter::{Adapter, AdapterFuture, AdapterLayer};
+#[cfg(feature = "axum-08")]
+pub use admin::Admin;
 pub use body::{Body, ReplayBody, RequestBody, SavedBody};
 pub use client::{HttpClient, HttpClientLayer};
 pub use keys::{HttpCodec, Replayed};

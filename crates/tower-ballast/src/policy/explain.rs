@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
+use super::breakers;
 use super::key::Key;
 use super::kind::Kind;
 use super::matcher::Matcher;
@@ -94,6 +95,7 @@ impl Rows {
                 (Kind::OptionalSection(_), None) => {
                     rows.push((format!("{path}.enabled"), built_in(Value::Flag(false))));
                 }
+                (Kind::Breakers, _) => {}
                 (kind, _) if kind.keys().is_some() || !in_use => {}
                 (_, entry) => rows.push((path, entry.cloned().unwrap_or(built_in(Value::Off)))),
             }
@@ -104,6 +106,7 @@ impl Rows {
                 rows.push((path.to_owned(), entry.clone()));
             }
         }
+        rows.retain(|(path, _)| !breakers::is_idle(values, path));
         Rows(rows)
     }
 }

@@ -1,9 +1,10 @@
 //! The description of a key, and the macros that derive it and a typed struct from one listing.
 
+use super::breakers;
 use super::kind::Kind;
 use super::settings::Settings;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Key {
     pub(crate) name: &'static str,
     pub(crate) doc: &'static str,
@@ -18,6 +19,7 @@ impl Key {
     /// The key or section at a dotted path.
     pub(crate) fn find(path: &str) -> Option<&'static Key> {
         let (keys, name) = match path.rsplit_once('.') {
+            Some(("breakers", _)) => return Some(breakers::section()),
             Some((parent, name)) => (Key::find(parent)?.kind.keys()?, name),
             None => (Settings::KEYS, path),
         };

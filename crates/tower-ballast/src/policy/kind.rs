@@ -19,7 +19,7 @@ const MAX_TEXT_BYTES: usize = 4_096;
 const RESERVED_HEADERS: &[&str] = &["host", "content-length", "transfer-encoding", "connection"];
 
 /// Ranges include both ends.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Kind {
     Flag,
     Count(u64, u64),
@@ -44,6 +44,8 @@ pub(crate) enum Kind {
     Section(&'static [Key]),
     /// A section that is off until something names it.
     OptionalSection(&'static [Key]),
+    /// Sections that the user names, which `breakers.rs` describes.
+    Breakers,
 }
 
 /// Why a value was refused.
@@ -100,6 +102,7 @@ impl Kind {
             Kind::Name => "a name".to_owned(),
             Kind::Route => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
             Kind::File => "the path of a file".to_owned(),
+            Kind::Breakers => "[breakers.NAME] for each breaker".to_owned(),
             Kind::List(item) => format!("a list, each item being {}", item.allowed()),
             Kind::Section(keys) | Kind::OptionalSection(keys) => keys
                 .iter()
@@ -196,7 +199,7 @@ impl Kind {
                 .suggest("give each destination its own item, with no scheme, path or wildcard".to_owned())),
             Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
             Kind::File => Err(refuse(raw, "names no file")),
-            Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) => {
+            Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) | Kind::Breakers => {
                 Err(refuse(raw, "stands where a table of keys belongs"))
             }
         }

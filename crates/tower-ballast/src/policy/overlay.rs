@@ -11,7 +11,7 @@ use super::matcher::{MATCH_KEYS, Matcher};
 use super::problem::{Problem, Problems};
 use super::settings::Settings;
 use super::values::{Source, Value, Values};
-use super::{suggest, template};
+use super::{breakers, suggest, template};
 
 const MAX_OPERATIONS: usize = 1_000;
 
@@ -132,6 +132,29 @@ impl FileReader<'_> {
             }
             return;
         };
+        if matches!(key.kind, Kind::Breakers) {
+            for named in self.table(member, &written, &key.allowed()) {
+                match breakers::check_name(&named.name) {
+                    Ok(()) => self.value(named, prefix, &path, breakers::section(), values),
+                    Err(problem) => self.report(named, &join(&written, &named.name), problem),
+                }
+            }
+        } else {
+            self.value(member, prefix, parent, key, values);
+        }
+    }
+
+    /// Reads a member that `key` describes.
+    fn value(
+        &mut self,
+        member: &Member,
+        prefix: &str,
+        parent: &str,
+        key: &Key,
+        values: &mut Values,
+    ) {
+        let path = join(parent, &member.name);
+        let written = join(prefix, &path);
         let Some(keys) = key.kind.keys() else {
             let source = self.source(member);
             return assign_key(

@@ -12,7 +12,7 @@ use super::overlay::{Overlay, assign};
 use super::problem::{Problem, Problems};
 use super::settings::Settings;
 use super::values::{Source, Value, Values};
-use super::{checks, presets};
+use super::{breakers, checks, presets};
 
 /// The effective settings of one service and its operations.
 #[derive(Clone, Debug, PartialEq)]
@@ -115,10 +115,11 @@ impl<'a> Resolver<'a> {
                 &file.values,
                 operation,
                 &self.shared_variables,
-                &variables,
             ] {
                 values.apply(layer);
             }
+            values.apply(&breakers::respell(&variables, &values, &file));
+            breakers::complete(&mut values, problems);
             self.complete(&mut values);
             checks::settings(&values, operation, prefix, problems);
             let named = [&file.values, operation, &variables]
@@ -165,11 +166,14 @@ impl<'a> Resolver<'a> {
                 values.set(path, entry.value.clone(), Source::BuiltIn);
             }
         }
-        if values.entry("breaker.slow_after").is_none()
-            && let Some(attempt) = values.get::<Duration>("timeout.attempt")
-        {
-            let source = Source::Derived("half of timeout.attempt");
-            values.set("breaker.slow_after", Value::Duration(attempt / 2), source);
+        for section in breakers::sections(values) {
+            let path = format!("{section}.slow_after");
+            if values.entry(&path).is_none()
+                && let Some(attempt) = values.get::<Duration>("timeout.attempt")
+            {
+                let source = Source::Derived("half of timeout.attempt");
+                values.set(&path, Value::Duration(attempt / 2), source);
+            }
         }
         if !values.is_on("http") {
             for path in ["http.replay_limit", "http.buffer_limit"] {

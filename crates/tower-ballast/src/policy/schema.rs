@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value as Json, json};
 
+use super::breakers;
 use super::document::Raw;
 use super::key::Key;
 use super::kind::{Kind, MAX_LIST_ITEMS};
@@ -90,6 +91,9 @@ fn for_kind(kind: &Kind) -> Json {
         Kind::PathGlob => text(r"^(/|\*\*)"),
         Kind::Scope => text(&format!("^(none|code|header:{TOKEN})$")),
         Kind::File | Kind::Name | Kind::Route => json!({ "type": "string", "minLength": 1 }),
+        Kind::Breakers => {
+            json!({ "type": "object", "additionalProperties": for_kind(&breakers::section().kind) })
+        }
         Kind::List(item) => json!({ "anyOf": [
             { "type": "array", "items": for_kind(item), "maxItems": MAX_LIST_ITEMS },
             for_kind(item),

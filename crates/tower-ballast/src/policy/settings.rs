@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::breakers::NamedBreakers;
 use super::key::{section, words};
 use super::kind::{DAY, Kind, MILLISECOND, SECOND};
 use super::presets;
@@ -26,6 +27,8 @@ section! {
         timeout: TimeoutSettings = Kind::Section(TimeoutSettings::KEYS),
         /// Stops calling a backend that keeps failing.
         breaker: BreakerSettings = Kind::Section(BreakerSettings::KEYS),
+        /// Further breakers by name, each with a `kind`. A call takes all of their permits or none.
+        breakers: NamedBreakers = Kind::Breakers,
         /// How much of an HTTP body is held in memory.
         http: HttpSettings = Kind::Section(HttpSettings::KEYS),
         /// Runs keyed work once and stores its result. Off until named; needs a store.
@@ -122,6 +125,8 @@ section! {
         window: u32 = Kind::Count(1, 100_000) => "100",
         /// How long an open breaker refuses calls before it probes.
         recovery_timeout: Duration = Kind::Duration(MILLISECOND, days(30)) => "300s",
+        /// Each wait is longer by a random part of this share of it, so that nodes do not probe together.
+        recovery_jitter: f64 = Kind::Number(0.0, 1.0) => "0",
         /// How many probes are let through at once.
         half_open_max_calls: u32 = Kind::Count(1, 10_000) => "3",
         /// How many probes must succeed to close it.

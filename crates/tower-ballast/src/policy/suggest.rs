@@ -23,10 +23,7 @@ const SYNONYMS: &[(&str, &str)] = &[
 ];
 
 #[doc(hidden)]
-pub fn did_you_mean<'a>(
-    given: &str,
-    known: impl IntoIterator<Item = &'a str>,
-) -> Option<String> {
+pub fn did_you_mean<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
     closest(given, known).map(|name| format!("did you mean `{name}`?"))
 }
 

@@ -193,6 +193,22 @@ impl<'a> Names<'a> {
     pub fn operation(&self) -> &'a str {
         self.operation
     }
+
+    #[inline]
+    pub(crate) fn parts(&self) -> [&'a str; 4] {
+        [self.node, self.transport, self.stage, self.operation]
+    }
+
+    /// Whether each name that `wanted` gives is the same here.
+    pub(crate) fn includes(&self, wanted: Names<'_>) -> bool {
+        let mut pairs = self.parts().into_iter().zip(wanted.parts());
+        pairs.all(|(own, wanted)| wanted.is_empty() || wanted == own)
+    }
+
+    /// Whether a node is the only name.
+    pub(crate) fn is_node(&self) -> bool {
+        !self.node.is_empty() && *self == Names::new().with_node(self.node)
+    }
 }
 
 /// The protocol that knows nothing about its requests: they have no names and are never sent twice.

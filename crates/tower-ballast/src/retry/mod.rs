@@ -50,4 +50,5 @@ pub use future::ResponseFuture;
 pub use layer::RetryLayer;
 pub(crate) use nodes::Nodes;
 pub use service::Retry;
+pub(crate) use service::settle_repeat;
 pub(crate) use settings::{Budget, Plan, Settings, Warmup};

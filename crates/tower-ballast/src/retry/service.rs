@@ -97,7 +97,7 @@ where
 
 /// Whether the request may be repeated, after giving it a key if that is what makes it so.
 #[inline]
-fn settle_repeat<P: Protocol<Req, Res>, Req, Res>(
+pub(crate) fn settle_repeat<P: Protocol<Req, Res>, Req, Res>(
     protocol: &P,
     request: &mut Req,
     settings: &Settings,

@@ -40,7 +40,7 @@ impl Tunings {
                 Tuning::Fixed(None)
             },
             retry: live(compiled, side, |plans| &plans.retry),
-            breaker: live(compiled, side, |plans| &plans.breaker),
+            breaker: live(compiled, side, |plans| &plans.breakers.attempt),
             attempt: live(compiled, side, |plans| &plans.attempt),
             events: compiled
                 .load()
@@ -71,6 +71,8 @@ pub struct StackLayer<P, K = Unkeyed> {
     side: Side,
     protocol: P,
     keys: K,
+    /// Set within a failover.
+    transport: Option<Arc<str>>,
 }
 
 impl<P> StackLayer<P> {
@@ -80,7 +82,13 @@ impl<P> StackLayer<P> {
             side,
             protocol,
             keys: Unkeyed,
+            transport: None,
         }
+    }
+
+    pub(super) fn on_transport(mut self, transport: &str) -> Self {
+        self.transport = Some(transport.into());
+        self
     }
 
     /// Lets the stack claim keys under the policy's `[idempotency]`, through a
@@ -91,6 +99,7 @@ impl<P> StackLayer<P> {
             side: self.side,
             protocol: self.protocol,
             keys: Keyed(codec),
+            transport: self.transport,
         }
     }
 }
@@ -105,7 +114,8 @@ impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
         let wait_for_ready = self.service.current().policy.base.timeout.wait_for_ready;
 
         let stack = Timeout::new(inner, protocol(), tunings.attempt);
-        let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker);
+        let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker)
+            .on_transport(self.transport.clone());
         let stack = Governance::new(stack, protocol(), governance(), Place::Attempt);
         let stack = Retry::new(stack, protocol(), tunings.retry, wait_for_ready);
         let stack = Idempotency::new(stack, protocol(), self.keys.clone(), tunings.keys);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::ServicePolicy;
+use super::failover::Cascade;
 use crate::context;
 use crate::outcome::{BoxError, Effect, Error, Failure, Repeat};
 use crate::protocol::{Declaration, Digest, DigestFuture, Names, Protocol};
@@ -148,6 +149,36 @@ impl<T> Call<T> {
         // Not `oneshot`: with a boxed error, rustc cannot prove that future `Send`.
         let mut stack = layers.layer(closure);
         stack.ready().await?.call(()).await
+    }
+
+    /// Like [`run`](Self::run), over each of `transports` in turn as
+    /// [`ServicePolicy::failover`] describes. `attempt` is given the transport's name.
+    pub async fn failover<'t, F, E>(
+        self,
+        transports: &[&'t str],
+        attempt: impl FnMut(&'t str) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        let (service, attempt) = (self.service.clone(), &Mutex::new(attempt));
+        let protocol = Described(Arc::new(self));
+        let mut stacks = Vec::new();
+        for &name in transports {
+            let closure = service_fn(move |()| {
+                context::Call::join();
+                lock(attempt)(name)
+            });
+            stacks.push(
+                service
+                    .stack(protocol.clone())
+                    .on_transport(name)
+                    .layer(closure),
+            );
+        }
+        let cascade = Cascade::admit(&service, protocol, &mut (), context::Call::new())?;
+        cascade.run((), stacks).await
     }
 }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::domains::{Chains, Tables};
 use super::keys::{self, Keys};
-use crate::breaker::{self, KeyPart};
 use crate::event::{Events, Role};
 use crate::outcome::Repeat;
-use crate::policy::{self, BreakerKeyPart, Policy, RepeatSetting};
+use crate::policy::{self, Policy, RepeatSetting};
 use crate::{idempotency, retry, timeout};
 
 /// Which end of a call a stack is at. A server never retries, and has a breaker only on request.
@@ -24,8 +24,7 @@ pub(super) struct State {
     pub(super) keys: Keys,
     pub(super) governance: Arc<crate::governance::Source>,
     pub(super) nodes: Arc<retry::Nodes>,
-    /// One table for each [`Side`].
-    pub(super) breakers: [Arc<breaker::Table>; 2],
+    pub(super) breakers: Tables,
 }
 
 /// One version of a service's policy, ready for use.
@@ -50,7 +49,7 @@ pub(super) struct Plans {
     pub(super) total: timeout::Settings,
     pub(super) keys: Option<Arc<idempotency::Plan>>,
     pub(super) retry: Arc<retry::Plan>,
-    pub(super) breaker: Option<Arc<breaker::Plan>>,
+    pub(super) breakers: Chains,
     pub(super) attempt: timeout::Settings,
 }
 
@@ -79,6 +78,11 @@ impl Compiled {
             .iter()
             .find(|operation| &*operation.name == name)
             .unwrap_or(&self.base)
+    }
+
+    /// The service's own settings, then each operation's.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Operation> {
+        std::iter::once(&self.base).chain(&self.operations)
     }
 
     /// The first operation whose `match` takes this request.
@@ -125,19 +129,11 @@ impl Plans {
             nodes: state.nodes.clone(),
             events: events.clone(),
         });
-        let has_breaker = settings.breaker.enabled && (side == Side::Client || asks_for_breaker);
-        let breaker = has_breaker.then(|| {
-            Arc::new(breaker::Plan {
-                settings: breaker_settings(&settings.breaker, side),
-                table: state.breakers[side as usize].clone(),
-                events: events.clone(),
-            })
-        });
         Self {
             total,
             keys: keys::plan(settings, side, retry.settings.repeat, state),
             retry,
-            breaker,
+            breakers: Chains::new(settings, side, asks_for_breaker, &state.breakers, &events),
             attempt,
         }
     }
@@ -176,27 +172,5 @@ fn retry_settings(settings: &policy::Settings, side: Side) -> retry::Settings {
             max: warmup.max,
             refused: warmup.refused,
         }),
-    }
-}
-
-fn breaker_settings(breaker: &policy::BreakerSettings, side: Side) -> breaker::Settings {
-    let key = breaker.key.iter().map(|part| match part {
-        // A server is one node, so what tells its calls apart is the operation.
-        BreakerKeyPart::Node if side == Side::Server => KeyPart::Operation,
-        BreakerKeyPart::Node => KeyPart::Node,
-        BreakerKeyPart::Transport => KeyPart::Transport,
-        BreakerKeyPart::Stage => KeyPart::Stage,
-        BreakerKeyPart::Operation => KeyPart::Operation,
-    });
-    breaker::Settings {
-        key: key.collect(),
-        failure_threshold: breaker.failure_threshold,
-        failure_rate: breaker.failure_rate,
-        window: breaker.window,
-        recovery_timeout: breaker.recovery_timeout,
-        half_open_max_calls: breaker.half_open_max_calls,
-        success_threshold: breaker.success_threshold,
-        slow_after: breaker.slow_after,
-        max_keys: breaker.max_keys,
     }
 }

@@ -3,6 +3,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
+use super::domains::Tables;
 use super::governance::Backends;
 use super::keys::Keys;
 use super::plans::State;
@@ -100,7 +101,7 @@ impl Policies {
             events: self.events.for_service(name),
             nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
             governance: Arc::default(),
-            breakers: Default::default(),
+            breakers: Tables::new(self.seed),
         };
         let governance = registry
             .governance
@@ -137,6 +138,14 @@ impl Policies {
 
     pub(super) fn current_set(&self) -> PolicySet {
         lock(&self.registry).set.clone()
+    }
+
+    pub(super) fn in_use(&self) -> Vec<ServicePolicy> {
+        lock(&self.registry).services.values().cloned().collect()
+    }
+
+    pub(super) fn events(&self) -> &Events {
+        &self.events
     }
 
     pub(super) fn emit(&self, kind: EventKind) {

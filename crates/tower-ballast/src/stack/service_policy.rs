@@ -22,6 +22,7 @@ struct Shared {
 impl ServicePolicy {
     pub(super) fn new(policy: &Policy, state: State) -> Self {
         let compiled = Arc::new(ArcSwap::from_pointee(Compiled::new(policy, &state)));
+        state.breakers.health.watch(&compiled.load().breakers());
         let tunings =
             [Side::Client, Side::Server].map(|side| Tunings::new(&compiled, side, &state));
         Self(Arc::new(Shared {
@@ -35,6 +36,11 @@ impl ServicePolicy {
         self.0
             .compiled
             .store(Arc::new(Compiled::new(policy, &self.0.state)));
+        self.0
+            .state
+            .breakers
+            .health
+            .watch(&self.current().breakers());
     }
 
     /// The settings now in force. Not to be held across an `await`.

@@ -1,0 +1,62 @@
+//! The admin port: serving it beside the proxy, and the token that both ends need.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use tokio::net::TcpListener;
+use tower_ballast::http::Admin;
+
+use crate::output::WrongCall;
+
+const TOKEN_VARIABLE: &str = "BALLAST_ADMIN_TOKEN";
+const MAX_TOKEN: usize = 4_096;
+
+/// The token is never an argument, because other users can read those.
+#[derive(Debug, clap::Args)]
+pub(crate) struct TokenArg {
+    /// A file that holds the admin token, which changing a breaker needs [default: the value of BALLAST_ADMIN_TOKEN]
+    #[arg(long, global = true, value_name = "FILE")]
+    admin_token_file: Option<PathBuf>,
+}
+
+impl TokenArg {
+    pub(crate) fn read(&self) -> Result<Option<String>, WrongCall> {
+        let (source, text) = match &self.admin_token_file {
+            Some(path) => {
+                let source = format!("--admin-token-file {}", path.display());
+                let text = std::fs::File::open(path)
+                    .and_then(|file| {
+                        std::io::read_to_string(std::io::Read::take(file, 2 * MAX_TOKEN as u64))
+                    })
+                    .map_err(|error| WrongCall(format!("cannot read {source}: {error}")))?;
+                (source, text)
+            }
+            None => match std::env::var_os(TOKEN_VARIABLE).filter(|text| !text.is_empty()) {
+                Some(text) => (
+                    TOKEN_VARIABLE.to_owned(),
+                    text.to_string_lossy().into_owned(),
+                ),
+                None => return Ok(None),
+            },
+        };
+        let token = text.trim_start_matches('\u{feff}').trim();
+        if !(1..=MAX_TOKEN).contains(&token.len()) || !token.bytes().all(|b| b.is_ascii_graphic()) {
+            let rule = format!("1 to {MAX_TOKEN} printable ASCII characters, with no spaces");
+            return Err(WrongCall(format!("{source} must hold a token of {rule}")));
+        }
+        Ok(Some(token.to_owned()))
+    }
+}
+
+/// Starts serving `admin` at `addr`, until the runtime ends.
+pub(crate) async fn serve(addr: &str, admin: Admin, token: &TokenArg) -> anyhow::Result<()> {
+    let token = token.read()?;
+    let listener = TcpListener::bind(addr)
+        .await
+        .with_context(|| format!("cannot listen on {addr}"))?;
+    let access = if token.is_some() { "" } else { " (read-only)" };
+    eprintln!("admin on http://{}{access}", listener.local_addr()?);
+    let router = admin.token(&token.unwrap_or_default()).router();
+    tokio::spawn(axum::serve(listener, router).into_future());
+    Ok(())
+}

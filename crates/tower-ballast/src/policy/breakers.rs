@@ -1,0 +1,320 @@
+//! `[breakers.NAME]`: the keys of `[breaker]`, with built-in values that depend on a `kind`.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use super::document::Raw;
+use super::files;
+use super::key::{Key, join, section, words};
+use super::kind::{DAY, Kind, MILLISECOND};
+use super::overlay::{Overlay, assign};
+use super::problem::{Problem, Problems};
+use super::settings::BreakerSettings;
+use super::values::{Read, Source, Value, Values};
+use crate::event::DEFAULT_BREAKER;
+
+const SECTION: &str = "breakers";
+const MAX_BREAKERS: usize = 64;
+const MAX_NAME: usize = 64;
+
+words!(BreakerKind {
+    Node = "node",
+    Operation = "operation",
+    Stage = "stage",
+    Transport = "transport",
+    CrossTransport = "cross-transport",
+    Component = "component",
+    Daemon = "daemon",
+    Cluster = "cluster",
+    Custom = "custom",
+});
+words!(BrakeMode { Signal = "signal", Block = "block" });
+
+section! {
+    /// What every `[breakers.NAME]` has.
+    Identity {
+        /// The failure domain that it guards, which also decides the built-in values. Required.
+        kind: BreakerKind = BreakerKind::KIND,
+    }
+}
+
+section! {
+    /// `kind = "component"`
+    ComponentSettings {
+        /// For a component: the threshold when every node is open. With none open it is `failure_threshold`.
+        degraded_threshold: u32 = Kind::Count(1, 1_000_000) => "10",
+    }
+}
+
+section! {
+    /// `kind = "daemon"`
+    DaemonSettings {
+        /// For a daemon: the pause before each restart.
+        restart_delay: Duration = Kind::Duration(MILLISECOND, DAY) => "1s",
+        /// For a daemon: a run that lasts this long is a success.
+        stable_after: Duration = Kind::Duration(MILLISECOND, DAY) => "60s",
+    }
+}
+
+section! {
+    /// `kind = "cluster"`
+    ClusterSettings {
+        /// For a cluster: it is tripped while this share of the nodes, or more, is open.
+        open_share: f64 = Kind::Number(0.001, 1.0) => "0.5",
+        /// For a cluster: it does not trip until this many nodes have been called.
+        min_nodes: usize = Kind::Count(1, 10_000_000) => "1",
+        /// For a cluster: `signal` only reports, and `block` also refuses every call.
+        mode: BrakeMode = BrakeMode::KIND => "signal",
+    }
+}
+
+/// The effective settings of one `[breakers.NAME]`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NamedBreaker {
+    pub(crate) name: String,
+    pub(crate) kind: BreakerKind,
+    /// Only `defaults.toml` names it, so a server has not asked for it.
+    pub(crate) inherited: bool,
+    pub(crate) common: BreakerSettings,
+    pub(crate) component: Option<ComponentSettings>,
+    pub(crate) daemon: Option<DaemonSettings>,
+    pub(crate) cluster: Option<ClusterSettings>,
+}
+
+impl BreakerKind {
+    pub(crate) fn as_str(self) -> &'static str {
+        match Self::KIND {
+            Kind::Word(words) => words[self as usize],
+            _ => unreachable!("the kinds are words"),
+        }
+    }
+
+    /// Where its built-in values differ from those of `[breaker]`.
+    fn built_in(self) -> &'static [(&'static str, &'static str)] {
+        match self {
+            Self::Node | Self::Custom => &[],
+            Self::Operation => &[("key", "operation"), ("recovery_timeout", "60s")],
+            Self::Stage => &[("key", "stage")],
+            Self::Transport => &[
+                ("key", "node, transport"),
+                ("failure_threshold", "3"),
+                ("recovery_timeout", "120s"),
+                ("half_open_max_calls", "1"),
+                ("success_threshold", "1"),
+            ],
+            Self::CrossTransport => &[
+                ("failure_threshold", "3"),
+                ("recovery_timeout", "120s"),
+                ("half_open_max_calls", "1"),
+                ("success_threshold", "1"),
+            ],
+            Self::Component => &[
+                ("key", ""),
+                ("failure_threshold", "20"),
+                ("recovery_timeout", "60s"),
+            ],
+            Self::Daemon => &[
+                ("key", ""),
+                ("half_open_max_calls", "1"),
+                ("success_threshold", "1"),
+            ],
+            Self::Cluster => &[("key", ""), ("recovery_timeout", "60s")],
+        }
+    }
+
+    fn own_keys(self) -> &'static [Key] {
+        match self {
+            Self::Component => ComponentSettings::KEYS,
+            Self::Daemon => DaemonSettings::KEYS,
+            Self::Cluster => ClusterSettings::KEYS,
+            _ => &[],
+        }
+    }
+
+    /// The keys that have an effect on it.
+    fn keys(self) -> impl Iterator<Item = &'static Key> {
+        let idle: &[&str] = match self {
+            Self::Daemon => &["key", "slow_after", "max_keys"],
+            Self::Cluster => &[
+                "key",
+                "failure_threshold",
+                "failure_rate",
+                "window",
+                "success_threshold",
+                "slow_after",
+                "max_keys",
+            ],
+            _ => &[],
+        };
+        let all = [Identity::KEYS, BreakerSettings::KEYS, self.own_keys()];
+        all.into_iter()
+            .flatten()
+            .filter(|key| !idle.contains(&key.name))
+    }
+}
+
+/// The description of any one `[breakers.NAME]`.
+pub(super) fn section() -> &'static Key {
+    static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
+        let all = [
+            Identity::KEYS,
+            BreakerSettings::KEYS,
+            ComponentSettings::KEYS,
+            DaemonSettings::KEYS,
+            ClusterSettings::KEYS,
+        ];
+        let without_default = |key: &Key| Key {
+            default: None,
+            ..key.clone()
+        };
+        all.into_iter().flatten().map(without_default).collect()
+    });
+    static KEY: LazyLock<Key> = LazyLock::new(|| Key {
+        name: "NAME",
+        doc: "A further breaker.",
+        kind: Kind::Section(&KEYS),
+        default: None,
+        optional: false,
+    });
+    &KEY
+}
+
+/// A name goes into paths, variables and metric labels, so it is kept plain.
+pub(super) fn check_name(name: &str) -> Result<(), Problem> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if name.eq_ignore_ascii_case(DEFAULT_BREAKER) {
+        Err(Problem::error("is the name of [breaker]").suggesting(Some("choose another name")))
+    } else if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(plain) {
+        let allowed = format!("up to {MAX_NAME} letters, digits, `-` and `_`");
+        Err(Problem::error("is not a valid name for a breaker").allowing(allowed))
+    } else {
+        Ok(())
+    }
+}
+
+/// The name, and the rest of the path, of anything under `breakers`.
+fn split(path: &str) -> Option<(&str, &str)> {
+    let rest = path.strip_prefix(SECTION)?.strip_prefix('.')?;
+    Some(rest.split_once('.').unwrap_or((rest, "")))
+}
+
+fn names(values: &Values) -> impl Iterator<Item = &str> {
+    let paths = values.iter().filter_map(|(path, _)| split(path));
+    paths
+        .filter(|(_, key)| key.is_empty())
+        .map(|(name, _)| name)
+}
+
+/// `variables`, with each breaker's name spelled as in `so_far`, since a variable has neither `-`
+/// nor letter case. One for a breaker that only other operations of `file` have is left out.
+pub(super) fn respell(variables: &Values, so_far: &Values, file: &Overlay) -> Values {
+    let mut respelled = Values::default();
+    for (path, entry) in variables.iter() {
+        let mut path = path.to_owned();
+        if let Some((name, key)) = split(&path) {
+            let same = |known: &&str| known.replace('-', "_").eq_ignore_ascii_case(name);
+            let mut elsewhere = file.operations.iter().flat_map(|op| names(&op.values));
+            match names(so_far).find(same) {
+                Some(known) if key.is_empty() => path = join(SECTION, known),
+                Some(known) => path = format!("{SECTION}.{known}.{key}"),
+                None if elsewhere.any(|known| same(&known)) => continue,
+                None => {}
+            }
+        }
+        respelled.set(&path, entry.value.clone(), entry.source.clone());
+    }
+    respelled
+}
+
+/// Checks each breaker against its kind, and fills in what no source gave.
+pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
+    let paths: Vec<_> = names(values).map(|name| join(SECTION, name)).collect();
+    for (index, path) in paths.iter().enumerate() {
+        let mut report = |at: &str, problem: Problem| {
+            if let Some(entry) = values.entry(at) {
+                problems.push(problem.at(&entry.source).for_key(at));
+            }
+        };
+        if index == MAX_BREAKERS {
+            return report(
+                path,
+                Problem::error(format!("more than {MAX_BREAKERS} breakers")),
+            );
+        }
+        if values.entry(&join(path, "kind")).is_none() {
+            report(
+                path,
+                Problem::error("needs `kind`").allowing(BreakerKind::KIND.allowed()),
+            );
+        }
+        let Some(Identity { kind }) = values.get(path) else {
+            continue;
+        };
+        let allowed: Vec<_> = kind.keys().map(|key| key.name).collect();
+        for key in section().kind.keys().unwrap_or_default() {
+            if !allowed.contains(&key.name) {
+                let message = format!("has no effect on a breaker of kind \"{}\"", kind.as_str());
+                report(
+                    &join(path, key.name),
+                    Problem::error(message).allowing(allowed.join(", ")),
+                );
+            }
+        }
+        fill(values, path, kind, problems);
+    }
+}
+
+fn fill(values: &mut Values, path: &str, kind: BreakerKind, problems: &mut Problems) {
+    let general = BreakerSettings::KEYS.iter().chain(kind.own_keys());
+    let general = general.filter_map(|key| Some((key.name, key.default?)));
+    for (name, text) in kind.built_in().iter().copied().chain(general) {
+        let path = join(path, name);
+        if values.entry(&path).is_none() {
+            assign(
+                values,
+                &path,
+                &path,
+                &Raw::text(text),
+                Source::BuiltIn,
+                problems,
+            );
+        }
+    }
+}
+
+/// The path of `[breaker]` and of each `[breakers.NAME]`.
+pub(super) fn sections(values: &Values) -> Vec<String> {
+    let named = names(values).map(|name| join(SECTION, name));
+    named.chain(["breaker".to_owned()]).collect()
+}
+
+/// Whether `path` is a key that its breaker's kind ignores.
+pub(super) fn is_idle(values: &Values, path: &str) -> bool {
+    split(path).is_some_and(|(name, key)| {
+        let identity = values.get::<Identity>(&join(SECTION, name));
+        identity.is_some_and(|identity| identity.kind.keys().all(|used| used.name != key))
+    })
+}
+
+/// Every `[breakers.NAME]`, by name.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NamedBreakers(pub(crate) Vec<NamedBreaker>);
+
+impl Read for NamedBreakers {
+    fn read(values: &Values, _: &str) -> Option<Self> {
+        let read = |name: &str| {
+            let path = join(SECTION, name);
+            let entry = values.entry(&path).filter(|e| e.value == Value::Section)?;
+            Some(NamedBreaker {
+                name: name.to_owned(),
+                kind: values.get::<Identity>(&path)?.kind,
+                inherited: matches!(&entry.source, Source::File { path, .. } if files::is_defaults(path)),
+                common: values.get(&path)?,
+                component: values.get(&path),
+                daemon: values.get(&path),
+                cluster: values.get(&path),
+            })
+        };
+        names(values).map(read).collect::<Option<_>>().map(Self)
+    }
+}
