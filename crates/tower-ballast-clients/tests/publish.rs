@@ -5,6 +5,8 @@ use std::fs;
 use std::path::Path;
 use std::task::Poll;
 
+use tower_ballast::governance::{Attempt, Declaration, Gate, Verdict};
+use tower_ballast::{BoxError, Policies};
 use tower_ballast_clients::publish::{PublishError, Publisher, Release};
 
 /// Two files, which both hold the id.
@@ -193,4 +195,68 @@ async fn a_newer_format_is_refused_by_name() {
         matches!(error, PublishError::NewerFormat { format: 2, .. }),
         "{error}"
     );
+}
+
+/// Denies one operation.
+struct Forbids(&'static str);
+
+#[async_trait::async_trait]
+impl Gate for Forbids {
+    async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
+        Ok(if attempt.operation == self.0 {
+            Verdict::Deny("embargo".into())
+        } else {
+            Verdict::Allow
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_gate_can_stop_staging_publishing_or_rolling_back() {
+    let (folder, publisher) = folder_with(&["v1", "v2"]).await;
+    let forbidding = |operation| {
+        let policies = Policies::parse("site", "governance.audit = 'none'").unwrap();
+        let policy = policies
+            .with_gate(Forbids(operation))
+            .service("site")
+            .unwrap();
+        publisher.clone().governed_by(&policy, Declaration::new())
+    };
+    for (operation, staged) in [("stage", false), ("publish", true)] {
+        let error = forbidding(operation)
+            .publish(&release("v3"))
+            .await
+            .unwrap_err();
+        assert!(error.to_string().contains("embargo"), "{error}");
+        assert_eq!(folder.path().join("releases/v3").exists(), staged);
+    }
+    let error = forbidding("rollback").roll_back("v2", "v1").await;
+    assert!(matches!(error, Err(PublishError::Refused(_))), "{error:?}");
+    assert_eq!(visible(folder.path()).unwrap(), "v2");
+
+    forbidding("rollback")
+        .publish(&release("v3"))
+        .await
+        .unwrap();
+    // A retry of what is already public has nothing left to deny.
+    forbidding("stage").publish(&release("v3")).await.unwrap();
+    assert_eq!(history(&publisher).await, ["v1", "v2", "v3"]);
+}
+
+#[tokio::test]
+async fn only_the_content_that_was_validated_is_published() {
+    let (folder, publisher) = folder_with(&[]).await;
+    let policies = Policies::parse(
+        "site",
+        "governance = { audit = 'none', require = ['validated'] }",
+    );
+    let checked = release("v1").digest().await.unwrap();
+    let policy = policies.unwrap().service("site").unwrap();
+    let publisher = publisher.governed_by(&policy, Declaration::new().validated(checked));
+
+    let error = publisher.publish(&release("v1").bytes("extra", "x")).await;
+    assert!(matches!(error, Err(PublishError::Refused(_))), "{error:?}");
+    assert_eq!(visible(folder.path()), None);
+    publisher.publish(&release("v1")).await.unwrap();
+    assert_eq!(publisher.manifest("v1").await.unwrap().digest(), checked);
 }

@@ -14,6 +14,9 @@ pub enum PublishError {
     /// No release with this id has been published.
     #[error("release {0:?} has never been published here")]
     NotPublished(String),
+    /// Governance denied the release, or could not be asked. The pointer has not moved.
+    #[error(transparent)]
+    Refused(tower_ballast::Error),
     /// Another writer moved the pointer.
     #[error("{0}")]
     Conflict(String),

@@ -7,7 +7,8 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use sha2::{Digest as _, Sha256};
+use tower_ballast::governance::Digest;
 
 use super::PublishError;
 
@@ -60,9 +61,20 @@ impl Summer {
     pub(super) fn finish(self) -> Checksum {
         Checksum {
             size: self.size,
-            sha256: hex::encode(self.digest.finalize()),
+            sha256: Digest::from(<[u8; 32]>::from(self.digest.finalize())).to_string(),
         }
     }
+}
+
+/// Checksums by file name.
+pub(super) type Files = BTreeMap<String, Checksum>;
+
+/// The SHA-256 of what `sha256sum` would print for the files, in order of name.
+pub(super) fn digest(files: &Files) -> Digest {
+    let lines = files
+        .iter()
+        .map(|(name, file)| format!("{}  {name}\n", file.sha256));
+    Digest::of(lines.collect::<String>())
 }
 
 /// What a release holds.
@@ -71,13 +83,18 @@ pub struct Manifest {
     pub(super) release: String,
     /// The pointer that was current when staging began. Only a later one can name this release.
     pub(super) staged_after: u64,
-    pub(super) files: BTreeMap<String, Checksum>,
+    pub(super) files: Files,
 }
 
 impl Manifest {
     /// The release's id.
     pub fn release(&self) -> &str {
         &self.release
+    }
+
+    /// The same digest as [`Release::digest`](super::Release::digest) gave.
+    pub fn digest(&self) -> Digest {
+        digest(&self.files)
     }
 
     /// Its files, in order of name.
@@ -185,5 +202,5 @@ pub(super) async fn read<T: DeserializeOwned>(
         });
     }
     let record = serde_json::from_slice(&json).map_err(unreadable)?;
-    Ok(Some((record, hex::encode(Sha256::digest(&json)))))
+    Ok(Some((record, Digest::of(&json).to_string())))
 }

@@ -6,7 +6,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStore;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
+use tower_ballast::ServicePolicy;
+use tower_ballast::governance::Declaration;
 
+use super::format::Files;
 use super::release::check_id;
 use super::{Manifest, Pointer, PublishError, Release, format, transfer};
 
@@ -19,6 +22,7 @@ const MAX_RACES: usize = 100;
 #[derive(Clone, Debug)]
 pub struct Publisher {
     store: Arc<dyn ObjectStore>,
+    governance: Option<(ServicePolicy, Declaration)>,
     #[cfg(unix)]
     folder: Option<std::path::PathBuf>,
 }
@@ -28,6 +32,7 @@ impl Publisher {
     pub fn new(store: Arc<dyn ObjectStore>, prefix: impl Into<Path>) -> Self {
         Self {
             store: Arc::new(PrefixStore::new(store, prefix)),
+            governance: None,
             #[cfg(unix)]
             folder: None,
         }
@@ -45,26 +50,29 @@ impl Publisher {
         })
     }
 
+    /// Puts each release before the `[governance]` rules of `policy`: as the operation `stage` before
+    /// anything is written, and as `publish` or `rollback` just before the pointer moves.
+    ///
+    /// The payload that a `masked` or `validated` declaration must match is [`Release::digest`].
+    #[must_use]
+    pub fn governed_by(self, policy: &ServicePolicy, declaration: Declaration) -> Self {
+        Self {
+            governance: Some((policy.clone(), declaration)),
+            ..self
+        }
+    }
+
     /// Stages the files, reads them back, and makes the release current.
     ///
     /// If it has been published before, this gives the pointer of that time and moves nothing,
     /// even when another release has since become current.
     pub async fn publish(&self, release: &Release) -> Result<Pointer, PublishError> {
-        let (manifest, digest) = self.claim(release).await?;
-        let pointer = match self
-            .first_pointer_to(&manifest, self.last_number().await?)
-            .await?
-        {
-            Some(pointer) => pointer,
-            None => {
-                let files = release.files.iter().map(|(name, source)| async {
-                    let path = file_path(&release.id, name)?;
-                    transfer::stage(&self.store, &path, source, &manifest.files[name.as_str()])
-                        .await
-                });
-                in_parallel(files.collect()).await?;
-                self.commit(&manifest, &digest).await?
-            }
+        let files = release.checksums().await?;
+        let pointer = match self.published(&release.id).await {
+            Ok((manifest, pointer)) if manifest.files == files => pointer,
+            Ok(_) => return Err(PublishError::IdTaken(release.id.clone())),
+            Err(PublishError::NotPublished(_)) => self.stage_and_commit(release, files).await?,
+            Err(error) => return Err(error),
         };
         self.update_link().await?;
         Ok(pointer)
@@ -86,6 +94,7 @@ impl Publisher {
                 let problem = format!("release {:?} is current, not {from:?}", current.release);
                 return Err(PublishError::Conflict(problem));
             }
+            self.ask("rollback", &manifest.files).await?;
             let next = Pointer {
                 number: current.number.saturating_add(1),
                 previous: Some(current.release),
@@ -127,10 +136,48 @@ impl Publisher {
         Ok(manifest)
     }
 
+    async fn stage_and_commit(
+        &self,
+        release: &Release,
+        files: Files,
+    ) -> Result<Pointer, PublishError> {
+        // Asked first as well, so that what may not be here is not even staged here.
+        self.ask("stage", &files).await?;
+        let (manifest, digest) = self.claim(release, files).await?;
+        let transfers = release.files.iter().map(|(name, source)| async {
+            let path = file_path(&release.id, name)?;
+            transfer::stage(&self.store, &path, source, &manifest.files[name.as_str()]).await
+        });
+        in_parallel(transfers.collect()).await?;
+        self.ask("publish", &manifest.files).await?;
+        self.commit(&manifest, &digest).await
+    }
+
+    /// Passes a call that does nothing through the policy, so that its rules and ledger all apply.
+    async fn ask(&self, operation: &'static str, files: &Files) -> Result<(), PublishError> {
+        let Some((policy, declaration)) = &self.governance else {
+            return Ok(());
+        };
+        let digest = format::digest(files);
+        let call = policy
+            .call()
+            .operation(operation)
+            .declare(declaration.clone());
+        let nothing = || std::future::ready(std::io::Result::Ok(()));
+        call.payload(move || digest)
+            .run(nothing)
+            .await
+            .map_err(PublishError::Refused)
+    }
+
     /// Binds the id to this content, unless it is bound already. Gives the manifest and its digest.
-    async fn claim(&self, release: &Release) -> Result<(Manifest, String), PublishError> {
+    async fn claim(
+        &self,
+        release: &Release,
+        files: Files,
+    ) -> Result<(Manifest, String), PublishError> {
         let ours = Manifest {
-            files: release.checksums().await?,
+            files,
             release: release.id.clone(),
             staged_after: self.last_number().await?,
         };

@@ -1,6 +1,6 @@
 //! What is to be published.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -8,7 +8,9 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use tokio_util::io::ReaderStream;
+use tower_ballast::governance::Digest;
 
+use super::format::{self, Files};
 use super::{Checksum, PublishError};
 
 const MAX_FILES: usize = 100_000;
@@ -69,16 +71,22 @@ impl Release {
         self.with(name, Source::Bytes(content.into()))
     }
 
+    /// Reads every file, and gives one digest of all their names and contents: the SHA-256 of a
+    /// `sha256sum` listing in order of name.
+    pub async fn digest(&self) -> Result<Digest, PublishError> {
+        Ok(format::digest(&self.checksums().await?))
+    }
+
     fn with(mut self, name: impl Into<String>, source: Source) -> Self {
         self.files.push((name.into(), source));
         self
     }
 
     /// Checks the id and the names, then reads every file.
-    pub(super) async fn checksums(&self) -> Result<BTreeMap<String, Checksum>, PublishError> {
+    pub(super) async fn checksums(&self) -> Result<Files, PublishError> {
         check_id(&self.id)?;
         self.check_names()?;
-        let mut checksums = BTreeMap::new();
+        let mut checksums = Files::new();
         for (name, source) in &self.files {
             let checksum = Checksum::of(source.open().await?).await?;
             if let Source::File {
