@@ -71,6 +71,12 @@ pub enum EventKind {
         /// The kind of rule, such as `NoConsent`.
         code: &'static str,
     },
+    /// An entry was added to a ledger.
+    #[non_exhaustive]
+    Recorded {
+        /// The ledger's [location](crate::governance::Ledger::location).
+        ledger: String,
+    },
     /// A time limit ran out while waiting for a response.
     #[non_exhaustive]
     TimedOut {
@@ -328,6 +334,7 @@ fn log(service: &str, kind: &EventKind) {
         }
         EventKind::Key { outcome } => tracing::debug!(service, outcome, "keyed call"),
         EventKind::Denied { code } => tracing::info!(service, code, "denied"),
+        EventKind::Recorded { ledger } => tracing::trace!(service, ledger, "recorded"),
         EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
         EventKind::Breaker {
             key,

@@ -1,6 +1,7 @@
 //! Runs the real `ballast` binary.
 
 mod check;
+mod governance;
 mod proxy;
 mod simulate;
 mod support;

@@ -118,6 +118,10 @@ impl Ledger for LedgerStore {
     async fn append(&self, entry: Entry) -> Result<(), BoxError> {
         Ok(self.writer.write(Append(entry)).await?)
     }
+
+    fn location(&self) -> String {
+        self.database.to_string()
+    }
 }
 
 impl Stored {

@@ -273,13 +273,21 @@ impl Case {
     fn record(&self, entry: Entry) -> Option<JoinHandle<()>> {
         self.plan.ledger.as_ref()?;
         let plan = self.plan.clone();
-        Some(Handle::try_current().ok()?.spawn(async move {
+        let write = async move {
             let event = entry.event.clone();
             if let Err(error) = append(&plan, entry).await {
                 let service = plan.events.service();
                 tracing::error!(service, event, %error, "a ledger entry may be missing");
             }
-        }))
+        };
+        // The run id lets a tally count the entry for its run.
+        let context = self
+            .attempt
+            .run_id
+            .as_deref()
+            .into_iter()
+            .fold(Context::default(), Context::with_run_id);
+        Some(Handle::try_current().ok()?.spawn(context.scope(write)))
     }
 
     fn sent(&self) -> Sent {
@@ -310,10 +318,13 @@ impl Case {
 const LEDGER_FAILED: &str = "LedgerFailed";
 
 async fn append(plan: &Plan, entry: Entry) -> Result<(), crate::BoxError> {
-    match &plan.ledger {
-        Some(ledger) => plan.guard(async { ledger.append(entry).await }).await,
-        None => Ok(()),
+    if let Some(ledger) = &plan.ledger {
+        plan.guard(async { ledger.append(entry).await }).await?;
+        plan.events.emit(EventKind::Recorded {
+            ledger: ledger.location(),
+        });
     }
+    Ok(())
 }
 
 fn text(text: &str) -> Option<String> {

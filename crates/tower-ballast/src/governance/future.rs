@@ -138,7 +138,7 @@ impl<S: Service<Req>, P: Protocol<Req, Res>, Req, Res> Governed<S, P, Req, Res> 
         loop {
             match &mut self.step {
                 Step::Checking { check, .. } => {
-                    let verdict = ready!(check.as_mut().poll(cx));
+                    let verdict = ready!(self.context.enter(|| check.as_mut().poll(cx)));
                     let checked = std::mem::replace(&mut self.step, Step::Done);
                     verdict?;
                     if let Step::Checking {

@@ -13,12 +13,21 @@ use crate::outcome::BoxError;
 pub trait Ledger: Send + Sync + 'static {
     /// Adds `entry`, and returns only once it is durable.
     async fn append(&self, entry: Entry) -> Result<(), BoxError>;
+
+    /// Where the entries can be found, for a run summary's `governance_ref`. Leave credentials out.
+    fn location(&self) -> String {
+        std::any::type_name::<Self>().to_owned()
+    }
 }
 
 #[async_trait]
 impl<L: Ledger + ?Sized> Ledger for Arc<L> {
     async fn append(&self, entry: Entry) -> Result<(), BoxError> {
         L::append(self, entry).await
+    }
+
+    fn location(&self) -> String {
+        L::location(self)
     }
 }
 

@@ -103,6 +103,8 @@ impl RunSummary {
             }
             // What a server answers is for its callers to count.
             EventKind::Failed { report } if role != Role::Server => self.add_failed_call(report),
+            EventKind::Denied { .. } => self.governance_blocks += 1,
+            EventKind::Recorded { ledger } => self.governance_ref = Some(ledger.clone()),
             EventKind::TimedOut { .. } => self.timeouts_total += 1,
             EventKind::Breaker {
                 state: BreakerState::Open,

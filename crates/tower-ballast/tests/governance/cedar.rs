@@ -1,0 +1,94 @@
+use tower_ballast::governance::{CedarRules, Declaration};
+use tower_ballast::{Policies, ServicePolicy};
+
+use crate::rig::*;
+
+const RULES: &str = r#"permit (principal, action, resource);
+
+@id("sites-stay-home")
+forbid (principal, action, resource)
+when { context.dataset == "sites" } unless { resource == Destination::"archive" };
+
+forbid (principal == Subject::"o\"neil", action, resource) when { context.attempt > 1 };
+"#;
+
+fn service(world: &std::sync::Arc<World>, rules: &str) -> ServicePolicy {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(
+        folder.path().join("api.toml"),
+        "governance.rules = 'rules.cedar'",
+    )
+    .unwrap();
+    std::fs::write(folder.path().join("rules.cedar"), rules).unwrap();
+    world
+        .supply(Policies::load(folder.path()).unwrap())
+        .service("api")
+        .unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn rules_decide_each_attempt_however_the_file_was_saved() {
+    for rules in [
+        RULES.to_owned(),
+        format!("\u{feff}{}", RULES.replace('\n', "\r\n")),
+    ] {
+        let world = World::new();
+        let service = service(&world, &rules);
+        let sites = |node| {
+            call(&service)
+                .node(node)
+                .declare(Declaration::new().dataset("sites"))
+                .run(|| world.send(0))
+        };
+
+        assert_eq!(
+            denial(on_behalf_of("o\"neil", call(&service).run(|| world.send(1))).await),
+            "RuleDenied"
+        );
+        assert_eq!(world.story(), ["denied 2 RuleDenied"]);
+        on_behalf_of("ann", sites("Archive")).await.unwrap();
+        let error = on_behalf_of("ann", sites("mirror")).await.unwrap_err();
+        assert!(error.to_string().contains("sites-stay-home"), "{error}");
+        assert_eq!(
+            denial(sites("archive").await),
+            "RuleDenied",
+            "it has no subject"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forbid_that_cannot_be_evaluated_denies() {
+    let world = World::new();
+    let rules = "permit (principal, action, resource);
+                 forbid (principal, action, resource) when { context.attempt + 9223372036854775807 < 0 };";
+    let result = on_behalf_of("ann", call(&service(&world, rules)).run(|| world.send(0))).await;
+    assert_eq!((denial(result).as_str(), world.sent()), ("GateFailed", 0));
+}
+
+#[test]
+fn bad_rules_are_refused_with_their_line() {
+    for (rules, expected) in [
+        (
+            "permit (principal, action, resource);\npermit (principal action);",
+            "line 2",
+        ),
+        (
+            "\n\npermit (principal, action, resource) when { context.datset == \"a\" };",
+            "line 3",
+        ),
+        (
+            "permit (principal == User::\"a\", action, resource);",
+            "User",
+        ),
+        ("forbid (principal, action, resource);", "no `permit`"),
+        ("", "no `permit`"),
+        (
+            "permit (principal == ?principal, action, resource);",
+            "template",
+        ),
+    ] {
+        let error = CedarRules::parse(rules).unwrap_err().to_string();
+        assert!(error.contains(expected), "{rules}: {error}");
+    }
+}

@@ -1,0 +1,9 @@
+//! The promises of the governance layer, by hand and assembled.
+
+mod audit;
+mod cedar;
+mod consent;
+mod http;
+mod payload;
+mod rig;
+mod setup;
