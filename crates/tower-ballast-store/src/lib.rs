@@ -9,6 +9,8 @@ mod error;
 mod keys;
 pub mod ledger;
 pub mod outbox;
+#[doc(hidden)]
+pub mod runs;
 
 pub use consent::ConsentStore;
 pub use db::Database;

@@ -15,7 +15,7 @@ use crate::{output, policy_file};
 type Checker = fn(&Path) -> Vec<Problem>;
 const OTHER_KINDS: &[(&str, Checker)] = &[
     (".scenario.toml", Scenario::check),
-    (".job.toml", check_job),
+    (".job.toml", |path| tower_ballast_replay::Job::check(path)),
 ];
 
 /// Files that stand beside policies, and so are caught by `ballast check config/*`.
@@ -24,8 +24,13 @@ const PASSED_OVER: &[&str] = &[".schema.json", ".cedar", ".md"];
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// Policy files, jobs (NAME.job.toml), scenarios (NAME.scenario.toml), or folders of them
-    #[arg(required = true, value_name = "PATH")]
+    #[arg(required_unless_present = "run", value_name = "PATH")]
     paths: Vec<PathBuf>,
+    /// A recorded run or replay, or `last`: its retries, approvals, lineage, telemetry and bundle
+    #[arg(long, value_name = "RUN")]
+    run: Option<String>,
+    #[command(flatten)]
+    place: super::jobs::Place,
     /// Fail on warnings too
     #[arg(long)]
     strict: bool,
@@ -46,7 +51,10 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
             report.check_file(path);
         }
     }
-    if report.files.is_empty() && report.problems.is_empty() {
+    if let Some(run) = &args.run {
+        report.problems.extend(args.place.check(run)?);
+        report.run = args.run;
+    } else if report.files.is_empty() && report.problems.is_empty() {
         report
             .problems
             .push(Problem::error("none of these is a policy or job file"));
@@ -62,10 +70,6 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         ExitCode::FAILURE
     })
-}
-
-fn check_job(path: &Path) -> Vec<Problem> {
-    vec![Problem::error("this build cannot check job files").in_file(path, None)]
 }
 
 fn check_policies(path: &Path) -> Vec<Problem> {
@@ -96,6 +100,8 @@ fn other_checker(path: &Path) -> Option<Checker> {
 struct Report {
     ok: bool,
     files: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    run: Option<String>,
     problems: Vec<Problem>,
 }
 
@@ -152,6 +158,9 @@ impl fmt::Display for Report {
         let counted = |count: usize, noun: &str| {
             format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
         };
+        if self.run.is_some() {
+            f.write_str("1 run and ")?;
+        }
         write!(
             f,
             "{} checked: {}, {}",

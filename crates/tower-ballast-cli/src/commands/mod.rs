@@ -5,6 +5,7 @@ mod breakers;
 mod check;
 mod consent;
 mod explain;
+mod jobs;
 mod keys;
 mod outbox;
 mod proxy;
@@ -33,6 +34,8 @@ pub(crate) enum Command {
     Audit(audit::Args),
     /// List undelivered messages, and resend or discard dead ones
     Outbox(outbox::Args),
+    #[command(flatten)]
+    Jobs(jobs::Command),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -50,6 +53,7 @@ impl Command {
             Command::Consent(args) => block_on(consent::run(args)),
             Command::Audit(args) => block_on(audit::run(args)),
             Command::Outbox(args) => block_on(outbox::run(args)),
+            Command::Jobs(command) => block_on(jobs::run(command)),
             Command::Schema => schema::run(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod check;
 mod governance;
+mod jobs;
 mod proxy;
 mod simulate;
 mod support;

@@ -13,6 +13,7 @@ pub(super) const COMPONENTS: &[Component] = &[
     ("ledger", &[include_str!("../../migrations/ledger_1.sql")]),
     ("keys", &[include_str!("../../migrations/keys_1.sql")]),
     ("outbox", &[include_str!("../../migrations/outbox_1.sql")]),
+    ("runs", &[include_str!("../../migrations/runs_1.sql")]),
 ];
 
 pub(super) async fn run(database: &Database, components: &[Component]) -> Result<()> {

@@ -31,6 +31,10 @@ impl Database {
 }
 
 impl Transaction {
+    pub(crate) fn conn(&mut self) -> &mut Conn {
+        &mut self.conn
+    }
+
     /// The connection for your own sqlx queries. An error if the database is PostgreSQL.
     pub fn sqlite(&mut self) -> Result<&mut SqliteConnection> {
         match self.conn.parts().1 {

@@ -1,0 +1,264 @@
+//! `ballast run`, `replay`, `approve`, `resolve`, `rollback`, `story` and `runs`
+
+mod list;
+mod runner;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::Context;
+use tower_ballast_replay::{Job, Outcome, ReplayOptions, Report, Resolution};
+use tracing::level_filters::LevelFilter;
+
+pub(super) use self::runner::Place;
+use self::runner::{Working, explain};
+use crate::output::{self, WrongCall};
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Freeze a job's inputs, run its steps and publish their outputs
+    Run(Run),
+    /// Run a job again on its frozen inputs, in a separate place, and compare the outputs
+    Replay(Replay),
+    /// Approve, once, what a replay or rollback has asked for
+    Approve(Approve),
+    /// Say whether the irreversible step at which a run stopped has happened
+    Resolve(Resolve),
+    /// Make the release before a run's current again, once approved
+    Rollback(Named),
+    /// Tell what happened in a run: timeline, cause, differences, rollback path and energy
+    Story(Story),
+    /// List runs and replays, newest first
+    Runs(list::Args),
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Common {
+    #[command(flatten)]
+    place: Place,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Named {
+    /// The id of a run or replay, or `last`
+    run: String,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Run {
+    /// A job file
+    #[arg(required_unless_present = "resume")]
+    job: Option<PathBuf>,
+    /// Take this run further, with the job as it was frozen
+    #[arg(long, value_name = "RUN")]
+    resume: Option<String>,
+    #[command(flatten)]
+    working: Working,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Replay {
+    #[command(flatten)]
+    named: Named,
+    /// Why. Required, except to go on with a replay named by its own id
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+    /// Run only this step and those that depend on it
+    #[arg(long, value_name = "STEP", requires = "reason")]
+    from: Option<String>,
+    /// Reuse the outputs of repeatable and irreversible steps, and so need no approval
+    #[arg(long, requires = "reason")]
+    skip_effects: bool,
+    /// Use the recorded models although the job file now names other versions
+    #[arg(long, requires = "reason")]
+    pinned_models: bool,
+    #[command(flatten)]
+    working: Working,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Signed {
+    /// Who decides
+    #[arg(long, value_name = "NAME")]
+    by: String,
+    /// Why
+    #[arg(long, value_name = "TEXT")]
+    reason: String,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Approve {
+    #[command(flatten)]
+    named: Named,
+    #[command(flatten)]
+    signed: Signed,
+    /// The digest that was reviewed, or its first 12 digits [default: the latest request]
+    #[arg(long)]
+    digest: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Resolve {
+    #[command(flatten)]
+    named: Named,
+    /// What happened
+    #[arg(long = "as", value_name = "OUTCOME", value_parser = ["applied", "not-applied"])]
+    outcome: String,
+    /// Which step, if several are unknown
+    #[arg(long)]
+    step: Option<String>,
+    #[command(flatten)]
+    signed: Signed,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Story {
+    #[command(flatten)]
+    named: Named,
+    /// Also write it as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let _telemetry = crate::telemetry::start(LevelFilter::WARN, false)?;
+    let result = match command {
+        Command::Run(args) => run_job(args).await,
+        Command::Replay(args) => replay(args).await,
+        Command::Approve(Approve {
+            named: Named { run, common },
+            signed,
+            digest,
+        }) => {
+            let runner = common.place.existing().await?;
+            common.decided(
+                runner
+                    .approve(&run, &signed.by, &signed.reason, digest.as_deref())
+                    .await,
+            )
+        }
+        Command::Resolve(Resolve {
+            named: Named { run, common },
+            outcome,
+            step,
+            signed,
+        }) => {
+            let resolution = if outcome == "applied" {
+                Resolution::Applied
+            } else {
+                Resolution::NotApplied
+            };
+            let runner = common.place.existing().await?;
+            common.decided(
+                runner
+                    .resolve(
+                        &run,
+                        step.as_deref(),
+                        resolution,
+                        &signed.by,
+                        &signed.reason,
+                    )
+                    .await,
+            )
+        }
+        Command::Rollback(Named { run, common }) => common.ended(
+            common.place.existing().await?.rollback(&run).await,
+            Outcome::RolledBack,
+        ),
+        Command::Story(args) => story(args).await,
+        Command::Runs(args) => list::run(args).await,
+    };
+    result.map_err(explain)
+}
+
+async fn run_job(
+    Run {
+        job,
+        resume,
+        working,
+        common,
+    }: Run,
+) -> anyhow::Result<ExitCode> {
+    let result = match (resume, job) {
+        (Some(run), _) => {
+            working
+                .apply(common.place.existing().await?)
+                .resume(&run)
+                .await
+        }
+        (None, path) => {
+            let path = path.unwrap_or_default();
+            crate::policy_file::require_existing(&path)?;
+            let job = Job::load(path)?;
+            working.apply(common.place.create().await?).run(&job).await
+        }
+    };
+    common.ended(result, Outcome::Complete)
+}
+
+async fn replay(args: Replay) -> anyhow::Result<ExitCode> {
+    let Named { run, common } = args.named;
+    let runner = args.working.apply(common.place.existing().await?);
+    let result = match args.reason {
+        Some(reason) => {
+            let options = ReplayOptions::new(reason)
+                .skip_effects(args.skip_effects)
+                .pinned_models(args.pinned_models);
+            runner
+                .replay(
+                    &run,
+                    args.from
+                        .into_iter()
+                        .fold(options, ReplayOptions::from_step),
+                )
+                .await
+        }
+        None if runner.status(&run).await?.original_run_id().is_some() => runner.resume(&run).await,
+        None => return Err(WrongCall("a new replay needs --reason TEXT".into()).into()),
+    };
+    drop(runner);
+    common.ended(result, Outcome::Complete)
+}
+
+async fn story(
+    Story {
+        named: Named { run, common },
+        html,
+    }: Story,
+) -> anyhow::Result<ExitCode> {
+    let story = common.place.existing().await?.story(&run).await?;
+    if let Some(path) = html {
+        std::fs::write(&path, story.to_html())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    output::print_report(&story, common.json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+type Done = Result<Report, tower_ballast_replay::Error>;
+
+impl Common {
+    /// For a command whose work is done whatever the run's state.
+    fn decided(&self, result: Done) -> anyhow::Result<ExitCode> {
+        output::print_report(&result?, self.json)?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn ended(&self, result: Done, wanted: Outcome) -> anyhow::Result<ExitCode> {
+        let report = result?;
+        output::print_report(&report, self.json)?;
+        Ok(ExitCode::from(match report.outcome() {
+            outcome if outcome == wanted => 0,
+            Outcome::Diverged => 3,
+            Outcome::AwaitingApproval => 4,
+            Outcome::Unknown => 5,
+            _ => 1,
+        }))
+    }
+}

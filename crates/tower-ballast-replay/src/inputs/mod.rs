@@ -1,0 +1,280 @@
+//! Freezing what a run reads, and getting the same bytes back later.
+
+mod local;
+mod multihash;
+mod stac;
+
+use std::{collections::BTreeMap, path::Path};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::{
+    local::{MAX_FILES, files, join, place},
+    stac::{Identity, Item, MAX_ITEM_BYTES, without_bom},
+};
+use crate::{
+    blobs::{Blob, Blobs, Tree, blocking, digest_of},
+    error::{Error, ErrorKind, Result},
+    job::{Input, Source, Spec},
+    remote::Remotes,
+};
+
+const ITEM_FILE: &str = "item.json";
+
+/// A job with everything that it reads pinned by digest.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub(crate) job: Spec,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) platform: String,
+    pub(crate) inputs: BTreeMap<String, Frozen>,
+    /// By path in the job's folder.
+    pub(crate) code: BTreeMap<String, Frozen>,
+}
+
+/// One input, model or piece of code.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Frozen {
+    /// By name below the input. A lone file has the empty name.
+    pub(crate) files: BTreeMap<String, Pinned>,
+    pub(crate) stac: Option<Identity>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Pinned {
+    pub(crate) blob: Blob,
+    pub(crate) origin: Source,
+}
+
+impl Frozen {
+    /// A lone file's SHA-256, or that of a listing of the files.
+    pub(crate) fn digest(&self) -> String {
+        match self.files.get("") {
+            Some(file) => file.blob.sha256.clone(),
+            None => digest_of(&self.under("").collect::<Tree>()),
+        }
+    }
+
+    pub(crate) fn under(&self, base: &str) -> impl Iterator<Item = (String, Blob)> {
+        self.files
+            .iter()
+            .map(move |(name, file)| (join(base, name), file.blob.clone()))
+    }
+}
+
+impl Plan {
+    /// The inputs and code of one step, or of all, each as messages name it.
+    pub(crate) fn pinned(&self, step: Option<&str>) -> Vec<(String, &Frozen)> {
+        let (inputs, code): (Vec<_>, Vec<_>) = match step.map(|name| &self.job.steps[name]) {
+            Some(step) => (step.inputs.iter().collect(), step.code.iter().collect()),
+            None => (self.inputs.keys().collect(), self.code.keys().collect()),
+        };
+        let inputs = inputs
+            .into_iter()
+            .map(|name| (self.job.inputs[name].label(name), &self.inputs[name]));
+        inputs
+            .chain(
+                code.into_iter()
+                    .map(|path| (format!("code `{path}`"), &self.code[path])),
+            )
+            .collect()
+    }
+
+    pub(crate) fn code_of(&self, step: &str) -> Tree {
+        self.job.steps[step]
+            .code
+            .iter()
+            .flat_map(|path| self.code[path].under(path))
+            .collect()
+    }
+}
+
+pub(crate) fn platform() -> String {
+    format!("{}-{}", std::env::consts::ARCH, std::env::consts::OS)
+}
+
+/// Moves bytes from their sources into the snapshots.
+pub(crate) struct Freezer<'a> {
+    pub(crate) blobs: &'a Blobs,
+    pub(crate) remotes: &'a Remotes,
+    pub(crate) job_folder: &'a Path,
+}
+
+impl Freezer<'_> {
+    pub(crate) async fn plan(&self, job: &Spec, env: &BTreeMap<String, String>) -> Result<Plan> {
+        let (mut inputs, mut code) = (BTreeMap::new(), BTreeMap::new());
+        for (name, input) in &job.inputs {
+            inputs.insert(
+                name.clone(),
+                self.input(input)
+                    .await
+                    .map_err(|error| error.about(input.label(name)))?,
+            );
+        }
+        for path in job.steps.values().flat_map(|step| &step.code) {
+            if !code.contains_key(path) {
+                let frozen = self.files(&Source::Path(path.clone())).await;
+                code.insert(
+                    path.clone(),
+                    frozen.map_err(|error| error.about(format_args!("code `{path}`")))?,
+                );
+            }
+        }
+        let mut env = env.clone();
+        env.retain(|name, _| name == "PATH" || job.env.contains(name));
+        Ok(Plan {
+            job: job.clone(),
+            env,
+            platform: platform(),
+            inputs,
+            code,
+        })
+    }
+
+    async fn input(&self, input: &Input) -> Result<Frozen> {
+        let frozen = if input.stac {
+            self.item(&input.source).await?
+        } else {
+            self.files(&input.source).await?
+        };
+        let found = frozen
+            .files
+            .get(ITEM_FILE)
+            .filter(|_| input.stac)
+            .map_or_else(|| frozen.digest(), |item| item.blob.sha256.clone());
+        match &input.sha256 {
+            Some(wanted) if *wanted != found => Err(changed(&input.source, &found, wanted)),
+            _ => Ok(frozen),
+        }
+    }
+
+    async fn files(&self, source: &Source) -> Result<Frozen> {
+        let listed = match place(source, self.job_folder) {
+            Some((path, within)) => {
+                let within = within.to_owned();
+                let found = blocking(move || files(&path, &within)).await?;
+                found
+                    .into_iter()
+                    .map(|(name, _)| (name.clone(), below(source, &name)))
+                    .collect()
+            }
+            None => Box::pin(self.remotes.list(source)).await?,
+        };
+        let mut frozen = Frozen::default();
+        for (name, origin) in listed {
+            frozen.files.insert(
+                name,
+                Pinned {
+                    blob: self.fetch(&origin).await?,
+                    origin,
+                },
+            );
+        }
+        Ok(frozen)
+    }
+
+    async fn item(&self, source: &Source) -> Result<Frozen> {
+        let file = Pinned {
+            blob: self.fetch(source).await?,
+            origin: source.clone(),
+        };
+        let item = self.read_item(&file).await?;
+        let mut files = BTreeMap::from([(ITEM_FILE.to_owned(), file)]);
+        for (key, asset) in item.assets {
+            let about = |error: Error| error.about(format_args!("asset `{key}`"));
+            let blob = self.fetch(&asset.source).await.map_err(about)?;
+            let (fetched, path) = (blob.clone(), self.blobs.path(&blob));
+            if !blocking(move || asset.checksum.matches(&fetched, &path)).await? {
+                return Err(about(Error::refused(format_args!(
+                    "{} has changed: it does not match its `file:checksum`; restore it, or issue a new version of the item",
+                    asset.source
+                ))));
+            }
+            files.insert(
+                join("assets", &key),
+                Pinned {
+                    blob,
+                    origin: asset.source,
+                },
+            );
+        }
+        Ok(Frozen {
+            files,
+            stac: Some(item.identity),
+        })
+    }
+
+    async fn read_item(&self, file: &Pinned) -> Result<Item> {
+        Item::check_size(file.blob.size)?;
+        let (blobs, file) = (self.blobs.clone(), file.clone());
+        blocking(move || {
+            Item::parse(&blobs.read(&file.blob)?, &file.origin).map_err(Error::refused)
+        })
+        .await
+    }
+
+    /// Applies today's rules for STAC items to a frozen input.
+    pub(crate) async fn validate(&self, frozen: &Frozen) -> Result<()> {
+        match frozen
+            .files
+            .get(ITEM_FILE)
+            .filter(|_| frozen.stac.is_some())
+        {
+            Some(file) => self.read_item(file).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    async fn fetch(&self, source: &Source) -> Result<Blob> {
+        let Some((path, within)) = place(source, self.job_folder) else {
+            return Box::pin(self.remotes.fetch(source, self.blobs)).await;
+        };
+        let (blobs, within) = (self.blobs.clone(), within.to_owned());
+        blocking(move || match files(&path, &within)?.as_slice() {
+            [(name, real)] if name.is_empty() => blobs.put_file(real),
+            _ => Err(Error::refused(format_args!(
+                "{} is a folder, not a file",
+                path.display()
+            ))),
+        })
+        .await
+    }
+
+    /// Verifies the snapshots of an input, and fetches any that is damaged from where it came.
+    /// With `anew`, remote files are fetched whatever the state of their snapshots.
+    pub(crate) async fn restore(&self, frozen: &Frozen, anew: bool) -> Result<()> {
+        for Pinned { blob, origin } in frozen.files.values() {
+            let (blobs, wanted) = (self.blobs.clone(), blob.clone());
+            let damage = match blocking(move || blobs.verify(&wanted)).await {
+                Ok(()) if origin.is_local() || !anew => continue,
+                Ok(()) => String::new(),
+                Err(error) => format!("{error}, and "),
+            };
+            let problem = match self.fetch(origin).await {
+                Ok(found) if found.sha256 == blob.sha256 => continue,
+                Ok(_) => format!("{origin} has changed since the run"),
+                Err(error) if error.kind() == ErrorKind::Refused => error.to_string(),
+                Err(error) => return Err(error),
+            };
+            return Err(Error::refused(format_args!(
+                "{damage}{problem}; put back the content with SHA-256 {}, or start a new run",
+                blob.sha256
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn changed(source: &Source, found: &str, wanted: &str) -> Error {
+    Error::refused(format_args!(
+        "{source} has changed: its SHA-256 is {found}, not {wanted}; restore it, or pin the new digest"
+    ))
+}
+
+fn below(source: &Source, name: &str) -> Source {
+    match source {
+        Source::Path(path) => Source::Path(join(path, name)),
+        Source::File(path) if !name.is_empty() => Source::File(path.join(name)),
+        other => other.clone(),
+    }
+}

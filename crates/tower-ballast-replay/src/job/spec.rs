@@ -1,0 +1,144 @@
+//! A job as it is stored with each run.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Source, Target};
+
+/// Tier 1 makes at most this many attempts.
+pub(crate) const MAX_ATTEMPTS: u32 = 3;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Spec {
+    pub(crate) name: String,
+    /// Absolute, with links resolved.
+    pub(crate) folder: PathBuf,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) text: String,
+    pub(crate) env: Vec<String>,
+    pub(crate) secrets: Vec<String>,
+    /// Inputs and models, which share one set of names.
+    pub(crate) inputs: BTreeMap<String, Input>,
+    pub(crate) steps: BTreeMap<String, Step>,
+    /// Every step, each after those that it depends on.
+    pub(crate) order: Vec<String>,
+    pub(crate) publish: Option<Target>,
+    pub(crate) consent: Option<Consent>,
+}
+
+impl Spec {
+    pub(crate) fn ordered(&self) -> impl Iterator<Item = (&str, &Step)> {
+        self.order
+            .iter()
+            .map(|name| (name.as_str(), &self.steps[name]))
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Input {
+    pub(crate) source: Source,
+    /// The source is a STAC item, whose assets belong to the input.
+    pub(crate) stac: bool,
+    pub(crate) sha256: Option<String>,
+    pub(crate) model: Option<Model>,
+}
+
+impl Input {
+    /// How messages name it.
+    pub(crate) fn label(&self, name: &str) -> String {
+        format!(
+            "{} `{name}`",
+            if self.model.is_some() {
+                "model"
+            } else {
+                "input"
+            }
+        )
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Model {
+    pub(crate) version: String,
+    pub(crate) provenance: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Consent {
+    pub(crate) subjects: Vec<String>,
+    pub(crate) purpose: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub(crate) action: Action,
+    pub(crate) code: Vec<String>,
+    pub(crate) inputs: Vec<String>,
+    pub(crate) after: Vec<String>,
+    pub(crate) outputs: Vec<String>,
+    pub(crate) effect: StepEffect,
+    pub(crate) timeout: Duration,
+    pub(crate) retry: Retry,
+    pub(crate) compare: Compare,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Action {
+    Run(Vec<String>),
+    Call(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum StepEffect {
+    Pure,
+    Capture,
+    Repeatable,
+    Irreversible,
+}
+
+impl StepEffect {
+    pub(crate) fn changes_the_world(self) -> bool {
+        matches!(self, Self::Repeatable | Self::Irreversible)
+    }
+}
+
+impl fmt::Display for StepEffect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Pure => "pure",
+            Self::Capture => "capture",
+            Self::Repeatable => "repeatable",
+            Self::Irreversible => "irreversible",
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Retry {
+    pub(crate) max_attempts: u32,
+    pub(crate) base_delay: Duration,
+    pub(crate) max_delay: Duration,
+    pub(crate) exit_codes: Vec<i32>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self {
+            max_attempts: MAX_ATTEMPTS,
+            base_delay: Duration::from_millis(500),
+            max_delay: Duration::from_secs(30),
+            exit_codes: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Compare {
+    Bytes,
+    Json { ignore: Vec<String> },
+    Command(Vec<String>),
+}

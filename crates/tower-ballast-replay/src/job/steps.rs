@@ -1,0 +1,202 @@
+//! The `[steps]` and `[retry]` of a job file.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tower_ballast::policy::{
+    Problem,
+    reading::{Raw, did_you_mean},
+};
+
+use super::{Action, Compare, MAX_ATTEMPTS, Retry, Step, StepEffect, fields::Field, graph};
+
+const DAY: Duration = Duration::from_hours(24);
+const KEYS: &[&str] = &[
+    "run", "call", "code", "inputs", "after", "outputs", "effect", "timeout", "retry", "compare",
+];
+
+struct Names<'a> {
+    inputs: BTreeSet<&'a str>,
+    steps: BTreeSet<&'a str>,
+}
+
+/// The steps, and their order.
+pub(super) fn read(job: &Field<'_>) -> Option<(BTreeMap<String, Step>, Vec<String>)> {
+    let retry = retry(job, Retry::default());
+    let table = job.require("steps")?;
+    let fields = table.named();
+    if fields.is_empty() {
+        return table.refuse("a job needs at least one step");
+    }
+    let inputs = ["inputs", "models"]
+        .iter()
+        .filter_map(|key| job.get(key))
+        .flat_map(|table| table.members());
+    let names = Names {
+        inputs: inputs.map(|input| input.name).collect(),
+        steps: fields.iter().map(|step| step.name).collect(),
+    };
+    let steps = fields
+        .iter()
+        .map(|field| (field.name.to_owned(), step(field, &names, &retry)))
+        .collect();
+    match graph::sort(&steps) {
+        Ok(order) => Some((steps, order)),
+        Err(cycle) => table
+            .get(&cycle[0])?
+            .get("after")?
+            .refuse(format!("the steps form a cycle: {}", cycle.join(" -> "))),
+    }
+}
+
+fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry) -> Step {
+    field.only(KEYS);
+    if names.inputs.contains(field.name) {
+        field.report(Problem::error(
+            "an input has the same name, and both would appear in `in/`",
+        ));
+    }
+    let action = match (field.get("run"), field.get("call")) {
+        (Some(run), None) => run.command().map(Action::Run),
+        (None, Some(call)) => call.word().map(Action::Call),
+        (None, None) => field.refuse("`run` is required"),
+        _ => field.refuse("give `run` or `call`, not both"),
+    };
+    Step {
+        action: action.unwrap_or(Action::Run(Vec::new())),
+        code: field.set("code", code),
+        inputs: field.set("inputs", |item| {
+            reference(
+                item,
+                "input or model",
+                &names.inputs,
+                (&names.steps, "after"),
+            )
+        }),
+        after: field.set("after", |item| {
+            reference(item, "step", &names.steps, (&names.inputs, "inputs"))
+        }),
+        outputs: field.set("outputs", Field::path),
+        effect: field
+            .get("effect")
+            .and_then(|effect| effect.parsed(parse_effect))
+            .unwrap_or(StepEffect::Pure),
+        timeout: field
+            .get("timeout")
+            .and_then(|timeout| timeout.duration(30 * DAY))
+            .unwrap_or(DAY),
+        retry: retry(field, inherited.clone()),
+        compare: field
+            .get("compare")
+            .and_then(|field| compare(&field))
+            .unwrap_or(Compare::Bytes),
+    }
+}
+
+fn code(field: &Field<'_>) -> Option<String> {
+    let path = field.path()?;
+    match path.split('/').next() {
+        Some("in" | "out") => field.refuse(format!(
+            "`{path}` would lie in the step's own `in/` or `out/`; move it"
+        )),
+        _ => Some(path),
+    }
+}
+
+/// A name among `known`. One among `others` belongs under `their_key`.
+fn reference(
+    field: &Field<'_>,
+    what: &str,
+    known: &BTreeSet<&str>,
+    (others, their_key): (&BTreeSet<&str>, &str),
+) -> Option<String> {
+    let name = field.text()?;
+    if known.contains(name) {
+        return Some(name.into());
+    }
+    let suggestion = match others.contains(name) {
+        true => Some(format!("list `{name}` in `{their_key}`")),
+        false => did_you_mean(name, known.iter().copied()),
+    };
+    field.report(
+        Problem::error(format!("there is no {what} named {}", field.raw)).suggesting(suggestion),
+    );
+    None
+}
+
+fn parse_effect(text: &str) -> Result<StepEffect, String> {
+    [
+        StepEffect::Pure,
+        StepEffect::Capture,
+        StepEffect::Repeatable,
+        StepEffect::Irreversible,
+    ]
+    .into_iter()
+    .find(|effect| effect.to_string().eq_ignore_ascii_case(text.trim()))
+    .ok_or_else(|| {
+        format!("{text:?} is none of \"pure\", \"capture\", \"repeatable\" and \"irreversible\"")
+    })
+}
+
+fn retry(parent: &Field<'_>, mut retry: Retry) -> Retry {
+    let Some(field) = parent.get("retry") else {
+        return retry;
+    };
+    field.only(&["max_attempts", "base_delay", "max_delay", "exit_codes"]);
+    if let Some(attempts) = field
+        .get("max_attempts")
+        .and_then(|n| n.integer(1..=MAX_ATTEMPTS.cast_signed()))
+    {
+        retry.max_attempts = attempts.cast_unsigned();
+    }
+    for (key, delay) in [
+        ("base_delay", &mut retry.base_delay),
+        ("max_delay", &mut retry.max_delay),
+    ] {
+        *delay = field
+            .get(key)
+            .and_then(|time| time.duration(DAY))
+            .unwrap_or(*delay);
+    }
+    if retry.base_delay > retry.max_delay {
+        let Retry {
+            base_delay,
+            max_delay,
+            ..
+        } = retry;
+        field.report(Problem::error(format!(
+            "`base_delay` ({base_delay:?}) is longer than `max_delay` ({max_delay:?})"
+        )));
+    }
+    if let Some(codes) = field.get("exit_codes") {
+        retry.exit_codes = codes.list(|code| code.integer(1..=255));
+    }
+    retry
+}
+
+fn compare(field: &Field<'_>) -> Option<Compare> {
+    const FORMS: &str =
+        "expected \"bytes\", \"json\", { json = { ignore = [...] } } or { command = [...] }";
+    match field.raw {
+        Raw::Text(word) if word.eq_ignore_ascii_case("bytes") => return Some(Compare::Bytes),
+        Raw::Text(word) if word.eq_ignore_ascii_case("json") => {
+            return Some(Compare::Json { ignore: Vec::new() });
+        }
+        Raw::Table(members) if members.len() == 1 => field.only(&["json", "command"]),
+        _ => return field.refuse(FORMS),
+    }
+    if let Some(command) = field.get("command") {
+        return command.command().map(Compare::Command);
+    }
+    let json = field.get("json")?;
+    json.only(&["ignore"]);
+    let pointer = |text: &str| match text.starts_with('/') {
+        true => Ok(text.to_owned()),
+        false => Err(format!("{text:?} is not a JSON pointer; write \"/{text}\"")),
+    };
+    Some(Compare::Json {
+        ignore: json.set("ignore", |item| item.parsed(pointer)),
+    })
+}

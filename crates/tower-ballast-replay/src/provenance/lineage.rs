@@ -1,0 +1,254 @@
+//! OpenLineage events, as a function of the journal.
+//!
+//! A run has one START and one terminal event. A step appears once it has finished, as a child run
+//! with the times of the attempt that succeeded, so failed attempts leave no lineage.
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::PRODUCER;
+use crate::{
+    job::Source,
+    record::{Event, Finish, Permission, Record, State},
+};
+
+pub(crate) const FILE: &str = "lineage.jsonl";
+const SPEC: &str = "https://openlineage.io/spec";
+
+/// Every event of a run so far.
+pub(crate) fn all(record: &Record) -> Vec<Value> {
+    let Ok(mut replayed) = Record::new(&record.id, record.entries[0].clone()) else {
+        return Vec::new();
+    };
+    let mut events = Vec::new();
+    for entry in &record.entries[1..] {
+        replayed.apply(entry.clone());
+        events.extend(latest(&replayed));
+    }
+    events
+}
+
+/// The events that the record's last entry gives rise to.
+pub(crate) fn latest(record: &Record) -> Vec<Value> {
+    let Some((entry, earlier)) = record.entries.split_last() else {
+        return Vec::new();
+    };
+    let kind = match &entry.event {
+        Event::StepFinished { step, how, .. } => return step_events(record, step, *how, entry.at),
+        Event::Started { .. }
+            if !earlier
+                .iter()
+                .any(|entry| matches!(entry.event, Event::Started { .. })) =>
+        {
+            "START"
+        }
+        Event::Moved(State::Fail) => "FAIL",
+        // An approved exception comes after FAIL, and a run can end only once.
+        Event::Moved(State::Complete) if record.approval(Permission::Exception).is_none() => {
+            "COMPLETE"
+        }
+        Event::Moved(State::Complete | State::Unknown) | Event::RolledBack(_) => "OTHER",
+        _ => return Vec::new(),
+    };
+    vec![run_event(record, kind, entry.at)]
+}
+
+fn run_event(record: &Record, kind: &str, at: Timestamp) -> Value {
+    let job = &record.plan.job;
+    let mut facets = json!({
+        "ballast_run": own_facet("BallastRunFacet", json!({
+            "state": record.state,
+            "replayReason": record.replay.as_ref().map(|replay| &replay.reason),
+            "deltaOk": record.delta_ok(),
+            "published": record.publication.as_ref().map(|publication| &publication.location),
+            "energy": record.energy,
+        })),
+    });
+    if let Some(replay) = &record.replay {
+        facets["parent"] = parent(record, &replay.original);
+    }
+    if let Some(cause) = &record.cause {
+        let body = json!({ "message": cause.to_string(), "programmingLanguage": "rust" });
+        facets["errorMessage"] = facet("ErrorMessageRunFacet", "1-0-1", body);
+    }
+    let dag: serde_json::Map<_, _> = job
+        .steps
+        .iter()
+        .map(|(name, step)| (name.clone(), json!(step.after)))
+        .collect();
+    let mut event = event(record, kind, at, (&record.id, &job.name), facets);
+    event["job"]["facets"] =
+        json!({ "ballast_dag": own_facet("BallastDagJobFacet", json!({ "after": dag })) });
+    event["inputs"] = job.inputs.keys().map(|name| input(record, name)).collect();
+    if record.state == State::Complete {
+        event["outputs"] = job
+            .order
+            .iter()
+            .flat_map(|step| outputs(record, step))
+            .collect();
+    }
+    event
+}
+
+fn step_events(record: &Record, name: &str, how: Finish, at: Timestamp) -> Vec<Value> {
+    let step = &record.plan.job.steps[name];
+    let own = own_facet(
+        "BallastStepRunFacet",
+        json!({ "how": how, "effect": step.effect }),
+    );
+    let facets = json!({ "parent": parent(record, &record.id), "ballast_step": own });
+    let (id, job) = (
+        step_run_id(&record.id, name),
+        format!("{}.{name}", record.plan.job.name),
+    );
+    let mut start = event(
+        record,
+        "START",
+        record.step(name).started.unwrap_or(at),
+        (&id, &job),
+        facets,
+    );
+    let from_steps = step
+        .after
+        .iter()
+        .flat_map(|earlier| outputs(record, earlier));
+    start["inputs"] = step
+        .inputs
+        .iter()
+        .map(|name| input(record, name))
+        .chain(from_steps)
+        .collect();
+    let mut complete = start.clone();
+    complete["eventType"] = "COMPLETE".into();
+    complete["eventTime"] = json!(at);
+    complete["outputs"] = outputs(record, name).collect();
+    vec![start, complete]
+}
+
+fn step_run_id(run_id: &str, step: &str) -> String {
+    let digest = Sha256::digest(format!("{run_id}/{step}"));
+    uuid::Builder::from_custom_bytes(std::array::from_fn(|index| digest[index]))
+        .into_uuid()
+        .to_string()
+}
+
+fn event(
+    record: &Record,
+    kind: &str,
+    at: Timestamp,
+    (run_id, job): (&str, &str),
+    facets: Value,
+) -> Value {
+    json!({
+        "eventType": kind,
+        "eventTime": at,
+        "producer": PRODUCER,
+        "schemaURL": format!("{SPEC}/2-0-2/OpenLineage.json#/$defs/RunEvent"),
+        "run": { "runId": run_id, "facets": facets },
+        "job": { "namespace": record.namespace, "name": job },
+    })
+}
+
+fn parent(record: &Record, run_id: &str) -> Value {
+    let job = json!({ "namespace": record.namespace, "name": record.plan.job.name });
+    facet(
+        "ParentRunFacet",
+        "1-2-0",
+        json!({ "run": { "runId": run_id }, "job": job }),
+    )
+}
+
+fn input(record: &Record, name: &str) -> Value {
+    let job = &record.plan.job;
+    let (namespace, dataset_name) = match &job.inputs[name].source {
+        Source::Path(path) => ("file".into(), job.folder.join(path).display().to_string()),
+        Source::File(path) => ("file".into(), path.display().to_string()),
+        Source::S3 { bucket, key, .. } => (format!("s3://{bucket}"), key.clone()),
+        Source::Lakefs {
+            repository,
+            commit,
+            path,
+        } => (format!("lakefs://{repository}"), format!("{commit}/{path}")),
+        web @ Source::Http(_) => ("web".into(), web.to_string()),
+    };
+    dataset(
+        &namespace,
+        &dataset_name,
+        &record.plan.inputs[name].digest(),
+    )
+}
+
+/// A replay's datasets have a namespace of their own, so they never become versions of the original's.
+fn outputs<'a>(record: &'a Record, step: &'a str) -> impl Iterator<Item = Value> + 'a {
+    let job = &record.plan.job;
+    let namespace = format!(
+        "{}://{}",
+        if record.replay.is_some() {
+            "ballast-replay"
+        } else {
+            "ballast"
+        },
+        job.name
+    );
+    let files = record.outputs(step);
+    files.into_iter().flat_map(move |files| {
+        let namespace = namespace.clone();
+        job.steps[step].outputs.iter().map(move |output| {
+            let version = files
+                .get(output)
+                .map(|blob| blob.sha256.clone())
+                .unwrap_or_else(|| {
+                    let folder = format!("{output}/");
+                    crate::blobs::digest_of(
+                        &files
+                            .iter()
+                            .filter(|(name, _)| name.starts_with(&folder))
+                            .collect::<Vec<_>>(),
+                    )
+                });
+            dataset(&namespace, &format!("{step}/{output}"), &version)
+        })
+    })
+}
+
+fn dataset(namespace: &str, name: &str, sha256: &str) -> Value {
+    let version = facet(
+        "DatasetVersionDatasetFacet",
+        "1-0-1",
+        json!({ "datasetVersion": format!("sha256:{sha256}") }),
+    );
+    json!({ "namespace": namespace, "name": name, "facets": { "version": version } })
+}
+
+fn facet(name: &str, version: &str, body: Value) -> Value {
+    with_schema(
+        format!("{SPEC}/facets/{version}/{name}.json#/$defs/{name}"),
+        body,
+    )
+}
+
+fn own_facet(name: &str, body: Value) -> Value {
+    with_schema(format!("{PRODUCER}#schemas/{name}.json"), body)
+}
+
+fn with_schema(url: String, mut body: Value) -> Value {
+    body["_producer"] = PRODUCER.into();
+    body["_schemaURL"] = url.into();
+    body
+}
+
+/// The name and version of each dataset that an event reads or writes.
+pub(crate) fn datasets(event: &Value) -> Value {
+    let listed = ["inputs", "outputs"]
+        .into_iter()
+        .flat_map(|side| event[side].as_array().into_iter().flatten());
+    listed
+        .map(|dataset| {
+            json!([
+                dataset["name"],
+                dataset["facets"]["version"]["datasetVersion"]
+            ])
+        })
+        .collect()
+}

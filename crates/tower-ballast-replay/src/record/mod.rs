@@ -1,0 +1,297 @@
+//! A run as its journal leaves it. Nothing here reads a clock or touches the world.
+
+mod event;
+mod state;
+
+use std::{collections::HashMap, sync::Arc};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::event::*;
+pub use self::state::State;
+use crate::{
+    blobs::Tree,
+    energy::Energy,
+    error::{Error, Result},
+    inputs::{Plan, join},
+    job::StepEffect,
+};
+
+#[derive(Debug)]
+pub(crate) struct Record {
+    pub(crate) id: String,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) namespace: String,
+    pub(crate) replay: Option<Replaying>,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) state: State,
+    pub(crate) cause: Option<Cause>,
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) approvals: Vec<Approval>,
+    pub(crate) publication: Option<Publication>,
+    pub(crate) rolled_back: Option<RolledBack>,
+    pub(crate) replay_request: Option<String>,
+    pub(crate) energy: Option<Energy>,
+    pub(crate) trace: Option<Trace>,
+    pub(crate) sends_lineage: bool,
+    /// How many steps have finished.
+    pub(crate) finished: usize,
+    steps: HashMap<String, StepRecord>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct StepRecord {
+    /// How many attempts have started.
+    pub(crate) attempts: u32,
+    pub(crate) tier: u8,
+    pub(crate) started: Option<Timestamp>,
+    pub(crate) running: bool,
+    /// How the last attempt failed, and whether it may have run.
+    pub(crate) failure: Option<(Cause, bool)>,
+    pub(crate) finished: Option<(Tree, Finish)>,
+    pub(crate) held: bool,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct Approval {
+    #[serde(flatten)]
+    pub(crate) request: Request,
+    pub(crate) by: Option<Signature>,
+    pub(crate) spent: bool,
+}
+
+impl Record {
+    pub(crate) fn parse(id: &str, stored: &[String]) -> Result<Self> {
+        let about = |error: Error| error.about(format_args!("run {id}"));
+        let mut entries = stored.iter().map(|text| parse_entry(text).map_err(about));
+        let mut record = match entries.next().transpose()? {
+            Some(first) => Self::new(id, first).map_err(about)?,
+            None => {
+                return Err(Error::usage(format_args!(
+                    "there is no run `{id}` in this store"
+                )));
+            }
+        };
+        for entry in entries {
+            record.apply(entry?);
+        }
+        Ok(record)
+    }
+
+    pub(crate) fn new(id: &str, first: Entry) -> Result<Self> {
+        let Event::Opened {
+            plan,
+            namespace,
+            replay,
+        } = first.event.clone()
+        else {
+            return Err(Error::unavailable("its journal has lost its first entry"));
+        };
+        Ok(Self {
+            id: id.into(),
+            state: if replay.is_some() {
+                State::Pending
+            } else {
+                State::Execute
+            },
+            plan,
+            namespace,
+            replay,
+            entries: vec![first],
+            cause: None,
+            verdict: None,
+            approvals: Vec::new(),
+            publication: None,
+            rolled_back: None,
+            replay_request: None,
+            energy: None,
+            trace: None,
+            sends_lineage: false,
+            finished: 0,
+            steps: HashMap::new(),
+        })
+    }
+
+    pub(crate) fn apply(&mut self, entry: Entry) {
+        match entry.event.clone() {
+            Event::Opened { .. } => {}
+            Event::Amended(replay) => self.replay = Some(replay),
+            Event::Started {
+                trace,
+                sends_lineage,
+                ..
+            } => {
+                self.trace = self.trace.take().or(trace);
+                self.sends_lineage |= sends_lineage;
+            }
+            Event::Moved(state) => {
+                if self.state == State::Unknown {
+                    self.cause = None;
+                }
+                self.state = state;
+            }
+            Event::Stopped(cause) => self.cause = Some(cause),
+            Event::AttemptStarted { step, number, tier } => {
+                let step = self.steps.entry(step).or_default();
+                *step = StepRecord {
+                    attempts: number,
+                    tier,
+                    started: Some(entry.at),
+                    running: true,
+                    ..StepRecord::default()
+                };
+            }
+            Event::AttemptFailed {
+                step,
+                cause,
+                may_have_run,
+            } => {
+                let step = self.steps.entry(step).or_default();
+                (step.running, step.failure) = (false, Some((cause, may_have_run)));
+            }
+            Event::StepFinished { step, outputs, how } => {
+                let step = self.steps.entry(step).or_default();
+                (step.running, step.finished) = (false, Some((outputs, how)));
+                self.finished += 1;
+            }
+            Event::StepHeld { step, .. } => self.steps.entry(step).or_default().held = true,
+            Event::Resolved { step, .. } => self.steps.entry(step).or_default().failure = None,
+            Event::Verified(verdict) => self.verdict = Some(verdict),
+            Event::ApprovalRequested(request) => self.approvals.push(Approval {
+                request,
+                by: None,
+                spent: false,
+            }),
+            Event::Approved { digest, by } => self
+                .unspent(&digest)
+                .for_each(|approval| approval.by = Some(by.clone())),
+            Event::ApprovalSpent { digest } => self
+                .unspent(&digest)
+                .for_each(|approval| approval.spent = true),
+            Event::Published(publication) => self.publication = Some(publication),
+            Event::RolledBack(done) => self.rolled_back = Some(done),
+            Event::ReplayRequested { replay_id } => self.replay_request = Some(replay_id),
+            Event::Used(energy) => {
+                self.energy = Some(self.energy.iter().fold(energy, Energy::plus))
+            }
+        }
+        self.entries.push(entry);
+    }
+
+    fn unspent(&mut self, digest: &str) -> impl Iterator<Item = &mut Approval> {
+        self.approvals
+            .iter_mut()
+            .filter(move |approval| approval.request.digest == digest && !approval.spent)
+    }
+
+    pub(crate) fn step(&self, name: &str) -> &StepRecord {
+        static UNTOUCHED: StepRecord = StepRecord {
+            attempts: 0,
+            tier: 0,
+            started: None,
+            running: false,
+            failure: None,
+            finished: None,
+            held: false,
+        };
+        self.steps.get(name).unwrap_or(&UNTOUCHED)
+    }
+
+    /// Whether a step is irreversible, and its last attempt may have run without finishing.
+    pub(crate) fn is_unknown(&self, name: &str) -> bool {
+        let step = self.step(name);
+        self.plan.job.steps[name].effect == StepEffect::Irreversible
+            && step.finished.is_none()
+            && step
+                .failure
+                .as_ref()
+                .is_some_and(|(_, may_have_run)| *may_have_run)
+    }
+
+    pub(crate) fn outputs(&self, step: &str) -> Option<&Tree> {
+        self.step(step)
+            .finished
+            .as_ref()
+            .map(|(outputs, _)| outputs)
+    }
+
+    /// A finished step's outputs, under `base/STEP`.
+    pub(crate) fn outputs_under(&self, base: &str, step: &str) -> Tree {
+        let base = join(base, step);
+        self.outputs(step)
+            .into_iter()
+            .flatten()
+            .map(|(name, blob)| (join(&base, name), blob.clone()))
+            .collect()
+    }
+
+    /// Every output so far, as `STEP/FILE`.
+    pub(crate) fn all_outputs(&self) -> Tree {
+        self.steps
+            .keys()
+            .flat_map(|step| self.outputs_under("", step))
+            .collect()
+    }
+
+    pub(crate) fn approval(&self, kind: Permission) -> Option<&Approval> {
+        self.approvals
+            .iter()
+            .rfind(|approval| approval.request.kind == kind)
+    }
+
+    /// The requests that an approval could still act on, oldest first.
+    pub(crate) fn open_requests(&self) -> impl DoubleEndedIterator<Item = &Request> {
+        let open = self
+            .approvals
+            .iter()
+            .filter(|approval| approval.by.is_none());
+        open.map(|approval| &approval.request)
+            .filter(|request| match request.kind {
+                Permission::Effects => self.state == State::Validate,
+                Permission::Exception => self.state == State::Escalate,
+                Permission::Rollback => self.state != State::Rollback,
+            })
+    }
+
+    /// Whether a runner could take it further.
+    pub(crate) fn is_open(&self) -> bool {
+        let excepted = self
+            .approval(Permission::Exception)
+            .is_some_and(|approval| approval.by.is_some());
+        !self.state.has_ended() || (self.state == State::Escalate && excepted)
+    }
+
+    pub(crate) fn delta_ok(&self) -> Option<bool> {
+        self.verdict
+            .as_ref()
+            .map(|verdict| verdict.differences.is_empty())
+    }
+
+    /// The steps that changed the world, or may have.
+    pub(crate) fn effects(&self) -> Vec<String> {
+        let ran =
+            self.plan.job.ordered().filter(|(name, step)| {
+                step.effect.changes_the_world() && self.step(name).attempts > 0
+            });
+        ran.map(|(name, step)| format!("{name} ({})", step.effect))
+            .collect()
+    }
+}
+
+fn parse_entry(text: &str) -> Result<Entry> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let damaged = |error| Error::unavailable(format_args!("its journal is damaged: {error}"));
+    match serde_json::from_str::<Versioned>(text)
+        .map_err(damaged)?
+        .format
+    {
+        ..=FORMAT => serde_json::from_str(text).map_err(damaged),
+        newer => Err(Error::refused(format_args!(
+            "it is recorded in format {newer}, and this release reads up to {FORMAT}; upgrade tower-ballast"
+        ))),
+    }
+}

@@ -1,0 +1,257 @@
+use std::{fmt, path::PathBuf};
+
+use serde::Serialize;
+
+use crate::{
+    energy::Energy,
+    record::{Approval, Cause, Difference, Permission, Record, Request, RolledBack, State},
+};
+
+/// How a run or replay stands. `Display` gives a summary, and `Serialize` the JSON of the commands.
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    run_id: String,
+    pub(crate) job: String,
+    state: State,
+    outcome: Outcome,
+    original_run_id: Option<String>,
+    pub(crate) reason: Option<String>,
+    delta_ok: Option<bool>,
+    pub(crate) cause: Option<Cause>,
+    first_diverged_step: Option<String>,
+    pub(crate) differences: Vec<Difference>,
+    pub(crate) not_compared: Vec<String>,
+    awaiting: Option<Request>,
+    pub(crate) approvals: Vec<Approval>,
+    replay_request: Option<String>,
+    pub(crate) published: Option<String>,
+    rollback: Option<RolledBack>,
+    folder: PathBuf,
+    pub(crate) energy: Option<Energy>,
+}
+
+/// What a [`Report`] comes to.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It is complete.
+    Complete,
+    /// It failed or was refused.
+    Failed,
+    /// A replay's outputs differ from the original's, and no exception has been used.
+    Diverged,
+    /// It goes on once someone has approved.
+    AwaitingApproval,
+    /// An irreversible step may have happened.
+    Unknown,
+    /// What was published has been withdrawn.
+    RolledBack,
+    /// It is running, or waits to be resumed.
+    Unfinished,
+}
+
+impl Report {
+    pub(crate) fn new(record: &Record, folder: PathBuf) -> Self {
+        let awaiting = record.open_requests().next_back().cloned();
+        let outcome = match record.state {
+            _ if awaiting
+                .as_ref()
+                .is_some_and(|request| request.kind != Permission::Exception) =>
+            {
+                Outcome::AwaitingApproval
+            }
+            State::Complete => Outcome::Complete,
+            State::Escalate if record.delta_ok() == Some(false) => Outcome::Diverged,
+            State::Fail | State::Escalate => Outcome::Failed,
+            State::Unknown => Outcome::Unknown,
+            State::Rollback if record.rolled_back.is_some() => Outcome::RolledBack,
+            _ => Outcome::Unfinished,
+        };
+        let verdict = record.verdict.clone().unwrap_or_default();
+        Self {
+            run_id: record.id.clone(),
+            job: record.plan.job.name.clone(),
+            state: record.state,
+            outcome,
+            original_run_id: record.replay.as_ref().map(|replay| replay.original.clone()),
+            reason: record.replay.as_ref().map(|replay| replay.reason.clone()),
+            delta_ok: record.delta_ok(),
+            cause: record.cause.clone(),
+            first_diverged_step: verdict.differences.first().map(|first| first.step.clone()),
+            differences: verdict.differences,
+            not_compared: verdict.not_compared,
+            awaiting,
+            approvals: record.approvals.clone(),
+            replay_request: record.replay_request.clone(),
+            published: record
+                .publication
+                .as_ref()
+                .map(|publication| publication.location.clone()),
+            rollback: record.rolled_back.clone(),
+            folder,
+            energy: record.energy.clone(),
+        }
+    }
+
+    /// The run's id, a UUID.
+    pub fn run_id(&self) -> &str {
+        &self.run_id
+    }
+
+    /// The run that it replays, if it is a replay.
+    pub fn original_run_id(&self) -> Option<&str> {
+        self.original_run_id.as_deref()
+    }
+
+    /// Its state.
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// What it comes to.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    /// Whether a replay's outputs matched the original's, once they have been compared.
+    pub fn delta_ok(&self) -> Option<bool> {
+        self.delta_ok
+    }
+
+    /// The folder of its logs and lineage, and of its `outputs` when they are not published.
+    pub fn folder(&self) -> &std::path::Path {
+        &self.folder
+    }
+
+    /// The command that takes it further, if one does.
+    fn next(&self) -> Option<String> {
+        let id = &self.run_id;
+        if self.awaiting.is_some() {
+            return Some(format!("ballast approve {id} --by NAME --reason TEXT"));
+        }
+        let approved = self
+            .approvals
+            .iter()
+            .rfind(|approval| approval.by.is_some() && !approval.spent);
+        Some(
+            match (self.state, approved.map(|approval| approval.request.kind)) {
+                (State::Unknown, _) => {
+                    format!("ballast resolve {id} --as applied|not-applied --by NAME --reason TEXT")
+                }
+                (State::Rollback, _) if self.rollback.is_some() => return None,
+                (State::Rollback, _) | (_, Some(Permission::Rollback)) => {
+                    format!("ballast rollback {id}")
+                }
+                (State::Escalate, None) => format!(
+                    "ballast replay {} --reason TEXT",
+                    self.replay_request.as_ref()?
+                ),
+                (State::Complete, _) => return None,
+                _ if self.original_run_id.is_some() => format!("ballast replay {id}"),
+                _ => format!("ballast run --resume {id}"),
+            },
+        )
+    }
+
+    pub(crate) fn title(&self) -> String {
+        let kind = if self.original_run_id.is_some() {
+            "replay"
+        } else {
+            "run"
+        };
+        format!("{kind} {} of {}", self.run_id, self.job)
+    }
+
+    /// The labelled lines of the summary.
+    pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
+        let list = |items: &[String]| (!items.is_empty()).then(|| items.join(", "));
+        let outputs = self.delta_ok.map(|same| match (same, self.state) {
+            (true, _) => "the same as the original's",
+            (false, State::Complete) => "differ from the original's, by an approved exception",
+            (false, _) => "differ from the original's",
+        });
+        let facts = [
+            ("original", self.original_run_id.clone()),
+            ("reason", self.reason.clone()),
+            (
+                "cause",
+                self.cause
+                    .as_ref()
+                    .map(|cause| format!("{cause} [{}]", cause.category.name())),
+            ),
+            ("outputs", outputs.map(Into::into)),
+            ("not compared", list(&self.not_compared)),
+            (
+                "published",
+                self.published
+                    .clone()
+                    .filter(|_| self.state != State::Rollback),
+            ),
+            (
+                "restored",
+                self.rollback.as_ref().map(|done| done.restored.clone()),
+            ),
+            (
+                "cannot undo",
+                self.rollback
+                    .as_ref()
+                    .and_then(|done| list(&done.cannot_undo)),
+            ),
+            (
+                "to approve",
+                self.awaiting
+                    .as_ref()
+                    .map(|request| request.summary.clone()),
+            ),
+            (
+                "digest",
+                self.awaiting.as_ref().map(|request| request.digest.clone()),
+            ),
+            ("energy", self.energy.as_ref().map(ToString::to_string)),
+            ("folder", Some(self.folder.display().to_string())),
+            ("next", self.next()),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(label, value)| Some((label, value?)))
+            .collect()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 5;
+        write!(f, "{}: {}", self.title(), self.state)?;
+        for (label, value) in self.facts() {
+            write!(
+                f,
+                "\n  {label:<13}{}",
+                printable(&value).replace('\n', "\n               ")
+            )?;
+        }
+        for Difference {
+            step, file, diff, ..
+        } in self.differences.iter().take(SHOWN)
+        {
+            write!(f, "\n\n{}", printable(&format!("{step}/{file}\n{diff}")))?;
+        }
+        match self.differences.len().saturating_sub(SHOWN) {
+            0 => Ok(()),
+            more => write!(f, "\n\n… and {more} more files, which --json lists"),
+        }
+    }
+}
+
+/// Escapes control characters, so that logs and data cannot drive a terminal and a stray `\r` shows.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && !matches!(c, '\n' | '\t') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}

@@ -1,0 +1,213 @@
+//! Taking runs and replays from one stored state to the next.
+
+mod approval;
+mod attempt;
+mod delivery;
+mod governance;
+mod publish;
+mod replay;
+mod rollback;
+mod run;
+mod schedule;
+mod session;
+mod tiers;
+mod verify;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use tower_ballast_store::{Database, LedgerStore, runs::Runs};
+
+pub use self::{approval::Resolution, replay::ReplayOptions};
+use crate::{
+    Attempt, Executor, Processes, Progress, Report,
+    blobs::Blobs,
+    error::{Error, Result},
+    exec::Function,
+    inputs::Freezer,
+    record::Record,
+    remote::Remotes,
+};
+
+/// The most runs or replays in a listing.
+const MAX_LISTED: u32 = 1000;
+
+type Observer = dyn Fn(&Progress<'_>) + Send + Sync;
+
+/// Runs, replays and rolls back jobs. Clones share everything.
+///
+/// Dropping one of its futures ends the steps and leaves the run to be [resumed](Runner::resume).
+/// Wherever a run is named, `last` stands for the one that was started most recently.
+#[derive(Clone)]
+pub struct Runner {
+    database: Database,
+    runs: Runs,
+    ledger: LedgerStore,
+    folder: PathBuf,
+    pub(crate) blobs: Blobs,
+    pub(crate) remotes: Remotes,
+    env: Arc<BTreeMap<String, String>>,
+    parallel: NonZeroUsize,
+    executor: Arc<dyn Executor>,
+    functions: HashMap<String, Function>,
+    observer: Option<Arc<Observer>>,
+}
+
+impl Runner {
+    /// A runner that records runs in `database`, and keeps snapshots, logs and lineage in `folder`.
+    pub fn new(database: &Database, folder: impl AsRef<Path>) -> Self {
+        let folder = std::path::absolute(&folder).unwrap_or_else(|_| folder.as_ref().into());
+        let env = std::env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        let env = Arc::new(env.collect());
+        Self {
+            database: database.clone(),
+            runs: Runs::new(database),
+            ledger: LedgerStore::new(database),
+            blobs: Blobs::new(folder.join("snapshots")),
+            folder,
+            remotes: Remotes::new(Arc::clone(&env)),
+            env,
+            parallel: std::thread::available_parallelism()
+                .unwrap_or(NonZeroUsize::MIN)
+                .max(NonZeroUsize::MIN.saturating_add(1)),
+            executor: Arc::new(Processes),
+            functions: HashMap::new(),
+            observer: None,
+        }
+    }
+
+    /// Replaces the process's environment as the source of steps' variables and of every setting.
+    #[must_use]
+    pub fn environment(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        self.env = Arc::new(
+            variables
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+        );
+        self.remotes = Remotes::new(Arc::clone(&self.env));
+        self
+    }
+
+    /// The most steps of one run at a time. By default, the number of cores, and at least two.
+    #[must_use]
+    pub fn parallel(mut self, steps: NonZeroUsize) -> Self {
+        self.parallel = steps;
+        self
+    }
+
+    /// What runs the steps' commands. By default, [`Processes`].
+    #[must_use]
+    pub fn executor(mut self, executor: impl Executor) -> Self {
+        self.executor = Arc::new(executor);
+        self
+    }
+
+    /// Provides the closure for steps with `call = "NAME"`. A [`Transient`](crate::Transient) error is retried.
+    ///
+    /// A closure's code cannot be frozen: a replay runs the one that its own runner provides.
+    #[must_use]
+    pub fn function<F, Fut>(mut self, name: impl Into<String>, function: F) -> Self
+    where
+        F: Fn(Attempt) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        self.functions.insert(name.into(), Function::new(function));
+        self
+    }
+
+    /// Calls `observer` after each event has been stored, and before it is acted on. It must not block.
+    #[must_use]
+    pub fn on_progress(mut self, observer: impl Fn(&Progress<'_>) + Send + Sync + 'static) -> Self {
+        self.observer = Some(Arc::new(observer));
+        self
+    }
+
+    /// How a run or replay stands.
+    pub async fn status(&self, run: &str) -> Result<Report> {
+        Ok(self.report(&self.load(run).await?))
+    }
+
+    pub(crate) async fn load(&self, run: &str) -> Result<Record> {
+        let mut id = run.trim().to_ascii_lowercase();
+        if is_last(run) {
+            let latest = self.runs.list(None, 1).await?.pop();
+            id = latest
+                .ok_or_else(|| Error::usage("this store has no runs yet"))?
+                .id;
+        }
+        Record::parse(&id, &self.runs.entries(&id).await?)
+    }
+
+    pub(crate) async fn original_of(&self, record: &Record) -> Result<Option<Record>> {
+        match &record.replay {
+            Some(replay) => self.load(&replay.original).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// Newest first.
+    pub(crate) async fn replays_of(&self, id: &str) -> Result<Vec<String>> {
+        Ok(self
+            .runs
+            .list(Some(id), MAX_LISTED)
+            .await?
+            .into_iter()
+            .map(|run| run.id)
+            .collect())
+    }
+
+    pub(crate) fn report(&self, record: &Record) -> Report {
+        Report::new(record, self.run_folder(&record.id))
+    }
+
+    pub(crate) fn run_folder(&self, id: &str) -> PathBuf {
+        self.folder.join("runs").join(id)
+    }
+
+    pub(crate) fn attempt_folder(&self, id: &str, step: &str, number: u32) -> PathBuf {
+        self.run_folder(id)
+            .join("steps")
+            .join(step)
+            .join(number.to_string())
+    }
+
+    fn freezer<'a>(&'a self, job_folder: &'a Path) -> Freezer<'a> {
+        Freezer {
+            blobs: &self.blobs,
+            remotes: &self.remotes,
+            job_folder,
+        }
+    }
+
+    /// A variable that is set and not empty.
+    fn setting(&self, name: &str) -> Option<&str> {
+        self.env
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
+    }
+}
+
+fn is_last(run: &str) -> bool {
+    run.trim().eq_ignore_ascii_case("last")
+}
+
+impl fmt::Debug for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runner")
+            .field("database", &self.database)
+            .field("folder", &self.folder)
+            .finish_non_exhaustive()
+    }
+}

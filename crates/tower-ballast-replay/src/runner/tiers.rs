@@ -1,0 +1,94 @@
+//! The three tiers. What comes next follows from the journal alone, so a crash resets no count.
+
+use tower_ballast::{Context, Failure, Repeat, policy::reading::format_duration};
+
+use super::{schedule::Stop, session::Session};
+use crate::{
+    error::{Error, Result},
+    job::Retry,
+    record::{Cause, Record},
+    remote::policy,
+};
+
+pub(super) enum Next {
+    TierOne,
+    TierTwo,
+    Done,
+    Held,
+    Stop(Stop),
+}
+
+/// What to do about a step that is not running.
+pub(super) fn next(record: &Record, name: &str) -> Next {
+    let step = record.step(name);
+    match &step.failure {
+        _ if step.finished.is_some() => Next::Done,
+        _ if step.held => Next::Held,
+        None => Next::TierOne,
+        Some((cause, _)) if record.is_unknown(name) => {
+            let message = format_args!(
+                "{}; it is irreversible and may have happened",
+                cause.message
+            );
+            Next::Stop(Stop::Unknown(Cause::new(
+                cause.category,
+                Some(name),
+                message,
+            )))
+        }
+        Some((cause, _)) if step.tier == 1 && cause.category.tier() < 3 => Next::TierTwo,
+        Some((cause, _)) => Next::Stop(Stop::Escalate(cause.clone())),
+    }
+}
+
+impl Session<'_> {
+    pub(super) async fn climb_tiers(&self, name: &str) -> Result<()> {
+        if matches!(next(&self.record(), name), Next::TierOne) {
+            Box::pin(self.tier_one(name)).await?;
+        }
+        if matches!(next(&self.record(), name), Next::TierTwo) {
+            Context::current()
+                .with_tier(2)
+                .scope(Box::pin(self.attempt(name, 2)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// The retry layer decides whether and when to try again. An attempt times itself, so that its
+    /// ending is always recorded.
+    async fn tier_one(&self, name: &str) -> Result<()> {
+        let Retry {
+            max_attempts,
+            base_delay,
+            max_delay,
+            ..
+        } = self.plan.job.steps[name].retry;
+        let toml = format!(
+            "retry = {{ max_attempts = {max_attempts}, base_delay = '{}', max_delay = '{}' }}\n\
+             timeout.enabled = false\nbreaker.enabled = false",
+            format_duration(base_delay),
+            format_duration(max_delay),
+        );
+        // No variable may raise the limit.
+        let service = policy("job-step", &toml, &Default::default())?;
+        let attempt = || async {
+            let cause = Box::pin(self.attempt(name, 1)).await?;
+            Ok::<_, Error>(cause.map(|cause| {
+                let again = cause.category.tier() == 1 && !self.record().is_unknown(name);
+                Failure::permanent(cause.category.name()).with_transient(again)
+            }))
+        };
+        let call = service
+            .call::<Option<Failure>>()
+            .repeat(Repeat::Safe)
+            .classifier(|result| result.ok()?.clone());
+        match call.run(attempt).await {
+            Ok(_) => Ok(()),
+            Err(error) => Err(error
+                .downcast_ref::<Error>()
+                .cloned()
+                .unwrap_or_else(|| Error::unavailable(error))),
+        }
+    }
+}

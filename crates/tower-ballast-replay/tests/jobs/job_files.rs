@@ -1,0 +1,139 @@
+use tower_ballast::policy::Severity;
+use tower_ballast_replay::{ErrorKind, Job};
+
+use crate::site::{Site, says, step};
+
+fn refusal(body: &str) -> String {
+    let error = Job::parse(&format!("name = 'j'\n{body}"), std::env::temp_dir()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidJob);
+    error.to_string()
+}
+
+#[test]
+fn a_bad_step_is_refused_with_its_line_and_a_remedy() {
+    for (setting, message) in [
+        ("after = ['a']", "cycle: a -> a"),
+        ("after = ['b']", "cycle: a -> b -> a"),
+        ("after = ['nowhere']", "no step named \"nowhere\""),
+        ("inputs = ['dta']", "did you mean `data`?"),
+        ("inputs = ['b']", "list `b` in `after`"),
+        ("outputs = ['../x']", "escapes its folder"),
+        ("outputs = ['/x']", "escapes its folder"),
+        ("outputs = 'x'", "expected a list"),
+        ("code = ['lib/../../x']", "escapes its folder"),
+        ("code = ['..\\x']", "separate folders with `/`"),
+        ("code = ['out/x']", "own `in/` or `out/`"),
+        ("ouputs = []", "did you mean `outputs`?"),
+        ("effect = 'idempotent'", "is none of"),
+        ("timeout = 10", "a time with its unit"),
+        ("retry.max_attempts = 4", "from 1 to 3"),
+        ("retry.jitter = 'none'", "unknown key"),
+        ("compare.json.ignore = ['id']", "write \"/id\""),
+        ("compare.command = 'diff -q'", "never a shell string"),
+    ] {
+        let body = format!(
+            "inputs.data.path = 'd'\nsteps.b = {{ run = ['true'], after = ['a'] }}\n[steps.a]\nrun = ['true']\n{setting}"
+        );
+        says(refusal(&body), &[":6: error", message]);
+    }
+}
+
+#[test]
+fn an_input_that_cannot_be_frozen_is_refused() {
+    for (setting, message) in [
+        ("inputs.x.path = '../d'", "escapes its folder"),
+        ("inputs.x.stac = '/d.json'", "escapes its folder"),
+        ("inputs.x.uri = 'lakefs://repo/main/f'", "`main` is mutable"),
+        ("inputs.x.uri = 'lakefs://repo/0abc12/f'", "is ambiguous"),
+        ("inputs.x.uri = 's3://bucket/key'", "add `?versionId="),
+        (
+            "inputs.x.uri = 's3://bucket/key?versionId=null'",
+            "is mutable",
+        ),
+        ("inputs.x.uri = 'https://example.com/f'", "pin its content"),
+        (
+            "inputs.x = { path = 'd', uri = 'file:///d' }",
+            "is ambiguous",
+        ),
+        ("inputs.'../x'.path = 'd'", "a name has"),
+        ("inputs.a.path = 'd'", "an input has the same name"),
+        ("models.m.path = 'm'", "`sha256` is required"),
+        ("models.m.path = 'm'", "`version` is required"),
+        ("models.m.path = 'm'", "`provenance` is required"),
+        ("publish.to = '../elsewhere'", "escapes its folder"),
+    ] {
+        says(
+            refusal(&format!("steps.a.run = ['true']\n{setting}")),
+            &[message],
+        );
+    }
+}
+
+#[test]
+fn a_long_chain_is_sorted_without_recursion() {
+    let chain: String = (1..10_000)
+        .map(|n| {
+            format!(
+                "steps.s{n} = {{ run = ['true'], after = ['s{}'] }}\n",
+                n - 1
+            )
+        })
+        .collect();
+    Job::parse(
+        &format!("name = 'j'\n{chain}steps.s0.run = ['true']"),
+        std::env::temp_dir(),
+    )
+    .unwrap();
+    says(
+        refusal(&format!(
+            "{chain}steps.s0 = {{ run = ['true'], after = ['s9999'] }}"
+        )),
+        &["form a cycle"],
+    );
+}
+
+#[tokio::test]
+async fn a_file_saved_on_windows_gives_the_same_job() {
+    let site = Site::new().await;
+    let text = "\u{feff}name = 'j'\r\n[steps.a]\r\nrun = ['true']\r\neffect = 'Pure'\r\ntimeout = '1.5 Min'\r\n";
+    site.write("utf8.job.toml", text);
+    site.write(
+        "utf16.job.toml",
+        text.encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect::<Vec<_>>(),
+    );
+    for file in ["utf8.job.toml", "utf16.job.toml"] {
+        assert_eq!(Job::load(site.path(file)).unwrap().name(), "j");
+    }
+}
+
+#[tokio::test]
+async fn a_link_that_escapes_is_refused_before_anything_runs() {
+    let (site, outside) = (Site::new().await, tempfile::NamedTempFile::new().unwrap());
+    site.write("data/fine", "");
+    std::os::unix::fs::symlink(outside.path(), site.path("data/link")).unwrap();
+    let job = site.job(&format!(
+        "inputs.data.path = 'data'\n{}",
+        step("a", "true", "inputs = ['data']")
+    ));
+    says(
+        site.runner.run(&job).await.unwrap_err(),
+        &["input `data`", "escapes its folder"],
+    );
+    assert_eq!(site.starts("a"), 0);
+    assert_eq!(
+        Job::check(site.path("test.job.toml"))[0].severity(),
+        Severity::Error
+    );
+
+    let named = format!(
+        "inputs.data.uri = 'file://{}'\n{}",
+        outside.path().display(),
+        step("a", "test -f in/data", "inputs = ['data']")
+    );
+    assert_eq!(
+        site.run(&named).await.state(),
+        tower_ballast_replay::State::Complete
+    );
+}

@@ -1,0 +1,211 @@
+use std::{num::NonZeroUsize, time::Duration};
+
+use tower_ballast_replay::{Attempt, ErrorKind, Executor, Exit, Runner, State};
+use tower_ballast_store::runs::Runs;
+
+use crate::site::{Site, env, json, says, step, until};
+
+#[tokio::test]
+async fn independent_steps_run_at_the_same_time_and_followers_see_their_outputs() {
+    let site = Site::new().await;
+    let meet = |me: &str, other| {
+        let script = format!(
+            "until [ -e $SITE/{other}.starts ]; do sleep 0.01; done; mkdir -p out/d/e; echo {me} >out/d/e/f"
+        );
+        step(me, &script, "outputs = ['d']\ntimeout = '2m'")
+    };
+    let both = step(
+        "both",
+        "cat in/a/d/e/f in/b/d/e/f >out/sub/o",
+        "after = ['a', 'b']\noutputs = ['sub/o']",
+    );
+    let run = site.run(&(meet("a", "b") + &meet("b", "a") + &both)).await;
+    assert_eq!(site.tiers(&run).await, "111");
+    assert_eq!(site.read("site/current/both/sub/o"), "a\nb\n");
+}
+
+#[tokio::test]
+async fn no_more_steps_run_at_once_than_allowed() {
+    let site = Site::new().await;
+    let steps = ["a", "b", "c"].map(|name| {
+        step(
+            name,
+            "mkdir $SITE/busy && sleep 0.05 && rmdir $SITE/busy",
+            "",
+        )
+    });
+    let run = site
+        .runner
+        .clone()
+        .parallel(NonZeroUsize::MIN)
+        .run(&site.job(&steps.concat()))
+        .await
+        .unwrap();
+    assert_eq!(run.state(), State::Complete);
+}
+
+#[tokio::test]
+async fn steps_get_only_listed_variables_and_secrets_are_never_recorded() {
+    let site = Site::new().await;
+    let with = |zone, token| {
+        site.runner
+            .clone()
+            .environment(env(&[("TZ", zone), ("API_TOKEN", token), ("OTHER", "x")]))
+    };
+    let script = "echo $TZ/$OTHER >out/o; echo $API_TOKEN >>$SITE/tokens";
+    let job = site.job(&format!(
+        "env = ['TZ']\nsecrets = ['API_TOKEN']\n{}",
+        step("a", script, "outputs = ['o']")
+    ));
+    let run = with("UTC", "hunter2").run(&job).await.unwrap();
+    assert_eq!(site.read("site/current/a/o"), "UTC/\n");
+    assert!(
+        !Runs::new(&site.database)
+            .entries(run.run_id())
+            .await
+            .unwrap()
+            .concat()
+            .contains("hunter2")
+    );
+
+    let replay = with("CET", "rotated")
+        .replay("last", tower_ballast_replay::ReplayOptions::new("why"))
+        .await
+        .unwrap();
+    assert_eq!(
+        (replay.delta_ok(), site.read("tokens").as_str()),
+        (Some(true), "hunter2\nrotated\n")
+    );
+}
+
+#[tokio::test]
+async fn two_runners_cannot_own_one_run() {
+    let site = Site::new().await;
+    let job = site.job(&step("a", "until [ -e $SITE/go ]; do sleep 0.01; done", ""));
+    let intrude = async {
+        until("the step runs", || site.starts("a") == 1).await;
+        let elsewhere =
+            Runner::new(&site.database, site.path("another-machine")).environment(env(&[]));
+        for runner in [&site.runner, &elsewhere] {
+            assert_eq!(
+                runner.resume("last").await.unwrap_err().kind(),
+                ErrorKind::Busy
+            );
+        }
+        site.write("go", "");
+    };
+    let (run, ()) = tokio::join!(site.runner.run(&job), intrude);
+    assert_eq!(
+        (run.unwrap().state(), site.starts("a")),
+        (State::Complete, 1)
+    );
+}
+
+#[tokio::test]
+async fn a_runner_that_lost_its_lease_records_and_publishes_nothing_more() {
+    let site = Site::new().await;
+    let job = site.job(&step("a", "until [ -e $SITE/go ]; do sleep 0.01; done", ""));
+    let take_over = async {
+        until("the step runs", || site.starts("a") == 1).await;
+        let run = site.runner.status("last").await.unwrap();
+        let holder = std::fs::read_to_string(run.folder().join("lock")).unwrap();
+        Runs::new(&site.database)
+            .claim(run.run_id(), &holder, Duration::from_secs(60))
+            .await
+            .unwrap()
+            .unwrap();
+        site.write("go", "");
+    };
+    let (run, ()) = tokio::join!(site.runner.run(&job), take_over);
+    says(run.unwrap_err(), &["another runner has taken it over"]);
+    assert!(!site.path("site/current").exists());
+    assert_eq!(
+        json(&site.runner.story("last").await.unwrap())["steps"][0]["status"],
+        "running"
+    );
+}
+
+#[tokio::test]
+async fn a_failed_publish_is_resumed_without_running_steps_again() {
+    let site = Site::new().await;
+    site.write("site", "a file in the way");
+    says(
+        site.runner
+            .run(&site.job(&step("a", "true", "")))
+            .await
+            .unwrap_err(),
+        &["cannot publish", "resuming"],
+    );
+    std::fs::remove_file(site.path("site")).unwrap();
+    assert_eq!(
+        (
+            site.runner.resume("last").await.unwrap().state(),
+            site.starts("a")
+        ),
+        (State::Complete, 1)
+    );
+}
+
+#[tokio::test]
+async fn another_executor_runs_the_commands_and_a_lost_node_is_tier_two() {
+    struct Cluster;
+
+    #[async_trait::async_trait]
+    impl Executor for Cluster {
+        async fn execute(&self, command: &[String], attempt: &Attempt) -> Exit {
+            if attempt.folder().ends_with("1/work") {
+                return Exit::Lost("the node was preempted".into());
+            }
+            std::fs::write(attempt.output("o"), command.join(" ")).unwrap();
+            Exit::Code(0)
+        }
+    }
+
+    let site = Site::new().await;
+    let job = site.job("steps.a = { run = ['remote', 'work'], outputs = ['o'] }");
+    let run = site
+        .runner
+        .clone()
+        .executor(Cluster)
+        .run(&job)
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            site.tiers(&run).await.as_str(),
+            site.read("site/current/a/o").as_str()
+        ),
+        ("12", "remote work")
+    );
+}
+
+#[tokio::test]
+async fn the_runners_futures_are_small_and_can_be_spawned() {
+    fn size(future: impl Future + Send) -> usize {
+        size_of_val(&future)
+    }
+    let site = Site::new().await;
+    let (runner, job) = (&site.runner, site.job("steps.a.run = ['true']"));
+    let options = tower_ballast_replay::ReplayOptions::new("why");
+    let sizes = [
+        size(runner.run(&job)),
+        size(runner.replay("last", options)),
+        size(runner.rollback("last")),
+        size(runner.check("last")),
+        size(runner.story("last")),
+    ];
+    assert!(sizes.iter().all(|size| *size < 24 << 10), "{sizes:?}");
+}
+
+#[tokio::test]
+async fn a_newer_journal_is_refused() {
+    let site = Site::new().await;
+    Runs::new(&site.database)
+        .create("future", "job", None, "EXECUTE", r#"{"format": 2}"#)
+        .await
+        .unwrap();
+    says(
+        site.runner.status("future").await.unwrap_err(),
+        &["format 2", "upgrade"],
+    );
+}
