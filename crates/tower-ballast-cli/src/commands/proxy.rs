@@ -95,7 +95,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let (set, policy) = policy_file::load(&args.file)?;
     // `load` has printed the warnings, so logging starts after they would be logged again.
     let mut policies = Policies::from(set);
-    let _telemetry = telemetry::start(LevelFilter::INFO, false)?;
+    let observed = telemetry::start(LevelFilter::INFO, args.admin.is_some())?;
     if policy.uses_keys() || policy.uses_ledger_or_consents() {
         let database = args.store.open().await?;
         policies = policies
@@ -120,7 +120,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         .transpose()?;
 
     if let Some(addr) = &args.admin {
-        admin::serve(addr, Admin::new(&policies), &args.token).await?;
+        let routes = Admin::new(&policies).metrics(observed.metrics_renderer());
+        admin::serve(addr, routes, &args.token).await?;
     }
 
     let mut signals = StopSignals::catch()?;

@@ -37,7 +37,9 @@ impl Status {
                 forced: machine.is_forced(),
                 failures: brake.map_or(machine.failures(), |_| census.open as u32),
                 threshold,
-                retry_after: machine.refusal(&plan.settings, now),
+                retry_after: machine
+                    .refusal(&plan.settings, now)
+                    .filter(|_| !plan.settings.only_signals()),
             })
         };
         let mut all: Vec<_> = circuits.iter().map(of).collect();

@@ -191,6 +191,10 @@ async fn list(State(admin): State<Admin>, query: Selected) -> Result<Response, R
     if wanted.service.is_some() {
         admin.service(wanted.service.as_deref())?;
     }
+    Ok(listing(selected(&admin, &wanted)))
+}
+
+fn selected(admin: &Admin, wanted: &Selection) -> Vec<Status> {
     let mut summary = admin.registry.summary();
     summary.retain(|status| {
         wanted
@@ -203,11 +207,18 @@ async fn list(State(admin): State<Admin>, query: Selected) -> Result<Response, R
                 .is_none_or(|name| name == status.key().breaker())
             && status.key().names().includes(wanted.names())
     });
-    Ok(listing(summary))
+    summary
 }
 
 async fn check(State(admin): State<Admin>, query: Selected) -> Result<Response, Refusal> {
     let wanted = Selection::read(query)?;
+    // A call with no names would be admitted, whatever has become of the named ones.
+    let is_keyed = |status: &Status| status.key().names() != Names::new();
+    if wanted.names() == Names::new() && selected(&admin, &wanted).iter().any(is_keyed) {
+        return Err(Refusal::bad_query(
+            "name the node, transport, stage or operation to check",
+        ));
+    }
     let verdict = match wanted.breaker {
         Some(_) => wanted.breaker(&admin)?.would_admit(wanted.names()),
         None => admin

@@ -41,8 +41,8 @@ section! {
 section! {
     /// `kind = "component"`
     ComponentSettings {
-        /// For a component: the threshold when every node is open. With none open it is `failure_threshold`.
-        degraded_threshold: u32 = Kind::Count(1, 1_000_000) => "10",
+        /// For a component: the threshold when every node is open. Built in: half of `failure_threshold`.
+        degraded_threshold: u32 = Kind::Count(1, 1_000_000),
     }
 }
 
@@ -241,6 +241,10 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
                 Problem::error(format!("more than {MAX_BREAKERS} breakers")),
             );
         }
+        // A variable can name a breaker too.
+        if let Err(problem) = check_name(&path[SECTION.len() + 1..]) {
+            report(path, problem);
+        }
         if values.entry(&join(path, "kind")).is_none() {
             report(
                 path,
@@ -279,6 +283,18 @@ fn fill(values: &mut Values, path: &str, kind: BreakerKind, problems: &mut Probl
                 problems,
             );
         }
+    }
+    let degraded = join(path, "degraded_threshold");
+    if kind == BreakerKind::Component
+        && values.entry(&degraded).is_none()
+        && let Some(healthy) = values.get::<u32>(&join(path, "failure_threshold"))
+    {
+        let half = Value::Count(healthy.div_ceil(2).into());
+        values.set(
+            &degraded,
+            half,
+            Source::Derived("half of failure_threshold"),
+        );
     }
 }
 

@@ -4,6 +4,7 @@ mod breaker;
 mod closure;
 mod composition;
 mod cost;
+mod domains;
 mod hops;
 mod http_bodies;
 mod http_client;

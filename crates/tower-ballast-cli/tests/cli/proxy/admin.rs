@@ -85,6 +85,13 @@ async fn the_admin_port_is_read_only_without_a_token() {
             .contains(r#""status":"ok""#)
     );
 
+    let metrics = http::Request::get(format!("http://{admin}/metrics"));
+    assert!(
+        text(send(metrics, full("")).await.into_body())
+            .await
+            .contains(r#"service="api""#)
+    );
+
     let elsewhere = breakers(&proxy, &format!("http://{admin}/elsewhere"), "", &[]);
     assert!(elsewhere.code == 1 && elsewhere.stderr.contains("not an admin router"));
     let with_password = breakers(&proxy, &format!("http://me:hunter2@{admin}"), "", &[]);
