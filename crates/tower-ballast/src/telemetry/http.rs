@@ -63,9 +63,7 @@ fn signs_trace_headers<B>(request: &Request<B>) -> bool {
 }
 
 fn describe_request(span: &Span, method: &Method, uri: &Uri, attempt: u32) {
-    let (method, name) = known_method(method);
-    span.record("otel.name", name);
-    span.record("http.request.method", method);
+    span.record("http.request.method", known_method(method).unwrap_or(OTHER));
     span.record(
         "http.request.resend_count",
         (attempt > 1).then(|| i64::from(attempt - 1)),
@@ -98,12 +96,12 @@ pub(crate) fn note_status(status: StatusCode) {
     }
 }
 
-/// The method as an attribute and as a span's name. A client may make up any number of others.
-fn known_method(method: &Method) -> (&str, &str) {
+/// `None` for a made-up method, of which there can be any number.
+fn known_method(method: &Method) -> Option<&str> {
     match method.as_str() {
         known @ ("GET" | "HEAD" | "POST" | "PUT" | "DELETE" | "CONNECT" | "OPTIONS" | "TRACE"
-        | "PATCH" | "QUERY") => (known, known),
-        _ => (OTHER, "HTTP"),
+        | "PATCH" | "QUERY") => Some(known),
+        _ => None,
     }
 }
 
@@ -148,7 +146,8 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
         .map(axum::extract::MatchedPath::as_str);
     #[cfg(not(feature = "axum-08"))]
     let route: Option<&str> = None;
-    let (method, name) = known_method(request.method());
+    let method = known_method(request.method());
+    let name = method.unwrap_or("HTTP");
     let _remote_parent = resume(request.headers());
     info_span!(
         target: TARGET,
@@ -156,7 +155,7 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
         otel.kind = "server",
         otel.name = route.map_or_else(|| name.to_owned(), |route| format!("{name} {route}")),
         ballast.service = service,
-        http.request.method = method,
+        http.request.method = method.unwrap_or(OTHER),
         http.route = route,
         url.scheme = request.uri().scheme_str(),
         url.path = clip(request.uri().path()),

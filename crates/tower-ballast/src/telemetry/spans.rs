@@ -55,7 +55,6 @@ pub(super) fn attempt(number: u32, names: Names<'_>) -> Span {
         error.category = Empty,
         error.transient = Empty,
         otel.status_code = Empty,
-        otel.name = Empty,
         http.request.method = Empty,
         http.request.resend_count = Empty,
         http.response.status_code = Empty,

@@ -1,0 +1,95 @@
+use std::time::Duration;
+
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use tower_ballast::Repeat;
+
+use crate::{HANG, call, service};
+
+fn recorder() -> PrometheusRecorder {
+    PrometheusBuilder::new().build_recorder()
+}
+
+/// The sum of the series of `name` whose labels hold `label`.
+fn sum(recorder: &PrometheusRecorder, name: &str, label: &str) -> f64 {
+    let text = recorder.handle().render();
+    let series = text
+        .lines()
+        .filter(|line| line.starts_with(&format!("ballast_{name}{{")) && line.contains(label));
+    series
+        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap())
+        .sum()
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_call_and_attempt_is_counted_once() {
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (_, api) = service("breaker.failure_threshold = 3");
+
+    call(&api, "a", &["HTTP_500", HANG]).await.unwrap();
+    call(&api, "a", &["HTTP_404"]).await.unwrap_err();
+    // The third failure opens the breaker, so the third retry is never sent.
+    call(&api, "b", &["HTTP_500"; 5]).await.unwrap_err();
+    let dropped = tokio::time::timeout(Duration::from_secs(1), call(&api, "a", &[HANG]));
+    dropped.await.unwrap_err();
+
+    for (name, label, expected) in [
+        ("calls_total", "", 4.0),
+        ("calls_total", "\"ok\"", 1.0),
+        ("calls_total", "rejected", 1.0),
+        ("calls_total", "refused", 1.0),
+        ("calls_total", "cancelled", 1.0),
+        ("call_duration_seconds_count", "operation=\"load\"", 4.0),
+        ("calls_in_flight", "", 0.0),
+        ("attempts_total", "service=\"api\"", 8.0),
+        ("retries_total", "", 4.0),
+        ("attempt_failures_total", "HTTP_500", 4.0),
+        ("timeouts_total", "", 1.0),
+        ("refusals_total", "BreakerOpen", 1.0),
+        ("give_ups_total", "permanent", 1.0),
+        ("breaker_transitions_total", "node=\"b\"", 1.0),
+    ] {
+        assert_eq!(sum(&recorder, name, label), expected, "{name} {label}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recorder_installed_after_the_first_call_is_used() {
+    let (_, api) = service("");
+    call(&api, "", &["HTTP_500"]).await.unwrap();
+
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    call(&api, "", &[]).await.unwrap();
+    assert_eq!(sum(&recorder, "calls_total", ""), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn distinct_nodes_operations_and_codes_stop_adding_series() {
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (_, api) = service("breaker.failure_threshold = 1");
+    let mut lines = Vec::new();
+    for round in [0..200, 200..2_000] {
+        for n in round {
+            let call = api
+                .call()
+                .node(format!("node-{n}"))
+                .operation(format!("op-{n}"));
+            let call = call
+                .repeat(Repeat::Safe)
+                .classifier(move |_| Some(tower_ballast::Failure::permanent(format!("code-{n}"))));
+            call.run(|| async { Err::<(), _>("no") }).await.unwrap_err();
+        }
+        lines.push(recorder.handle().render().lines().count());
+    }
+    assert_eq!(lines[0], lines[1]);
+    for name in [
+        "calls_total",
+        "attempt_failures_total",
+        "breaker_transitions_total",
+    ] {
+        assert_eq!(sum(&recorder, name, ""), 2_000.0, "{name}");
+        assert_eq!(sum(&recorder, name, "_OTHER"), 1_900.0, "{name}");
+    }
+}

@@ -1,0 +1,57 @@
+# Prometheus alert rules for tower-ballast. The thresholds are starting points.
+groups:
+  - name: tower-ballast
+    rules:
+      - alert: BallastOutcomeUnknown
+        expr: sum by (service) (increase(ballast_unknown_outcomes_total[15m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A call to {{ $labels.service }} that must not be repeated may have been applied"
+          description: Find out from the backend before running it again. `ballast keys list` shows keyed calls.
+
+      - alert: BallastBreakerRefusing
+        expr: sum by (service) (rate(ballast_refusals_total{code="BreakerOpen"}[2m])) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "An open breaker is refusing calls to {{ $labels.service }}"
+          description: "`ballast breakers` names the nodes."
+
+      - alert: BallastCallsFailing
+        expr: |
+          sum by (service, side) (rate(ballast_calls_total{outcome=~"failed|timeout"}[5m]))
+            / sum by (service, side) (rate(ballast_calls_total[5m])) > 0.05
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.side }} calls of {{ $labels.service }} fail"
+
+      - alert: BallastKeyStoreDown
+        expr: sum by (service) (rate(ballast_keyed_calls_total{outcome="unavailable"}[2m])) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Keyed calls of {{ $labels.service }} do not run, because the store cannot be reached"
+
+      - alert: BallastRetryBudgetSpent
+        expr: sum by (service) (rate(ballast_give_ups_total{reason="budget"}[2m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls to {{ $labels.service }} fail without a retry, because the budget is spent"
+
+      - alert: BallastRetriesHigh
+        expr: |
+          sum by (service) (rate(ballast_retries_total[5m]))
+            / sum by (service) (rate(ballast_attempts_total[5m])) > 0.1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of attempts to {{ $labels.service }} are retries"
+          description: Retries may be hiding a fault from callers.
+
+      - alert: BallastBreakerFlapping
+        expr: sum by (service, node) (increase(ballast_breaker_transitions_total{state="closed"}[30m])) > 3
+        labels: { severity: warning }
+        annotations:
+          summary: "The breaker for {{ $labels.node }} of {{ $labels.service }} keeps closing and opening again"
