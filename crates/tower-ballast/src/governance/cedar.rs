@@ -12,6 +12,10 @@ use miette::Diagnostic;
 use super::{Attempt, Gate, Verdict};
 use crate::outcome::BoxError;
 
+const MAX_NESTING: usize = 32;
+const MAX_OPERATORS: usize = 500;
+const PARSER_STACK: usize = 64 << 20;
+
 static VALIDATOR: LazyLock<Validator> = LazyLock::new(|| {
     let schema: Schema = include_str!("rules.cedarschema")
         .parse()
@@ -47,6 +51,18 @@ impl CedarRules {
 
     pub(crate) fn compile(text: &str) -> Result<Self, Faults> {
         let text = text.trim_start_matches('\u{feff}');
+        check_depth(text)?;
+        // Cedar's parser recurses in large frames, and a reload may run on a thread with little stack.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(PARSER_STACK);
+            let parser = thread.spawn_scoped(scope, || Self::validate(text)).ok();
+            let parsed = parser.and_then(|parser| parser.join().ok());
+            parsed
+                .unwrap_or_else(|| Err(vec![(None, "Cedar's parser could not be run".to_owned())]))
+        })
+    }
+
+    fn validate(text: &str) -> Result<Self, Faults> {
         let policies = text.parse::<PolicySet>().map_err(|errors| {
             errors
                 .iter()
@@ -113,6 +129,36 @@ impl Gate for CedarRules {
             None => "no rule permits it".to_owned(),
         }))
     }
+}
+
+/// Refuses an expression so deep that it would overflow the stack, which aborts the process.
+fn check_depth(text: &str) -> Result<(), Faults> {
+    let (mut line, mut nesting, mut operators) = (1, 0_usize, 0);
+    let (mut in_string, mut in_comment, mut previous) = (false, false, ' ');
+    for c in text.chars() {
+        line += usize::from(c == '\n');
+        match (std::mem::replace(&mut previous, c), c) {
+            (_, '\n' | '\r') => in_comment = false,
+            _ if in_comment => {}
+            ('\\', _) if in_string => previous = ' ',
+            (_, '"') => in_string = !in_string,
+            _ if in_string => {}
+            ('/', '/') => in_comment = true,
+            (_, '(' | '[' | '{') => (nesting, operators) = (nesting + 1, operators + 1),
+            (_, ')' | ']' | '}') => nesting = nesting.saturating_sub(1),
+            ('&', '&') | ('|', '|') | ('i', 'f') | (_, '.' | '+' | '-' | '*') => operators += 1,
+            (_, ';') => operators = 0,
+            _ => {}
+        }
+        if nesting > MAX_NESTING || operators > MAX_OPERATORS {
+            let message = format!(
+                "a policy may nest {MAX_NESTING} deep and have {MAX_OPERATORS} operators and brackets; \
+                 split it, or use `[...].contains(...)` for a long list"
+            );
+            return Err(vec![(Some(line), message)]);
+        }
+    }
+    Ok(())
 }
 
 fn entity(kind: &str, name: &str) -> Result<EntityUid, BoxError> {

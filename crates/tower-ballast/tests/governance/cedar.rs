@@ -92,3 +92,36 @@ fn bad_rules_are_refused_with_their_line() {
         assert!(error.contains(expected), "{rules}: {error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_too_deep_for_the_stack_is_refused_and_a_long_list_is_not() {
+    let rule =
+        |condition: String| format!("permit (principal, action, resource) when {{ {condition} }};");
+    let shapes = [
+        ("(", ")"),
+        ("", " || false"),
+        ("if false then false else ", ""),
+    ];
+    for (before, after) in shapes {
+        let deep = |times| {
+            rule(format!(
+                "{}true{}",
+                before.repeat(times),
+                after.repeat(times)
+            ))
+        };
+        let error = CedarRules::parse(&deep(20_000)).unwrap_err();
+        assert!(error.to_string().contains("split it"), "{error}");
+        CedarRules::parse(&deep(if before == "(" { 31 } else { 490 })).unwrap();
+    }
+
+    let world = World::new();
+    let list = rule(format!(
+        "[{}\"api\"].contains(context.service)",
+        r#""a.b(\"-\\", "#.repeat(1000)
+    ));
+    let service = service(&world, &format!("// {}\n{list}", "(".repeat(100)));
+    on_behalf_of("ann", call(&service).run(|| world.send(0)))
+        .await
+        .unwrap();
+}

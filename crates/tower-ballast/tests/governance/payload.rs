@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::{Declaration, Digest, DigestFuture};
-use tower_ballast::{Error, Failure, Protocol, Repeat};
+use tower_ballast::{Error, Failure, Protocol, Repeat, Stop};
 
 use crate::rig::*;
 
@@ -127,4 +127,18 @@ async fn a_restricted_dataset_goes_only_to_its_listed_destinations() {
         }
     }
     assert_eq!(world.sent(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failover_cannot_send_a_payload_that_was_masked_again() {
+    let (world, protocol) = (World::new(), Remasking::default());
+    let service = world.service("retry.enabled = false\ngovernance.require = ['masked']");
+    let backend = world.clone();
+    let transport = service_fn(move |_: Row| backend.send(1));
+    let failover = service.failover(
+        protocol.clone(),
+        [("first", transport.clone()), ("second", transport)],
+    );
+    let error = failover.oneshot(protocol.mask()).await.unwrap_err();
+    assert_eq!((error.stop(), world.sent()), (Some(Stop::NotReplayable), 1));
 }

@@ -83,6 +83,7 @@ impl<P> Cascade<P> {
         } = self;
         let transports = stacks.len();
         let saved = (transports > 1).then(|| protocol.save(&mut request));
+        let declared = protocol.declaration(&request).cloned();
         for (index, stack) in stacks.into_iter().enumerate() {
             let (call, mut result) = send(stack, request, deadline).await;
             let Some(failure) = judge(&protocol, &mut result) else {
@@ -95,7 +96,12 @@ impl<P> Cascade<P> {
             let next = account.may_move_on(&failure, result.as_ref().err(), deadline);
             let next = next.and_then(|()| {
                 let saved = saved.as_ref().filter(|_| !is_last).ok_or(Stop::Exhausted)?;
-                protocol.restore(saved).ok_or(Stop::NotReplayable)
+                // Each transport admits the call afresh, so it must still be the one that was declared.
+                let same = |next: &Req| protocol.declaration(next) == declared.as_ref();
+                protocol
+                    .restore(saved)
+                    .filter(same)
+                    .ok_or(Stop::NotReplayable)
             });
             match next {
                 Ok(next) => request = next,
