@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::{
     energy::Energy,
+    exec::log_tail,
     record::{Approval, Cause, Difference, Permission, Record, Request, RolledBack, State},
 };
 
@@ -15,19 +16,23 @@ pub struct Report {
     state: State,
     outcome: Outcome,
     original_run_id: Option<String>,
-    pub(crate) reason: Option<String>,
+    reason: Option<String>,
     delta_ok: Option<bool>,
-    pub(crate) cause: Option<Cause>,
+    cause: Option<Cause>,
+    /// The standard error of the attempt that stopped the run.
+    log: Option<PathBuf>,
+    #[serde(skip)]
+    log_tail: Option<String>,
     first_diverged_step: Option<String>,
     pub(crate) differences: Vec<Difference>,
-    pub(crate) not_compared: Vec<String>,
+    not_compared: Vec<String>,
     awaiting: Option<Request>,
-    pub(crate) approvals: Vec<Approval>,
+    approvals: Vec<Approval>,
     replay_request: Option<String>,
-    pub(crate) published: Option<String>,
+    published: Option<String>,
     rollback: Option<RolledBack>,
     folder: PathBuf,
-    pub(crate) energy: Option<Energy>,
+    energy: Option<Energy>,
 }
 
 /// What a [`Report`] comes to.
@@ -52,7 +57,7 @@ pub enum Outcome {
 }
 
 impl Report {
-    pub(crate) fn new(record: &Record, folder: PathBuf) -> Self {
+    pub(crate) fn new(record: &Record, folder: PathBuf, log: Option<PathBuf>) -> Self {
         let awaiting = record.open_requests().next_back().cloned();
         let outcome = match record.state {
             _ if awaiting
@@ -78,6 +83,8 @@ impl Report {
             reason: record.replay.as_ref().map(|replay| replay.reason.clone()),
             delta_ok: record.delta_ok(),
             cause: record.cause.clone(),
+            log_tail: log.as_deref().map(log_tail).filter(|tail| !tail.is_empty()),
+            log,
             first_diverged_step: verdict.differences.first().map(|first| first.step.clone()),
             differences: verdict.differences,
             not_compared: verdict.not_compared,
@@ -178,8 +185,13 @@ impl Report {
                 "cause",
                 self.cause
                     .as_ref()
-                    .map(|cause| format!("{cause} [{}]", cause.category.name())),
+                    .map(|cause| format!("{cause} ({})", cause.category.name())),
             ),
+            (
+                "log",
+                self.log.as_ref().map(|log| log.display().to_string()),
+            ),
+            ("which ends", self.log_tail.clone()),
             ("outputs", outputs.map(Into::into)),
             ("not compared", list(&self.not_compared)),
             (

@@ -15,6 +15,7 @@ pub use process::Processes;
 
 /// `EX_TEMPFAIL`: the exit code by which a step asks to be tried again.
 pub(crate) const TEMPFAIL: i32 = 75;
+pub(crate) const STDERR: &str = "stderr.log";
 
 /// Runs a step's command. [`Processes`] does so on this machine; implement this to do it on a cluster.
 #[async_trait::async_trait]
@@ -89,7 +90,7 @@ impl Attempt {
 
     /// The file for standard error.
     pub fn stderr(&self) -> PathBuf {
-        self.logs.join("stderr.log")
+        self.logs.join(STDERR)
     }
 }
 

@@ -1,6 +1,6 @@
 use std::{fs::File, io, os::unix::process::ExitStatusExt, path::PathBuf, process::Stdio};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 
 use super::{Attempt, Executor, Exit};
@@ -8,7 +8,8 @@ use super::{Attempt, Executor, Exit};
 /// Runs each attempt as a child process in a process group of its own.
 ///
 /// The whole group is killed when the attempt ends, and also when the runner dies, even by `SIGKILL`.
-/// A process that leaves the group, as a daemon does, is out of reach.
+/// On Linux, an attempt that is cut short also loses the descendants that left its group, as those of
+/// `timeout` and `setsid` do. Otherwise such processes are out of reach.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Processes;
@@ -27,7 +28,9 @@ impl Executor for Processes {
             Ok(child) => child,
             Err(error) => return Exit::NotStarted(format!("`{program}`: {error}")),
         };
+        let mut strays = Strays(child.id());
         let status = child.wait().await;
+        strays.0 = None;
         group.end().await;
         match status {
             Ok(status) => status.code().map_or_else(
@@ -101,5 +104,34 @@ impl Group {
 impl Drop for Group {
     fn drop(&mut self) {
         self.kill();
+    }
+}
+
+/// Kills every descendant of a child that has not been reaped, whatever its group.
+struct Strays(Option<u32>);
+
+impl Drop for Strays {
+    fn drop(&mut self) {
+        // All are listed first, because a killed parent no longer leads to its children.
+        let (mut found, mut open) = (Vec::new(), Vec::from_iter(self.0));
+        while let Some(parent) = open.pop() {
+            found.extend(i32::try_from(parent).ok().and_then(Pid::from_raw));
+            for thread in std::fs::read_dir(format!("/proc/{parent}/task"))
+                .into_iter()
+                .flatten()
+                .flatten()
+            {
+                let children =
+                    std::fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+                open.extend(
+                    children
+                        .split_whitespace()
+                        .filter_map(|pid| pid.parse::<u32>().ok()),
+                );
+            }
+        }
+        for pid in found {
+            let _ = kill_process(pid, Signal::KILL);
+        }
     }
 }

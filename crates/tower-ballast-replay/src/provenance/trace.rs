@@ -73,18 +73,17 @@ pub(crate) fn ids(span: &Span) -> Option<Trace> {
     })
 }
 
-/// Links `span` to an earlier one, and gives that back.
-pub(crate) fn link(span: &Span, earlier: Trace) -> Option<Trace> {
-    let ids = (
-        TraceId::from_hex(&earlier.trace_id).ok()?,
-        SpanId::from_hex(&earlier.span_id).ok()?,
-    );
-    span.add_link(SpanContext::new(
-        ids.0,
-        ids.1,
-        TraceFlags::SAMPLED,
-        true,
-        TraceState::NONE,
-    ));
-    Some(earlier)
+pub(crate) fn link(span: &Span, earlier: &Trace) {
+    if let (Ok(trace_id), Ok(span_id)) = (
+        TraceId::from_hex(&earlier.trace_id),
+        SpanId::from_hex(&earlier.span_id),
+    ) {
+        span.add_link(SpanContext::new(
+            trace_id,
+            span_id,
+            TraceFlags::SAMPLED,
+            true,
+            TraceState::NONE,
+        ));
+    }
 }

@@ -41,7 +41,6 @@ pub(crate) enum Event {
     /// A runner began or resumed the work.
     Started {
         trace: Option<Trace>,
-        linked_to: Option<Trace>,
         sends_lineage: bool,
     },
     Moved(State),

@@ -28,9 +28,9 @@ use crate::{
     Attempt, Executor, Processes, Progress, Report,
     blobs::Blobs,
     error::{Error, Result},
-    exec::Function,
+    exec::{Function, STDERR},
     inputs::Freezer,
-    record::Record,
+    record::{Record, State},
     remote::Remotes,
 };
 
@@ -139,14 +139,21 @@ impl Runner {
     }
 
     pub(crate) async fn load(&self, run: &str) -> Result<Record> {
-        let mut id = run.trim().to_ascii_lowercase();
-        if is_last(run) {
-            let latest = self.runs.list(None, 1).await?.pop();
-            id = latest
-                .ok_or_else(|| Error::usage("this store has no runs yet"))?
-                .id;
+        if !is_last(run) {
+            return self.read(&run.trim().to_ascii_lowercase()).await;
         }
-        Record::parse(&id, &self.runs.entries(&id).await?)
+        for listed in self.runs.list(None, MAX_LISTED).await? {
+            let record = self.read(&listed.id).await?;
+            // A request that tier 3 opened has not been started by anyone.
+            if record.state != State::Pending || record.entries.len() > 1 {
+                return Ok(record);
+            }
+        }
+        Err(Error::usage("this store has no runs yet"))
+    }
+
+    async fn read(&self, id: &str) -> Result<Record> {
+        Record::parse(id, &self.runs.entries(id).await?)
     }
 
     pub(crate) async fn original_of(&self, record: &Record) -> Result<Option<Record>> {
@@ -168,14 +175,29 @@ impl Runner {
     }
 
     pub(crate) fn report(&self, record: &Record) -> Report {
-        Report::new(record, self.run_folder(&record.id))
+        let failed = record
+            .cause
+            .as_ref()
+            .and_then(|cause| cause.step.as_deref());
+        let failed = failed
+            .filter(|step| record.step(step).failure.is_some() && record.outputs(step).is_none());
+        let log = failed.map(|step| self.stderr_of(&record.id, step, record.step(step).attempts));
+        Report::new(
+            record,
+            self.run_folder(&record.id),
+            log.filter(|log| log.exists()),
+        )
     }
 
     pub(crate) fn run_folder(&self, id: &str) -> PathBuf {
         self.folder.join("runs").join(id)
     }
 
-    pub(crate) fn attempt_folder(&self, id: &str, step: &str, number: u32) -> PathBuf {
+    pub(crate) fn stderr_of(&self, id: &str, step: &str, number: u32) -> PathBuf {
+        self.attempt_folder(id, step, number).join(STDERR)
+    }
+
+    fn attempt_folder(&self, id: &str, step: &str, number: u32) -> PathBuf {
         self.run_folder(id)
             .join("steps")
             .join(step)

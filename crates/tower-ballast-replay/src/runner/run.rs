@@ -113,11 +113,12 @@ impl Session<'_> {
             || self.record().trace.clone(),
             |original| original.trace.clone(),
         );
-        let linked_to = earlier.and_then(|earlier| trace::link(&span, earlier));
+        if let Some(earlier) = earlier {
+            trace::link(&span, &earlier);
+        }
         let sends_lineage = self.runner.lineage_endpoint()?.is_some();
         self.note([Event::Started {
             trace: trace::ids(&span),
-            linked_to,
             sends_lineage,
         }])
         .await?;

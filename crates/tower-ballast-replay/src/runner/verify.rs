@@ -47,7 +47,7 @@ impl Session<'_> {
                 let cause = Cause::new(
                     Category::Diverged,
                     Some(&first.step),
-                    format_args!("{} diverged", first.file),
+                    format_args!("{} differs from the original's", first.file),
                 );
                 [self.fail(cause), vec![Event::ApprovalRequested(request)]].concat()
             }

@@ -8,7 +8,7 @@ const WIDTH: usize = 160;
 const HEIGHT: usize = 46;
 const COLUMN: usize = WIDTH + 44;
 const ROW: usize = HEIGHT + 22;
-const LABEL_CHARS: usize = 18;
+const LABEL_CHARS: usize = 17;
 
 struct Node<'a> {
     name: &'a str,

@@ -142,11 +142,7 @@ impl Runner {
                 Event::AttemptStarted { step, number, .. } => drop(numbers.insert(step, *number)),
                 Event::AttemptFailed { step, .. } => {
                     let number = numbers.get(step).copied().unwrap_or_default();
-                    log = log_tail(
-                        &self
-                            .attempt_folder(&record.id, step, number)
-                            .join("stderr.log"),
-                    );
+                    log = log_tail(&self.stderr_of(&record.id, step, number));
                 }
                 _ => {}
             }

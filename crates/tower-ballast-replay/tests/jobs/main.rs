@@ -4,6 +4,7 @@
 mod approvals;
 mod consent;
 mod crashes;
+mod gate;
 mod inputs;
 mod job_files;
 mod lineage;

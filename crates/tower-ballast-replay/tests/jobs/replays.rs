@@ -206,3 +206,17 @@ async fn steps_that_the_original_never_finished_are_listed_as_not_compared() {
         (State::Complete, Some("a"))
     );
 }
+
+#[tokio::test]
+async fn a_replay_refuses_before_running_when_the_originals_output_is_lost() {
+    let site = Site::new().await;
+    let run = site.run(&step("a", "printf result >out/o", OUT)).await;
+    fs::remove_file(site.snapshot("result")).unwrap();
+    says(
+        site.replay(&run).await,
+        &["the original's output a/o", "put back a published copy"],
+    );
+    assert_eq!(site.starts("a"), 1);
+    fs::copy(site.path("site/current/a/o"), site.snapshot("result")).unwrap();
+    assert_eq!(site.replay(&run).await.delta_ok(), Some(true));
+}

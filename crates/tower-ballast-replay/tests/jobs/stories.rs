@@ -33,7 +33,7 @@ async fn a_story_gives_the_cause_what_it_affects_and_the_way_back() {
     says(
         &story,
         &[
-            "[diverged]",
+            "(diverged)",
             "-2\n+3",
             &format!("would restore release {}", first.run_id()),
             "g CO2e (estimate",

@@ -113,9 +113,16 @@ async fn each_failure_climbs_exactly_its_tiers() {
 async fn tier_three_opens_a_pending_replay_and_blocks_further_attempts() {
     let site = Site::new().await;
     let run = site
-        .run(&(step("a", "exit 3", "") + &step("b", "true", "after = ['a']")))
+        .run(
+            &(step("a", "echo no such column >&2; exit 3", "")
+                + &step("b", "true", "after = ['a']")),
+        )
         .await;
     assert_eq!(site.moves(run.run_id()).await, "FAIL ESCALATE");
+    says(
+        site.runner.status("last").await.unwrap(),
+        &["exited with 3", "a/1/stderr.log", "no such column\n"],
+    );
     let request = site
         .runner
         .status(json(&run)["replay_request"].as_str().unwrap())
@@ -281,6 +288,22 @@ async fn no_child_outlives_its_attempt() {
         !is_alive(&site.read("child")) && !is_alive(&site.read("b.starts"))
     })
     .await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_attempt_that_is_cut_short_takes_along_processes_that_left_its_group() {
+    let site = Site::new().await;
+    let job = site.job(&step(
+        "a",
+        "setsid sh -c 'echo $$ >$SITE/stray; touch $SITE/ready; exec sleep 600' & wait",
+        "",
+    ));
+    tokio::select! {
+        _ = site.runner.run(&job) => panic!("the step never ends"),
+        () = until("the step runs", || site.path("ready").exists()) => {}
+    }
+    until("the stray is gone", || !is_alive(&site.read("stray"))).await;
 }
 
 #[tokio::test]

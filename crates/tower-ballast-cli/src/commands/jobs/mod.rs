@@ -195,7 +195,14 @@ async fn run_job(
         (None, path) => {
             let path = path.unwrap_or_default();
             crate::policy_file::require_existing(&path)?;
-            let job = Job::load(path)?;
+            let job = match Job::load(path) {
+                Ok(job) => job,
+                // Each line already says where, and that it is an error.
+                Err(mistakes) => {
+                    eprintln!("{mistakes}");
+                    return Ok(ExitCode::FAILURE);
+                }
+            };
             working.apply(common.place.create().await?).run(&job).await
         }
     };
