@@ -10,7 +10,6 @@ use super::{Admission, Plan, Status};
 use crate::context::{Call, CallId};
 use crate::outcome::{Error, Failure};
 use crate::protocol::Names;
-use crate::tuning::Tuning;
 
 /// One section of a policy, or one layer's breakers, with a state for each key. Clones share it.
 ///
@@ -31,17 +30,23 @@ use crate::tuning::Tuning;
 /// assert!(breaker.would_admit(disk).is_err());
 /// # Ok::<(), tower_ballast::Error>(())
 /// ```
-#[derive(Clone, Debug)]
-pub struct Breaker(Tuning<Option<Arc<Plan>>>);
+#[derive(Clone)]
+pub struct Breaker(Arc<PlanOfOperation>);
+
+type PlanOfOperation = dyn Fn(&str) -> Option<Arc<Plan>> + Send + Sync;
 
 impl Breaker {
-    pub(crate) fn new(tuning: Tuning<Option<Arc<Plan>>>) -> Self {
-        Self(tuning)
+    pub(crate) fn new(plan: impl Fn(&str) -> Option<Arc<Plan>> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(plan))
+    }
+
+    pub(crate) fn of(plan: Arc<Plan>) -> Self {
+        Self::new(move |_| Some(plan.clone()))
     }
 
     /// `None` where a policy has turned the breaker off.
     pub(super) fn plan(&self, names: Names<'_>) -> Option<Arc<Plan>> {
-        self.0.get(|| names.operation)
+        self.0(names.operation)
     }
 
     /// Admits one piece of work, or refuses it with [`ErrorKind::BreakerOpen`](crate::ErrorKind)
@@ -94,6 +99,12 @@ impl Breaker {
         }
         plan.table.review_brakes();
         Status::all(&plan, &circuits)
+    }
+}
+
+impl fmt::Debug for Breaker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Breaker").finish_non_exhaustive()
     }
 }
 

@@ -109,16 +109,12 @@ impl<P> CircuitBreakerLayer<P> {
 
     /// This layer's breakers, to inspect and force, or to guard code that is not a `Service`.
     pub fn breaker(&self) -> Breaker {
-        Breaker::new(self.tuning())
+        Breaker::of(self.plan())
     }
 
-    fn tuning(&self) -> Tuning<Option<Arc<Plan>>> {
+    fn plan(&self) -> Arc<Plan> {
         let (settings, table) = (self.settings.clone(), self.table.clone());
-        Tuning::Fixed(Some(Arc::new(Plan::new(
-            settings,
-            table,
-            self.events.clone(),
-        ))))
+        Arc::new(Plan::new(settings, table, self.events.clone()))
     }
 }
 
@@ -126,6 +122,10 @@ impl<S, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CircuitBreaker::new(inner, self.protocol.clone(), self.tuning())
+        CircuitBreaker::new(
+            inner,
+            self.protocol.clone(),
+            Tuning::fixed(Some(self.plan())),
+        )
     }
 }

@@ -54,7 +54,7 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let mut call = Call::join();
         let mut names = self.protocol.names(&request);
-        let mut plan = self.tuning.get(|| names.operation);
+        let mut plan = self.tuning.get(|| names.operation).clone();
         if let Some(transport) = &self.transport {
             names.transport = transport;
             plan = plan.and_then(|plan| plan.on_transport.clone());

@@ -3,8 +3,9 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Consents, Gate, Governance, Ledger, Place, Plan, Plans, Source};
+use super::{Consents, Gate, Governance, Ledger, Place, Plan};
 use crate::event::Events;
+use crate::tuning::Tuning;
 
 /// Checks each attempt before it is sent, and records it. See the [module](crate::governance).
 #[derive(Clone, Debug)]
@@ -112,11 +113,7 @@ impl<S, P: Clone> Layer<S> for GovernanceLayer<P> {
     type Service = Governance<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let source = Arc::new(Source::default());
-        source.set(Plans {
-            base: Some(Arc::new(self.plan.clone())),
-            operations: Vec::new(),
-        });
-        Governance::new(inner, self.protocol.clone(), source, self.place)
+        let tuning = Tuning::fixed(Some(Arc::new(self.plan.clone())));
+        Governance::new(inner, self.protocol.clone(), tuning, self.place)
     }
 }

@@ -50,7 +50,7 @@ pub use future::ResponseFuture;
 pub use gate::{Attempt, Consents, Gate, Verdict};
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
-pub(crate) use plan::{Plan, Plans, Source};
+pub(crate) use plan::{Plan, Plans};
 pub use service::Governance;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

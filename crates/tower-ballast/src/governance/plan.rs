@@ -2,13 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-
-use arc_swap::ArcSwap;
 
 use super::{Consents, Gate, Ledger};
 use crate::event::Events;
+use crate::tuning::Version;
 
 /// The rules for one kind of call.
 #[derive(Clone)]
@@ -62,35 +60,4 @@ impl fmt::Debug for Plan {
 }
 
 /// A service's plans. `None` is for calls that are not governed.
-#[derive(Debug, Default)]
-pub(crate) struct Plans {
-    pub(crate) base: Option<Arc<Plan>>,
-    pub(crate) operations: Vec<(String, Option<Arc<Plan>>)>,
-}
-
-/// The plans now in force, which a reload may replace.
-#[derive(Debug, Default)]
-pub(crate) struct Source {
-    /// All that a call to an ungoverned service reads.
-    governs: AtomicBool,
-    plans: ArcSwap<Plans>,
-}
-
-impl Source {
-    pub(crate) fn set(&self, plans: Plans) {
-        let governs =
-            plans.base.is_some() || plans.operations.iter().any(|(_, plan)| plan.is_some());
-        self.plans.store(Arc::new(plans));
-        self.governs.store(governs, Ordering::Release);
-    }
-
-    #[inline]
-    pub(super) fn plan<'a>(&self, operation: impl FnOnce() -> &'a str) -> Option<Arc<Plan>> {
-        if !self.governs.load(Ordering::Acquire) {
-            return None;
-        }
-        let (plans, operation) = (self.plans.load(), operation());
-        let own = plans.operations.iter().find(|(name, _)| name == operation);
-        own.map_or(&plans.base, |(_, plan)| plan).clone()
-    }
-}
+pub(crate) type Plans = Version<Option<Arc<Plan>>>;

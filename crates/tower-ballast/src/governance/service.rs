@@ -4,26 +4,32 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use super::case::Case;
-use super::{Place, ResponseFuture, Source};
+use super::{Place, Plan, ResponseFuture};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
+use crate::tuning::Tuning;
 
 /// The service that [`GovernanceLayer`](super::GovernanceLayer) makes.
 #[derive(Clone, Debug)]
 pub struct Governance<S, P> {
     inner: S,
     protocol: P,
-    source: Arc<Source>,
+    tuning: Tuning<Option<Arc<Plan>>>,
     place: Place,
 }
 
 impl<S, P> Governance<S, P> {
-    pub(crate) fn new(inner: S, protocol: P, source: Arc<Source>, place: Place) -> Self {
+    pub(crate) fn new(
+        inner: S,
+        protocol: P,
+        tuning: Tuning<Option<Arc<Plan>>>,
+        place: Place,
+    ) -> Self {
         Self {
             inner,
             protocol,
-            source,
+            tuning,
             place,
         }
     }
@@ -46,7 +52,11 @@ where
     #[inline]
     fn call(&mut self, mut request: Req) -> Self::Future {
         let call = Call::join();
-        let Some(plan) = self.source.plan(|| self.protocol.names(&request).operation) else {
+        let Some(plan) = self
+            .tuning
+            .get(|| self.protocol.names(&request).operation)
+            .clone()
+        else {
             return ResponseFuture::ungoverned(
                 call.hand_down(|| self.inner.call(request)),
                 call.id,

@@ -109,7 +109,7 @@ impl<S, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
     type Service = Idempotency<S, P, Keyed<C>>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let tuning = Tuning::Fixed(Some(Arc::new(self.plan.clone())));
+        let tuning = Tuning::fixed(Some(Arc::new(self.plan.clone())));
         Idempotency::new(
             inner,
             self.protocol.clone(),

@@ -89,7 +89,11 @@ where
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let call = Call::join();
-        match self.tuning.get(|| self.protocol.names(&request).operation) {
+        match self
+            .tuning
+            .get(|| self.protocol.names(&request).operation)
+            .clone()
+        {
             Some(plan)
                 if self.protocol.key(&request).is_some()
                     || needs_key(&plan, &self.protocol, &request) =>
@@ -124,7 +128,11 @@ where
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         let call = Call::join();
-        let Some(plan) = self.tuning.get(|| self.protocol.names(&request).operation) else {
+        let Some(plan) = self
+            .tuning
+            .get(|| self.protocol.names(&request).operation)
+            .clone()
+        else {
             return self.pass(request, call);
         };
         let key = match self.keys.0.key(&request) {

@@ -8,6 +8,7 @@ use tokio::time::{Instant, Sleep, sleep};
 use tower::Service;
 
 use super::run::Run;
+use super::spare::Spare;
 use crate::context::{Context, Progress};
 use crate::outcome::{BoxError, Category, Error, Failure, Stop};
 use crate::protocol::{Protocol, Stamp, judge};
@@ -39,15 +40,17 @@ enum State<F> {
 pub(super) struct Attempts<S, P, Req, Saved> {
     run: Run,
     protocol: P,
-    inner: Option<S>,
+    spare: Spare<S>,
     saved: Option<Saved>,
-    setback: Option<Box<Setback<Req>>>,
+    setback: Option<Box<Setback<S, Req>>>,
     watch: AttemptsWatch,
 }
 
 /// What only a call that has failed or been held needs.
-struct Setback<Req> {
+struct Setback<S, Req> {
     next: Option<Req>,
+    /// The service that is being readied for `next`.
+    service: Option<S>,
     failure: Option<Failure>,
     /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
     error: Option<Error>,
@@ -58,14 +61,14 @@ impl<S, P, Req, Saved> Attempts<S, P, Req, Saved> {
     pub(super) fn new(
         run: Run,
         protocol: P,
-        inner: Option<S>,
+        spare: Spare<S>,
         saved: Option<Saved>,
         watch: AttemptsWatch,
     ) -> Self {
         Self {
             run,
             protocol,
-            inner,
+            spare,
             saved,
             setback: None,
             watch,
@@ -91,6 +94,7 @@ impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
     ) -> Self {
         attempts.setback = Some(Box::new(Setback {
             next: Some(request),
+            service: None,
             failure: None,
             error: None,
         }));
@@ -120,7 +124,7 @@ enum Next<Res> {
 
 impl<S, P, Req, Saved> Attempts<S, P, Req, Saved>
 where
-    S: Service<Req>,
+    S: Service<Req> + Clone,
     S::Error: Into<BoxError> + 'static,
     P: Protocol<Req, S::Response, Saved = Saved>,
 {
@@ -172,16 +176,13 @@ where
     }
 
     fn poll_send(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<S::Future, Error>> {
-        let inner = self
-            .inner
-            .as_mut()
-            .expect("a call that may send again keeps a service");
-        ready!(inner.poll_ready(cx)).map_err(Error::from_readiness)?;
-        let next = self
+        let Setback { next, service, .. } = &mut **self
             .setback
             .as_mut()
-            .and_then(|setback| setback.next.take());
-        let mut request = next.expect("a call waits only with a request in hand");
+            .expect("only a call with a setback waits");
+        let inner = service.get_or_insert_with(|| self.spare.service());
+        ready!(inner.poll_ready(cx)).map_err(Error::from_readiness)?;
+        let mut request = next.take().expect("a call waits with a request in hand");
         let call = self.run.call.resumed();
         let _attempt = self
             .watch
@@ -234,6 +235,7 @@ where
                 let (next, failure) = (Some(request), Some(failure));
                 self.setback = Some(Box::new(Setback {
                     next,
+                    service: None,
                     failure,
                     error: result.err(),
                 }));
@@ -275,7 +277,7 @@ where
 
 impl<S, F, P, Req, Saved> Future for ResponseFuture<S, F, P, Req, Saved>
 where
-    S: Service<Req, Future = F>,
+    S: Service<Req, Future = F> + Clone,
     S::Error: Into<BoxError> + 'static,
     P: Protocol<Req, S::Response, Saved = Saved>,
 {

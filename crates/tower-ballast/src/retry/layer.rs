@@ -144,6 +144,6 @@ impl<S, P: Clone> Layer<S> for RetryLayer<P> {
             nodes,
             events,
         });
-        Retry::new(inner, protocol, Tuning::Fixed(plan), wait_for_ready)
+        Retry::new(inner, protocol, Tuning::fixed(plan), wait_for_ready)
     }
 }

@@ -45,6 +45,7 @@ mod nodes;
 mod run;
 mod service;
 mod settings;
+mod spare;
 
 pub use future::ResponseFuture;
 pub use layer::RetryLayer;

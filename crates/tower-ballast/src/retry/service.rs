@@ -5,6 +5,7 @@ use tower::Service;
 
 use super::future::{Attempts, ResponseFuture};
 use super::run::Run;
+use super::spare::Spare;
 use super::{Plan, Settings};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error, Repeat};
@@ -17,6 +18,7 @@ use crate::tuning::Tuning;
 #[derive(Clone, Debug)]
 pub struct Retry<S, P> {
     inner: S,
+    spare: Spare<S>,
     protocol: P,
     tuning: Tuning<Arc<Plan>>,
     wait_for_ready: bool,
@@ -31,6 +33,7 @@ impl<S, P> Retry<S, P> {
     ) -> Self {
         Self {
             inner,
+            spare: Spare::default(),
             protocol,
             tuning,
             wait_for_ready,
@@ -61,7 +64,7 @@ where
         let context = Context::current();
         let protocol = self.protocol.clone();
         let names = protocol.names(&request);
-        let plan = self.tuning.get(|| names.operation);
+        let plan = self.tuning.get(|| names.operation).clone();
         let node = plan.nodes.id(names.node);
         let mut watch = AttemptsWatch::new(&plan.events, names);
         let _call = watch.enter_call();
@@ -73,24 +76,24 @@ where
             .then(|| protocol.save(&mut request));
         let mut run = Run::new(plan, call, node, repeat, context.deadline());
 
+        let spare = self.spare.of(&self.inner);
         let hold = if self.wait_for_ready {
             Ok(None)
         } else {
             run.hold()
         };
         if !self.wait_for_ready && matches!(hold, Ok(None)) {
-            let inner = saved.is_some().then(|| self.inner.clone());
             let _attempt = watch.begin_attempt(1, || protocol.names(&request));
             protocol.stamp(&mut request, Stamp::Attempt(1));
             let future = run.call.hand_down(|| self.inner.call(request));
             return ResponseFuture::sent(
                 future,
                 context,
-                Attempts::new(run, protocol, inner, saved, watch),
+                Attempts::new(run, protocol, spare, saved, watch),
             );
         }
         release_readiness(&mut self.inner);
-        let attempts = Attempts::new(run, protocol, Some(self.inner.clone()), saved, watch);
+        let attempts = Attempts::new(run, protocol, spare, saved, watch);
         ResponseFuture::unsent(request, hold, context, attempts)
     }
 }

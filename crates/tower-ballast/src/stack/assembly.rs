@@ -3,66 +3,17 @@
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use arc_swap::ArcSwap;
 use tower::{Layer, Service};
 
 use super::ServicePolicy;
-use super::plans::{Compiled, Plans, Side, State};
-use crate::breaker::{self, CircuitBreaker};
-use crate::event::Events;
+use super::plans::Side;
+use crate::breaker::CircuitBreaker;
 use crate::governance::{Governance, Place};
-use crate::idempotency::{self, Idempotency, Keyed, Unkeyed};
+use crate::idempotency::{Idempotency, Keyed, Unkeyed};
 use crate::outcome::Error;
-use crate::retry::{self, Retry};
+use crate::retry::Retry;
 use crate::telemetry::Observed;
-use crate::timeout::{self, Timeout};
-use crate::tuning::Tuning;
-
-/// Each layer's view of a service's current settings.
-#[derive(Clone)]
-pub(super) struct Tunings {
-    total: Tuning<timeout::Settings>,
-    keys: Tuning<Option<Arc<idempotency::Plan>>>,
-    retry: Tuning<Arc<retry::Plan>>,
-    breaker: Tuning<Option<Arc<breaker::Plan>>>,
-    attempt: Tuning<timeout::Settings>,
-    events: Events,
-}
-
-impl Tunings {
-    pub(super) fn new(compiled: &Arc<ArcSwap<Compiled>>, side: Side, state: &State) -> Self {
-        Self {
-            total: live(compiled, side, |plans| &plans.total),
-            // With no store, no reload can turn keys on, so calls need not look.
-            keys: if state.keys.has_store() {
-                live(compiled, side, |plans| &plans.keys)
-            } else {
-                Tuning::Fixed(None)
-            },
-            retry: live(compiled, side, |plans| &plans.retry),
-            breaker: live(compiled, side, |plans| &plans.breakers.attempt),
-            attempt: live(compiled, side, |plans| &plans.attempt),
-            events: compiled
-                .load()
-                .operation("")
-                .plans(side)
-                .total
-                .events
-                .clone(),
-        }
-    }
-}
-
-fn live<T: Clone>(
-    compiled: &Arc<ArcSwap<Compiled>>,
-    side: Side,
-    pick: impl Fn(&Plans) -> &T + Send + Sync + 'static,
-) -> Tuning<T> {
-    let compiled = compiled.clone();
-    Tuning::Live(Arc::new(move |name| {
-        pick(compiled.load().operation(name).plans(side)).clone()
-    }))
-}
+use crate::timeout::Timeout;
 
 /// All the layers, set by one service's policy. Made by [`ServicePolicy::stack`].
 #[derive(Clone, Debug)]
@@ -92,7 +43,7 @@ impl<P> StackLayer<P> {
     }
 
     /// Lets the stack claim keys under the policy's `[idempotency]`, through a
-    /// [`Codec`](idempotency::Codec). Its service must then be `Send`.
+    /// [`Codec`](crate::idempotency::Codec). Its service must then be `Send`.
     pub fn codec<C>(self, codec: C) -> StackLayer<P, Keyed<C>> {
         StackLayer {
             service: self.service,
@@ -108,20 +59,20 @@ impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
     type Service = Stack<S, P, K>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let tunings = self.service.tunings(self.side).clone();
+        let dials = self.service.dials(self.side);
         let protocol = || self.protocol.clone();
-        let governance = || self.service.governance().clone();
+        let governance = || self.service.governance().tuning();
         let wait_for_ready = self.service.current().policy.base.timeout.wait_for_ready;
 
-        let stack = Timeout::new(inner, protocol(), tunings.attempt);
-        let stack = CircuitBreaker::new(stack, protocol(), tunings.breaker)
+        let stack = Timeout::new(inner, protocol(), dials.attempt.tuning());
+        let stack = CircuitBreaker::new(stack, protocol(), dials.breaker.tuning())
             .on_transport(self.transport.clone());
         let stack = Governance::new(stack, protocol(), governance(), Place::Attempt);
-        let stack = Retry::new(stack, protocol(), tunings.retry, wait_for_ready);
-        let stack = Idempotency::new(stack, protocol(), self.keys.clone(), tunings.keys);
+        let stack = Retry::new(stack, protocol(), dials.retry.tuning(), wait_for_ready);
+        let stack = Idempotency::new(stack, protocol(), self.keys.clone(), dials.keys.tuning());
         let stack = Governance::new(stack, protocol(), governance(), Place::Admission);
-        let stack = Timeout::new(stack, protocol(), tunings.total);
-        Stack(Observed::new(stack, protocol(), tunings.events))
+        let stack = Timeout::new(stack, protocol(), dials.total.tuning());
+        Stack(Observed::new(stack, protocol(), dials.events.clone()))
     }
 }
 

@@ -30,13 +30,12 @@ impl Backends {
                 .map(|section| self.plan(section, &rules, events).map(Arc::new))
                 .transpose()
         };
-        let operations = policy.operations.iter();
-        Ok(Plans {
-            base: plan(&policy.base)?,
-            operations: operations
-                .map(|operation| Ok((operation.name.clone(), plan(&operation.settings)?)))
-                .collect::<Result<_, PolicyError>>()?,
-        })
+        let operations = policy
+            .operations
+            .iter()
+            .map(|operation| Ok((operation.name.as_str().into(), plan(&operation.settings)?)))
+            .collect::<Result<_, PolicyError>>()?;
+        Ok(Plans::new(plan(&policy.base)?, operations))
     }
 
     fn plan(

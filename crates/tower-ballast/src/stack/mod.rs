@@ -5,6 +5,7 @@
 
 mod assembly;
 mod call;
+mod dials;
 mod domains;
 mod failover;
 mod governance;

@@ -8,6 +8,7 @@ use super::keys::{self, Keys};
 use crate::event::{Events, Role};
 use crate::outcome::Repeat;
 use crate::policy::{self, Policy, RepeatSetting};
+use crate::tuning::Version;
 use crate::{idempotency, retry, timeout};
 
 /// Which end of a call a stack is at. A server never retries, and has a breaker only on request.
@@ -22,7 +23,6 @@ pub(crate) enum Side {
 pub(super) struct State {
     pub(super) events: Events,
     pub(super) keys: Keys,
-    pub(super) governance: Arc<crate::governance::Source>,
     pub(super) nodes: Arc<retry::Nodes>,
     pub(super) breakers: Tables,
 }
@@ -80,6 +80,13 @@ impl Compiled {
             .unwrap_or(&self.base)
     }
 
+    /// One layer's part of the settings, for the service and for each operation.
+    pub(super) fn version<T: Clone>(&self, side: Side, pick: fn(&Plans) -> &T) -> Version<T> {
+        let part = |operation: &Operation| pick(operation.plans(side)).clone();
+        let operations = self.operations.iter().map(|op| (op.name.clone(), part(op)));
+        Version::new(part(&self.base), operations.collect())
+    }
+
     /// The service's own settings, then each operation's.
     pub(super) fn all(&self) -> impl Iterator<Item = &Operation> {
         std::iter::once(&self.base).chain(&self.operations)
@@ -114,6 +121,7 @@ impl Plans {
             reads_request: true,
             stamps_request: false,
             limits_stream: false,
+            shares_timer: true,
             events: events.clone(),
         };
         let attempt = timeout::Settings {
@@ -122,6 +130,7 @@ impl Plans {
             reads_request: false,
             stamps_request: side == Side::Client,
             limits_stream: true,
+            shares_timer: false,
             events: events.clone(),
         };
         let retry = Arc::new(retry::Plan {

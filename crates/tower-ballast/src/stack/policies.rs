@@ -100,14 +100,12 @@ impl Policies {
             keys: self.keys.clone(),
             events: self.events.for_service(name),
             nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
-            governance: Arc::default(),
             breakers: Tables::new(self.seed),
         };
         let governance = registry
             .governance
             .plans(registry.set.get(name)?, &state.events)?;
-        state.governance.set(governance);
-        let service = ServicePolicy::new(registry.set.get(name)?, state);
+        let service = ServicePolicy::new(registry.set.get(name)?, state, governance);
         registry.services.insert(name.to_owned(), service.clone());
         Ok(service)
     }
@@ -129,8 +127,7 @@ impl Policies {
             governance.push(registry.governance.plans(policy, &events)?);
         }
         for ((service, policy), governance) in updates.into_iter().zip(governance) {
-            service.governance().set(governance);
-            service.replace(policy);
+            service.replace(policy, governance);
         }
         registry.set = set;
         Ok(())

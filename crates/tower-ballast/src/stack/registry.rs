@@ -12,7 +12,6 @@ use crate::event::Subscription;
 use crate::outcome::Error;
 use crate::policy::{PolicyError, Problem};
 use crate::protocol::Names;
-use crate::tuning::Tuning;
 
 /// Every breaker of every service in use. Made by [`Policies::breakers`].
 ///
@@ -39,7 +38,7 @@ impl BreakerRegistry {
             .services()
             .into_iter()
             .flat_map(|s| s.current().breakers());
-        let breakers = plans.map(|plan| Breaker::new(Tuning::Fixed(Some(plan))));
+        let breakers = plans.map(Breaker::of);
         breakers.flat_map(|breaker| breaker.summary()).collect()
     }
 
@@ -62,14 +61,14 @@ impl ServicePolicy {
             return Err(Problem::error(message).allowing(known.join(", ")).into());
         }
         let (service, name) = (self.clone(), name.to_owned());
-        Ok(Breaker::new(Tuning::Live(Arc::new(move |operation| {
+        Ok(Breaker::new(move |operation| {
             let current = service.current();
             let operations = [current.operation(operation)]
                 .into_iter()
                 .chain(current.all());
             let mut plans = operations.flat_map(Operation::breakers);
             plans.find(|plan| plan.table.name() == name).cloned()
-        }))))
+        }))
     }
 
     /// Whether every breaker in the way of an outgoing call with these names would admit it now. If

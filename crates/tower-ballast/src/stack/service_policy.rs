@@ -3,10 +3,12 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::assembly::Tunings;
+use super::dials::Dials;
 use super::plans::{Compiled, Side, State};
 use super::{Call, StackLayer};
+use crate::governance;
 use crate::policy::Policy;
+use crate::tuning::Dial;
 
 /// One service's policy and shared state. It makes that service's stacks, and is cheap to clone.
 #[derive(Clone)]
@@ -14,33 +16,33 @@ pub struct ServicePolicy(Arc<Shared>);
 
 struct Shared {
     state: State,
-    compiled: Arc<ArcSwap<Compiled>>,
+    compiled: ArcSwap<Compiled>,
     /// One for each [`Side`].
-    tunings: [Tunings; 2],
+    dials: [Dials; 2],
+    governance: Dial<Option<Arc<governance::Plan>>>,
 }
 
 impl ServicePolicy {
-    pub(super) fn new(policy: &Policy, state: State) -> Self {
-        let compiled = Arc::new(ArcSwap::from_pointee(Compiled::new(policy, &state)));
-        state.breakers.health.watch(&compiled.load().breakers());
-        let tunings =
-            [Side::Client, Side::Server].map(|side| Tunings::new(&compiled, side, &state));
+    pub(super) fn new(policy: &Policy, state: State, governance: governance::Plans) -> Self {
+        let compiled = Compiled::new(policy, &state);
+        state.breakers.health.watch(&compiled.breakers());
         Self(Arc::new(Shared {
             state,
-            compiled,
-            tunings,
+            dials: [Side::Client, Side::Server].map(|side| Dials::new(&compiled, side)),
+            governance: Dial::new(governance),
+            compiled: ArcSwap::from_pointee(compiled),
         }))
     }
 
-    pub(super) fn replace(&self, policy: &Policy) {
-        self.0
-            .compiled
-            .store(Arc::new(Compiled::new(policy, &self.0.state)));
-        self.0
-            .state
-            .breakers
-            .health
-            .watch(&self.current().breakers());
+    pub(super) fn replace(&self, policy: &Policy, governance: governance::Plans) {
+        let shared = &*self.0;
+        let compiled = Arc::new(Compiled::new(policy, &shared.state));
+        shared.governance.set(governance);
+        for side in [Side::Client, Side::Server] {
+            self.dials(side).set(&compiled, side);
+        }
+        shared.compiled.store(compiled.clone());
+        shared.state.breakers.health.watch(&compiled.breakers());
     }
 
     /// The settings now in force. Not to be held across an `await`.
@@ -49,12 +51,12 @@ impl ServicePolicy {
         self.0.compiled.load()
     }
 
-    pub(super) fn governance(&self) -> &Arc<crate::governance::Source> {
-        &self.0.state.governance
+    pub(super) fn governance(&self) -> &Dial<Option<Arc<governance::Plan>>> {
+        &self.0.governance
     }
 
-    pub(super) fn tunings(&self, side: Side) -> &Tunings {
-        &self.0.tunings[side as usize]
+    pub(super) fn dials(&self, side: Side) -> &Dials {
+        &self.0.dials[side as usize]
     }
 
     /// The service's name.

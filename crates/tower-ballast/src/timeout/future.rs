@@ -1,7 +1,8 @@
+use std::cell::Cell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::task::{self, Poll, ready};
+use std::task::{self, Poll};
 
 use pin_project::pin_project;
 use tokio::task::coop::{Unconstrained, unconstrained};
@@ -12,6 +13,12 @@ use crate::event::{EventKind, Events};
 use crate::outcome::{BoxError, Error, ErrorKind, Failure, Report, Stop};
 use crate::protocol::{Protocol, StreamLimit};
 
+thread_local! {
+    /// The call whose timer was just polled. An inner deadline is never later than an outer one, so
+    /// that timer wakes the task in time for the timeouts further out too.
+    static ARMED: Cell<CallId> = const { Cell::new(CallId::NONE) };
+}
+
 /// The time limit of one call.
 pub(super) struct Limit {
     pub(super) call: CallId,
@@ -19,6 +26,7 @@ pub(super) struct Limit {
     pub(super) deadline: Option<Instant>,
     /// The deadline is the layer's own, not a caller's shorter one.
     pub(super) is_own: bool,
+    pub(super) shares_timer: bool,
     pub(super) events: Events,
 }
 
@@ -95,6 +103,9 @@ where
             }
         };
 
+        if limit.shares_timer {
+            ARMED.set(CallId::NONE);
+        }
         let future = inner
             .as_mut()
             .as_pin_mut()
@@ -111,9 +122,20 @@ where
             return Poll::Pending;
         };
         if timer.is_none() {
+            if limit.shares_timer && ARMED.get() == limit.call {
+                return Poll::Pending;
+            }
             timer.set(Some(unconstrained(sleep_until(deadline))));
         }
-        ready!(timer.as_pin_mut().expect("armed above").poll(cx));
+        if timer
+            .as_pin_mut()
+            .expect("armed above")
+            .poll(cx)
+            .is_pending()
+        {
+            ARMED.set(limit.call);
+            return Poll::Pending;
+        }
 
         let full_since = limit.is_own.then_some(limit.started);
         Expiry {

@@ -18,6 +18,8 @@ pub(crate) struct Settings {
     pub(crate) stamps_request: bool,
     /// Carry the limit on through the response's stream.
     pub(crate) limits_stream: bool,
+    /// Arm no timer while a timeout further in has one. Sound only with none but our layers between.
+    pub(crate) shares_timer: bool,
     pub(crate) events: Events,
 }
 
@@ -37,6 +39,7 @@ impl TimeoutLayer {
             reads_request: true,
             stamps_request: true,
             limits_stream: true,
+            shares_timer: false,
             events: Events::default(),
         };
         Self {
@@ -80,7 +83,7 @@ impl<S, P: Clone> Layer<S> for TimeoutLayer<P> {
         Timeout::new(
             inner,
             self.protocol.clone(),
-            Tuning::Fixed(self.settings.clone()),
+            Tuning::fixed(self.settings.clone()),
         )
     }
 }

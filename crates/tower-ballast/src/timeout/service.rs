@@ -82,7 +82,8 @@ where
             started: now,
             deadline,
             is_own: deadline == own,
-            events: settings.events,
+            shares_timer: settings.shares_timer,
+            events: settings.events.clone(),
         };
         let future = within_deadline(deadline, || call.hand_down(|| self.inner.call(request)));
         ResponseFuture::new(
