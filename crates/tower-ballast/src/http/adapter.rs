@@ -121,13 +121,16 @@ where
             Some(reading) => reading,
             None => {
                 let head = ready!(this.head.poll(cx));
-                let response = head
+                let mut response = head
                     .map_err(|e| Error::from_inner(e, *this.call))?
                     .map(Body::new);
                 telemetry::http::note_status(response.status());
                 let buffer = buffer_ahead(&response, *this.buffer_limit);
                 let limit = buffer.max(this.rules.limit(&response));
                 let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {
+                    if let Some(verdict) = this.rules.verdict_of_head(&response) {
+                        response.extensions_mut().insert(verdict);
+                    }
                     return Poll::Ready(Ok(response));
                 };
                 let failed = is_failure(response.status());

@@ -3,6 +3,7 @@
 use http::{Response, StatusCode};
 
 use super::error_body::BodyVerdict;
+use super::grpc::{self, Pushback};
 use super::headers::{EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
 use crate::outcome::{Effect, Failure, Report};
@@ -14,14 +15,16 @@ pub(super) fn is_failure(status: StatusCode) -> bool {
 #[inline]
 pub(super) fn response<B>(response: &Response<B>) -> Option<Failure> {
     let from_body = response.extensions().get::<BodyVerdict>();
-    (from_body.is_some() || is_failure(response.status())).then(|| failure(response, from_body))
+    let failed = is_failure(response.status()) || grpc::is_failure(response.headers());
+    (failed || from_body.is_some()).then(|| failure(response, from_body))
 }
 
 fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failure {
     let (status, headers) = (response.status(), response.headers());
     let mut failure = match from_body {
         Some(BodyVerdict(failure)) => failure.clone(),
-        None => Failure::from_code(format!("HTTP_{}", status.as_u16())),
+        None => grpc::failure(headers)
+            .unwrap_or_else(|| Failure::from_code(format!("HTTP_{}", status.as_u16()))),
     };
     if let Some(wait) = hint::read(headers) {
         failure = failure.with_hint(wait);
@@ -29,6 +32,11 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
             failure = failure.with_effect(Effect::NotApplied);
         }
     }
+    failure = match grpc::pushback(headers) {
+        Some(Pushback::Wait(wait)) => failure.with_hint(wait),
+        Some(Pushback::DoNotRetry) => failure.exhausted(),
+        None => failure,
+    };
 
     let advice = flag(headers, &SHOULD_RETRY).or_else(|| flag(headers, &STRIPE_SHOULD_RETRY));
     failure = match advice {

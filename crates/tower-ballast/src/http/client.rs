@@ -1,9 +1,13 @@
-use std::task::{self, Poll};
+use std::fmt;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
 
 use http::{Extensions, HeaderMap, Request, Response};
+use pin_project::pin_project;
 use tower::{Layer, Service};
 
-use super::{Adapter, Body, Http, HttpCodec, RequestBody, labels};
+use super::headers::is_grpc;
+use super::{Adapter, Body, Http, HttpCodec, RequestBody, grpc, labels};
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
@@ -61,7 +65,9 @@ where
 {
     type Response = Response<Body>;
     type Error = Error;
-    type Future = <Stack<Adapter<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future;
+    type Future = ClientFuture<
+        <Stack<Adapter<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future,
+    >;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.stack.poll_ready(cx)
@@ -70,6 +76,39 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
         labels::match_operation(&self.service, &mut request);
-        self.stack.call(request.map(B::into_sent))
+        ClientFuture {
+            is_grpc: is_grpc(request.headers()),
+            inner: self.stack.call(request.map(B::into_sent)),
+        }
+    }
+}
+
+/// The future of [`HttpClient`].
+#[pin_project]
+#[must_use = "futures do nothing unless polled"]
+pub struct ClientFuture<F> {
+    is_grpc: bool,
+    #[pin]
+    inner: F,
+}
+
+impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let result = ready!(this.inner.poll(cx));
+        Poll::Ready(if *this.is_grpc {
+            grpc::finish_call(result)
+        } else {
+            result
+        })
+    }
+}
+
+impl<F> fmt::Debug for ClientFuture<F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ClientFuture").finish_non_exhaustive()
     }
 }

@@ -11,6 +11,7 @@ pub(super) static SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-r
 pub(super) static STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 pub(super) static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub(super) static REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+pub(super) static ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
 pub(super) static EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
 
 /// A header's first value, trimmed, if it is text.

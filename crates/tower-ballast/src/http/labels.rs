@@ -54,6 +54,8 @@ pub(super) fn operation<B>(request: &Request<B>) -> &str {
     let named = named.or_else(|| extensions.get::<Matched>().map(|name| &*name.0));
     #[cfg(feature = "axum-08")]
     let named = named.or_else(|| extensions.get().map(axum::extract::MatchedPath::as_str));
+    #[cfg(feature = "tonic-014")]
+    let named = named.or_else(|| extensions.get().map(tonic::GrpcMethod::method));
     named.unwrap_or(request.method().as_str())
 }
 

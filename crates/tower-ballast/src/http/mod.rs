@@ -30,6 +30,7 @@ mod classify;
 mod client;
 mod deadline;
 mod error_body;
+mod grpc;
 mod headers;
 mod hint;
 mod keys;
@@ -43,7 +44,7 @@ pub use adapter::{Adapter, AdapterFuture, AdapterLayer};
 #[cfg(feature = "axum-08")]
 pub use admin::Admin;
 pub use body::{Body, ReplayBody, RequestBody, SavedBody};
-pub use client::{HttpClient, HttpClientLayer};
+pub use client::{ClientFuture, HttpClient, HttpClientLayer};
 pub use keys::{HttpCodec, Replayed};
 pub use labels::{Operation, Stage};
 pub use protocol::{Http, SavedRequest};

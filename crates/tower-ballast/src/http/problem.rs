@@ -3,17 +3,33 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
-use super::Body;
 use super::headers::{EFFECT, SHOULD_RETRY};
+use super::{Body, grpc};
 use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
 
+/// Marks a response as a problem document of ours, so that it can be said again in gRPC.
+#[derive(Clone, Debug)]
+pub(super) struct Problem {
+    pub(super) title: String,
+    pub(super) code: String,
+}
+
 impl Error {
-    /// This error as an `application/problem+json` response, for a proxy to answer with.
+    /// This error as an `application/problem+json` response, for a proxy to answer with. If
+    /// the request was gRPC, it is the matching gRPC status instead.
     ///
     /// It names the kind of failure but none of its causes, which may hold internal addresses. The
     /// [`Report`](crate::Report) is among its extensions.
     pub fn to_response(&self) -> Response<Body> {
+        if self.is_of_grpc() {
+            grpc::translate(self.to_problem())
+        } else {
+            self.to_problem()
+        }
+    }
+
+    pub(super) fn to_problem(&self) -> Response<Body> {
         let (status, title) = match self.kind() {
             ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "The deadline passed"),
             ErrorKind::Denied => (StatusCode::FORBIDDEN, "Governance denied the request"),
@@ -59,7 +75,7 @@ impl Error {
 
     /// The response of a handler that failed with this error, after doing who knows what.
     pub(super) fn to_handler_response(&self) -> Response<Body> {
-        let mut response = self.to_response();
+        let mut response = self.to_problem();
         mark_effect_unknown(&mut response);
         response
     }
@@ -71,6 +87,8 @@ pub(super) fn problem(status: StatusCode, title: &str, code: &str) -> Response<B
     *response.status_mut() = status;
     let content_type = HeaderValue::from_static("application/problem+json");
     response.headers_mut().insert(CONTENT_TYPE, content_type);
+    let (title, code) = (title.to_owned(), code.to_owned());
+    response.extensions_mut().insert(Problem { title, code });
     response
 }
 

@@ -7,7 +7,9 @@ use http::{
 };
 
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
-use super::{AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, labels, transport};
+use super::{
+    AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport,
+};
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamLimit};
 use crate::stack::ServicePolicy;
@@ -228,11 +230,12 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
                     let _ = entry.or_try_insert(value);
                 }
             }
-            Stamp::Attempt(_) => {}
+            Stamp::Attempt(number) => grpc::stamp_attempt(request.headers_mut(), number),
         }
     }
 
     fn annotate(&self, response: &mut Response<Body>, report: Report) {
+        grpc::annotate(response.headers_mut(), &report);
         response.extensions_mut().insert(report);
     }
 

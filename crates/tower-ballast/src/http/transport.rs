@@ -9,12 +9,19 @@ use crate::outcome::{Category, Effect, Error, Failure, causes};
 
 /// `None` leaves the default, which knows I/O errors and nested calls.
 pub(super) fn classify(error: &Error) -> Option<Failure> {
-    for cause in causes(error.source()?) {
+    let source = error.source()?;
+    for cause in causes(source) {
+        #[cfg(feature = "tonic-014")]
+        if cause.is::<tonic::ConnectError>() {
+            return Some(connecting(source));
+        } else if cause.is::<tonic::TimeoutExpired>() {
+            return Some(Failure::from_code(Failure::TIMEOUT));
+        }
         if cause.is::<Error>() {
             return None;
         } else if let Some(client) = cause.downcast_ref::<legacy::Error>() {
             if client.is_connect() {
-                return Some(connecting(client));
+                return Some(connecting(source));
             } else if client.source().is_none() {
                 return Some(invalid_request().with_effect(Effect::NotApplied));
             }
@@ -26,7 +33,7 @@ pub(super) fn classify(error: &Error) -> Option<Failure> {
 }
 
 /// Nothing has been sent yet. Only the network's faults pass; a bad URL or certificate stays.
-fn connecting(error: &legacy::Error) -> Failure {
+fn connecting(error: &(dyn StdError + 'static)) -> Failure {
     use io::ErrorKind::{ConnectionRefused, InvalidData, InvalidInput, Other};
 
     let io_errors = causes(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
@@ -46,7 +53,9 @@ fn exchanging(error: &hyper::Error) -> Failure {
     // On HTTP/2 hyper drops a request body's error and resets the stream, which is all that shows.
     let reset_by_us =
         || causes(error).any(|cause| cause.to_string().starts_with("stream error sent by user"));
-    if error.is_user() || reset_by_us() {
+    if was_not_processed(error) {
+        Failure::from_code("RefusedStream")
+    } else if error.is_user() || reset_by_us() {
         // Mostly a request body that failed, which is no fault of the backend's.
         invalid_request()
     } else if error.is_parse() {
@@ -56,6 +65,17 @@ fn exchanging(error: &hyper::Error) -> Failure {
     } else {
         Failure::from_code(Failure::CONNECTION_RESET)
     }
+}
+
+/// Whether an HTTP/2 server has promised that it did nothing with the request (RFC 9113, 8.7).
+fn was_not_processed(error: &hyper::Error) -> bool {
+    let http2 = causes(error).find_map(|cause| cause.downcast_ref::<h2::Error>());
+    http2.is_some_and(|error| {
+        let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
+        // A graceful shutdown fails only the streams that it has not taken.
+        let too_late = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
+        error.is_remote() && (refused || too_late)
+    })
 }
 
 fn invalid_request() -> Failure {

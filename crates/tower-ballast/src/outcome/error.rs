@@ -51,6 +51,9 @@ struct Inner {
     call: CallId,
     /// A timeout that gave the backend the whole of its limit.
     full_timeout: bool,
+    /// The request was gRPC, so an answer to it must be too.
+    #[cfg(feature = "http")]
+    grpc: bool,
 }
 
 impl Error {
@@ -68,6 +71,8 @@ impl Error {
             source: None,
             call,
             full_timeout: false,
+            #[cfg(feature = "http")]
+            grpc: false,
         }))
     }
 
@@ -140,6 +145,22 @@ impl Error {
         self
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn of_grpc(mut self) -> Self {
+        self.0.grpc = true;
+        self
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn is_of_grpc(&self) -> bool {
+        self.0.grpc
+    }
+
+    #[cfg(feature = "tonic-014")]
+    pub(crate) fn take_source(&mut self) -> Option<BoxError> {
+        self.0.source.take()
+    }
+
     pub(crate) fn report_mut(&mut self) -> &mut Report {
         &mut self.0.report
     }
@@ -147,6 +168,13 @@ impl Error {
     #[cfg(feature = "http")]
     pub(crate) fn message(&self) -> &str {
         &self.0.message
+    }
+
+    /// The error of a request that could not be built, for an adapter to return in place of a call.
+    pub fn invalid_request(cause: impl Into<BoxError>) -> Self {
+        let message = "the request is not valid";
+        Self::refusal(ErrorKind::Service, CallId::NONE, "InvalidRequest", message)
+            .with_source(cause)
     }
 
     /// What ended the call.

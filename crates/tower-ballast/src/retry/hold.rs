@@ -9,6 +9,9 @@ use super::Warmup;
 /// How often one of the waiting callers tries a node that is starting.
 pub(super) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A start that nobody has seen for this long has probably ended.
+const UNSEEN_START: Duration = Duration::from_secs(30);
+
 /// Whether a call may be sent now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Gate {
@@ -84,7 +87,13 @@ impl Hold {
         self.paused_until.take_if(|until| *until <= now);
         // After so long a silence, "starting" would be a new start that deserves its own wait.
         self.starting.take_if(|starting| {
-            now - starting.last_seen > starting.max.saturating_add(PROBE_INTERVAL)
+            let was_overdue = starting.last_seen - starting.since >= starting.max;
+            let memory = if was_overdue {
+                starting.max
+            } else {
+                starting.max.min(UNSEEN_START)
+            };
+            now - starting.last_seen > memory.saturating_add(PROBE_INTERVAL)
         });
     }
 }

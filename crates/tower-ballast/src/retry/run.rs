@@ -23,7 +23,8 @@ pub(super) struct Run {
     effect: Effect,
     /// How the gate stood for the attempt in hand.
     gate: Gate,
-    waited_for_warmup: bool,
+    /// When this call began to wait for a start.
+    waiting_since: Option<Instant>,
     /// The budget has paid for the attempt in hand, and gets that back if it is never sent.
     paid: bool,
 }
@@ -46,7 +47,7 @@ impl Run {
             attempts: 0,
             effect: Effect::NotApplied,
             gate: Gate::Open,
-            waited_for_warmup: false,
+            waiting_since: None,
             paid: false,
         };
         let earned = run.plan.settings.budget.ratio;
@@ -70,7 +71,6 @@ impl Run {
     }
 
     fn wait_for_start(&mut self) -> Result<Duration, Error> {
-        self.waited_for_warmup = true;
         let now = self.call.now();
         self.until_next_look(Duration::ZERO, now)
             .map_err(|_| self.held("NodeStarting", "the node is still starting", PROBE_INTERVAL))
@@ -132,11 +132,10 @@ impl Run {
         match still_starting {
             Some(true) => {
                 let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
-                self.waited_for_warmup = true;
                 self.attempts -= sent;
                 Ok(wait)
             }
-            Some(false) if self.waited_for_warmup => Err(Stop::Warmup),
+            Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
             _ => self.pay_for_retry(failure, now),
         }
     }
@@ -193,9 +192,15 @@ impl Run {
 
     /// The sleep between looks at a node that is starting. Its jitter spreads the callers out when
     /// the node is ready.
-    fn until_next_look(&self, hint: Duration, now: Instant) -> Result<Duration, Stop> {
+    fn until_next_look(&mut self, hint: Duration, now: Instant) -> Result<Duration, Stop> {
         if hint > self.plan.settings.max_hint {
             return Err(Stop::HintTooLong);
+        }
+        // The node's own clock is not enough: any answer resets it, such as one for another model.
+        let waited = now - *self.waiting_since.get_or_insert(now);
+        let allowed = self.plan.settings.warmup.map(|warmup| warmup.max);
+        if Some(waited.saturating_add(hint)) >= allowed {
+            return Err(Stop::Warmup);
         }
         self.fit(hint.max(PROBE_INTERVAL / 2), PROBE_INTERVAL, now)
     }

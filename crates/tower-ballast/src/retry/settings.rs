@@ -82,8 +82,10 @@ impl Settings {
     /// The warm-up settings, if they take this failure to mean "starting".
     pub(super) fn warmup_for(&self, failure: &Failure) -> Option<Warmup> {
         self.warmup.filter(|warmup| {
-            failure.category() == Category::Warmup
-                || (warmup.refused && failure.code() == Failure::CONNECTION_REFUSED)
+            let starting = failure.category() == Category::Warmup
+                || (warmup.refused && failure.code() == Failure::CONNECTION_REFUSED);
+            // A start that this call may not wait for must not hold other calls back either.
+            starting && self.is_transient(failure) && !failure.is_exhausted()
         })
     }
 }

@@ -1,4 +1,6 @@
-//! What the HTTP stack makes of particular backends' replies, scripted and on paused time.
+//! What the HTTP stack makes of the replies of particular backends.
 
 mod error_bodies;
+mod grpc;
 mod script;
+mod warmup;

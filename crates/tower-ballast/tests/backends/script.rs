@@ -11,10 +11,10 @@ use tower_ballast::http::Body;
 use tower_ballast::{BoxError, Error, Policies, Report};
 
 pub(crate) type Reply = Result<Response<Body>, BoxError>;
-pub(crate) type Client = BoxCloneService<Request<Body>, Response<Body>, Error>;
+type Client = BoxCloneService<Request<Body>, Response<Body>, Error>;
 
 pub(crate) struct Upstream {
-    pub(crate) client: Client,
+    client: Client,
     arrivals: Arc<Mutex<Vec<Duration>>>,
 }
 
@@ -32,13 +32,28 @@ impl Upstream {
         policy: &str,
         script: impl Fn(usize, Duration) -> (Duration, Reply) + Send + Sync + 'static,
     ) -> Self {
+        Self::build(policy, move |n, at, _| script(n, at))
+    }
+
+    pub(crate) fn by_request(policy: &str, script: fn(&Request<Body>) -> Reply) -> Self {
+        Self::build(policy, move |_, _, request| {
+            (Duration::ZERO, script(request))
+        })
+    }
+
+    fn build(
+        policy: &str,
+        script: impl Fn(usize, Duration, &Request<Body>) -> (Duration, Reply) + Send + Sync + 'static,
+    ) -> Self {
         let arrivals = Arc::<Mutex<Vec<Duration>>>::default();
         let (start, script, log) = (Instant::now(), Arc::new(script), arrivals.clone());
-        let upstream = service_fn(move |_: Request<Body>| {
+        let upstream = service_fn(move |request: Request<Body>| {
             let mut log = log.lock().unwrap();
-            let (delay, reply) = script(log.len(), start.elapsed());
+            let (delay, reply) = script(log.len(), start.elapsed(), &request);
             log.push(start.elapsed());
             async move {
+                // Calls that start together are all sent before any is answered.
+                tokio::task::yield_now().await;
                 tokio::time::sleep(delay).await;
                 reply
             }

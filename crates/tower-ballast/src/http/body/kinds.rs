@@ -163,3 +163,5 @@ replay_boxed!(UnsyncBoxBody<Bytes, BoxError>, |body: Body| {
 });
 #[cfg(feature = "axum-08")]
 replay_boxed!(axum::body::Body, axum::body::Body::new);
+#[cfg(feature = "tonic-014")]
+replay_boxed!(tonic::body::Body, tonic::body::Body::new);

@@ -92,6 +92,13 @@ impl Tape {
     }
 }
 
+impl Drop for Tape {
+    /// No attempt can follow, and a stream may go on long after its response has begun.
+    fn drop(&mut self) {
+        lock(&self.0).recording = None;
+    }
+}
+
 impl Recording {
     /// Keeps a frame, and says whether there was room for it.
     fn keep(&mut self, frame: &Frame<Bytes>) -> bool {

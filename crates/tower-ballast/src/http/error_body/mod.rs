@@ -13,6 +13,7 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
 use super::classify::is_failure;
+use super::grpc;
 use super::headers::IDEMPOTENCY_KEY;
 use crate::outcome::{Effect, Failure};
 
@@ -49,6 +50,13 @@ impl Rules {
         };
         let has_key = request.headers().contains_key(&IDEMPOTENCY_KEY);
         Self { api, has_key }
+    }
+
+    /// The verdict of a reply that has no body. gRPC's "key in flight" is one.
+    #[inline]
+    pub(super) fn verdict_of_head<B>(self, response: &Response<B>) -> Option<BodyVerdict> {
+        (self.has_key && grpc::refusal_code(response.headers()) == Some(KEY_IN_USE))
+            .then(|| BodyVerdict(Failure::from_code(KEY_IN_USE)))
     }
 
     /// How much of this response's body could hold a verdict, if any.

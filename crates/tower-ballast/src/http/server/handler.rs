@@ -8,9 +8,9 @@ use pin_project::pin_project;
 use tower::Service;
 
 use crate::context::Call;
-use crate::http::Body;
 use crate::http::classify::is_failure;
 use crate::http::problem::{mark_effect_unknown, problem};
+use crate::http::{Body, grpc};
 use crate::outcome::{BoxError, Error, Report, causes, into_cause};
 
 /// A server's handlers, as the stack sees them: whatever they end with is a response.
@@ -60,7 +60,9 @@ where
             Err(error) => error_response(&into_cause(error)),
         };
         // A relayed refusal was a nested call's. The handler may have done anything before it.
-        if is_failure(response.status()) && response.extensions().get::<Report>().is_some() {
+        let relayed =
+            is_failure(response.status()) && response.extensions().get::<Report>().is_some();
+        if relayed || grpc::is_relayed(response.headers()) {
             mark_effect_unknown(&mut response);
         }
         Poll::Ready(Ok(response))

@@ -14,9 +14,9 @@ use tower::{Layer, Service};
 
 pub use self::handler::{Handler, HandlerFuture};
 pub use self::hyper::FromHyper;
-use super::headers::SHOULD_RETRY;
+use super::headers::{SHOULD_RETRY, is_grpc};
 use super::problem::{mark_effect_unknown, problem};
-use super::{Body, Http, HttpCodec, RequestBody, labels};
+use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
 use crate::context::Context;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
@@ -97,11 +97,13 @@ where
         labels::match_operation(&self.service, &mut request);
         let span = ServerSpan::new(self.service.name(), &request);
         let _entered = span.enter();
+        let is_grpc = is_grpc(request.headers());
         let mut context = Context::current().watching_nested_calls();
         let call = || self.stack.call(request.map(B::into_sent));
         ServerFuture {
             inner: (!self.broken).then(|| context.enter(call)),
             context,
+            is_grpc,
             span,
         }
     }
@@ -114,6 +116,7 @@ pub struct ServerFuture<F> {
     #[pin]
     inner: Option<F>,
     context: Context,
+    is_grpc: bool,
     span: ServerSpan,
 }
 
@@ -123,9 +126,14 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let _entered = this.span.enter();
+        let in_callers_protocol = if *this.is_grpc {
+            grpc::translate
+        } else {
+            std::convert::identity
+        };
         let Some(inner) = this.inner.as_pin_mut() else {
             this.span.end(StatusCode::SERVICE_UNAVAILABLE);
-            return Poll::Ready(Ok(not_ready()));
+            return Poll::Ready(Ok(in_callers_protocol(not_ready())));
         };
         let mut response = match ready!(this.context.enter(|| inner.poll(cx))) {
             Ok(response) => response,
@@ -133,14 +141,15 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
             Err(error) if error.kind() == ErrorKind::Service => not_ready(),
             Err(error) => error.to_response(),
         };
-        if this.context.nested_call_gave_up() && invites_retry(response.status()) {
+        if this.context.nested_call_gave_up() && invites_retry(&response) {
             response
                 .headers_mut()
                 .insert(&SHOULD_RETRY, HeaderValue::from_static("false"));
+            grpc::forbid_retry(response.headers_mut());
             mark_effect_unknown(&mut response);
         }
         this.span.end(response.status());
-        Poll::Ready(Ok(response))
+        Poll::Ready(Ok(in_callers_protocol(response)))
     }
 }
 
@@ -152,8 +161,11 @@ fn not_ready() -> Response<Body> {
     )
 }
 
-fn invites_retry(status: StatusCode) -> bool {
-    status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429)
+fn invites_retry(response: &Response<Body>) -> bool {
+    let status = response.status();
+    status.is_server_error()
+        || matches!(status.as_u16(), 408 | 409 | 429)
+        || grpc::invites_retry(response.headers())
 }
 
 impl<F> fmt::Debug for ServerFuture<F> {
