@@ -4,10 +4,13 @@
 //! | --- | --- |
 //! | `aws-sdk-s3`, `object_store` | `storage`: the stack as their HTTP layer |
 //! | `neo4rs`, `sqlx` | `transaction`: a whole transaction as the unit of retry |
+//! | `reqwest` | `reqwest`: its own request builder, sent through the stack |
 //! | `publish` | `publish`: a set of files made visible all at once, or not at all |
 
 #[cfg(feature = "publish")]
 pub mod publish;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
 #[cfg(any(feature = "aws-sdk-s3", feature = "object_store"))]
 pub mod storage;
 #[cfg(any(feature = "neo4rs", feature = "sqlx"))]

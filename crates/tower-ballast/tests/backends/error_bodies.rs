@@ -284,3 +284,27 @@ async fn a_key_in_flight_is_waited_for_and_a_plain_409_is_not() {
         assert_eq!(upstream.send(keyed).await.unwrap().status(), status);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_error_under_200_is_not_stored_as_the_result() {
+    for code in ["InternalError", "AccessDenied"] {
+        let policy = "retry.max_attempts = 1\nidempotency.scope = 'none'";
+        let upstream = Upstream::new(policy, move |n, _| {
+            reply(
+                200,
+                &[],
+                [xml(code), "<CopyObjectResult/>".into()][n].clone(),
+            )
+        });
+        let headers = [("x-amz-copy-source", "/b/old"), ("idempotency-key", "k")];
+        for expected in [code, "CopyObjectResult", "CopyObjectResult"] {
+            let response = upstream.send(request("PUT /b/k", &headers)).await.unwrap();
+            let body = response.into_body().bytes(999).await.unwrap();
+            assert!(
+                str::from_utf8(&body).unwrap().contains(expected),
+                "{body:?}"
+            );
+        }
+        assert_eq!(upstream.arrivals().len(), 2);
+    }
+}

@@ -18,7 +18,9 @@ use tonic_health::pb::health_server::{Health, HealthServer};
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 use tower::Layer;
 use tower_ballast::http::HttpClient;
-use tower_ballast::{Effect, Error, Policies, Repeat, ServicePolicy};
+use tower_ballast::{Effect, Error, Repeat};
+
+use crate::script::service as policy;
 
 const QUICK: &str = "retry = { max_attempts = 3, base_delay = '1ms' }\n";
 const SAFE: &str = "repeat = 'safe'\nretry = { max_attempts = 3, base_delay = '1ms' }\n";
@@ -38,7 +40,7 @@ impl Health for Scripted {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<HealthCheckResponse>, Status> {
-        assert_eq!(request.get_ref().service, "stock");
+        assert!(!request.get_ref().service.is_empty());
         let number = self.calls();
         self.seen.lock().unwrap().push(request.metadata().clone());
         (self.script)(number).await?;
@@ -99,11 +101,6 @@ async fn listen() -> (TcpListener, SocketAddr) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let addr = listener.local_addr().unwrap();
     (listener, addr)
-}
-
-fn policy(toml: &str) -> ServicePolicy {
-    let policies = Policies::parse("stock", toml).unwrap();
-    policies.service("stock").unwrap()
 }
 
 fn channel(addr: SocketAddr) -> Channel {
@@ -307,4 +304,41 @@ async fn a_handler_passes_any_nested_error_on_with_a_question_mark() {
     let mut client = client(server.serve(Some("")).await, SAFE);
     let status = client.check(question()).await.unwrap_err();
     assert_eq!((status.code(), server.calls()), (Code::Unavailable, 1));
+}
+
+#[tokio::test]
+async fn a_keyed_call_runs_once_and_its_repeat_waits_for_the_result() {
+    let release = Arc::new(tokio::sync::Notify::new());
+    let gate = release.clone();
+    let server = Scripted::new(move |_| gate.clone().notified_owned().map(Ok));
+    let addr = server.serve(Some("idempotency.scope = 'none'")).await;
+    let keyed = |service: &str| {
+        let mut request = Request::new(HealthCheckRequest {
+            service: service.into(),
+        });
+        request
+            .metadata_mut()
+            .insert("idempotency-key", "k".parse().unwrap());
+        request
+    };
+    let mut plain = HealthClient::new(channel(addr));
+    let (mut first, request) = (plain.clone(), keyed("stock"));
+    let first = tokio::spawn(async move { first.check(request).await });
+    while server.calls() == 0 {
+        tokio::task::yield_now().await;
+    }
+
+    let in_flight = client(addr, "retry.max_attempts = 2")
+        .check(keyed("stock"))
+        .await
+        .unwrap_err();
+    assert_eq!(in_flight.code(), Code::Aborted);
+    assert_eq!(metadata(&in_flight, "ballast-attempts"), "2");
+    release.notify_one();
+    first.await.unwrap().unwrap();
+
+    let repeat = plain.check(keyed("stock")).await.unwrap();
+    assert!(repeat.metadata().contains_key("idempotent-replayed"));
+    let reused = plain.check(keyed("other")).await.unwrap_err();
+    assert_eq!((reused.code(), server.calls()), (Code::InvalidArgument, 1));
 }

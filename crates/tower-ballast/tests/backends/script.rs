@@ -8,7 +8,8 @@ use tokio::time::Instant;
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::http::Body;
-use tower_ballast::{BoxError, Error, Policies, Report};
+use tower_ballast::idempotency::MemoryStore;
+use tower_ballast::{BoxError, Error, Policies, Report, ServicePolicy};
 
 pub(crate) type Reply = Result<Response<Body>, BoxError>;
 type Client = BoxCloneService<Request<Body>, Response<Body>, Error>;
@@ -58,8 +59,7 @@ impl Upstream {
                 reply
             }
         });
-        let policies = Policies::parse("upstream", policy).unwrap();
-        let layer = policies.service("upstream").unwrap().http_client();
+        let layer = service(policy).http_client();
         let client = BoxCloneService::new(layer.layer(upstream));
         Self { client, arrivals }
     }
@@ -72,6 +72,12 @@ impl Upstream {
     pub(crate) fn arrivals(&self) -> Vec<Duration> {
         self.arrivals.lock().unwrap().clone()
     }
+}
+
+pub(crate) fn service(policy: &str) -> ServicePolicy {
+    let policies = Policies::parse("upstream", policy).unwrap();
+    let policies = policies.with_store(MemoryStore::new(100, 1 << 20));
+    policies.service("upstream").unwrap()
 }
 
 /// A request from its first line, such as `GET /a`.

@@ -41,8 +41,12 @@ impl LongCall {
         } else {
             return None;
         };
-        // The work had begun.
-        let failure = failure.with_effect(Effect::Unknown);
+        // The work had begun, and only a rejection of the request shows that it came to nothing.
+        let failure = if failure.is_transient() {
+            failure.with_effect(Effect::Unknown)
+        } else {
+            failure
+        };
         Some(match self {
             // It is a POST, but an upload can be completed only once.
             Self::CompleteUpload => failure.repeatable(),

@@ -14,7 +14,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 
-use super::classify::is_failure;
+use super::classify::{self, is_failure};
 use super::headers::{EFFECT, REPLAYED, flag, text};
 use super::{Body, Http, ReplayBody, labels};
 use crate::idempotency::{Codec, Ending, Fingerprint, TooLong};
@@ -133,7 +133,9 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
             .is_some_and(|report| report.failure().effect() == Effect::NotApplied);
         let unknown_upstream = text(headers, &EFFECT) == Some(Effect::Unknown.as_str())
             && flag(headers, &REPLAYED) != Some(true);
-        if is_failure(response.status()) && (refused || unknown_upstream) {
+        if (refused && classify::response(response).is_some())
+            || (unknown_upstream && is_failure(response.status()))
+        {
             judged.and(Err(Effect::Unknown))
         } else {
             judged

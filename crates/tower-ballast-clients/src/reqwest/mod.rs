@@ -1,0 +1,117 @@
+//! The stack around a [`reqwest::Client`]. Build a request as ever, and end it with
+//! [`send_through`](SendThrough::send_through) in place of `send`.
+//!
+//! ```no_run
+//! use tower_ballast::Policies;
+//! use tower_ballast_clients::reqwest::SendThrough;
+//!
+//! # async fn run() -> Result<(), tower_ballast::BoxError> {
+//! let weather = Policies::load("config")?.service("weather-api")?;
+//! let client = reqwest::Client::builder().retry(reqwest::retry::never()).build()?;
+//!
+//! let request = client.get("https://api.example.com/forecast").bearer_auth("token");
+//! let forecast = request.send_through(&weather).await?.text().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! Without `retry::never()`, reqwest itself resends what an HTTP/2 server has turned away. That is
+//! safe, but outside the retry budget.
+
+mod attempt;
+mod witness;
+
+use std::fmt;
+use std::pin::Pin;
+
+use http::Extensions;
+use http_body_util::BodyExt;
+use reqwest::{RequestBuilder, Response};
+use tower::{Layer, ServiceExt, service_fn};
+use tower_ballast::http::Body;
+use tower_ballast::{Error, ServicePolicy};
+
+/// Sends a reqwest request through a service's stack.
+pub trait SendThrough: sealed::Sealed {
+    /// Like `send`, with the retries, timeouts and breaker of `service`.
+    ///
+    /// A failing status is a response, with a [`Report`](tower_ballast::Report) among its
+    /// extensions. The [`reqwest::Error`] under an error has no URL, because a query may hold a key.
+    fn send_through(self, service: &ServicePolicy) -> Sending;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for reqwest::RequestBuilder {}
+}
+
+impl SendThrough for RequestBuilder {
+    fn send_through(self, service: &ServicePolicy) -> Sending {
+        Sending {
+            request: self,
+            service: service.clone(),
+            extensions: Extensions::new(),
+        }
+    }
+}
+
+/// A request that is sent when it is awaited.
+#[must_use = "a request is not sent until it is awaited"]
+pub struct Sending {
+    request: RequestBuilder,
+    service: ServicePolicy,
+    extensions: Extensions,
+}
+
+impl Sending {
+    /// Tells the stack something about this request, such as [`Repeat::Safe`](tower_ballast::Repeat)
+    /// or its [`Operation`](tower_ballast::http::Operation).
+    pub fn with<T: Clone + Send + Sync + 'static>(mut self, extension: T) -> Self {
+        self.extensions.insert(extension);
+        self
+    }
+
+    async fn send(self) -> Result<Response, Error> {
+        let invalid = |error: reqwest::Error| Error::invalid_request(error.without_url());
+        let (client, request) = self.request.build_split();
+        let request = request.map_err(invalid)?;
+        if !matches!(request.url().scheme(), "http" | "https") {
+            return Err(Error::invalid_request("the URL is not http or https"));
+        }
+        // A stored result has no URL of its own, so the request's is the default.
+        let mut extensions = attempt::url_extension(request.url().clone());
+        let request = http::Request::try_from(request).map_err(invalid)?;
+        let (mut head, body) = request.into_parts();
+        head.extensions.extend(self.extensions);
+
+        let in_memory = body.as_bytes().is_some();
+        let body = if in_memory {
+            body.collect().await.map_err(invalid)?.to_bytes().into()
+        } else {
+            Body::new(body)
+        };
+        let attempts = service_fn(move |request| attempt::send(client.clone(), request, in_memory));
+        let stack = self.service.http_client().layer(attempts);
+        let mut response = stack.oneshot(http::Request::from_parts(head, body)).await?;
+        extensions.extend(std::mem::take(response.extensions_mut()));
+        *response.extensions_mut() = extensions;
+        Ok(response.map(reqwest::Body::wrap).into())
+    }
+}
+
+impl IntoFuture for Sending {
+    type Output = Result<Response, Error>;
+    // Boxed because the future of an `async fn` has no name.
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.send())
+    }
+}
+
+impl fmt::Debug for Sending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sending")
+            .field("service", &self.service.name())
+            .finish_non_exhaustive()
+    }
+}

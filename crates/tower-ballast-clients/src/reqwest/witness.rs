@@ -1,0 +1,87 @@
+//! Finds out whether reqwest followed a redirect, which it does not report.
+//!
+//! A POST that is applied and answered with 303 can still end in a refused connection or a 429, from
+//! the page that it was sent on to. Taken at face value, those would have the POST sent again. What
+//! reqwest did with the body tells them apart. If reqwest ever changes that, the witness errs towards
+//! "redirected", and so towards not retrying.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{self, Poll};
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+use tower_ballast::Error;
+use tower_ballast::http::Body;
+
+pub(super) enum Witness {
+    /// reqwest keeps bytes to follow a 307 with, and lets go of them when it turns to GET.
+    Kept(Arc<Bytes>),
+    /// Any other body is first looked at when there is a connection to send it on.
+    Touched(Arc<AtomicBool>),
+}
+
+impl Witness {
+    pub(super) fn of_bytes(bytes: Bytes) -> (Self, reqwest::Body) {
+        // reqwest does not keep an empty body.
+        if bytes.is_empty() {
+            return Self::of_stream(Body::empty());
+        }
+        let bytes = Arc::new(bytes);
+        let body = Bytes::from_owner(Lent(bytes.clone()));
+        (Self::Kept(bytes), body.into())
+    }
+
+    pub(super) fn of_stream(body: Body) -> (Self, reqwest::Body) {
+        let touched = Arc::<AtomicBool>::default();
+        let witness = Self::Touched(touched.clone());
+        (witness, reqwest::Body::wrap(Watched { body, touched }))
+    }
+
+    pub(super) fn became_a_get(&self) -> bool {
+        matches!(self, Self::Kept(bytes) if Arc::strong_count(bytes) == 1)
+    }
+
+    pub(super) fn reached_a_server(&self) -> bool {
+        match self {
+            Self::Kept(_) => self.became_a_get(),
+            Self::Touched(touched) => touched.load(Ordering::Acquire),
+        }
+    }
+}
+
+struct Lent(Arc<Bytes>);
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+struct Watched {
+    body: Body,
+    touched: Arc<AtomicBool>,
+}
+
+impl http_body::Body for Watched {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        self.touched.store(true, Ordering::Release);
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.touched.store(true, Ordering::Release);
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
