@@ -126,3 +126,34 @@ async fn a_components_threshold_falls_from_twenty_to_ten_as_nodes_open() {
         assert_eq!(failures.count(), threshold);
     }
 }
+
+#[test]
+fn the_brake_agrees_with_the_nodes_after_threads_have_raced() {
+    let policy = format!("{ONE_FAILURE}breakers.brake.kind = 'cluster'");
+    let (policies, service) = load(&policy);
+    let nodes = service.breaker("default").unwrap();
+    let names: Vec<_> = (0..8).map(|n| n.to_string()).collect();
+    std::thread::scope(|threads| {
+        for thread in 0..4 {
+            let (nodes, names) = (&nodes, &names);
+            threads.spawn(move || {
+                for step in 0..2_000 {
+                    let name = node(&names[(step + thread) % names.len()]);
+                    match nodes.acquire(name) {
+                        Ok(permit) => permit.fail(&tower_ballast::Failure::transient("Down")),
+                        Err(_) => drop(nodes.reset(name)),
+                    }
+                }
+            });
+        }
+        (0..20).for_each(|_| policies.replace(set(&policy)).unwrap());
+    });
+    let summary = nodes.summary();
+    let open = summary
+        .iter()
+        .filter(|s| s.state() == BreakerState::Open)
+        .count();
+    let brake = service.breaker("brake").unwrap().summary().remove(0);
+    assert_eq!(brake.failures() as usize, open);
+    assert_eq!(brake.state() == BreakerState::Open, open >= 4);
+}

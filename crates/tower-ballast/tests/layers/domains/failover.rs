@@ -232,3 +232,33 @@ async fn every_transport_is_sent_the_same_idempotency_key() {
     let keys = keys.lock().unwrap();
     assert!(keys.len() == 3 && keys.iter().all(|key| !key.is_empty() && *key == keys[0]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_streamed_http_body_reaches_the_second_transport_whole() {
+    use http::{Request, Response};
+    use http_body_util::{BodyExt, Channel};
+    use tower_ballast::http::{Body, Http};
+
+    let transports = ["500", "200"].map(|status| {
+        let echo = move |request: Request<Body>| async move {
+            let body = request.into_body().collect().await?.to_bytes();
+            let response = Response::builder().status(status).body(Body::from(body));
+            Ok::<_, tower_ballast::BoxError>(response?)
+        };
+        (status, Http::new().adapter().layer(service_fn(echo)))
+    });
+    let (mut sender, stream) = Channel::<_, io::Error>::new(2);
+    for chunk in ["ro", "pe"] {
+        sender
+            .send_data(axum::body::Bytes::from(chunk))
+            .await
+            .unwrap();
+    }
+    drop(sender);
+
+    let failover = load(TWICE).1.failover(Http::new(), transports);
+    let request = Request::put("http://a/").body(Body::new(stream)).unwrap();
+    let response = failover.oneshot(request).await.unwrap();
+    assert_eq!(response.status(), 200);
+    assert_eq!(response.collect().await.unwrap().to_bytes(), "rope");
+}
