@@ -171,7 +171,7 @@ impl Selection {
         let name = self.breaker.as_deref().unwrap_or(DEFAULT_BREAKER);
         service
             .breaker(name)
-            .map_err(|error| Refusal::not_found(error.to_string()))
+            .map_err(|error| Refusal::not_found(error.to_string().trim_start_matches("error: ")))
     }
 }
 

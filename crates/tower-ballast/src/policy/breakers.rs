@@ -180,15 +180,15 @@ pub(super) fn section() -> &'static Key {
 }
 
 /// A name goes into paths, variables and metric labels, so it is kept plain.
-pub(super) fn check_name(name: &str) -> Result<(), Problem> {
+pub(super) fn bad_name(name: &str) -> Option<Problem> {
     let plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     if name.eq_ignore_ascii_case(DEFAULT_BREAKER) {
-        Err(Problem::error("is the name of [breaker]").suggesting(Some("choose another name")))
+        Some(Problem::error("is the name of [breaker]").suggesting(Some("choose another name")))
     } else if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(plain) {
         let allowed = format!("up to {MAX_NAME} letters, digits, `-` and `_`");
-        Err(Problem::error("is not a valid name for a breaker").allowing(allowed))
+        Some(Problem::error("is not a valid name for a breaker").allowing(allowed))
     } else {
-        Ok(())
+        None
     }
 }
 
@@ -242,7 +242,7 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
             );
         }
         // A variable can name a breaker too.
-        if let Err(problem) = check_name(&path[SECTION.len() + 1..]) {
+        if let Some(problem) = bad_name(&path[SECTION.len() + 1..]) {
             report(path, problem);
         }
         if values.entry(&join(path, "kind")).is_none() {

@@ -124,10 +124,15 @@ impl Serialize for Rows {
 
 impl fmt::Display for Rows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let width = self
+            .0
+            .iter()
+            .map(|(path, _)| path.len())
+            .fold(28, usize::max);
         for (path, entry) in &self.0 {
             writeln!(
                 f,
-                "  {path:<28} {:<24} {}",
+                "  {path:<width$} {:<24} {}",
                 entry.value.to_string(),
                 entry.source
             )?;

@@ -134,9 +134,9 @@ impl FileReader<'_> {
         };
         if matches!(key.kind, Kind::Breakers) {
             for named in self.table(member, &written, &key.allowed()) {
-                match breakers::check_name(&named.name) {
-                    Ok(()) => self.value(named, prefix, &path, breakers::section(), values),
-                    Err(problem) => self.report(named, &join(&written, &named.name), problem),
+                match breakers::bad_name(&named.name) {
+                    None => self.value(named, prefix, &path, breakers::section(), values),
+                    Some(problem) => self.report(named, &join(&written, &named.name), problem),
                 }
             }
         } else {
