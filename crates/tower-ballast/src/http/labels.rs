@@ -38,13 +38,18 @@ struct Matched(Arc<str>);
 #[inline]
 pub(super) fn match_operation<B>(service: &ServicePolicy, request: &mut Request<B>) {
     let current = service.current();
-    match current.operation_matching(request.method().as_str(), request.uri().path()) {
-        Some(operation) => request
-            .extensions_mut()
-            .insert(Matched(operation.name.clone())),
-        // A forwarded request may still carry another service's match.
-        None => request.extensions_mut().remove::<Matched>(),
-    };
+    if let Some(taker) = current.operation_matching(request.method().as_str(), request.uri().path())
+    {
+        request.extensions_mut().insert(Matched(taker.name.clone()));
+        return;
+    }
+    // A forwarded request may still carry another service's match.
+    request.extensions_mut().remove::<Matched>();
+    // Its method or route now names it, which must not get it past a `match` that left it out.
+    let mut operations = current.policy.operations.iter();
+    if operations.any(|known| known.matcher.is_some() && known.name == operation(request)) {
+        request.extensions_mut().insert(Matched(Arc::default()));
+    }
 }
 
 #[inline]

@@ -214,6 +214,17 @@ async fn an_operation_is_chosen_by_its_match_or_by_name() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_operation_named_after_a_method_takes_only_what_it_matches() {
+    let toml = "[operations.POST]\nmatch = { path = '/search' }\nrepeat = 'safe'";
+    for (path, attempts) in [("/search", 5), ("/charge", 1)] {
+        let (client, log) = client(toml, |_| reply(500, &[], ""));
+        let request = Request::post(path).body(Body::empty()).unwrap();
+        client.oneshot(request).await.unwrap();
+        assert_eq!(log.count(), attempts, "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_password_in_the_url_stays_out_of_errors() {
     let (client, _) = client("breaker.failure_threshold = 1", |_| reply(500, &[], ""));
     let request = Request::get("http://user:hunter2@node:81/")
