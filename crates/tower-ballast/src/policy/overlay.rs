@@ -267,6 +267,9 @@ pub(crate) fn assign(
                 .map(|key| key.name)
                 .collect::<Vec<_>>(),
         ),
+        // The value must not fall to that key: `repeat.search` was never meant for every call.
+        None if Key::find(parent).is_some() => Problem::error("unknown key")
+            .suggesting(Some(format!("`{parent}` has no keys below it"))),
         None => return assign(values, parent, written, raw, source, problems),
     };
     problems.push(problem.at(&source).for_key(written));

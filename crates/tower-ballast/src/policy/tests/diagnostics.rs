@@ -269,6 +269,19 @@ fn a_bad_variable_is_named() {
 }
 
 #[test]
+fn a_variable_that_goes_on_past_a_key_does_not_set_that_key() {
+    for name in ["BALLAST_API__REPEAT__SEARCH", "BALLAST_API__REPEAT__A__B"] {
+        let environment = [(name, "safe")].into_iter().collect();
+        let error = PolicySet::parse_with("api", "", &environment).unwrap_err();
+        let error = error.to_string();
+        assert!(
+            error.contains(name) && error.contains("`repeat` has no keys"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
 fn json_errors_have_lines_and_a_key_given_twice_is_one() {
     let json = "{\n\"max_attempts\": 3,\n\"timeout_secs\": 1,\n\"retry\": {\"max_attempts\": 4}\n}";
     let error = load(&folder(&[("a.json", json)])).unwrap_err();
