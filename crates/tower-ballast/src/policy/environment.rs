@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::document::Raw;
+use super::key::Key;
 use super::overlay::assign;
 use super::problem::{Problem, Problems};
 use super::suggest::did_you_mean;
@@ -72,7 +73,12 @@ impl Environment {
                 };
                 assign(&mut values, path, path, &raw, source, problems);
             } else {
-                let suggestion = did_you_mean(name, SHARED.map(|(known, _)| known));
+                let meant =
+                    with_double_underscores(name).filter(|_| !name.starts_with(SHARED_PREFIX));
+                let suggestion = match meant {
+                    Some(meant) => Some(format!("did you mean `{meant}`?")),
+                    None => did_you_mean(name, SHARED.map(|(known, _)| known)),
+                };
                 problems.push(
                     Problem::warning("overrides nothing")
                         .at(&source)
@@ -131,15 +137,28 @@ fn variable_stem(service: &str) -> String {
     format!("{PREFIX}{name}")
 }
 
+/// The override that `name` would be, if its parts were not joined by single underscores.
+fn with_double_underscores(name: &str) -> Option<String> {
+    let paths = Key::all()
+        .into_iter()
+        .map(|(path, _)| path.to_ascii_uppercase());
+    paths.filter(|path| path.contains('.')).find_map(|path| {
+        let stem = name.strip_suffix(&format!("_{}", path.replace('.', "_")))?;
+        stem.starts_with(PREFIX)
+            .then(|| format!("{stem}__{}", path.replace('.', "__")))
+    })
+}
+
 impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
-    /// Keeps only overrides. An empty value counts as unset, which is how templates leave one out.
+    /// Keeps only what is meant as an override. An empty value counts as unset, which is how templates leave one out.
     fn from_iter<I: IntoIterator<Item = (K, V)>>(variables: I) -> Self {
         let variables = variables
             .into_iter()
             .map(|(name, value)| (name.into().to_ascii_uppercase(), value.into()));
         let overrides = variables.filter(|(name, value): &(String, String)| {
             let ours = name.starts_with(SHARED_PREFIX)
-                || (name.starts_with(PREFIX) && name.contains("__"));
+                || (name.starts_with(PREFIX)
+                    && (name.contains("__") || with_double_underscores(name).is_some()));
             ours && !value.trim().is_empty()
         });
         Environment(overrides.collect())

@@ -282,6 +282,20 @@ fn a_variable_that_goes_on_past_a_key_does_not_set_that_key() {
 }
 
 #[test]
+fn a_variable_with_single_underscores_is_shown_its_spelling() {
+    let variables = [
+        ("BALLAST_MY_API_RETRY_MAX_ATTEMPTS", "1"),
+        ("BALLAST_ADMIN_TOKEN", "secret"),
+    ];
+    let set = PolicySet::parse_with("my-api", "", &variables.into_iter().collect()).unwrap();
+    let suggestions: Vec<_> = set.warnings().iter().map(|w| w.suggestion()).collect();
+    assert_eq!(
+        suggestions,
+        [Some("did you mean `BALLAST_MY_API__RETRY__MAX_ATTEMPTS`?")]
+    );
+}
+
+#[test]
 fn json_errors_have_lines_and_a_key_given_twice_is_one() {
     let json = "{\n\"max_attempts\": 3,\n\"timeout_secs\": 1,\n\"retry\": {\"max_attempts\": 4}\n}";
     let error = load(&folder(&[("a.json", json)])).unwrap_err();
