@@ -36,6 +36,14 @@ pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &m
                 );
             }
         }
+        if values.get("retry.budget.burst") == Some(0_u32) {
+            let problem =
+                Problem::warning("nothing is retried, whatever `ratio` and `per_second` earn")
+                    .suggesting(Some(
+                        "a retry must be saved up before it is spent, so write 1 or more",
+                    ));
+            check.report(&["retry.budget.burst"], problem);
+        }
         let codes = |path| values.get::<Vec<String>>(path).unwrap_or_default();
         let never = codes("retry.never_retry");
         for code in codes("retry.also_retry") {

@@ -296,6 +296,14 @@ fn a_variable_with_single_underscores_is_shown_its_spelling() {
 }
 
 #[test]
+fn a_budget_that_can_hold_no_retry_is_a_warning() {
+    assert_says(
+        "retry.budget = { ratio = 0.5, burst = 0 }",
+        &["warning: retry.budget.burst", "nothing is retried"],
+    );
+}
+
+#[test]
 fn json_errors_have_lines_and_a_key_given_twice_is_one() {
     let json = "{\n\"max_attempts\": 3,\n\"timeout_secs\": 1,\n\"retry\": {\"max_attempts\": 4}\n}";
     let error = load(&folder(&[("a.json", json)])).unwrap_err();
