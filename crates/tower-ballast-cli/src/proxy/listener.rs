@@ -2,8 +2,12 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use http::{Request, Version};
+use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
@@ -11,6 +15,7 @@ use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::TcpListener;
 
 use super::Forwarder;
+use super::socket::Socket;
 
 /// Also how long an idle connection is kept. It is longer than clients' pools keep theirs, so that
 /// a request does not meet a connection that is closing.
@@ -41,15 +46,18 @@ pub(crate) async fn serve(
                 continue;
             }
         };
-        // Failing means that the peer is gone, which serving it will find.
-        let _ = stream.set_nodelay(true);
+        let speaks_http_10 = Arc::new(AtomicBool::new(false));
+        let socket = Socket::new(stream, speaks_http_10.clone());
         let forwarder = forwarder.clone();
-        let service = service_fn(move |request| {
+        let service = service_fn(move |request: Request<Incoming>| {
+            if request.version() == Version::HTTP_10 {
+                speaks_http_10.store(true, Ordering::Relaxed);
+            }
             let forwarder = forwarder.clone();
             async move { Ok::<_, Infallible>(forwarder.forward(request).await) }
         });
         let connection = connections.watch(
-            http.serve_connection(TokioIo::new(stream), service)
+            http.serve_connection(TokioIo::new(socket), service)
                 .into_owned(),
         );
         tokio::spawn(async move {

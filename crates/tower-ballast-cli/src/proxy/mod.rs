@@ -4,6 +4,7 @@ mod declaration;
 mod forward;
 mod headers;
 mod listener;
+mod socket;
 mod upstream;
 
 pub(crate) use forward::Forwarder;

@@ -171,6 +171,28 @@ async fn a_chunked_reply_that_is_cut_gets_no_final_chunk() {
 }
 
 #[tokio::test]
+async fn an_http_10_caller_can_tell_a_cut_reply_from_a_whole_one() {
+    let (upstream, mut replies) = streaming().await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    for is_cut in [true, false] {
+        let mut caller = TcpStream::connect(proxy.addr).await.unwrap();
+        caller.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
+        let mut chunks = replies.recv().await.unwrap();
+        chunks.send_data("half".into()).await.unwrap();
+        let mut received = Vec::new();
+        while !received.ends_with(b"half") {
+            assert_ne!(caller.read_buf(&mut received).await.unwrap(), 0);
+        }
+        if is_cut {
+            chunks.abort(io::Error::other("crashed"));
+        } else {
+            drop(chunks);
+        }
+        assert_eq!(caller.read_to_end(&mut received).await.is_err(), is_cut);
+    }
+}
+
+#[tokio::test]
 async fn a_caller_that_hangs_up_cancels_the_upstream_call_and_no_retry_follows() {
     let (arrivals, mut arrived) = mpsc::unbounded_channel();
     let upstream = Upstream::start(move |_, _| {
