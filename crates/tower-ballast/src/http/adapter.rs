@@ -9,15 +9,16 @@ use bytes::BytesMut;
 use http::{Request, Response};
 use http_body::Body as _;
 use pin_project::pin_project;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 use tower::{Layer, Service};
 
+use super::body::Upload;
 use super::classify::is_failure;
 use super::error_body::Rules;
 use super::headers::is_live_stream;
 use super::{Body, Http, labels};
-use crate::context::{Call, CallId};
-use crate::outcome::{BoxError, Error};
+use crate::context::{self, Call, CallId};
+use crate::outcome::{BoxError, Category, Error, ErrorKind, Failure};
 use crate::telemetry;
 
 /// How long an error body is waited for. After that the status alone decides.
@@ -70,6 +71,7 @@ where
         let call = Call::join();
         let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
         let rules = Rules::of(&request);
+        let upload = request.extensions_mut().remove();
         telemetry::http::note_request(&mut request, call.attempt);
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
@@ -78,6 +80,7 @@ where
             call: call.id,
             buffer_limit,
             rules,
+            upload,
         }
     }
 }
@@ -92,6 +95,7 @@ pub struct AdapterFuture<F> {
     call: CallId,
     buffer_limit: usize,
     rules: Rules,
+    upload: Option<Upload>,
 }
 
 /// A response whose body is being read ahead.
@@ -120,7 +124,14 @@ where
         let reading = match this.reading {
             Some(reading) => reading,
             None => {
-                let head = ready!(this.head.poll(cx));
+                let Poll::Ready(head) = this.head.poll(cx) else {
+                    return match this.upload {
+                        Some(upload) if is_too_slow(upload) => {
+                            Poll::Ready(Err(too_slow(*this.call)))
+                        }
+                        _ => Poll::Pending,
+                    };
+                };
                 let mut response = head
                     .map_err(|e| Error::from_inner(e, *this.call))?
                     .map(Body::new);
@@ -150,6 +161,22 @@ where
         let reading = this.reading.take().expect("set above");
         Poll::Ready(reading.finish().map_err(|error| error.in_call(*this.call)))
     }
+}
+
+/// The timeout above polls this layer once more before it expires, so no timer is needed here.
+fn is_too_slow(upload: &Upload) -> bool {
+    context::deadline().is_some_and(|deadline| deadline <= Instant::now()) && upload.is_starved()
+}
+
+/// A timeout that is the sender's fault, so that one slow upload cannot open everyone's breaker.
+#[cold]
+fn too_slow(call: CallId) -> Error {
+    // Unlike the backend's rejection of a request, it leaves the outcome unknown.
+    let failure = Failure::from_code(Failure::TIMEOUT)
+        .with_category(Category::Client)
+        .nested();
+    let message = "the call timed out waiting for its own request body";
+    Error::new(ErrorKind::Timeout, call, failure, message)
 }
 
 /// How much of a successful body the policy's `buffer_limit` reads within the attempt, if any.

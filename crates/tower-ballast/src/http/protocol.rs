@@ -161,13 +161,17 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn save(&self, request: &mut Request<B>) -> SavedRequest {
         let limit = self.limits(labels::operation(request)).replay;
+        let body = request.body_mut().save(limit);
+        if let Some(upload) = body.upload() {
+            request.extensions_mut().insert(upload);
+        }
         SavedRequest {
             method: request.method().clone(),
             uri: request.uri().clone(),
             version: request.version(),
             headers: request.headers().clone(),
             extensions: request.extensions().clone(),
-            body: request.body_mut().save(limit),
+            body,
         }
     }
 

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Channel, Full};
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::http::{Body, ReplayBody};
-use tower_ballast::{BoxError, Stop};
+use tower_ballast::{BoxError, ErrorKind, Stop};
 
 use crate::scripted::*;
 
@@ -155,6 +155,24 @@ async fn a_failure_after_the_first_chunk_revokes_that_reader_and_retries_the_who
         [false],
         "the first upload must not look complete"
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_upload_opens_no_breaker_but_a_backend_that_hangs_after_one_does() {
+    let (client, _) = client("breaker.failure_threshold = 1", |_| Reply::Hang);
+    for (gap, kind) in [
+        (FOREVER, ErrorKind::Timeout),
+        (FOREVER, ErrorKind::Timeout),
+        (ms(1), ErrorKind::Timeout),
+        (ms(1), ErrorKind::BreakerOpen),
+    ] {
+        let upload = post(drip(pieces(2, 10), gap));
+        let error = client.clone().oneshot(upload).await.unwrap_err();
+        assert_eq!(
+            (error.kind(), error.is_outcome_unknown()),
+            (kind, kind == ErrorKind::Timeout)
+        );
+    }
 }
 
 #[test]

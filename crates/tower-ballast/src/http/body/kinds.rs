@@ -8,7 +8,7 @@ use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 use hyper::body::Incoming;
 
-use super::tape::Tape;
+use super::tape::{Tape, Upload};
 use super::{Body, Reopen, Rest};
 use crate::outcome::BoxError;
 
@@ -69,6 +69,13 @@ impl SavedBody {
     /// Whether too much of a stream has been read for it to be restored.
     pub(in crate::http) fn is_lost(&self) -> bool {
         matches!(&self.0, Saved::Tape(tape) if tape.is_lost())
+    }
+
+    pub(in crate::http) fn upload(&self) -> Option<Upload> {
+        match &self.0 {
+            Saved::Tape(tape) => Some(tape.upload()),
+            Saved::Bytes(_) | Saved::Reopen(_) => None,
+        }
     }
 
     fn bytes(&self) -> Option<&Bytes> {

@@ -20,6 +20,7 @@ use hyper::body::Incoming;
 
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
+pub(super) use tape::Upload;
 use watch::Watch;
 
 use crate::context::CallId;

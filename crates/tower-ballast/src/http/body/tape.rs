@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{self, Poll, Waker, ready};
 
 use bytes::{Bytes, BytesMut};
@@ -17,6 +17,18 @@ use crate::support::lock;
 const SMALL_PIECE: usize = 8 * 1024;
 
 pub(super) struct Tape(Arc<Mutex<Shared>>);
+
+/// A request extension that shows how a streamed body is getting on.
+#[derive(Clone)]
+pub(in crate::http) struct Upload(Weak<Mutex<Shared>>);
+
+impl Upload {
+    /// Whether the client is ready to send more, and the source has none to give.
+    pub(in crate::http) fn is_starved(&self) -> bool {
+        let shared = self.0.upgrade();
+        shared.is_some_and(|shared| lock(&shared).waiting.is_some())
+    }
+}
 
 struct Shared {
     source: Body,
@@ -63,6 +75,10 @@ impl Tape {
         let tape = Self(Arc::new(Mutex::new(shared)));
         let first = tape.replay().expect("nothing has been read yet");
         (tape, first)
+    }
+
+    pub(super) fn upload(&self) -> Upload {
+        Upload(Arc::downgrade(&self.0))
     }
 
     pub(super) fn is_lost(&self) -> bool {
