@@ -49,7 +49,11 @@ impl Error {
             ErrorKind::ResultGone => (StatusCode::GONE, self.message()),
             ErrorKind::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, self.message()),
             ErrorKind::Setup => (StatusCode::INTERNAL_SERVER_ERROR, self.message()),
-            ErrorKind::Service if self.failure().category() == Category::Connection => {
+            // "Not reached" invites sending the request again, so it is said only when it is certain.
+            ErrorKind::Service
+                if self.failure().category() == Category::Connection
+                    && self.effect() == Effect::NotApplied =>
+            {
                 (StatusCode::BAD_GATEWAY, "The upstream could not be reached")
             }
             ErrorKind::Service => (StatusCode::BAD_GATEWAY, "The upstream call failed"),

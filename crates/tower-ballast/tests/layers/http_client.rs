@@ -225,6 +225,20 @@ async fn an_operation_named_after_a_method_takes_only_what_it_matches() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn only_an_upstream_that_got_nothing_is_called_unreachable() {
+    for (fault, unreached) in [
+        (std::io::ErrorKind::ConnectionRefused, true),
+        (ConnectionReset, false),
+    ] {
+        let (client, _) = client("", move |_| Reply::Fault(fault));
+        let error = client.oneshot(post("charge")).await.unwrap_err();
+        let problem = error.to_response().into_body().bytes(1_000).await.unwrap();
+        let problem = String::from_utf8_lossy(&problem);
+        assert_eq!(problem.contains("not be reached"), unreached, "{problem}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_password_in_the_url_stays_out_of_errors() {
     let (client, _) = client("breaker.failure_threshold = 1", |_| reply(500, &[], ""));
     let request = Request::get("http://user:hunter2@node:81/")
