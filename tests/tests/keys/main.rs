@@ -1,3 +1,7 @@
 //! Idempotency and the outbox, across processes and on real PostgreSQL.
 
+mod crashes;
+mod outages;
+mod payments;
 mod postgres;
+mod rig;

@@ -3,6 +3,7 @@
 mod check;
 mod governance;
 mod jobs;
+mod outbox;
 mod proxy;
 mod simulate;
 mod support;

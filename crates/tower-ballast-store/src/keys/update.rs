@@ -125,3 +125,40 @@ impl Write for Update {
             .collect())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{Database, db::sql};
+
+    #[tokio::test]
+    async fn sqlite_finds_a_batchs_rows_by_key_and_never_reads_the_table() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::open(folder.path().join("state.db").to_str().unwrap())
+            .await
+            .unwrap();
+        let mut conn = database.begin().await.unwrap();
+        for rows in [1, 2, super::ROWS_AT_ONCE] {
+            let mut plan = sql(format!("EXPLAIN QUERY PLAN {}", super::UPDATE).leak());
+            for _ in 0..rows {
+                plan = plan.row([0_i64; 7].map(Into::into));
+            }
+            let steps = plan.all(&mut conn).await.unwrap();
+            let steps: Vec<String> = steps
+                .iter()
+                .map(|step| step.get("detail").unwrap())
+                .collect();
+            assert!(
+                steps
+                    .iter()
+                    .any(|step| step.ends_with("(service=? AND scope=? AND name=?)")),
+                "{steps:?}"
+            );
+            assert!(
+                !steps
+                    .iter()
+                    .any(|step| step.starts_with("SCAN ballast_keys")),
+                "{steps:?}"
+            );
+        }
+    }
+}

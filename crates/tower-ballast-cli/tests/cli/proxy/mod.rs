@@ -1,5 +1,6 @@
 mod admin;
 mod faults;
 mod forwarding;
+mod keys;
 mod lifecycle;
 pub(crate) mod rig;

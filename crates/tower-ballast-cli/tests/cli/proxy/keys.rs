@@ -1,0 +1,136 @@
+//! Idempotency through the proxy, and `ballast keys`.
+
+use std::sync::Arc;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::sync::{Notify, mpsc};
+
+use super::rig::{Proxy, QUICK, Upstream, full, reply, send, summary, text};
+use crate::support::{ballast, folder};
+
+fn policy() -> String {
+    format!("{QUICK}[idempotency]\nscope = 'header:x-tenant'")
+}
+
+/// The summary, and the body.
+async fn pay(proxy: &Proxy, tenant: &str, key: &str) -> (String, String) {
+    let request = proxy
+        .request("POST", "/pay")
+        .header("x-tenant", tenant)
+        .header("idempotency-key", key);
+    let response = send(request, full("950")).await;
+    (summary(&response), text(response.into_body()).await)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_unknown_key_blocks_until_it_is_resolved() {
+    let upstream = Upstream::start(async |request, number| {
+        assert_eq!(text(request.into_body()).await, "950");
+        reply(if number <= 4 { 500 } else { 200 }, "charged")
+    })
+    .await;
+    let proxy = Proxy::start(&policy(), &upstream.url, &[]).await;
+    let keys = |args: &[&str]| ballast(&proxy.folder, &[&["keys"], args].concat());
+    for (tenant, key) in [("a", "lost"), ("b", "lost"), ("a", "paid"), ("a", "found")] {
+        assert_eq!(pay(&proxy, tenant, key).await.0, "500 1 unknown");
+        assert_eq!(pay(&proxy, tenant, key).await.0, "409 0 unknown");
+    }
+    let listed = keys(&["list", "--state", "unknown", "--json"]).json();
+    assert_eq!(
+        (listed.as_array().unwrap().len(), &listed[0]["service"]),
+        (4, &"api".into())
+    );
+    assert!(keys(&["list", "--limit", "1"]).stderr.contains("--limit"));
+
+    assert_eq!(keys(&["resolve", "lost"]).code, 2, "a verdict is needed");
+    assert_eq!(
+        keys(&["resolve", "lost", "--not-applied"]).code,
+        2,
+        "two tenants have this key"
+    );
+    assert_eq!(keys(&["resolve", "typo", "--not-applied"]).code, 1);
+    std::fs::write(proxy.folder.path().join("body"), "by hand").unwrap();
+    for verdict in [
+        &["lost", "--scope", "a", "--not-applied"][..],
+        &["paid", "--applied"],
+        &["found", "--applied", "--status", "201", "--body", "body"],
+    ] {
+        let run = keys(&[&["resolve"], verdict].concat());
+        assert_eq!(run.code, 0, "{}", run.stderr);
+    }
+    assert_eq!(
+        keys(&["resolve", "paid", "--not-applied"]).code,
+        1,
+        "it is no longer unknown"
+    );
+
+    assert_eq!(
+        pay(&proxy, "a", "lost").await,
+        ("200 1 -".into(), "charged".into())
+    );
+    assert_eq!(
+        pay(&proxy, "a", "lost").await,
+        ("200 0 -".into(), "charged".into())
+    );
+    assert_eq!(pay(&proxy, "b", "lost").await.0, "409 0 unknown");
+    assert!(pay(&proxy, "a", "paid").await.1.contains("ResultNotStored"));
+    assert_eq!(
+        pay(&proxy, "a", "found").await,
+        ("201 0 -".into(), "by hand".into())
+    );
+    assert_eq!(upstream.requests(), 5);
+    assert_eq!(keys(&["sweep", "--json"]).code, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sigterm_waits_for_keyed_work_whose_caller_hung_up() {
+    let ((arrived, mut arrivals), go) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
+    let held = go.clone();
+    let upstream = Upstream::start(move |_, _| {
+        arrived.send(()).unwrap();
+        let held = held.clone();
+        async move {
+            held.notified().await;
+            reply(201, "charged")
+        }
+    })
+    .await;
+    let state = folder(&[]);
+    let store = state.path().join("state.db");
+    let store = ["--store", store.to_str().unwrap()];
+
+    let mut proxy = Proxy::start(&policy(), &upstream.url, &store).await;
+    tokio::select! {
+        reply = pay(&proxy, "a", "k") => panic!("{reply:?}"),
+        _ = arrivals.recv() => {}
+    }
+    kill_process(Pid::from_child(&proxy.child), Signal::TERM).unwrap();
+    proxy.logged("draining").await;
+    go.notify_one();
+    assert!(proxy.child.wait().unwrap().success());
+
+    let proxy = Proxy::start(&policy(), &upstream.url, &store).await;
+    assert_eq!(
+        pay(&proxy, "a", "k").await,
+        ("201 0 -".into(), "charged".into())
+    );
+    assert_eq!(upstream.requests(), 1);
+}
+
+#[test]
+fn a_password_in_the_stores_url_is_never_printed() {
+    let run = ballast(
+        folder(&[]),
+        &[
+            "keys",
+            "list",
+            "--store",
+            "postgres://me:12/hunter2@127.0.0.1/x",
+        ],
+    );
+    assert!(
+        run.code == 2 && !run.stderr.contains("hunter2"),
+        "{}",
+        run.stderr
+    );
+}

@@ -1,0 +1,189 @@
+use std::io;
+
+use http::{Request, Response, request::Builder};
+use http_body_util::{BodyExt, StreamBody};
+use tokio::time::sleep;
+use tower::util::BoxCloneService;
+use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_ballast::http::{Body, Http, HttpClient};
+use tower_ballast::idempotency::{MemoryStore, Scope};
+use tower_ballast::{CircuitBreakerLayer, IdempotencyLayer, RetryLayer, TimeoutLayer};
+
+use crate::{Runs, SECOND, memory, policies, post, states, summary};
+
+type Upstream = BoxCloneService<Request<Body>, Response<Body>, io::Error>;
+
+/// An upstream that gives these answers in turn, and then 200.
+fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
+    let runs = Runs::default();
+    let counted = runs.clone();
+    let answer = move |_| {
+        let run = counted.add();
+        async move {
+            let (head, body) = (Response::builder(), Body::from(format!("run {run}")));
+            let pieces = |pieces: Vec<io::Result<bytes::Bytes>>| {
+                let frames = pieces
+                    .into_iter()
+                    .map(|piece| piece.map(http_body::Frame::data));
+                Body::new(StreamBody::new(futures_util::stream::iter(frames)))
+            };
+            let response = match script.get(run - 1).copied().unwrap_or("200") {
+                "refuse" => return Err(io::ErrorKind::ConnectionRefused.into()),
+                "hang" => std::future::pending().await,
+                "slow" => {
+                    sleep(3 * SECOND).await;
+                    head.body(body)
+                }
+                "cut" => head.body(pieces(vec![
+                    Ok("half".into()),
+                    Err(io::ErrorKind::UnexpectedEof.into()),
+                ])),
+                "32MiB" => head.body(pieces(
+                    (0..128).map(|n| Ok(vec![n; 256 << 10].into())).collect(),
+                )),
+                "503 later" => head.status(503).header("retry-after", "1").body(body),
+                status => head.status(status).body(body),
+            };
+            Ok(response.unwrap())
+        }
+    };
+    (service_fn(answer).boxed_clone(), runs)
+}
+
+fn client(
+    policy: &str,
+    script: &'static [&'static str],
+) -> (HttpClient<Upstream>, Runs, MemoryStore) {
+    let (store, (upstream, runs)) = (memory(), upstream(script));
+    (
+        policies(&store, policy)
+            .service("pay")
+            .unwrap()
+            .http_client()
+            .layer(upstream),
+        runs,
+        store,
+    )
+}
+
+async fn respond(client: &HttpClient<Upstream>, request: Builder) -> Response<Body> {
+    let result = client
+        .clone()
+        .oneshot(request.body(Body::empty()).unwrap())
+        .await;
+    result.unwrap_or_else(|error| error.to_response())
+}
+
+async fn send(client: &HttpClient<Upstream>, request: Builder) -> String {
+    summary(respond(client, request).await).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_runs_only_if_nothing_was_applied() {
+    for (first, repeat) in [
+        (&["401"], "200 run 2"),
+        (&["429"], "200 run 2"),
+        (&["503 later"], "200 run 2"),
+        (&["refuse"], "200 run 2"),
+        (&["500"], "409 OutcomeUnknown"),
+        (&["503"], "409 OutcomeUnknown"),
+        (&["hang"], "409 OutcomeUnknown"),
+        (&["402"], "402 replayed run 1"),
+        (&["201"], "201 replayed run 1"),
+    ] {
+        for policy in ["[retry]\nmax_attempts = 1", "[retry]\nenabled = false"] {
+            let (client, ..) = client(policy, first);
+            send(&client, post("k")).await;
+            assert_eq!(send(&client, post("k")).await, repeat, "after {first:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_claim_covers_all_attempts() {
+    let (client, ..) = client("", &["refuse", "429"]);
+    assert_eq!(send(&client, post("k")).await, "200 run 3");
+    assert_eq!(send(&client, post("k")).await, "200 replayed run 3");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_after_a_timeout_neither_frees_the_key_nor_becomes_its_result() {
+    let honored = "[retry]\nupstream_honors_key = true\nmax_attempts = 2\n";
+    for (more, script) in [
+        ("", &["hang", "429"]),
+        ("", &["hang", "401"]),
+        ("[breaker]\nfailure_threshold = 1", &["hang", "200"]),
+    ] {
+        let (client, _, store) = client(&format!("{honored}{more}"), script);
+        let response = respond(&client, post("k")).await;
+        assert!(!response.status().is_success());
+        assert_eq!(states(&store).await, "unknown", "{script:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_followed_by_a_429_does_not_charge_twice() {
+    let (client, runs, _) = client("", &["hang", "429"]);
+    assert!(send(&client, post("k")).await.starts_with("504"));
+    for _ in 0..2 {
+        assert_eq!(send(&client, post("k")).await, "409 OutcomeUnknown");
+    }
+    assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_reply_fails_visibly_and_is_not_stored() {
+    for (method, repeat) in [("POST", "409 OutcomeUnknown"), ("PUT", "200 run 2")] {
+        let (client, ..) = client("", &["cut"]);
+        respond(&client, post("k").method(method))
+            .await
+            .into_body()
+            .collect()
+            .await
+            .unwrap_err();
+        assert_eq!(send(&client, post("k").method(method)).await, repeat);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_result_too_large_to_store_arrives_whole_and_blocks_a_second_run() {
+    let (client, runs, _) = client("", &["32MiB"]);
+    let body = respond(&client, post("k"))
+        .await
+        .into_body()
+        .bytes(usize::MAX)
+        .await
+        .unwrap();
+    assert_eq!(body.len(), 32 << 20);
+    assert!(
+        body.chunks(256 << 10)
+            .zip(0..)
+            .all(|(piece, n)| piece == vec![n; 256 << 10])
+    );
+    assert_eq!(send(&client, post("k")).await, "410 ResultTooLarge");
+    assert_eq!(runs.count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn below_retry_timeout_and_breaker_a_retry_finds_the_first_attempts_result() {
+    let (http, (upstream, runs)) = (Http::new(), upstream(&["slow"]));
+    let client = ServiceBuilder::new()
+        .layer(RetryLayer::new(http.clone()).upstream_honors_key(true))
+        .layer(TimeoutLayer::new(SECOND).propagate(http.clone()))
+        .layer(CircuitBreakerLayer::new(http.clone()).failure_threshold(2))
+        .layer(IdempotencyLayer::new(
+            "pay",
+            Scope::None,
+            memory(),
+            http.clone(),
+            http.client_codec(),
+        ))
+        .layer(http.adapter())
+        .service(upstream);
+    let response = client
+        .oneshot(Request::post("/pay").body(Body::empty()).unwrap())
+        .await
+        .unwrap();
+    assert_eq!(summary(response).await, "200 replayed run 1");
+    assert_eq!(runs.count(), 1);
+}
