@@ -96,6 +96,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     // `load` has printed the warnings, so logging starts after they would be logged again.
     let mut policies = Policies::from(set);
     let observed = telemetry::start(LevelFilter::INFO, args.admin.is_some())?;
+    if serde_json::to_value(policy.explain())?["settings"]["idempotency.scope"]["value"] == "code" {
+        anyhow::bail!(
+            "the proxy has no code to find a scope: set idempotency.scope to \"header:NAME\" or \"none\""
+        );
+    }
     if policy.uses_keys() || policy.uses_ledger_or_consents() {
         let database = args.store.open().await?;
         policies = policies

@@ -134,3 +134,27 @@ fn a_password_in_the_stores_url_is_never_printed() {
         run.stderr
     );
 }
+
+#[test]
+fn a_scope_that_needs_code_is_refused_at_the_start() {
+    let folder = folder(&[("api.toml", "idempotency.scope = 'code'")]);
+    // The missing file ends a proxy that gets past the scope.
+    let run = ballast(
+        &folder,
+        &[
+            "proxy",
+            "api.toml",
+            "--listen",
+            "127.0.0.1:0",
+            "--upstream",
+            "https://127.0.0.1:1",
+            "--ca-file",
+            "missing.pem",
+        ],
+    );
+    assert!(
+        run.code == 1 && run.stderr.contains("idempotency.scope"),
+        "{}",
+        run.stderr
+    );
+}
