@@ -16,7 +16,7 @@
 //! transaction.commit().await?;
 //!
 //! let mail = Policies::parse("mail", "preset = 'http-api'")?.service("mail")?;
-//! let (sender, mut inbox) = tokio::sync::mpsc::unbounded_channel();
+//! let (sender, mut inbox) = tokio::sync::mpsc::unbounded_channel::<std::sync::Arc<Message>>();
 //! let deliver = move |message| std::future::ready(sender.send(message));
 //! let stop = async { assert_eq!(inbox.recv().await.unwrap().partition(), "customer-4") };
 //! Relay::new(&database, "mail").run(&mail, deliver, stop).await;
