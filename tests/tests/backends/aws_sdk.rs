@@ -1,10 +1,13 @@
 use aws_sdk_s3::Client;
-use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region, RequestChecksumCalculation};
+use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region};
 use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use ballast_tests::{Fault, FaultProxy, Minio, Nginx, example, wait_until};
+use hyper_util::{client::legacy, rt::TokioExecutor};
+use tower::ServiceExt;
 use tower_ballast::ServicePolicy;
+use tower_ballast::http::Body;
 use tower_ballast_clients::storage::{Connector, MaybeOwnWrite};
 
 use crate::{content, output_of, patient, policy, stored};
@@ -12,6 +15,10 @@ use crate::{content, output_of, patient, policy, stored};
 const BUCKET: &str = Minio::BUCKET;
 
 fn client(policy: &ServicePolicy, proxy: &FaultProxy) -> Client {
+    client_at(&Connector::new(policy), proxy.http_url())
+}
+
+fn client_at(connector: &Connector, endpoint: String) -> Client {
     let config = aws_sdk_s3::Config::builder()
         .behavior_version(BehaviorVersion::latest())
         .credentials_provider(Credentials::new(
@@ -22,9 +29,9 @@ fn client(policy: &ServicePolicy, proxy: &FaultProxy) -> Client {
             "test",
         ))
         .region(Region::new(Minio::REGION))
-        .endpoint_url(proxy.http_url())
+        .endpoint_url(endpoint)
         .force_path_style(true);
-    Client::from_conf(Connector::new(policy).aws_sdk(config).build())
+    Client::from_conf(connector.aws_sdk(config).build())
 }
 
 fn start() -> (Minio, FaultProxy, Client) {
@@ -51,17 +58,26 @@ async fn attempts_do_not_multiply() {
 #[ignore = "needs MinIO"]
 async fn a_file_over_the_replay_limit_is_sent_again_with_a_valid_signature() {
     let (minio, proxy, _) = start();
-    let signing = client(&policy(&["http.replay_limit = '64KiB'"]), &proxy);
-    // With no checksum the SDK signs no chunks, as over HTTPS, and the file itself is reopened.
-    let config = signing.config().to_builder();
-    let config = config.request_checksum_calculation(RequestChecksumCalculation::WhenRequired);
+    let no_recording = policy(&["http.replay_limit = '64KiB'"]);
+    let signing = client(&no_recording, &proxy);
+    // For HTTPS the SDK signs no chunks, and the file itself is reopened. This client leaves out the
+    // encryption, so that the proxy can see the requests.
+    let unencrypted = legacy::Client::builder(TokioExecutor::new()).build_http();
+    let unencrypted = unencrypted.map_request(|mut request: http::Request<Body>| {
+        *request.uri_mut() = request
+            .uri()
+            .to_string()
+            .replace("https:", "http:")
+            .parse()
+            .unwrap();
+        request
+    });
+    let connector = Connector::with_client(&no_recording, unencrypted);
+    let reopening = client_at(&connector, format!("https://{}", proxy.addr()));
     let (file, bytes) = (tempfile::NamedTempFile::new().unwrap(), content(3 << 20));
     std::fs::write(&file, &bytes).unwrap();
 
-    for (key, s3) in [
-        ("signed", signing.clone()),
-        ("plain", Client::from_conf(config.build())),
-    ] {
+    for (key, s3) in [("signed", signing), ("reopened", reopening)] {
         proxy.once(b"PUT /", Fault::LoseReply);
         proxy.once(b"PUT /", Fault::Reset);
         let body = ByteStream::from_path(&file).await.unwrap();
@@ -76,6 +92,7 @@ async fn a_file_over_the_replay_limit_is_sent_again_with_a_valid_signature() {
     }
     assert_eq!(proxy.count_sent(b"PUT /test"), 6);
     assert_eq!(proxy.count_sent(b"STREAMING-AWS4"), 3);
+    assert_eq!(proxy.count_sent(b"STREAMING-UNSIGNED"), 3);
 }
 
 #[tokio::test]
@@ -198,13 +215,41 @@ async fn the_error_code_decides_what_is_retried_whatever_the_status() {
 }
 
 #[test]
-#[ignore = "needs MinIO"]
-fn the_example_uploads_a_file() {
-    let minio = Minio::start();
-    output_of(
-        example("s3")
-            .envs(minio.env())
-            .args([BUCKET, "LICENSE-MIT"]),
+#[ignore = "needs MinIO and nginx"]
+fn the_example_uploads_a_file_over_https_only_to_a_server_that_it_trusts() {
+    let (minio, folder) = (Minio::start(), tempfile::tempdir().unwrap());
+    let save = |name, pem: String| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, pem).unwrap();
+        path.display().to_string()
+    };
+    let [ours, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let (cert, key) = (
+        save("cert", ours.cert.pem()),
+        save("key", ours.signing_key.serialize_pem()),
     );
+    let (tls, upstream) = (ballast_tests::free_addr(), minio.http_url());
+    let _nginx = Nginx::start(&format!(
+        "listen {tls} ssl; ssl_certificate {cert}; ssl_certificate_key {key};
+         location / {{ proxy_pass {upstream}; proxy_set_header Host $http_host; }}"
+    ));
+    let mut upload = example("s3");
+    upload
+        .current_dir(ballast_tests::repo_root())
+        .args([BUCKET, "LICENSE-MIT"]);
+    upload
+        .envs(minio.env())
+        .env("AWS_ENDPOINT_URL", format!("https://{tls}"));
+
+    let refused = upload
+        .env("SSL_CERT_FILE", save("other", other.cert.pem()))
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&refused.stderr).contains("TlsError"),
+        "{refused:?}"
+    );
+    output_of(upload.env("SSL_CERT_FILE", cert));
     assert_eq!(minio.keys(), ["LICENSE-MIT"]);
 }

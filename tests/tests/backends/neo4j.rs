@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use ballast_tests::{Fault, FaultProxy, Neo4j, example};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use neo4rs::{Graph, Query, query};
 use serde_json::json;
 use tokio::sync::Barrier;
+use tower::{Layer, ServiceExt};
 use tower_ballast::stack::Call;
-use tower_ballast::{Effect, Error, EventKind, Policies, Stop};
+use tower_ballast::{Effect, Error, EventKind, Policies, Report, Stop};
 use tower_ballast_clients::transaction::neo4j;
 
 use crate::{output_of, patient, policy};
@@ -49,6 +51,7 @@ async fn transactions_follow_the_official_drivers_rules() {
     a_lost_commit_reply_is_unknown(&server, &proxy, &graph).await;
     a_connection_lost_before_the_commit_is_retried(&server, &proxy, &graph).await;
     a_failed_closure_releases_its_locks(&server, &graph).await;
+    the_query_apis_error_bodies_are_classified(&server).await;
     the_example_links_two_stations(&server);
     a_transaction_cut_by_a_restart_is_applied_once(server, &graph).await;
 }
@@ -138,6 +141,38 @@ async fn a_failed_closure_releases_its_locks(server: &Neo4j, graph: &Graph) {
     // This needs the same lock, and does not go through the pool.
     let rows = server.cypher("MATCH (c:Counter {name: 'a'}) SET c.n = c.n + 10 RETURN c.n");
     assert_eq!(rows, json!([[12]]));
+}
+
+async fn the_query_apis_error_bodies_are_classified(server: &Neo4j) {
+    let client = policy(&[])
+        .http_client()
+        .layer(Client::builder(TokioExecutor::new()).build_http());
+    for (statement, status, code) in [
+        ("RETURN 1", 202, None),
+        ("MATC x", 400, Some("Neo.ClientError.Statement.SyntaxError")),
+        // This fails once rows, and so a successful status, have been sent.
+        (
+            "UNWIND range(5000, 0, -1) AS n RETURN 1 / n",
+            202,
+            Some("Neo.ClientError.Other"),
+        ),
+    ] {
+        let request =
+            http::Request::post(server.query_url()).header("content-type", "application/json");
+        let request = request
+            .body(json!({ "statement": statement }).to_string())
+            .unwrap();
+        let response = client.clone().oneshot(request).await.unwrap();
+        let found = response
+            .extensions()
+            .get::<Report>()
+            .map(|report| report.failure().code());
+        assert_eq!(
+            (response.status().as_u16(), found),
+            (status, code),
+            "{statement}"
+        );
+    }
 }
 
 fn the_example_links_two_stations(server: &Neo4j) {
