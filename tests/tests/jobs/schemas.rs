@@ -22,7 +22,7 @@ fn validate(document: &Value, url: &Value) -> Result<(), String> {
     let registry = files.iter().fold(Registry::new(), |registry, file| {
         let schema = parse(&reference(&format!("openlineage/{file}.json")));
         registry
-            .add(schema["$id"].as_str().unwrap().to_owned(), schema)
+            .add(schema["$id"].as_str().unwrap(), schema.clone())
             .unwrap()
     });
     let registry = registry.prepare().unwrap();
