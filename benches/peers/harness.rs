@@ -54,18 +54,18 @@ impl Row {
             build(Backend { yields: false }),
             build(Backend { yields: true }),
         );
-        let drive = move |runtimes: &Runtimes, scenario, calls| match scenario {
-            Scenario::Ready => runtimes.one_thread.block_on(call(ready.clone(), 0..calls)),
-            Scenario::Yield => runtimes
-                .one_thread
-                .block_on(call(yielding.clone(), 0..calls)),
-            Scenario::Tasks => runtimes.two_workers.block_on(async {
-                let each = calls / TASKS;
-                let spawn = |n| tokio::spawn(call(yielding.clone(), n * each..(n + 1) * each));
-                for task in (0..TASKS).map(spawn).collect::<Vec<_>>() {
-                    task.await.expect("no task panics");
-                }
-            }),
+        let drive = move |runtimes: &Runtimes, scenario, calls: u64| {
+            let (runtime, stack, tasks) = match scenario {
+                Scenario::Ready => (&runtimes.one_thread, &ready, 1),
+                Scenario::Yield => (&runtimes.one_thread, &yielding, 1),
+                Scenario::Tasks => (&runtimes.two_workers, &yielding, TASKS),
+            };
+            // Spawned even when alone: waking `block_on` itself goes through the timer driver.
+            let each = calls / tasks;
+            let spawn = |n| runtime.spawn(call(stack.clone(), n * each..(n + 1) * each));
+            for task in (0..tasks).map(spawn).collect::<Vec<_>>() {
+                runtime.block_on(task).expect("no task panics");
+            }
         };
         Self {
             name,
