@@ -48,6 +48,8 @@ pub(crate) struct Call {
     pub(crate) attempt: u32,
     /// A refused connection means "starting" for this attempt, so no breaker counts it.
     pub(crate) may_be_starting: bool,
+    /// The deadline is a caller's, shorter than the limit of the timeout above.
+    pub(crate) callers_deadline: bool,
     now: Option<Instant>,
 }
 
@@ -65,6 +67,7 @@ impl Call {
             id: CallId::next(),
             attempt: 1,
             may_be_starting: false,
+            callers_deadline: false,
             now: None,
         }
     }

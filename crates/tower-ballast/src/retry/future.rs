@@ -9,7 +9,7 @@ use tower::Service;
 
 use super::run::Run;
 use super::spare::Spare;
-use crate::context::{Context, Progress};
+use crate::context::{Context, Progress, within_deadline};
 use crate::outcome::{BoxError, Category, Error, Failure, Stop};
 use crate::protocol::{Protocol, Stamp, judge};
 use crate::telemetry::AttemptsWatch;
@@ -189,7 +189,8 @@ where
             .begin_attempt(call.attempt, || self.protocol.names(&request));
         self.protocol
             .stamp(&mut request, Stamp::Attempt(call.attempt));
-        Poll::Ready(Ok(call.hand_down(|| inner.call(request))))
+        let send = || call.hand_down(|| inner.call(request));
+        Poll::Ready(Ok(within_deadline(self.run.deadline, send)))
     }
 
     #[inline]

@@ -7,17 +7,19 @@ use tokio::time::Instant;
 
 use super::hold::{Gate, PROBE_INTERVAL};
 use super::nodes::{Node, NodeId};
-use super::{Plan, backoff};
+use super::{Plan, Safety, backoff};
 use crate::context::{Call, Progress};
 use crate::event::EventKind;
 use crate::outcome::{Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
+
+const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
 pub(super) struct Run {
     pub(super) plan: Arc<Plan>,
     pub(super) call: Call,
     node: NodeId,
-    repeat: Repeat,
-    deadline: Option<Instant>,
+    safety: Safety,
+    pub(super) deadline: Option<Instant>,
     /// Attempts that have ended. Those that met a node still starting are not among them.
     attempts: u32,
     effect: Effect,
@@ -35,14 +37,14 @@ impl Run {
         plan: Arc<Plan>,
         call: Call,
         node: NodeId,
-        repeat: Repeat,
+        safety: Safety,
         deadline: Option<Instant>,
     ) -> Self {
         let mut run = Self {
             plan,
             call,
             node,
-            repeat,
+            safety,
             deadline,
             attempts: 0,
             effect: Effect::NotApplied,
@@ -78,7 +80,9 @@ impl Run {
 
     fn wait_out(&mut self, pause: Duration) -> Result<Duration, Error> {
         let now = self.call.now();
-        self.delay(Some(pause), self.plan.settings.base_delay, now)
+        // The longer the pause, the more callers it gathers, and the wider they must be spread.
+        let spread = self.plan.settings.base_delay.max(pause / 2);
+        self.delay(Some(pause), spread, now)
             .map_err(|_| self.held("NodePaused", "the node has asked for a pause", pause))
     }
 
@@ -116,9 +120,10 @@ impl Run {
             return Err(Stop::Refused);
         }
 
+        self.leave_time_to_answer(now);
         let still_starting = self.tell_other_calls(failure, now);
         let settings = &self.plan.settings;
-        let may_repeat = self.repeat == Repeat::Safe
+        let may_repeat = self.safety.within_call == Repeat::Safe
             || self.effect == Effect::NotApplied
             || failure.proves_repeatable();
         if failure.is_exhausted() || below.is_some_and(|below| below.gave_up) {
@@ -137,6 +142,16 @@ impl Run {
             }
             Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
             _ => self.pay_for_retry(failure, now),
+        }
+    }
+
+    /// Ends retries a little before a deadline that is the caller's. A caller whose own timer fired
+    /// first would never hear that they were made, and would multiply them.
+    fn leave_time_to_answer(&mut self, now: Instant) {
+        if std::mem::take(&mut self.call.callers_deadline)
+            && let Some(deadline) = &mut self.deadline
+        {
+            *deadline -= ((*deadline - now) / 10).min(MAX_TIME_TO_ANSWER);
         }
     }
 
@@ -276,12 +291,7 @@ impl Run {
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
             _ => self.plan.settings.may_resend(),
         };
-        let Self {
-            attempts,
-            effect,
-            repeat,
-            ..
-        } = *self;
+        let (attempts, effect, repeat) = (self.attempts, self.effect, self.safety.for_caller);
         Progress {
             attempts,
             effect,
@@ -319,7 +329,7 @@ impl Run {
             } else {
                 self.effect
             },
-            repeat: self.repeat,
+            repeat: self.safety.for_caller,
             gave_up: self.plan.settings.may_resend(),
         };
         progress.leave(self.call.id);

@@ -6,9 +6,9 @@ use tower::Service;
 use super::future::{Attempts, ResponseFuture};
 use super::run::Run;
 use super::spare::Spare;
-use super::{Plan, Settings};
+use super::{Plan, Safety};
 use crate::context::{Call, Context};
-use crate::outcome::{BoxError, Error, Repeat};
+use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, Stamp};
 use crate::support::release_readiness;
 use crate::telemetry::AttemptsWatch;
@@ -69,12 +69,12 @@ where
         let mut watch = AttemptsWatch::new(&plan.events, names);
         let _call = watch.enter_call();
 
-        let repeat = settle_repeat(&protocol, &mut request, &plan.settings);
+        let safety = Safety::settle(&protocol, &mut request, &plan.settings);
         let saved = plan
             .settings
             .may_resend()
             .then(|| protocol.save(&mut request));
-        let mut run = Run::new(plan, call, node, repeat, context.deadline());
+        let mut run = Run::new(plan, call, node, safety, context.deadline());
 
         let spare = self.spare.of(&self.inner);
         let hold = if self.wait_for_ready {
@@ -95,32 +95,5 @@ where
         release_readiness(&mut self.inner);
         let attempts = Attempts::new(run, protocol, spare, saved, watch);
         ResponseFuture::unsent(request, hold, context, attempts)
-    }
-}
-
-/// Whether the request may be repeated, after giving it a key if that is what makes it so.
-#[inline]
-pub(crate) fn settle_repeat<P: Protocol<Req, Res>, Req, Res>(
-    protocol: &P,
-    request: &mut Req,
-    settings: &Settings,
-) -> Repeat {
-    if let Some(stated) = Repeat::stated(protocol.marked(request), settings.repeat) {
-        return stated;
-    }
-    let repeat = protocol.repeat(request);
-    if repeat == Repeat::Safe || !settings.upstream_honors_key {
-        return repeat;
-    }
-    if protocol.key(request).is_none() {
-        protocol.stamp(
-            request,
-            Stamp::Key(&format!("{:032x}", rand::random::<u128>())),
-        );
-    }
-    if protocol.key(request).is_some() {
-        Repeat::Safe
-    } else {
-        Repeat::Never
     }
 }

@@ -77,6 +77,7 @@ where
             .map(StreamLimit::Idle)
             .or(deadline.map(StreamLimit::Deadline));
         let stream = stream.filter(|_| settings.limits_stream);
+        call.callers_deadline = deadline != own;
         let limit = Limit {
             call: call.id,
             started: now,

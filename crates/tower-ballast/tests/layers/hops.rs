@@ -9,8 +9,8 @@ use tower_ballast::{Context, Effect, Stop};
 
 use crate::scripted::*;
 
-/// A client of `app`, with nothing between them but what a socket would carry.
-fn client_of(app: Router) -> HttpClient<Upstream> {
+/// `app` as its callers see it, with nothing between them but what a socket would carry.
+fn wire(app: Router) -> Upstream {
     let app = app.layer(policy("timeout.attempt = '2m'").http_server());
     let wire = tower::service_fn(move |request| {
         let served = tokio::spawn(app.clone().oneshot(request));
@@ -20,9 +20,13 @@ fn client_of(app: Router) -> HttpClient<Upstream> {
             Ok(response.map(Body::new))
         }
     });
+    BoxCloneSyncService::new(wire)
+}
+
+fn client_of(app: Router) -> HttpClient<Upstream> {
     policy("timeout.attempt = '2m'")
         .http_client()
-        .layer(BoxCloneSyncService::new(wire))
+        .layer(wire(app))
 }
 
 #[tokio::test(start_paused = true)]
@@ -92,4 +96,22 @@ async fn a_relayed_refusal_does_not_make_the_handler_run_again() {
             "{toml}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hop_that_retries_a_hung_backend_says_so_before_its_caller_times_out() {
+    let (backend, log) = client("timeout.attempt = '300ms'\nretry.base_delay = '0s'", |_| {
+        Reply::Hang
+    });
+    let app = Router::new().route("/", any(move || backend.oneshot(get())));
+    let slow_wire = wire(app).map_future(|served| async {
+        let response = served.await;
+        tokio::time::sleep(ms(5)).await;
+        response
+    });
+    let caller = policy("timeout.attempt = '1s'")
+        .http_client()
+        .layer(slow_wire);
+    let response = caller.oneshot(get()).await.unwrap();
+    assert_eq!((response.status().as_u16(), log.count()), (504, 4));
 }

@@ -285,3 +285,26 @@ async fn with_three_replies_in_ten_failing_99_percent_of_gets_succeed() {
         assert!(succeeded >= 990 && log.count() > 1_300);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_is_sent_even_when_the_policy_calls_the_request_safe() {
+    let (client, log) = client("repeat = 'safe'\nretry.upstream_honors_key = true", |_| {
+        reply(200, &[], "")
+    });
+    client.oneshot(post("prompt")).await.unwrap();
+    assert!(log.all()[0].headers.contains_key("idempotency-key"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_the_caller_never_saw_does_not_make_its_rerun_safe() {
+    let hangs = || client("retry.upstream_honors_key = true", |_| Reply::Hang).0;
+    let generated = hangs().oneshot(post("charge")).await.unwrap_err();
+    assert_eq!(
+        (generated.attempts(), generated.is_outcome_unknown()),
+        (5, true)
+    );
+    let own = hangs()
+        .oneshot(with_header(post("charge"), "idempotency-key", "k"))
+        .await;
+    assert!(!own.unwrap_err().is_outcome_unknown());
+}

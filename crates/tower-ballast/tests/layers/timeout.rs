@@ -140,7 +140,11 @@ async fn a_deadline_on_the_request_is_obeyed_and_kept_up_to_date() {
             .iter()
             .map(|seen| seen.headers[name].clone())
             .collect();
-        assert_eq!(told, ["100", "30"]);
+        assert_eq!(
+            told,
+            ["100", "27"],
+            "a tenth of the rest is kept for answering"
+        );
     }
 }
 

@@ -9,7 +9,7 @@ use crate::breaker::Admission;
 use crate::context::{self, Call, CallId, Context, Progress, earliest, within_deadline};
 use crate::outcome::{Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
 use crate::protocol::{Protocol, judge};
-use crate::retry::settle_repeat;
+use crate::retry::Safety;
 use crate::stack::ServicePolicy;
 use crate::stack::plans::Side;
 
@@ -22,7 +22,7 @@ pub(in crate::stack) struct Cascade<P> {
 struct Account {
     call: CallId,
     admission: Option<Admission>,
-    repeat: Repeat,
+    safety: Safety,
     attempts: u32,
     effect: Effect,
     /// Every transport so far had an open breaker, or failed in a way that counts.
@@ -47,14 +47,14 @@ impl<P> Cascade<P> {
         let plans = current.operation(names.operation).plans(Side::Client);
         let admission = Admission::acquire(plans.breakers.cascade.clone(), names, &mut call)?;
         // Done here, so that a key which makes the request safe is the same on every transport.
-        let repeat = settle_repeat(&protocol, request, &plans.retry.settings);
+        let safety = Safety::settle(&protocol, request, &plans.retry.settings);
         let limit = earliest(plans.total.limit, protocol.time_left(request));
         let own = limit.and_then(|limit| call.now().checked_add(limit));
         let account = Account {
             call: call.id,
             // A hang is counted against its transport, and says nothing of the others.
             admission: admission.map(Admission::ignoring_drop),
-            repeat,
+            safety,
             attempts: 0,
             effect: Effect::NotApplied,
             all_down: true,
@@ -192,7 +192,7 @@ impl Account {
             _ if failure.is_transient() || failure.counts_against_backend() => {}
             _ => return Err(Stop::Permanent),
         }
-        if self.repeat == Repeat::Never && self.effect == Effect::Unknown {
+        if self.safety.within_call == Repeat::Never && self.effect == Effect::Unknown {
             return Err(Stop::UnsafeToRepeat);
         }
         Ok(())
@@ -218,7 +218,7 @@ impl Account {
 
     /// Ends the call, and tells any retry layer further out not to repeat it.
     fn report(&self, mut failure: Failure, stop: Stop, error: Option<&Error>) -> Report {
-        let (attempts, effect, repeat) = (self.attempts, self.effect, self.repeat);
+        let (attempts, effect, repeat) = (self.attempts, self.effect, self.safety.for_caller);
         let gave_up = stop != Stop::Permanent;
         if gave_up {
             Context::current().note_gave_up();
