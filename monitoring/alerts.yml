@@ -17,6 +17,14 @@ groups:
           summary: "An open breaker is refusing calls to {{ $labels.service }}"
           description: "`ballast breakers` names the nodes."
 
+      - alert: BallastClusterBrake
+        expr: max by (service, breaker) (ballast_breakers_open{kind="cluster"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "So many nodes of {{ $labels.service }} are down that its brake {{ $labels.breaker }} has tripped"
+          description: "`ballast breakers` names the nodes."
+
       - alert: BallastCallsFailing
         expr: |
           sum by (service, side) (rate(ballast_calls_total{outcome=~"failed|timeout"}[5m]))
@@ -51,7 +59,7 @@ groups:
           description: Retries may be hiding a fault from callers.
 
       - alert: BallastBreakerFlapping
-        expr: sum by (service, node) (increase(ballast_breaker_transitions_total{state="closed"}[30m])) > 3
+        expr: sum by (service, breaker, node) (increase(ballast_breaker_transitions_total{state="closed"}[30m])) > 3
         labels: { severity: warning }
         annotations:
-          summary: "The breaker for {{ $labels.node }} of {{ $labels.service }} keeps closing and opening again"
+          summary: "The breaker {{ $labels.breaker }} for {{ $labels.node }} of {{ $labels.service }} keeps closing and opening again"

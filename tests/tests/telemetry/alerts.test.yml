@@ -12,6 +12,9 @@ tests:
       - { series: 'ballast_give_ups_total{service="sick", reason="budget"}', values: 0+1x60 }
       - { series: 'ballast_keyed_calls_total{service="sick", outcome="unavailable"}', values: 0+1x60 }
       - { series: 'ballast_breaker_transitions_total{service="sick", node="db", state="closed"}', values: 0+1x60 }
+      - { series: 'ballast_breakers_open{service="sick", breaker="brake", kind="cluster"}', values: 1+0x60 }
+      - { series: 'ballast_breakers_open{service="well", breaker="brake", kind="cluster"}', values: 0+0x60 }
+      - { series: 'ballast_breakers_open{service="well", breaker="default", kind="node"}', values: 1+0x60 }
       - { series: 'ballast_calls_total{service="well", side="client", outcome="ok"}', values: 0+79x60 }
       - { series: 'ballast_calls_total{service="well", side="client", outcome="rejected"}', values: 0+20x60 }
       - { series: 'ballast_calls_total{service="well", side="client", outcome="failed"}', values: 0+1x60 }
@@ -23,4 +26,4 @@ tests:
       - expr: count by (service, alertstate) (ALERTS)
         eval_time: 30m
         exp_samples:
-          - { labels: '{service="sick", alertstate="firing"}', value: 7 }
+          - { labels: '{service="sick", alertstate="firing"}', value: 8 }

@@ -14,6 +14,7 @@ use tower_ballast::{Policies, Repeat};
 const POLICY: &str = "
     retry.budget = { burst = 1, ratio = 0, per_second = 0 }
     breaker = { failure_threshold = 2, success_threshold = 1 }
+    breakers.brake.kind = 'cluster'
     idempotency.scope = 'none'";
 
 fn read(file: &str) -> String {

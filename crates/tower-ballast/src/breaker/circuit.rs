@@ -11,6 +11,7 @@ use super::health::Member;
 use super::machine::{Evidence, Machine, Ticket};
 use crate::event::{BreakerKey, BreakerState, EventKind};
 use crate::support::lock;
+use crate::telemetry::CountedOpen;
 
 const NOT_CLOSED: u64 = 0b01;
 const NOT_CLEAN: u64 = 0b10;
@@ -24,6 +25,8 @@ pub(super) struct Circuit {
     machine: Mutex<Machine>,
     /// Set when this breaker stands for a whole node.
     member: Option<Member>,
+    /// Changed under the machine's lock, which keeps the changes in order.
+    counted: Mutex<Option<CountedOpen>>,
 }
 
 impl Circuit {
@@ -33,6 +36,7 @@ impl Circuit {
             summary: AtomicU64::new(0),
             machine: Mutex::new(Machine::new(seed)),
             member,
+            counted: Mutex::default(),
         }
     }
 
@@ -95,6 +99,13 @@ impl Circuit {
         }
         if let Some(member) = &self.member {
             member.set_open(!closed);
+        }
+        if closed || before == BreakerState::Closed {
+            let count = || {
+                plan.events
+                    .count_as_open(self.key.breaker(), plan.settings.kind)
+            };
+            *lock(&self.counted) = if closed { None } else { count() };
         }
         drop(machine);
 

@@ -7,7 +7,7 @@ use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
 
 use super::call::Outcome;
 use super::labels::{ByLabel, public_node};
-use crate::event::{EventKind, Role};
+use crate::event::{BreakerKey, BreakerState, EventKind, Role};
 use crate::outcome::Failure;
 
 const CALLS: &str = "ballast_calls_total";
@@ -22,6 +22,13 @@ const TIMEOUTS: &str = "ballast_timeouts_total";
 const REFUSALS: &str = "ballast_refusals_total";
 const KEYED: &str = "ballast_keyed_calls_total";
 const TRANSITIONS: &str = "ballast_breaker_transitions_total";
+const OPEN: &str = "ballast_breakers_open";
+
+const STATES: [BreakerState; 3] = [
+    BreakerState::Closed,
+    BreakerState::Open,
+    BreakerState::HalfOpen,
+];
 
 fn describe() {
     for (name, help) in [
@@ -39,6 +46,7 @@ fn describe() {
         metrics::describe_counter!(name, help);
     }
     metrics::describe_gauge!(IN_FLIGHT, "Calls that have begun and not ended.");
+    metrics::describe_gauge!(OPEN, "Breakers that are open or half-open.");
     metrics::describe_histogram!(DURATION, Unit::Seconds, "Call time, with retries.");
 }
 
@@ -78,6 +86,28 @@ impl crate::event::Events {
     pub(super) fn meters(&self) -> Option<Arc<Meters>> {
         self.meter_cache().get(self.service())
     }
+
+    /// Counts one more open key of a section, or gives `None` if there is no recorder.
+    pub(crate) fn count_as_open(&self, breaker: &str, kind: &str) -> Option<CountedOpen> {
+        // Both labels come from the policy, which bounds them.
+        let labels = self
+            .meters()?
+            .labels([("breaker", breaker), ("kind", kind)]);
+        let gauge = gauge!(OPEN, labels);
+        gauge.increment(1);
+        Some(CountedOpen(gauge))
+    }
+}
+
+/// One breaker's part in the gauge of open ones. It ends on drop, so a breaker that is forgotten or
+/// reloaded away does not stay counted.
+#[derive(Debug)]
+pub(crate) struct CountedOpen(Gauge);
+
+impl Drop for CountedOpen {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
 }
 
 #[derive(Debug)]
@@ -94,19 +124,19 @@ pub(super) struct Meters {
     refusals: ByLabel<Counter>,
     keyed: ByLabel<Counter>,
     /// By code, then category.
-    failures: ByLabel<Arc<Group>>,
-    /// By node, then state.
-    transitions: ByLabel<Arc<Group>>,
+    failures: ByLabel<Arc<Group<Counter>>>,
+    /// By node, then breaker, then state.
+    transitions: ByLabel<Arc<Group<[Counter; STATES.len()]>>>,
 }
 
 /// The counters that share a value of their first label.
 #[derive(Debug)]
-struct Group {
+struct Group<T> {
     value: String,
-    counters: ByLabel<Counter>,
+    counters: ByLabel<T>,
 }
 
-impl Group {
+impl<T> Group<T> {
     fn new(value: String) -> Arc<Self> {
         let counters = ByLabel::default();
         Arc::new(Self { value, counters })
@@ -186,8 +216,10 @@ impl Meters {
         }
         if let Some(failure) = failure {
             let code = self.failures.get(failure.code(), Group::new);
-            let category = ("category", failure.category().as_str());
-            self.count_in(&code, FAILURES, "code", category);
+            let category = failure.category().as_str();
+            let labels = [("code", &*code.value), ("category", category)];
+            let register = |_| counter!(FAILURES, self.labels(labels));
+            code.counters.get(category, register).increment(1);
         }
     }
 
@@ -205,12 +237,7 @@ impl Meters {
             }
             EventKind::Key { outcome } => self.count(&self.keyed, KEYED, ("outcome", outcome)),
             EventKind::TimedOut { .. } => self.timeouts.increment(1),
-            EventKind::Breaker { key, state, .. } => {
-                let node = self
-                    .transitions
-                    .get(public_node(key.names().node), Group::new);
-                self.count_in(&node, TRANSITIONS, "node", ("state", state.as_str()));
-            }
+            EventKind::Breaker { key, state } => self.count_transition(key, *state),
             _ => {}
         }
     }
@@ -220,14 +247,22 @@ impl Meters {
         counters.get(label.1, register).increment(1);
     }
 
-    fn count_in(
-        &self,
-        group: &Group,
-        name: &'static str,
-        key: &'static str,
-        label: (&'static str, &str),
-    ) {
-        let register = |_| counter!(name, self.labels([(key, &group.value), label]));
-        group.counters.get(label.1, register).increment(1);
+    fn count_transition(&self, key: &BreakerKey, state: BreakerState) {
+        let node = self
+            .transitions
+            .get(public_node(key.names().node), Group::new);
+        let counters = node.counters.get(key.breaker(), |breaker| {
+            STATES.map(|state| {
+                let labels = [
+                    ("breaker", &*breaker),
+                    ("node", &*node.value),
+                    ("state", state.as_str()),
+                ];
+                counter!(TRANSITIONS, self.labels(labels))
+            })
+        });
+        for (each, counter) in STATES.into_iter().zip(counters) {
+            counter.increment((each == state).into());
+        }
     }
 }

@@ -38,7 +38,7 @@ mod summary;
 mod tally;
 
 pub(crate) use attempts::AttemptsWatch;
-pub(crate) use meters::MeterCache;
+pub(crate) use meters::{CountedOpen, MeterCache};
 pub use observed::{Observed, ObservedFuture};
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};

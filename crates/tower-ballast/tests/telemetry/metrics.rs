@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use tower_ballast::Repeat;
+use tower_ballast::policy::PolicySet;
 
 use crate::{HANG, call, service};
 
@@ -92,4 +93,33 @@ async fn distinct_nodes_operations_and_codes_stop_adding_series() {
         assert_eq!(sum(&recorder, name, ""), 2_000.0, "{name}");
         assert_eq!(sum(&recorder, name, "_OTHER"), 1_900.0, "{name}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn open_breakers_are_counted_by_name_until_they_close_or_go() {
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (policies, api) = service("breaker.failure_threshold = 1\nbreakers.brake.kind = 'cluster'");
+    let open =
+        || ["kind=\"node\"", "kind=\"cluster\""].map(|kind| sum(&recorder, "breakers_open", kind));
+
+    for node in ["a", "b", "c"] {
+        call(&api, node, &["HTTP_500"]).await.unwrap_err();
+    }
+    assert_eq!(open(), [3.0, 1.0]);
+    assert_eq!(
+        sum(&recorder, "breaker_transitions_total", "breaker=\"brake\""),
+        1.0
+    );
+
+    // Half-open still counts, and only once.
+    tokio::time::advance(Duration::from_secs(300)).await;
+    for expected in [[3.0, 1.0], [2.0, 1.0]] {
+        call(&api, "a", &[]).await.unwrap();
+        assert_eq!(open(), expected);
+    }
+    policies
+        .replace(PolicySet::parse("api", "breaker.enabled = false").unwrap())
+        .unwrap();
+    assert_eq!(open(), [0.0, 0.0]);
 }
