@@ -173,7 +173,14 @@ impl Context {
         self
     }
 
-    #[cfg(feature = "http")]
+    /// Keeps what is noted in this context from the server around it, if there is one.
+    pub(crate) fn watching_apart(mut self) -> Self {
+        if self.gave_up().is_some() {
+            self.facts_mut().gave_up = Some(Arc::default());
+        }
+        self
+    }
+
     pub(crate) fn nested_call_gave_up(&self) -> bool {
         self.gave_up()
             .is_some_and(|flag| flag.load(Ordering::Relaxed))

@@ -85,8 +85,16 @@ impl<P> Cascade<P> {
         let saved = (transports > 1).then(|| protocol.save(&mut request));
         let declared = protocol.declaration(&request).cloned();
         for (index, stack) in stacks.into_iter().enumerate() {
-            let (call, mut result) = send(stack, request, deadline).await;
+            // A transport that gives up is not the call giving up, unless the call ends with it.
+            let context = Context::current().watching_apart();
+            let (call, mut result) = context.clone().scope(send(stack, request, deadline)).await;
+            let end_here = || {
+                if context.nested_call_gave_up() {
+                    Context::current().note_gave_up();
+                }
+            };
             let Some(failure) = judge(&protocol, &mut result) else {
+                end_here();
                 account.settle(None, None);
                 return result;
             };
@@ -106,6 +114,7 @@ impl<P> Cascade<P> {
             match next {
                 Ok(next) => request = next,
                 Err(stop) => {
+                    end_here();
                     account.settle_failure(&failure, result.as_ref().err(), is_last);
                     let report = account.report(failure, stop, result.as_ref().err());
                     return match result {

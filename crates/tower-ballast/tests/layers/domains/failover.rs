@@ -262,3 +262,30 @@ async fn a_streamed_http_body_reaches_the_second_transport_whole() {
     assert_eq!(response.status(), 200);
     assert_eq!(response.collect().await.unwrap().to_bytes(), "rope");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_says_that_retries_are_spent_only_if_its_whole_failover_gave_up() {
+    use axum::{Router, body::Body, routing::get};
+
+    for (second, marked) in [("200", false), ("404", false), ("resets", true)] {
+        let handler = move || async move {
+            let sent = over(&load(TWICE).1, &["resets", second])
+                .0
+                .call(Repeat::Safe);
+            let _ = sent.await;
+            http::StatusCode::INTERNAL_SERVER_ERROR
+        };
+        let app = Router::new()
+            .route("/", get(handler))
+            .layer(load("").1.http_server());
+        let response = app
+            .oneshot(http::Request::new(Body::empty()))
+            .await
+            .unwrap();
+        assert_eq!(
+            response.headers().contains_key("x-should-retry"),
+            marked,
+            "{second}"
+        );
+    }
+}
