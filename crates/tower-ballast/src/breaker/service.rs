@@ -8,6 +8,7 @@ use crate::context::Call;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
 use crate::support::release_readiness;
+use crate::telemetry;
 use crate::tuning::Tuning;
 
 /// The service that [`CircuitBreakerLayer`](super::CircuitBreakerLayer) makes.
@@ -56,6 +57,9 @@ where
         let mut names = self.protocol.names(&request);
         let mut plan = self.tuning.get(|| names.operation).clone();
         if let Some(transport) = &self.transport {
+            if names.transport.is_empty() {
+                telemetry::note_transport(transport);
+            }
             names.transport = transport;
             plan = plan.and_then(|plan| plan.on_transport.clone());
         }

@@ -42,6 +42,7 @@ pub(crate) use meters::{CountedOpen, MeterCache};
 pub use observed::{Observed, ObservedFuture};
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
+pub(crate) use spans::note_transport;
 pub use summary::{BackoffParameters, RunSummary};
 pub(crate) use tally::Tallies;
 pub use tally::Tally;

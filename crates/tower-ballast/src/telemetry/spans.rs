@@ -79,6 +79,13 @@ pub(super) fn note_give_up(report: &Report) {
     }
 }
 
+/// Names the transport that a failover chose, on the span of the attempt in hand.
+pub(crate) fn note_transport(transport: &str) {
+    if let Some(span) = current(ATTEMPT) {
+        span.record("ballast.transport", named(transport));
+    }
+}
+
 /// The current span, if it is ours and has that name.
 #[inline]
 pub(super) fn current(name: &str) -> Option<Span> {

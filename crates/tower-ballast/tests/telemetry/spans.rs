@@ -205,3 +205,20 @@ async fn http_spans_follow_the_conventions_and_hold_no_secret() {
     );
     assert!(!format!("{spans:?}").contains("SECRET"), "{spans:#?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_attempt_of_a_failover_names_its_transport() {
+    let (_, api) = service("retry.max_attempts = 2");
+    let call = api.call().repeat(tower_ballast::Repeat::Safe);
+    let mut spans = spans_of(call.failover(&["http", "tcp"], |transport| async move {
+        (transport == "tcp")
+            .then_some(())
+            .ok_or(io::Error::from(io::ErrorKind::ConnectionReset))
+    }))
+    .await;
+    spans.retain(|span| span["name"] == "ballast.attempt");
+    assert_eq!(
+        table(&spans, &["ballast.transport", "ballast.outcome"]),
+        ["http failed", "http failed", "tcp ok"]
+    );
+}
