@@ -166,10 +166,13 @@ impl std::hash::Hash for BreakerKey {
     }
 }
 
+/// For logs and errors, so a node that is a URL loses its credentials.
 impl fmt::Display for BreakerKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut names = self.0.iter().filter(|name| !name.is_empty());
-        f.write_str(names.next().map_or("all calls", |name| name))?;
+        let names = self.names();
+        let names = names.with_node(telemetry::public_node(names.node)).parts();
+        let mut names = names.into_iter().filter(|name| !name.is_empty());
+        f.write_str(names.next().unwrap_or("all calls"))?;
         names.try_for_each(|name| write!(f, " {name}"))
     }
 }

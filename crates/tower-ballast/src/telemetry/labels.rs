@@ -14,7 +14,7 @@ pub(super) fn clip(text: &str) -> &str {
 }
 
 /// A node's name without user, password or query, in case it was given as a URL.
-pub(super) fn public_node(node: &str) -> &str {
+pub(crate) fn public_node(node: &str) -> &str {
     let end = node.find(['?', '#']).unwrap_or(node.len());
     let start = node.rfind('@').map_or(0, |at| at + 1);
     // With an `@` after a `?`, there is no telling the password from the query.

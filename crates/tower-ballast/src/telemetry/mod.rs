@@ -38,6 +38,7 @@ mod summary;
 mod tally;
 
 pub(crate) use attempts::AttemptsWatch;
+pub(crate) use labels::public_node;
 pub(crate) use meters::{CountedOpen, MeterCache};
 pub use observed::{Observed, ObservedFuture};
 #[cfg(feature = "http")]

@@ -118,3 +118,16 @@ async fn part_of_a_key_selects_every_breaker_that_has_it() {
             .contains("link")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_does_not_repeat_the_password_of_a_node_that_is_a_url() {
+    let (_, service) = load("retry.enabled = false");
+    let database = node("postgres://me:hunter2@db/orders?token=hunter2");
+    trip(&service, database).await;
+    let refusal = call(&service, database, true).await.unwrap_err();
+    let shown = format!("{refusal:#} {refusal:?}");
+    assert!(
+        shown.contains("for db/orders is open") && !shown.contains("hunter2"),
+        "{shown}"
+    );
+}
