@@ -59,6 +59,9 @@ pub enum EventKind {
         /// The policy's longest sleep.
         max_delay: Duration,
     },
+    /// A call began to wait for a node that is starting. That is not a retry.
+    #[non_exhaustive]
+    WarmingUp {},
     /// A call ended in failure.
     #[non_exhaustive]
     Failed {
@@ -322,6 +325,7 @@ fn log(service: &str, kind: &EventKind) {
             stop = report.stop().map(|stop| stop.as_str()),
             "call failed"
         ),
+        EventKind::WarmingUp {} => tracing::debug!(service, "waiting for the node to start"),
         EventKind::PolicyReloaded => tracing::info!("policies reloaded"),
         EventKind::PolicyRejected { reason } => {
             tracing::error!("keeping the old policies: {reason}")

@@ -212,12 +212,17 @@ impl Run {
             return Err(Stop::HintTooLong);
         }
         // The node's own clock is not enough: any answer resets it, such as one for another model.
+        let is_first = self.waiting_since.is_none();
         let waited = now - *self.waiting_since.get_or_insert(now);
         let allowed = self.plan.settings.warmup.map(|warmup| warmup.max);
         if Some(waited.saturating_add(hint)) >= allowed {
             return Err(Stop::Warmup);
         }
-        self.fit(hint.max(PROBE_INTERVAL / 2), PROBE_INTERVAL, now)
+        let wait = self.fit(hint.max(PROBE_INTERVAL / 2), PROBE_INTERVAL, now)?;
+        if is_first {
+            self.plan.events.emit(EventKind::WarmingUp {});
+        }
+        Ok(wait)
     }
 
     /// The backend's hint, if it gave one, plus jitter up to `ceiling`.

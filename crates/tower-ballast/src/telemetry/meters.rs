@@ -19,6 +19,7 @@ const FAILURES: &str = "ballast_attempt_failures_total";
 const GIVE_UPS: &str = "ballast_give_ups_total";
 const UNKNOWN: &str = "ballast_unknown_outcomes_total";
 const TIMEOUTS: &str = "ballast_timeouts_total";
+const WARMUPS: &str = "ballast_warmup_waits_total";
 const REFUSALS: &str = "ballast_refusals_total";
 const KEYED: &str = "ballast_keyed_calls_total";
 const TRANSITIONS: &str = "ballast_breaker_transitions_total";
@@ -39,6 +40,7 @@ fn describe() {
         (GIVE_UPS, "Failed calls, by why retrying stopped."),
         (UNKNOWN, "Unrepeatable calls that may have been applied."),
         (TIMEOUTS, "Time limits that ran out."),
+        (WARMUPS, "Calls that waited for a node to start."),
         (REFUSALS, "Calls that a layer in this process refused."),
         (KEYED, "Calls that carried an idempotency key."),
         (TRANSITIONS, "Breaker changes, by the new state."),
@@ -120,6 +122,7 @@ pub(super) struct Meters {
     retries: Counter,
     unknown: Counter,
     timeouts: Counter,
+    warmups: Counter,
     give_ups: ByLabel<Counter>,
     refusals: ByLabel<Counter>,
     keyed: ByLabel<Counter>,
@@ -173,6 +176,7 @@ impl Meters {
             retries: plain(RETRIES),
             unknown: plain(UNKNOWN),
             timeouts: plain(TIMEOUTS),
+            warmups: plain(WARMUPS),
             give_ups: ByLabel::default(),
             refusals: ByLabel::default(),
             keyed: ByLabel::default(),
@@ -236,6 +240,7 @@ impl Meters {
                 self.unknown.increment(report.is_outcome_unknown().into());
             }
             EventKind::Key { outcome } => self.count(&self.keyed, KEYED, ("outcome", outcome)),
+            EventKind::WarmingUp {} => self.warmups.increment(1),
             EventKind::TimedOut { .. } => self.timeouts.increment(1),
             EventKind::Breaker { key, state } => self.count_transition(key, *state),
             _ => {}

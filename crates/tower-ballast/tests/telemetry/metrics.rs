@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
-use tower_ballast::Repeat;
 use tower_ballast::policy::PolicySet;
+use tower_ballast::{Event, EventKind, Repeat};
 
 use crate::{HANG, call, service};
 
@@ -122,4 +122,23 @@ async fn open_breakers_are_counted_by_name_until_they_close_or_go() {
         .replace(PolicySet::parse("api", "breaker.enabled = false").unwrap())
         .unwrap();
     assert_eq!(open(), [0.0, 0.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_call_that_waits_for_a_start_is_reported_once_and_not_as_a_retry() {
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (policies, api) = service("warmup.max = '1m'");
+    let mut events = policies.subscribe();
+
+    // The second call is held back, and never meets the starting node itself.
+    let starting = ["S3_XMinioServerNotInitialized"; 4];
+    let (first, second) = tokio::join!(call(&api, "a", &starting), call(&api, "a", &[]));
+    assert!(first.is_ok() && second.is_ok());
+
+    let events: Vec<_> = std::iter::from_fn(|| events.try_recv()).collect();
+    let waits = |event: &Event| matches!(event.kind(), EventKind::WarmingUp { .. });
+    assert!(events.len() == 2 && events.iter().all(waits), "{events:?}");
+    assert_eq!(sum(&recorder, "warmup_waits_total", ""), 2.0);
+    assert_eq!(sum(&recorder, "retries_total", ""), 0.0);
 }
