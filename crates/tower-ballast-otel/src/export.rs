@@ -7,8 +7,6 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::SdkTracerProvider;
-use reqwest::Certificate;
-use reqwest::blocking::Client;
 use tokio::runtime::{Builder, Runtime};
 use tracing::{Level, Subscriber};
 use tracing_subscriber::Layer;
@@ -16,6 +14,7 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::registry::LookupSpan;
 
 use crate::Error;
+use crate::client::Client;
 use crate::environment::Collector;
 use crate::propagation::TraceContext;
 
@@ -25,13 +24,13 @@ const LAST_FLUSH: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub(crate) struct Export {
     provider: SdkTracerProvider,
-    /// gRPC's own, so that export works before, after and without the program's.
+    /// The exporter's own, so that export works before, after and without the program's.
     runtime: Option<Runtime>,
 }
 
 impl Export {
     pub(crate) fn start(collector: &Collector, service_name: &str) -> Result<Self, Error> {
-        // Neither a blocking client nor a runtime may be made or dropped inside async code.
+        // A runtime may not be entered or dropped inside async code.
         let made = std::thread::scope(|scope| scope.spawn(|| exporter(collector)).join());
         let (exporter, runtime) = made.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let provider = SdkTracerProvider::builder()
@@ -41,7 +40,10 @@ impl Export {
         if collector.propagates {
             tower_ballast::telemetry::set_propagator(TraceContext);
         }
-        Ok(Self { provider, runtime })
+        Ok(Self {
+            provider,
+            runtime: Some(runtime),
+        })
     }
 
     pub(crate) fn layer<S>(&self) -> impl Layer<S> + use<S>
@@ -71,52 +73,25 @@ impl Drop for Export {
     }
 }
 
-fn exporter(collector: &Collector) -> Result<(SpanExporter, Option<Runtime>), Error> {
+fn exporter(collector: &Collector) -> Result<(SpanExporter, Runtime), Error> {
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(1)
+        .thread_name("otlp")
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(Error::doing("start the exporter's thread"))?;
     let (builder, url) = (SpanExporter::builder(), collector.url.as_str());
-    let (exporter, runtime) = if collector.grpc {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(1)
-            .thread_name("otlp")
-            .enable_all()
-            .build();
-        let runtime = runtime.map_err(Error::doing("start the exporter's thread"))?;
+    let exporter = if collector.grpc {
         let builder = builder.with_tonic().with_protocol(Protocol::Grpc);
         let builder = builder.with_endpoint(url).with_timeout(collector.timeout);
-        (runtime.block_on(async { builder.build() }), Some(runtime))
+        runtime.block_on(async { builder.build() })
     } else {
         let builder = builder.with_http().with_protocol(Protocol::HttpBinary);
         let builder = builder.with_endpoint(url).with_timeout(collector.timeout);
-        (
-            builder.with_http_client(http_client(collector)?).build(),
-            None,
-        )
+        let client = Client::new(collector, runtime.handle().clone())?;
+        builder.with_http_client(client).build()
     };
     Ok((exporter.map_err(Error::doing("export spans"))?, runtime))
-}
-
-fn http_client(collector: &Collector) -> Result<Client, Error> {
-    // Fails only if the program has chosen a provider already.
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but builds anywhere"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut client = Client::builder().timeout(collector.timeout);
-    if collector.url.scheme() == "http" {
-        // A container may have no root certificates, and plain HTTP needs none.
-        client = client.tls_certs_only([]);
-    } else if let Some(path) = &collector.certificate {
-        let reading = "read OTEL_EXPORTER_OTLP_CERTIFICATE";
-        let pem = std::fs::read(path).map_err(Error::doing(reading))?;
-        let roots = Certificate::from_pem_bundle(&pem).map_err(Error::doing(reading))?;
-        if roots.is_empty() {
-            return Err(Error::doing(reading)("it holds no PEM certificate"));
-        }
-        client = client.tls_certs_only(roots);
-    }
-    client
-        .build()
-        .map_err(Error::doing("make the exporter's HTTP client"))
 }
 
 fn resource(service_name: &str) -> Resource {

@@ -14,6 +14,7 @@
 //! `OTEL_SDK_DISABLED` is not `true`. They leave from a thread of their own, through a bounded
 //! queue, so a dead collector costs spans and never time.
 
+mod client;
 mod environment;
 mod export;
 mod prometheus;
