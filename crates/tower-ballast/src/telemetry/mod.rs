@@ -49,6 +49,8 @@ pub(crate) use tally::Tallies;
 pub use tally::Tally;
 
 use crate::event::{EventKind, Events};
+use crate::outcome::Report;
+use crate::protocol::Names;
 
 /// Whether anything may be listening. This is all that a call pays when nothing is.
 #[inline]
@@ -63,5 +65,18 @@ pub(crate) fn observe(events: &Events, kind: &EventKind) {
     }
     if let EventKind::Failed { report } = kind {
         spans::note_give_up(report);
+    }
+}
+
+/// Gives a call that was refused before any stack saw it its span, its metrics and its event.
+pub(crate) fn observe_refusal(events: &Events, names: Names<'_>, report: &Report) {
+    let watch = call::CallWatch::begin(events, names);
+    let entered = watch.as_ref().map(|watch| watch.span.enter());
+    events.emit(EventKind::Failed {
+        report: report.clone(),
+    });
+    drop(entered);
+    if let Some(watch) = watch {
+        watch.end(Some(report.failure()));
     }
 }

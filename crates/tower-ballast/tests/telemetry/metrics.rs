@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use tower_ballast::policy::PolicySet;
-use tower_ballast::{Event, EventKind, Repeat};
+use tower_ballast::{Event, EventKind, Names, Repeat, Stop};
 
 use crate::{HANG, call, service};
 
@@ -141,4 +141,27 @@ async fn each_call_that_waits_for_a_start_is_reported_once_and_not_as_a_retry() 
     assert!(events.len() == 2 && events.iter().all(waits), "{events:?}");
     assert_eq!(sum(&recorder, "warmup_waits_total", ""), 2.0);
     assert_eq!(sum(&recorder, "retries_total", ""), 0.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failover_that_an_open_node_refuses_is_counted() {
+    let recorder = recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (_, api) = service("");
+    api.breaker("default")
+        .unwrap()
+        .force_open(Names::new().with_node("a"));
+
+    let call = api
+        .call()
+        .node("a")
+        .failover(&["http", "tcp"], |_| async { std::io::Result::Ok(()) });
+    assert_eq!(call.await.unwrap_err().stop(), Some(Stop::Refused));
+    for (name, label) in [
+        ("calls_total", "refused"),
+        ("refusals_total", "BreakerOpen"),
+        ("give_ups_total", "refused"),
+    ] {
+        assert_eq!(sum(&recorder, name, label), 1.0, "{name}");
+    }
 }

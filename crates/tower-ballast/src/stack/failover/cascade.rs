@@ -8,10 +8,11 @@ use tower::Service;
 use crate::breaker::Admission;
 use crate::context::{self, Call, CallId, Context, Progress, earliest, within_deadline};
 use crate::outcome::{Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
-use crate::protocol::{Protocol, judge};
+use crate::protocol::{Names, Protocol, judge};
 use crate::retry::Safety;
 use crate::stack::ServicePolicy;
 use crate::stack::plans::Side;
+use crate::telemetry;
 
 pub(in crate::stack) struct Cascade<P> {
     protocol: P,
@@ -45,7 +46,8 @@ impl<P> Cascade<P> {
         let current = service.current();
         let names = protocol.names(request);
         let plans = current.operation(names.operation).plans(Side::Client);
-        let admission = Admission::acquire(plans.breakers.cascade.clone(), names, &mut call)?;
+        let admission = Admission::acquire(plans.breakers.cascade.clone(), names, &mut call);
+        let admission = admission.map_err(|refusal| end_refused(service, names, refusal))?;
         // Done here, so that a key which makes the request safe is the same on every transport.
         let safety = Safety::settle(&protocol, request, &plans.retry.settings);
         let limit = earliest(plans.total.limit, protocol.time_left(request));
@@ -137,6 +139,17 @@ impl<P> Cascade<P> {
             message,
         ))
     }
+}
+
+/// Ends a call that reached no transport, as a stack ends one that its breaker refuses.
+#[cold]
+fn end_refused(service: &ServicePolicy, names: Names<'_>, mut refusal: Error) -> Error {
+    let report = refusal.report_mut();
+    report.stop = Some(Stop::Refused);
+    report.failure = report.failure.clone().exhausted();
+    Context::current().note_gave_up();
+    telemetry::observe_refusal(&service.dials(Side::Client).events, names, report);
+    refusal
 }
 
 /// Each transport is a call of its own, so that none takes another's exhaustion for its own.
