@@ -60,6 +60,13 @@ fn is_on() -> bool {
 
 /// Passes an event to the metrics and to the span of its call.
 pub(crate) fn observe(events: &Events, kind: &EventKind) {
+    // These belong to no service, and would register the series of a nameless one.
+    if matches!(
+        kind,
+        EventKind::PolicyReloaded | EventKind::PolicyRejected { .. }
+    ) {
+        return;
+    }
     if let Some(meters) = events.meters() {
         meters.count_event(kind, events.role());
     }

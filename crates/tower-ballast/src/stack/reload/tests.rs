@@ -168,3 +168,11 @@ fn an_edit_between_loading_and_watching_is_not_missed() {
 fn policies_from_text_cannot_be_watched() {
     assert!(Policies::parse("api", "").unwrap().watch().is_err());
 }
+
+#[test]
+fn a_reload_adds_no_metrics_for_a_nameless_service() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let policies = Policies::parse("api", "").unwrap();
+    metrics::with_local_recorder(&recorder, || policies.emit(EventKind::PolicyReloaded));
+    assert_eq!(recorder.handle().render().trim(), "");
+}
