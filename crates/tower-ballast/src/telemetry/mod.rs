@@ -40,6 +40,8 @@ mod tally;
 pub(crate) use attempts::AttemptsWatch;
 pub(crate) use labels::public_node;
 pub(crate) use meters::{CountedOpen, MeterCache};
+// Public only because a stack's bounds name them.
+#[doc(hidden)]
 pub use observed::{Observed, ObservedFuture};
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
