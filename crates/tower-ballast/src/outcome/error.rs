@@ -89,6 +89,12 @@ impl Error {
         Self::new(kind, call, failure, message)
     }
 
+    /// The refusal to send an attempt whose deadline has passed.
+    pub(crate) fn expired(call: CallId) -> Self {
+        let message = "the deadline passed before the request was sent";
+        Self::refusal(ErrorKind::Timeout, call, Failure::DEADLINE_EXPIRED, message)
+    }
+
     /// Takes over the error of an inner future. One of ours stays as it is only within its own call.
     pub(crate) fn from_inner<E: Into<BoxError> + 'static>(error: E, call: CallId) -> Self {
         match into_cause(error).downcast::<Error>() {

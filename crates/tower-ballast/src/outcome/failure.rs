@@ -73,6 +73,7 @@ pub struct Failure {
 impl Failure {
     pub(crate) const CONNECTION_REFUSED: &str = "ConnectionRefusedError";
     pub(crate) const CONNECTION_RESET: &str = "ConnectionResetError";
+    pub(crate) const DEADLINE_EXPIRED: &str = "DeadlineExpired";
     pub(crate) const TIMEOUT: &str = "ReadTimeoutError";
 
     /// The failure that the built-in catalog lists under `code`. An unlisted code is permanent.

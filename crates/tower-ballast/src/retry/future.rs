@@ -180,6 +180,10 @@ where
             .setback
             .as_mut()
             .expect("only a call with a setback waits");
+        // A timeout above polls this future before its own timer, and so would be too late.
+        if self.run.deadline.is_some_and(|at| at <= Instant::now()) {
+            return Poll::Ready(Err(Error::expired(self.run.call.id)));
+        }
         let inner = service.get_or_insert_with(|| self.spare.service());
         ready!(inner.poll_ready(cx)).map_err(Error::from_readiness)?;
         let mut request = next.take().expect("a call waits with a request in hand");

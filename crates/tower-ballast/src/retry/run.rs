@@ -117,7 +117,12 @@ impl Run {
         self.paid = false;
         self.attempts = self.attempts.saturating_add(sent);
         if refused {
-            return Err(Stop::Refused);
+            let expired = failure.code() == Failure::DEADLINE_EXPIRED;
+            return Err(if expired {
+                Stop::Deadline
+            } else {
+                Stop::Refused
+            });
         }
 
         self.leave_time_to_answer(now);

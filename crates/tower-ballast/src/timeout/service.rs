@@ -5,7 +5,7 @@ use tower::Service;
 use super::future::{Limit, ResponseFuture};
 use super::layer::Settings;
 use crate::context::{self, Call, earliest, within_deadline};
-use crate::outcome::{BoxError, Error, ErrorKind};
+use crate::outcome::{BoxError, Error};
 use crate::protocol::{Opaque, Protocol, Stamp, StreamLimit};
 use crate::support::release_readiness;
 use crate::tuning::Tuning;
@@ -62,9 +62,7 @@ where
         if let Some(deadline) = deadline {
             if deadline <= now {
                 release_readiness(&mut self.inner);
-                let message = "the deadline passed before the request was sent";
-                let error = Error::refusal(ErrorKind::Timeout, call.id, "DeadlineExpired", message);
-                return ResponseFuture::refused(error);
+                return ResponseFuture::refused(Error::expired(call.id));
             }
             if settings.stamps_request && settings.idle.is_none() {
                 self.protocol

@@ -188,3 +188,21 @@ async fn with_idle_a_healthy_stream_outlives_both_limits_and_a_silent_one_fails(
     assert!(error.to_string().contains("silent for 30.0s"), "{error}");
     assert_eq!(start.elapsed(), secs(30));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_wakes_after_the_deadline_is_not_sent() {
+    let (backend, log) = obedient();
+    let retry = RetryLayer::new(asks(Repeat::Never)).seed(1).layer(backend);
+    let stack = TimeoutLayer::new(secs(1)).layer(retry);
+    let mut call = Box::pin(stack.oneshot(status(429)));
+    assert!(futures_util::FutureExt::now_or_never(&mut call).is_none());
+
+    // A busy runtime comes back to the task late.
+    tokio::time::advance(secs(2)).await;
+    let error = call.await.unwrap_err();
+    assert_eq!((log.count(), error.kind()), (1, ErrorKind::Timeout));
+    assert_eq!(
+        (error.effect(), error.stop()),
+        (Effect::NotApplied, Some(Stop::Deadline))
+    );
+}
