@@ -4,7 +4,7 @@ use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 use pin_project::{pin_project, pinned_drop};
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tower::Service;
 
 use super::run::Run;
@@ -51,6 +51,8 @@ struct Setback<S, Req> {
     next: Option<Req>,
     /// The service that is being readied for `next`.
     service: Option<S>,
+    /// Ends that wait at the deadline, for there may be no timeout above.
+    timer: Option<Pin<Box<Sleep>>>,
     failure: Option<Failure>,
     /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
     error: Option<Error>,
@@ -95,6 +97,7 @@ impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
         attempts.setback = Some(Box::new(Setback {
             next: Some(request),
             service: None,
+            timer: None,
             failure: None,
             error: None,
         }));
@@ -176,7 +179,12 @@ where
     }
 
     fn poll_send(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<S::Future, Error>> {
-        let Setback { next, service, .. } = &mut **self
+        let Setback {
+            next,
+            service,
+            timer,
+            ..
+        } = &mut **self
             .setback
             .as_mut()
             .expect("only a call with a setback waits");
@@ -185,7 +193,17 @@ where
             return Poll::Ready(Err(Error::expired(self.run.call.id)));
         }
         let inner = service.get_or_insert_with(|| self.spare.service());
-        ready!(inner.poll_ready(cx)).map_err(Error::from_readiness)?;
+        let Poll::Ready(readiness) = inner.poll_ready(cx) else {
+            let Some(deadline) = self.run.deadline else {
+                return Poll::Pending;
+            };
+            let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+            return timer
+                .as_mut()
+                .poll(cx)
+                .map(|()| Err(Error::expired(self.run.call.id)));
+        };
+        readiness.map_err(Error::from_readiness)?;
         let mut request = next.take().expect("a call waits with a request in hand");
         let call = self.run.call.resumed();
         let _attempt = self
@@ -241,6 +259,7 @@ where
                 self.setback = Some(Box::new(Setback {
                     next,
                     service: None,
+                    timer: None,
                     failure,
                     error: result.err(),
                 }));

@@ -206,3 +206,31 @@ async fn a_retry_that_wakes_after_the_deadline_is_not_sent() {
         (Effect::NotApplied, Some(Stop::Deadline))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn keyed_work_that_never_becomes_ready_frees_its_key() {
+    use tower_ballast::idempotency::{JsonCodec, MemoryStore, Scope};
+
+    let permits = std::sync::Arc::new(tokio::sync::Semaphore::new(0));
+    let backend = service_fn(|_: String| async { std::io::Result::Ok(7) });
+    let limited = tower::limit::ConcurrencyLimit::with_semaphore(backend, permits.clone());
+    let protocol = tower_ballast::FnProtocol::<String, u8>::new();
+    let retry = RetryLayer::new(protocol.clone())
+        .wait_for_ready(true)
+        .layer(limited);
+    let (store, codec) = (
+        MemoryStore::new(10, 1_000),
+        JsonCodec::new(|key: &String| Some(key)),
+    );
+    let keys = tower_ballast::IdempotencyLayer::new("test", Scope::None, store, protocol, codec);
+    let stack = keys.total(secs(1)).layer(retry);
+
+    let start = Instant::now();
+    let error = stack.clone().oneshot("key".to_owned()).await.unwrap_err();
+    assert_eq!(
+        (error.effect(), start.elapsed()),
+        (Effect::NotApplied, secs(1))
+    );
+    permits.add_permits(1);
+    assert_eq!(stack.oneshot("key".to_owned()).await.unwrap(), 7);
+}
