@@ -135,17 +135,9 @@ impl Case {
     pub(super) async fn check(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
         // A timeout above would have to assume that the request had been sent.
         match self.in_time(self.decide(digest)).await {
-            Some(Ok(())) => Ok(()),
+            Some(Ok(())) if self.deadline.is_none_or(|at| Instant::now() < at) => Ok(()),
             Some(Err(denial)) => Err(self.deny(denial).await),
-            None => {
-                let message = "the deadline passed while the request was being checked";
-                Err(Error::refusal(
-                    ErrorKind::Timeout,
-                    self.call,
-                    "DeadlineExpired",
-                    message,
-                ))
-            }
+            Some(Ok(())) | None => Err(Error::expired(self.call)),
         }
     }
 

@@ -234,3 +234,15 @@ async fn keyed_work_that_never_becomes_ready_frees_its_key() {
     permits.add_permits(1);
     assert_eq!(stack.oneshot("key".to_owned()).await.unwrap(), 7);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_governance_allows_after_the_deadline_is_not_sent() {
+    let (backend, log) = obedient();
+    let governed = tower_ballast::GovernanceLayer::new(asks(Repeat::Never)).layer(backend);
+    let mut stack = TimeoutLayer::new(secs(1)).layer(governed);
+    let call = tower::Service::call(stack.ready().await.unwrap(), status(200));
+
+    tokio::time::advance(secs(2)).await;
+    let error = call.await.unwrap_err();
+    assert_eq!((log.count(), error.effect()), (0, Effect::NotApplied));
+}
