@@ -297,7 +297,7 @@ impl Run {
         // Where this layer never retries, one further out may.
         let gave_up = match stop {
             _ if self.plan.settings.in_server => false,
-            Stop::Permanent => false,
+            Stop::Permanent => self.attempts > 1,
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
             _ => self.plan.settings.may_resend(),
         };

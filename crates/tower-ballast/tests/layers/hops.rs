@@ -115,3 +115,14 @@ async fn a_hop_that_retries_a_hung_backend_says_so_before_its_caller_times_out()
     let response = caller.oneshot(get()).await.unwrap();
     assert_eq!((response.status().as_u16(), log.count()), (504, 4));
 }
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_end_on_a_permanent_fault_are_not_multiplied() {
+    let (backend, log) = client("", |index| match index % 4 {
+        3 => Reply::Fault(std::io::ErrorKind::InvalidData),
+        _ => reply(503, &[], ""),
+    });
+    let app = Router::new().route("/", any(move || backend.oneshot(get())));
+    let response = client_of(app).oneshot(get()).await.unwrap();
+    assert_eq!((response.status().as_u16(), log.count()), (502, 4));
+}
