@@ -1,11 +1,12 @@
 //! One request, from the caller through the stack and back.
 
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
 use tower::{Layer, ServiceExt};
 use tower_ballast::http::{Body, HttpClient, Replayed};
 use tower_ballast::{Context, Effect, Report, ServicePolicy};
+use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
 
 use super::headers;
 use super::upstream::{Transport, Upstream};
@@ -19,7 +20,7 @@ const MAX_NAME_BYTES: usize = 1_024;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Forwarder {
-    client: HttpClient<Transport>,
+    client: SetSensitiveRequestHeaders<HttpClient<Transport>>,
     upstream: Upstream,
     preserve_host: bool,
 }
@@ -35,7 +36,11 @@ impl Forwarder {
         preserve_host: bool,
     ) -> Self {
         Forwarder {
-            client: service.http_client().layer(transport),
+            // HTTP/2 keeps a sensitive header out of the compression table that callers share.
+            client: SetSensitiveRequestHeaders::new(
+                service.http_client().layer(transport),
+                [AUTHORIZATION, COOKIE],
+            ),
             upstream,
             preserve_host,
         }

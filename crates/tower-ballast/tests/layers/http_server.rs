@@ -127,3 +127,28 @@ async fn a_handlers_outgoing_call_inherits_the_incoming_deadline() {
     );
     assert_eq!(log.all()[0].headers["x-request-timeout-ms"], "600");
 }
+
+#[tokio::test(start_paused = true)]
+async fn tower_https_layers_go_on_either_side() {
+    use tower_http::limit::RequestBodyLimitLayer;
+    use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
+    use tower_http::trace::TraceLayer;
+
+    let (upstream, log) = upstream(|n| reply([503, 200][n], &[], "sunny"));
+    let client = tower::ServiceBuilder::new()
+        .layer(SetSensitiveRequestHeadersLayer::new([
+            http::header::AUTHORIZATION,
+        ]))
+        .layer(policy("").http_client())
+        .layer(TraceLayer::new_for_http())
+        .service(upstream);
+    let handler = move || client.oneshot(with_header(get(), "authorization", "Bearer x"));
+    let app = Router::new()
+        .route("/", any(handler))
+        .layer(RequestBodyLimitLayer::new(1_024))
+        .layer(policy("").http_server())
+        .layer(TraceLayer::new_for_http());
+
+    assert_eq!(ask(&app, "/", &[]).await.status(), 200);
+    assert!(log.all()[1].headers["authorization"].is_sensitive());
+}
