@@ -1,12 +1,13 @@
 //! One pass through the layer: its check, and the entries that it leaves.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use super::rules::Denial;
+use super::rules::{Denial, GATE_FAILED, LEDGER_FAILED};
 use super::{Attempt, Declaration, Digest, DigestFuture, Entry, Plan};
 use crate::context::{Call, CallId, Context, Expiry};
 use crate::event::EventKind;
@@ -16,6 +17,7 @@ use crate::support::lock;
 
 /// Longer names and reasons are cut short in an entry.
 const MAX_TEXT_CHARS: usize = 255;
+const COME_BACK: Duration = Duration::from_secs(1);
 
 /// Where in a stack the layer stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,12 +183,16 @@ impl Case {
         if let Some(write) = write.filter(|_| code != LEDGER_FAILED) {
             self.in_time(write).await;
         }
-        let error = Error::refusal(
+        let mut error = Error::refusal(
             ErrorKind::Denied,
             self.call,
             code,
             format!("denied: {reason}"),
         );
+        // No rule has said no, so the caller must not take this for the last word.
+        if matches!(code, GATE_FAILED | LEDGER_FAILED) {
+            error = error.with_retry_after(COME_BACK);
+        }
         cause.into_iter().fold(error, Error::with_source)
     }
 
@@ -306,8 +312,6 @@ impl Case {
         }
     }
 }
-
-const LEDGER_FAILED: &str = "LedgerFailed";
 
 async fn append(plan: &Plan, entry: Entry) -> Result<(), crate::BoxError> {
     if let Some(ledger) = &plan.ledger {

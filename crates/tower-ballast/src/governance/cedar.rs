@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use async_trait::async_trait;
 use cedar_policy::{
-    Authorizer, Context, Decision, Entities, EntityId, EntityUid, PolicyId, PolicySet, Request,
-    RestrictedExpression, Schema, ValidationMode, Validator,
+    AuthorizationError, Authorizer, Context, Decision, Entities, EntityId, EntityUid, PolicyId,
+    PolicySet, Request, RestrictedExpression, Schema, ValidationMode, Validator,
 };
 use miette::Diagnostic;
 
@@ -113,8 +113,13 @@ impl Gate for CedarRules {
             None,
         )?;
         let response = Authorizer::new().is_authorized(&request, &self.0, &Entities::empty());
+        // Not a failure of the gate: the same attempt would meet the same error.
         if let Some(error) = response.diagnostics().errors().next() {
-            return Err(error.to_string().into());
+            let AuthorizationError::PolicyEvaluationError(error) = error;
+            let rule = self.name(error.policy_id());
+            return Ok(Verdict::Deny(format!(
+                "the rule {rule:?} cannot be evaluated"
+            )));
         }
         if response.decision() == Decision::Allow {
             return Ok(Verdict::Allow);

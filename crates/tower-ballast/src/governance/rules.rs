@@ -8,6 +8,9 @@ use std::task::Poll;
 use super::{Attempt, Digest, DigestFuture, Plan, Verdict};
 use crate::outcome::BoxError;
 
+pub(super) const GATE_FAILED: &str = "GateFailed";
+pub(super) const LEDGER_FAILED: &str = "LedgerFailed";
+
 /// Why an attempt may not be sent.
 pub(super) struct Denial {
     pub(super) code: &'static str,
@@ -115,7 +118,7 @@ impl Plan {
         for gate in &self.gates {
             let verdict = self.guard(async { gate.check(attempt).await }).await;
             if let Verdict::Deny(reason) =
-                verdict.map_err(Denial::for_error("GateFailed", "a gate failed"))?
+                verdict.map_err(Denial::for_error(GATE_FAILED, "a gate failed"))?
             {
                 return Err(Denial::new("RuleDenied", reason));
             }
@@ -128,7 +131,7 @@ impl Plan {
             .guard(async { consents.in_force(subject, &attempt.purpose).await })
             .await;
         if in_force.map_err(Denial::for_error(
-            "GateFailed",
+            GATE_FAILED,
             "consent could not be looked up",
         ))? {
             Ok(())

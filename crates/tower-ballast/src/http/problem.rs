@@ -32,6 +32,10 @@ impl Error {
     pub(super) fn to_problem(&self) -> Response<Body> {
         let (status, title) = match self.kind() {
             ErrorKind::Timeout => (StatusCode::GATEWAY_TIMEOUT, "The deadline passed"),
+            ErrorKind::Denied if self.retry_after().is_some() => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "Governance could not check or record the request",
+            ),
             ErrorKind::Denied => (StatusCode::FORBIDDEN, "Governance denied the request"),
             ErrorKind::BreakerOpen => (StatusCode::SERVICE_UNAVAILABLE, "The breaker is open"),
             ErrorKind::Paused => (

@@ -19,7 +19,8 @@ pub enum ErrorKind {
     BreakerOpen,
     /// The node is starting or has asked all callers to pause, for longer than this call can wait.
     Paused,
-    /// Governance did not let the request be sent. The failure's code names the rule.
+    /// Governance did not let the request be sent. The failure's code names the rule. If a gate or
+    /// the ledger failed, so that a later call may pass, the error has a [`retry_after`](Error::retry_after).
     Denied,
     /// The idempotency key or its scope is missing or malformed, or the request cannot be read.
     KeyInvalid,

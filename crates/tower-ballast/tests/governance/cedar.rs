@@ -63,7 +63,7 @@ async fn a_forbid_that_cannot_be_evaluated_denies() {
     let rules = "permit (principal, action, resource);
                  forbid (principal, action, resource) when { context.attempt + 9223372036854775807 < 0 };";
     let result = on_behalf_of("ann", call(&service(&world, rules)).run(|| world.send(0))).await;
-    assert_eq!((denial(result).as_str(), world.sent()), ("GateFailed", 0));
+    assert_eq!((denial(result).as_str(), world.sent()), ("RuleDenied", 0));
 }
 
 #[test]

@@ -117,3 +117,33 @@ async fn a_server_answers_a_denial_with_403_problem_json() {
         "NoConsent"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_or_ledger_that_is_down_refuses_with_503_and_a_time_to_come_back() {
+    for (gate, ledger, code) in [
+        (Mood::Fails, Mood::Fine, "GateFailed"),
+        (Mood::Fine, Mood::Fails, "LedgerFailed"),
+    ] {
+        let world = World::new();
+        *world.ledger_mood.lock().unwrap() = ledger;
+        let policies = world.policies("governance.audit = 'all'").with_gate(gate);
+        let handler = world.clone();
+        let app = Router::new()
+            .route(
+                "/",
+                get(async move || handler.send(0).await.unwrap().to_string()),
+            )
+            .layer(policies.service("api").unwrap().http_server());
+
+        let refused = app
+            .oneshot(Request::new(axum::body::Body::empty()))
+            .await
+            .unwrap();
+        assert_eq!((refused.status().as_u16(), world.sent()), (503, 0));
+        assert_eq!(refused.headers()["retry-after"], "1");
+        assert!(!refused.headers().contains_key("x-should-retry"));
+        let problem = refused.into_body().collect().await.unwrap().to_bytes();
+        let problem: serde_json::Value = serde_json::from_slice(&problem).unwrap();
+        assert_eq!(problem["code"], code);
+    }
+}
