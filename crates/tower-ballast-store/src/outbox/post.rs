@@ -37,9 +37,8 @@ impl Relay {
         let post = move |message: Arc<Message>| {
             let (client, request) = (client.clone(), request(&message, url.clone()));
             async move {
-                let invalid = |error: http::Error| Setback {
-                    failure: Failure::permanent("InvalidRequest"),
-                    why: error.to_string(),
+                let invalid = |error: http::Error| {
+                    Setback::new(&Failure::permanent("InvalidRequest"), error.to_string())
                 };
                 delivered(client.oneshot(request.map_err(invalid)?).await?)
             }
@@ -86,14 +85,8 @@ fn delivered(response: Response<Body>) -> Result<(), Setback> {
         .get::<Report>()
         .filter(|report| report.stop().is_some())
     {
-        Some(report) => Err(Setback {
-            failure: report.failure().clone(),
-            why,
-        }),
+        Some(report) => Err(Setback::new(report.failure(), why)),
         None if response.status().is_success() => Ok(()),
-        None => Err(Setback {
-            failure: Failure::permanent("NotAccepted"),
-            why,
-        }),
+        None => Err(Setback::new(&Failure::permanent("NotAccepted"), why)),
     }
 }

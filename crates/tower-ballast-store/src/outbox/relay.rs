@@ -1,7 +1,9 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::sleep};
-use tower_ballast::{BoxError, Category, Context, Effect, Failure, Repeat, ServicePolicy};
+use tower_ballast::{
+    BoxError, Category, Context, Effect, ErrorKind, Failure, Repeat, ServicePolicy,
+};
 
 use super::{Message, queue::Lease};
 use crate::{Database, error::Result};
@@ -11,8 +13,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// Delivers one topic's messages. Any number of relays, in any processes, may share a topic.
 ///
 /// A delivery is one call through a policy's stack, retries included. After a failed one the message
-/// waits, and its partition with it. It is dead once the receiver has plainly rejected it, or after
-/// [`max_failures`](Self::max_failures).
+/// waits, and its partition with it. It is dead once the receiver has plainly rejected it or
+/// governance has denied it, or after [`max_failures`](Self::max_failures).
 #[derive(Clone, Debug)]
 pub struct Relay {
     database: Database,
@@ -26,18 +28,58 @@ pub struct Relay {
 
 /// Why a delivery failed.
 pub(super) struct Setback {
-    pub(super) failure: Failure,
-    pub(super) why: String,
+    verdict: Verdict,
+    hint: Option<Duration>,
+    why: String,
+}
+
+/// What a failed delivery means for its message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    /// Nothing was sent, and the message is not to blame.
+    HeldBack,
+    Failed,
+    /// Another try would meet the same answer.
+    Rejected,
+}
+
+impl Setback {
+    pub(super) fn new(failure: &Failure, why: impl Into<String>) -> Self {
+        let verdict = match (failure.category(), failure.hint()) {
+            (Category::Refused, Some(_)) => Verdict::HeldBack,
+            // A refusal such as 401 is about the relay, not about this message.
+            (Category::Client, None)
+                if failure.effect() == Effect::Unknown && !failure.is_transient() =>
+            {
+                Verdict::Rejected
+            }
+            _ => Verdict::Failed,
+        };
+        Self {
+            verdict,
+            hint: failure.hint(),
+            why: why.into(),
+        }
+    }
 }
 
 impl From<tower_ballast::Error> for Setback {
     fn from(error: tower_ballast::Error) -> Self {
         // The causes are the user's, and may quote a URL or a payload, so they are not stored.
         tracing::debug!("a delivery failed: {error:#}");
-        Self {
-            failure: error.failure().clone(),
-            why: error.to_string(),
-        }
+        // A closure may deliver through a stack of its own, whose error then says what happened.
+        let nested = error
+            .downcast_ref()
+            .filter(|_| error.kind() == ErrorKind::Service);
+        let error: &tower_ballast::Error = nested.unwrap_or(&error);
+        let setback = Self::new(error.failure(), error.to_string());
+        let verdict = match (error.kind(), setback.hint) {
+            (ErrorKind::Denied, None) => Verdict::Rejected,
+            // Each try adds to the ledger, so a gate that stays broken must not be asked for ever.
+            (ErrorKind::Denied, Some(_)) => Verdict::Failed,
+            _ => setback.verdict,
+        };
+        Self { verdict, ..setback }
     }
 }
 
@@ -188,10 +230,10 @@ impl Relay {
             () = held => return,
         };
         let panicked = |_| {
-            Err(Setback {
-                failure: Failure::permanent("Panic"),
-                why: "the delivery panicked".into(),
-            })
+            Err(Setback::new(
+                &Failure::permanent("Panic"),
+                "the delivery panicked",
+            ))
         };
         let noted = match ended.unwrap_or_else(panicked) {
             Ok(()) => lease.delivered().await,
@@ -202,15 +244,10 @@ impl Relay {
         }
     }
 
-    async fn put_back(&self, lease: &Lease, Setback { failure, why }: Setback) -> Result<()> {
-        let held_back = failure.category() == Category::Refused && failure.hint().is_some();
-        let failures = lease.failures + i64::from(!held_back);
-        // A refusal such as 401 is about the relay, not about this message.
-        let rejected = failure.category() == Category::Client
-            && failure.effect() == Effect::Unknown
-            && !failure.is_transient()
-            && failure.hint().is_none();
-        if rejected || (!held_back && failures >= self.max_failures.into()) {
+    async fn put_back(&self, lease: &Lease, Setback { verdict, hint, why }: Setback) -> Result<()> {
+        let failures = lease.failures + i64::from(verdict != Verdict::HeldBack);
+        let worn_out = verdict == Verdict::Failed && failures >= self.max_failures.into();
+        if verdict == Verdict::Rejected || worn_out {
             tracing::error!(
                 topic = &*self.topic,
                 key = lease.message.key(),
@@ -223,10 +260,7 @@ impl Relay {
             .pause
             .saturating_mul(1 << lease.failures.clamp(0, 30))
             .min(LONGEST_PAUSE);
-        let hint = failure
-            .hint()
-            .unwrap_or_default()
-            .min(Duration::from_secs(24 * 3600));
+        let hint = hint.unwrap_or_default().min(Duration::from_secs(24 * 3600));
         // The jitter keeps partitions that failed together from coming back together.
         lease
             .failed(

@@ -10,11 +10,11 @@ use std::{
 
 use tokio::{sync::mpsc, task::JoinSet, time::sleep};
 use tower_ballast::{
-    Policies, ServicePolicy,
+    Context, Policies, ServicePolicy,
     idempotency::{Claim, Claimed, Ending, Fingerprint, Key, Store},
 };
 use tower_ballast_store::{
-    Database, ErrorKind, KeyStore,
+    ConsentStore, Database, ErrorKind, KeyStore, LedgerStore,
     outbox::{Message, Outbox, Relay, Transaction},
 };
 
@@ -265,4 +265,73 @@ pub(crate) async fn a_lost_relays_message_is_sent_again_with_its_key(location: &
             (message.key(), message.payload(), message.metadata())
         );
     }
+}
+
+pub(crate) async fn a_denied_message_is_dead_at_once_but_a_failed_gate_is_asked_again(
+    location: &str,
+) {
+    let database = Database::open(location).await.unwrap();
+    let text = "governance = { require = ['consent'], timeout = '1m' }\ntimeout.enabled = false";
+    let governed = Policies::parse("mail", text)
+        .unwrap()
+        .with_consents(ConsentStore::new(&database))
+        .with_ledger(LedgerStore::new(&database))
+        .service("mail")
+        .unwrap();
+    let message = async { Message::new("mail", "a", "hello") };
+    let message = Context::current().with_subject("ann").scope(message).await;
+    send(&database, [message]).await;
+
+    let (outbox, relay) = (Outbox::new(&database), relay(&database).max_failures(2));
+    let (sender, mut received) = mpsc::unbounded_channel();
+    let deliver = move |message: Arc<Message>| ready(sender.send(message));
+    let revive = async |failures: i64, code: &str| {
+        let dead = outbox.list(None, true, 1).await.unwrap().remove(0);
+        assert!(
+            dead.failures == failures && dead.last_error.as_ref().unwrap().contains(code),
+            "{dead:?}"
+        );
+        assert!(outbox.resend(dead.id).await.unwrap());
+    };
+    let alter = async |statement| {
+        let mut transaction = database.transaction().await.unwrap();
+        execute(&mut transaction, statement).await;
+        transaction.commit().await.unwrap();
+    };
+
+    relay
+        .run(&governed, deliver.clone(), until_left(&database, 1, 1))
+        .await;
+    revive(1, "NoConsent").await;
+
+    let (inner, send) = (governed.clone(), deliver.clone());
+    let through_its_own_stack = move |message: Arc<Message>| {
+        let (call, send) = (inner.call(), send.clone());
+        async move { call.run(move || send(message.clone())).await }
+    };
+    relay
+        .run(
+            &policy(),
+            through_its_own_stack,
+            until_left(&database, 1, 1),
+        )
+        .await;
+    revive(1, "NoConsent").await;
+
+    ConsentStore::new(&database)
+        .grant("ann", None, None)
+        .await
+        .unwrap();
+    alter("ALTER TABLE ballast_consent RENAME TO away").await;
+    relay
+        .run(&governed, deliver.clone(), until_left(&database, 1, 1))
+        .await;
+    revive(2, "GateFailed").await;
+    assert!(received.is_empty());
+
+    alter("ALTER TABLE away RENAME TO ballast_consent").await;
+    relay
+        .run(&governed, deliver, until_left(&database, 0, 0))
+        .await;
+    assert_eq!(received.try_recv().unwrap().payload(), b"hello");
 }
