@@ -80,19 +80,29 @@ impl Lease {
         .bind(millis(lease))
         .all(&mut conn)
         .await?;
-        conn.commit().await?;
-        let lease = |row| {
-            let message = Arc::new(Message::from_row(row)?);
-            let (id, token, failures) = (row.get("id")?, row.get("token")?, row.get("failures")?);
-            Ok(Self {
-                database: database.clone(),
-                id,
-                token,
-                failures,
-                message,
-            })
-        };
-        rows.iter().map(lease).collect()
+        let mut leases = Vec::new();
+        for row in &rows {
+            let id: i64 = row.get("id")?;
+            match Message::from_row(row) {
+                Ok(message) => leases.push(Self {
+                    database: database.clone(),
+                    id,
+                    token: row.get("token")?,
+                    failures: row.get("failures")?,
+                    message: Arc::new(message),
+                }),
+                // It would otherwise fail every batch that it is in, and stop the other partitions.
+                Err(error) => {
+                    tracing::error!(topic, id, %error, "a message is dead; see `ballast outbox`");
+                    sql("UPDATE ballast_outbox SET dead = 1, due_at = NULL, last_error = $2 WHERE id = $1")
+                        .bind(id)
+                        .bind(error.to_string())
+                        .execute(&mut conn)
+                        .await?;
+                }
+            }
+        }
+        conn.commit().await.map(|()| leases)
     }
 
     /// False if another relay has taken the message.

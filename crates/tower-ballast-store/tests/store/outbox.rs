@@ -19,6 +19,7 @@ on_sqlite!(
     several_relays_keep_each_partition_in_order,
     a_dead_message_holds_its_partition_until_dealt_with,
     a_denied_message_is_dead_at_once_but_a_failed_gate_is_asked_again,
+    a_damaged_message_stops_only_its_own_partition,
     a_lost_relays_message_is_sent_again_with_its_key
 );
 

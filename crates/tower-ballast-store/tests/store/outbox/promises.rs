@@ -335,3 +335,27 @@ pub(crate) async fn a_denied_message_is_dead_at_once_but_a_failed_gate_is_asked_
         .await;
     assert_eq!(received.try_recv().unwrap().payload(), b"hello");
 }
+
+pub(crate) async fn a_damaged_message_stops_only_its_own_partition(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    send(
+        &database,
+        ["a", "a", "b"].map(|partition| Message::new("mail", partition, "")),
+    )
+    .await;
+    let mut transaction = database.transaction().await.unwrap();
+    execute(
+        &mut transaction,
+        "UPDATE ballast_outbox SET metadata = 'x' WHERE id = 1",
+    )
+    .await;
+    transaction.commit().await.unwrap();
+
+    let deliver = |_| ready(io::Result::Ok(()));
+    relay(&database)
+        .run(&policy(), deliver, until_left(&database, 2, 1))
+        .await;
+    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    assert!(left.iter().all(|entry| entry.partition == "a"), "{left:?}");
+    assert!(left[0].last_error.as_ref().unwrap().contains("damaged"));
+}
