@@ -9,7 +9,7 @@ use super::{Claim, Codec, Fingerprint, Key, Plan, ResponseFuture, Scope};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error, Repeat};
 use crate::protocol::Protocol;
-use crate::support::release_readiness;
+use crate::support::{is_credential, release_readiness};
 use crate::tuning::Tuning;
 
 /// Marks a stack that can claim keys, through the [`Codec`] `C`.
@@ -170,6 +170,11 @@ fn full_key<Req, Res>(
 ) -> Result<Key, Refusal> {
     check(name).map_err(Refusal::Malformed)?;
     let header = match &plan.scope {
+        Scope::Header(header) if is_credential(header) => {
+            return Err(Refusal::Setup(
+                "the idempotency scope is a credential: name a header that holds the account",
+            ));
+        }
         Scope::Header(header) => Some(header),
         Scope::None | Scope::Code => None,
     };

@@ -13,7 +13,8 @@ pub enum Scope {
     /// All callers share one set of keys.
     None,
     /// The value of this header, which is stored. Never a token: a retry made with a new token
-    /// would be a new key, and the work would run twice.
+    /// would be a new key, and the work would run twice. With a well-known credential, such as
+    /// `Authorization`, every keyed call is refused as [`Setup`](crate::ErrorKind::Setup).
     Header(String),
     /// Whatever the [`Codec`](super::Codec)'s closure gives.
     Code,

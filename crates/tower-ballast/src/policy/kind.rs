@@ -184,8 +184,8 @@ impl Kind {
                 .suggest("list several methods, or leave `method` out to match any".to_owned())),
             Kind::PathGlob => path_glob(raw, text),
             Kind::Scope => match lower.split_once(':').map(|(a, b)| (a.trim(), b.trim())) {
-                Some(("header", "authorization" | "proxy-authorization" | "cookie")) => Err(refuse(raw, "is a credential")
-                    .suggest("a retry with a new token would run twice; name a header that holds the account, or use \"code\"".to_owned())),
+                Some(("header", name)) if crate::support::is_credential(name) => Err(refuse(raw, "is a credential")
+                    .suggest("it would be stored, and a retry with a new token would run twice; name a header that holds the account, or use \"code\"".to_owned())),
                 Some(("header", name)) if is_token(name) => {
                     Ok(Value::Text(format!("header:{name}")))
                 }

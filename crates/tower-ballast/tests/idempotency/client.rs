@@ -187,3 +187,28 @@ async fn below_retry_timeout_and_breaker_a_retry_finds_the_first_attempts_result
     assert_eq!(summary(response).await, "200 replayed run 1");
     assert_eq!(runs.count(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_credential_is_never_a_scope() {
+    for header in ["Authorization", "cookie", "X-Api-Key"] {
+        let policy = format!("idempotency.scope = 'header:{header}'");
+        tower_ballast::Policies::parse("pay", &policy).unwrap_err();
+
+        let (http, store, (upstream, runs)) = (Http::new(), memory(), upstream(&[]));
+        let scope = Scope::Header(header.into());
+        let keys = IdempotencyLayer::new(
+            "pay",
+            scope,
+            store.clone(),
+            http.clone(),
+            http.client_codec(),
+        );
+        let request = post("k")
+            .header(header, "secret")
+            .body(Body::empty())
+            .unwrap();
+        let error = keys.layer(upstream).oneshot(request).await.unwrap_err();
+        assert_eq!(error.kind(), tower_ballast::ErrorKind::Setup);
+        assert_eq!((runs.count(), states(&store).await.as_str()), (0, ""));
+    }
+}
