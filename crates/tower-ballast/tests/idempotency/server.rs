@@ -316,3 +316,22 @@ async fn shutdown_waits_for_work_whose_caller_has_gone() {
     assert_eq!(states(&store).await, "done");
     assert_eq!(send(&app, post("late")).await, "503 ShuttingDown");
 }
+
+#[tokio::test(start_paused = true)]
+async fn under_a_nested_router_a_key_is_bound_to_the_whole_path() {
+    let layer = policies(&memory(), "")
+        .service("pay")
+        .unwrap()
+        .http_server();
+    let account = Router::new()
+        .route("/pay", any(async || "paid"))
+        .layer(layer);
+    let app = Router::new().nest("/accounts/{id}", account);
+    for (path, answer) in [
+        ("/accounts/1/pay", "200 paid"),
+        ("/accounts/2/pay", "422 KeyReused"),
+        ("/accounts/1/pay", "200 replayed paid"),
+    ] {
+        assert_eq!(send(&app, post("k").uri(path)).await, answer);
+    }
+}

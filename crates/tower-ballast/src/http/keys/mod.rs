@@ -108,10 +108,17 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
             }
         }
         let body = B::restore(&saved).ok_or(TooLong(limit))?;
+        let uri = &head.uri;
+        // A nested router has cut off the start of the path, which may name the account.
+        #[cfg(feature = "axum-08")]
+        let uri = match head.extensions.get::<axum::extract::OriginalUri>() {
+            Some(original) if self.is_server => &original.0,
+            _ => uri,
+        };
         let target = [
             head.method.as_str(),
-            head.uri.path(),
-            head.uri.query().unwrap_or_default(),
+            uri.path(),
+            uri.query().unwrap_or_default(),
         ];
         let fingerprint = Fingerprint::of(
             target
