@@ -1,5 +1,6 @@
 //! A claim's dealings with the store: taking the key, keeping it, and ending it.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
@@ -90,9 +91,17 @@ impl Plan {
     /// If the store stays down for a whole lease, the caller is answered anyway: the work is done,
     /// and keeping its result back would only make a known outcome unknown.
     pub(super) async fn settle(&self, claim: &Claim, ending: Ending, answer: impl FnOnce()) {
+        let mut stored = pin!(self.store_ending(claim, ending));
+        let in_time = timeout(claim.lease, &mut stored).await;
+        answer();
+        if in_time.is_err() {
+            stored.await;
+        }
+    }
+
+    async fn store_ending(&self, claim: &Claim, ending: Ending) {
         let (service, started, mut pause) =
             (&*self.service, Instant::now(), Duration::from_millis(50));
-        let mut answer = Some(answer);
         let outcome = loop {
             let error = match ask(self.store.settle(claim, ending.clone())).await {
                 Ok(true) => break ending.state().map_or("released", State::as_str),
@@ -104,16 +113,13 @@ impl Plan {
                 error,
                 "the end of a keyed call could not be stored"
             );
-            if started.elapsed() >= claim.lease {
-                answer.take().into_iter().for_each(|answer| answer());
-                if self.keeper.is_shutting_down() || started.elapsed() >= SETTLE_LIMIT {
-                    break "lost";
-                }
+            let waited = started.elapsed();
+            if waited >= claim.lease && (self.keeper.is_shutting_down() || waited >= SETTLE_LIMIT) {
+                break "lost";
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         };
         self.report(outcome);
-        answer.into_iter().for_each(|answer| answer());
     }
 }

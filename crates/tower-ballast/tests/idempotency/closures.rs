@@ -76,6 +76,9 @@ impl Store for Link {
         self.store()?.renew(claim).await
     }
     async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, StoreError> {
+        if self.store().is_err() && claim.key.name() == "hangs" {
+            std::future::pending::<()>().await;
+        }
         self.store()?.settle(claim, ending).await
     }
     async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, StoreError> {
@@ -202,6 +205,23 @@ async fn a_result_outlasts_an_outage_of_the_store() {
     assert_eq!(states(&store).await, "unknown");
     link.set_cut(false);
     sleep(6 * SECOND).await;
+    assert_eq!(states(&store).await, "done");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_hangs_keeps_a_result_from_its_caller_for_one_lease_at_most() {
+    let store = memory();
+    let (link, policies) = Link::to(&store);
+    let (started, cut) = (Instant::now(), link.clone());
+    let work = move || {
+        cut.set_cut(true);
+        std::future::ready(io::Result::Ok(7))
+    };
+    let call = policies.service("pay").unwrap().call();
+    assert_eq!(call.run_once("hangs", work).await.unwrap(), 7);
+    assert!(started.elapsed() < 4 * SECOND);
+    link.set_cut(false);
+    sleep(40 * SECOND).await;
     assert_eq!(states(&store).await, "done");
 }
 
