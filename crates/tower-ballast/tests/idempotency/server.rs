@@ -335,3 +335,39 @@ async fn under_a_nested_router_a_key_is_bound_to_the_whole_path() {
         assert_eq!(send(&app, post("k").uri(path)).await, answer);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_grpc_caller_gets_each_refusal_as_a_status() {
+    let policies = policies(&memory(), "required = true\nmax_result = '200B'");
+    let (app, runs) = server(&policies, async |run| match run {
+        1 => slow(run).await.into_response(),
+        2 => (Extension(Effect::Unknown), "perhaps").into_response(),
+        _ => "long".repeat(100).into_response(),
+    });
+    // The status, the code and the pushback.
+    let call = async |request: Builder| {
+        let request = request.header("content-type", "application/grpc");
+        let (head, _) = respond(&app, request, "").await.into_parts();
+        assert_eq!(head.status, 200);
+        let names = ["grpc-status", "ballast-code", "grpc-retry-pushback-ms"];
+        let values = names
+            .iter()
+            .filter_map(|name| head.headers.get(*name)?.to_str().ok());
+        values.collect::<Vec<_>>().join(" ")
+    };
+    timeout(SECOND, call(post("slow"))).await.unwrap_err();
+    assert_eq!(call(post("slow")).await, "10 idempotency_key_in_use 1000");
+    assert_eq!(call(post("slow").uri("/refund")).await, "3 KeyReused");
+    assert_eq!(call(Request::post("/pay")).await, "3 KeyMissing");
+    assert_eq!(call(post("")).await, "3 KeyMalformed");
+    for (key, repeat) in [
+        ("lost", "9 OutcomeUnknown -1"),
+        ("long", "9 ResultTooLarge -1"),
+    ] {
+        assert_eq!(call(post(key)).await, "");
+        assert_eq!(call(post(key)).await, repeat);
+    }
+    policies.shutdown().await;
+    assert_eq!(call(post("late")).await, "14 ShuttingDown 1000");
+    assert_eq!(runs.count(), 3);
+}
