@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use ballast_tests::Postgres;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use sqlx::{Connection, SqliteConnection};
 use tower_ballast::{ErrorKind, Policies};
@@ -52,6 +53,68 @@ async fn nothing_runs_while_postgres_is_stopped() {
     refuses(&world, &app).await;
     server.restart();
     resumes(&world, &app).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn nothing_runs_while_postgres_is_read_only_full_or_damaged() {
+    let server = Postgres::start();
+    let database = Database::open(&server.url()).await.unwrap();
+    let policies = Policies::parse("pay", "idempotency.scope = 'none'\ntimeout.enabled = false")
+        .unwrap()
+        .with_store(KeyStore::new(&database));
+    let runs = Arc::new(AtomicUsize::new(0));
+    let call = |key: &'static str| {
+        let runs = runs.clone();
+        let work = move || std::future::ready(io::Result::Ok(runs.fetch_add(1, Ordering::SeqCst)));
+        policies.service("pay").unwrap().call().run_once(key, work)
+    };
+    let refused = async |key: &'static str, cause: &str| {
+        let before = runs.load(Ordering::SeqCst);
+        let error = call(key).await.unwrap_err();
+        assert_eq!(
+            (error.kind(), runs.load(Ordering::SeqCst)),
+            (ErrorKind::StoreUnavailable, before)
+        );
+        assert!(format!("{error:#}").contains(cause), "{error:#}");
+    };
+    assert_eq!(call("first").await.unwrap(), 0);
+
+    // A database's settings reach only new connections.
+    let set_read_only = |on: bool| {
+        server.sql(&format!(
+            "BEGIN READ WRITE; ALTER DATABASE postgres SET default_transaction_read_only = {on}; COMMIT;
+             SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
+             WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()"
+        ))
+    };
+    set_read_only(true);
+    refused("read-only", "read-only").await;
+    set_read_only(false);
+    assert_eq!(call("read-only").await.unwrap(), 1);
+
+    // The disk is not really filled: a trigger raises the error that a full one gives.
+    server.sql(
+        "CREATE FUNCTION no_room() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+         CREATE TRIGGER no_room BEFORE INSERT ON ballast_keys EXECUTE FUNCTION no_room()",
+    );
+    refused("full", "the database is full").await;
+    server.sql("DROP TRIGGER no_room ON ballast_keys");
+    assert_eq!(call("full").await.unwrap(), 2);
+
+    // A rebuilt index is in a new file, none of whose pages is in the server's cache.
+    server.sql("REINDEX INDEX ballast_keys_pkey");
+    let file = server.sql(
+        "SELECT current_setting('data_directory') || '/' || pg_relation_filepath('ballast_keys_pkey')",
+    );
+    let backup = std::fs::read(&file).unwrap();
+    std::fs::write(&file, vec![0x55; backup.len()]).unwrap();
+    for key in ["first", "damaged"] {
+        refused(key, "the database is damaged").await;
+    }
+    std::fs::write(&file, backup).unwrap();
+    assert_eq!(call("damaged").await.unwrap(), 3);
+    assert_eq!(call("first").await.unwrap(), 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
