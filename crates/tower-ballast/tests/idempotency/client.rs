@@ -212,3 +212,15 @@ async fn a_credential_is_never_a_scope() {
         assert_eq!((runs.count(), states(&store).await.as_str()), (0, ""));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_conflict_with_its_own_earlier_attempt_does_not_become_the_result() {
+    let (honored, ..) = client("[retry]\nupstream_honors_key = true", &["hang", "409"]);
+    for answer in ["409 run 2", "200 run 3", "200 replayed run 3"] {
+        assert_eq!(send(&honored, post("k")).await, answer);
+    }
+    let (sent_once, ..) = client("", &["409"]);
+    for answer in ["409 run 1", "409 replayed run 1"] {
+        assert_eq!(send(&sent_once, post("k")).await, answer);
+    }
+}
