@@ -72,6 +72,22 @@ fn host_and_port(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// Refuses a scope that no request could give, which would turn every keyed one away.
+fn check_scopes(explained: &serde_json::Value) -> anyhow::Result<()> {
+    let operations = explained["operations"].as_array().into_iter().flatten();
+    for part in operations.chain([explained]) {
+        let why = match part["settings"]["idempotency.scope"]["value"].as_str() {
+            Some("code") => "the proxy has no code to find a scope",
+            Some(scope) if scope.starts_with("header:ballast-") => {
+                "the proxy keeps `ballast-` headers for itself"
+            }
+            _ => continue,
+        };
+        anyhow::bail!("{why}: set idempotency.scope to \"none\", or name a header of your own");
+    }
+    Ok(())
+}
+
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut builder = match args.threads {
         Some(1) => Builder::new_current_thread(),
@@ -96,11 +112,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     // `load` has printed the warnings, so logging starts after they would be logged again.
     let mut policies = Policies::from(set);
     let observed = telemetry::start(LevelFilter::INFO, args.admin.is_some())?;
-    if serde_json::to_value(policy.explain())?["settings"]["idempotency.scope"]["value"] == "code" {
-        anyhow::bail!(
-            "the proxy has no code to find a scope: set idempotency.scope to \"header:NAME\" or \"none\""
-        );
-    }
+    check_scopes(&serde_json::to_value(policy.explain())?)?;
     if policy.uses_keys() || policy.uses_ledger_or_consents() {
         let database = args.store.open().await?;
         policies = policies

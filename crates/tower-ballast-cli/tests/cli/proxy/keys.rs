@@ -136,8 +136,14 @@ fn a_password_in_the_stores_url_is_never_printed() {
 }
 
 #[test]
-fn a_scope_that_needs_code_is_refused_at_the_start() {
-    let folder = folder(&[("api.toml", "idempotency.scope = 'code'")]);
+fn a_scope_that_no_request_can_give_is_refused_at_the_start() {
+    refuses_its_scope("idempotency.scope = 'code'");
+    refuses_its_scope("idempotency.scope = 'header:Ballast-Subject'");
+    refuses_its_scope("[operations.pay]\nmatch.method = 'POST'\nidempotency.scope = 'code'");
+}
+
+fn refuses_its_scope(policy: &str) {
+    let folder = folder(&[("api.toml", policy)]);
     // The missing file ends a proxy that gets past the scope.
     let run = ballast(
         &folder,
