@@ -94,6 +94,9 @@ impl Forwarder {
             if report.failure().is_exhausted() {
                 headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
             }
+        } else if failed && !sent {
+            // Only work that may have been applied has a stored result.
+            headers.insert(EFFECT, HeaderValue::from_static(Effect::Unknown.as_str()));
         }
         response
     }

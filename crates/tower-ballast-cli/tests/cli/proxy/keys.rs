@@ -164,3 +164,12 @@ fn refuses_its_scope(policy: &str) {
         run.stderr
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_replayed_rejection_states_its_effect_as_the_first_did() {
+    let upstream = Upstream::start(async |_, _| reply(402, "declined")).await;
+    let proxy = Proxy::start(&policy(), &upstream.url, &[]).await;
+    for summary in ["402 1 unknown", "402 0 unknown"] {
+        assert_eq!(pay(&proxy, "a", "k").await.0, summary);
+    }
+}
