@@ -15,8 +15,16 @@ use crate::{output, policy_file};
 type Checker = fn(&Path) -> Vec<Problem>;
 const OTHER_KINDS: &[(&str, Checker)] = &[
     (".scenario.toml", Scenario::check),
+    #[cfg(unix)]
     (".job.toml", |path| tower_ballast_replay::Job::check(path)),
+    #[cfg(not(unix))]
+    (".job.toml", |path| {
+        vec![Problem::error(UNIX_ONLY).in_file(path, None)]
+    }),
 ];
+
+#[cfg(not(unix))]
+const UNIX_ONLY: &str = "jobs can be run and checked only on Unix";
 
 /// Files that stand beside policies, and so are caught by `ballast check config/*`.
 const PASSED_OVER: &[&str] = &[".schema.json", ".cedar", ".md"];
@@ -29,6 +37,7 @@ pub(crate) struct Args {
     /// A recorded run or replay, or `last`: its retries, approvals, lineage, telemetry and bundle
     #[arg(long, value_name = "RUN")]
     run: Option<String>,
+    #[cfg(unix)]
     #[command(flatten)]
     place: super::jobs::Place,
     /// Fail on warnings too
@@ -52,7 +61,12 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     if let Some(run) = &args.run {
+        #[cfg(unix)]
         report.problems.extend(args.place.check(run)?);
+        #[cfg(not(unix))]
+        report
+            .problems
+            .push(Problem::error(format!("run {run}: {UNIX_ONLY}")));
         report.run = args.run;
     } else if report.files.is_empty() && report.problems.is_empty() {
         report

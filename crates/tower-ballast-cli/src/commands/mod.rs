@@ -5,6 +5,7 @@ mod breakers;
 mod check;
 mod consent;
 mod explain;
+#[cfg(unix)]
 mod jobs;
 mod keys;
 mod outbox;
@@ -34,6 +35,7 @@ pub(crate) enum Command {
     Audit(audit::Args),
     /// List undelivered messages, and resend or discard dead ones
     Outbox(outbox::Args),
+    #[cfg(unix)]
     #[command(flatten)]
     Jobs(jobs::Command),
     /// Print the JSON Schema of a policy file, for editors
@@ -53,6 +55,7 @@ impl Command {
             Command::Consent(args) => block_on(consent::run(args)),
             Command::Audit(args) => block_on(audit::run(args)),
             Command::Outbox(args) => block_on(outbox::run(args)),
+            #[cfg(unix)]
             Command::Jobs(command) => block_on(jobs::run(command)),
             Command::Schema => schema::run(),
         }

@@ -2,6 +2,7 @@
 
 mod check;
 mod governance;
+#[cfg(unix)]
 mod jobs;
 mod outbox;
 mod proxy;
