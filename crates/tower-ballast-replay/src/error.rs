@@ -47,6 +47,14 @@ impl Error {
         Self::new(ErrorKind::Unavailable, message)
     }
 
+    /// The error that a closure returned through the retry stack, or else the stack's own.
+    pub(crate) fn from_stack(error: tower_ballast::Error) -> Self {
+        error
+            .downcast_ref::<Self>()
+            .cloned()
+            .unwrap_or_else(|| Self::unavailable(error))
+    }
+
     /// Says what the error is about, ahead of its message.
     pub(crate) fn about(self, subject: impl fmt::Display) -> Self {
         Self::new(self.kind, format_args!("{subject}: {}", self.message))

@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt, util::BoxCloneSyncService};
 use tower_ballast::{Policies, ServicePolicy, http::Body, policy::PolicySet};
 use url::Url;
 
-use super::Env;
+use super::{Env, download::Transfer};
 use crate::error::{At, Error, ErrorKind, Result, chain};
 
 /// Transfers may take any time while they keep moving. An upload has no such measure, so it gets an hour.
@@ -108,7 +108,7 @@ impl Http {
     }
 
     /// Streams a body to a file. Credentials do not follow a redirect to another origin.
-    pub(super) async fn download(&self, first: &Url, to: &Path) -> Result<()> {
+    pub(super) async fn download(&self, first: &Url, to: &Path) -> Result<Transfer> {
         let mut url = first.clone();
         for _ in 0..MAX_REDIRECTS {
             let response = self
@@ -125,11 +125,15 @@ impl Http {
             let mut body = succeeded(response).await?.into_body();
             let mut file = open_for_download(to).await?;
             while let Some(frame) = body.frame().await {
-                if let Some(data) = frame.map_err(|error| broken(&error))?.data_ref() {
+                let frame = match frame {
+                    Ok(frame) => frame,
+                    Err(error) => return Ok(Transfer::Cut(broken(&error))),
+                };
+                if let Some(data) = frame.data_ref() {
                     file.write_all(data).await.at(to)?;
                 }
             }
-            return file.flush().await.at(to);
+            return file.flush().await.at(to).map(|()| Transfer::Whole);
         }
         Err(Error::unavailable(format_args!(
             "it redirects more than {MAX_REDIRECTS} times"

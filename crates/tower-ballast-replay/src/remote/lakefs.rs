@@ -192,7 +192,12 @@ impl<'a> Lakefs<'a> {
         }
     }
 
-    pub(super) async fn download(&self, reference: &str, path: &str, to: &Path) -> Result<()> {
+    pub(super) async fn download(
+        &self,
+        reference: &str,
+        path: &str,
+        to: &Path,
+    ) -> Result<super::download::Transfer> {
         let url = self.url(&["refs", reference, "objects"], &[("path", path)]);
         self.http.download(&url, to).await
     }

@@ -1,5 +1,6 @@
 //! The places that inputs come from and outputs go to: folders, S3, lakeFS and the web.
 
+mod download;
 mod http;
 mod lakefs;
 mod lakefs_release;
@@ -16,12 +17,9 @@ use tower_ballast_clients::{
 };
 
 pub(crate) use self::http::{authorization, policy};
-use self::{
-    http::{Http, once, transfer_policy},
-    lakefs::Lakefs,
-};
+use self::{http::Http, lakefs::Lakefs};
 use crate::{
-    blobs::{Blob, Blobs, Tree, blocking},
+    blobs::{Blobs, Tree, blocking},
     error::{Error, Result, chain},
     job::{Source, Target},
     record::Publication,
@@ -74,38 +72,6 @@ impl Remotes {
                 .map_err(|error| error.about(source)),
             _ => Ok(vec![(String::new(), source.clone())]),
         }
-    }
-
-    /// Streams one remote file into the snapshots.
-    pub(crate) async fn fetch(&self, source: &Source, blobs: &Blobs) -> Result<Blob> {
-        let scratch = blobs.scratch()?;
-        let fetched = match source {
-            Source::S3 {
-                bucket,
-                key,
-                version,
-            } => s3::download(self.s3(bucket)?, key, version.clone(), scratch.path()).await,
-            Source::Lakefs {
-                repository,
-                commit,
-                path,
-            } => {
-                self.lakefs(repository)?
-                    .download(commit, path, scratch.path())
-                    .await
-            }
-            Source::Http(url) => {
-                let web = once(&self.clients.web, || {
-                    Http::new(&transfer_policy("web", &self.env)?, None)
-                })?;
-                web.download(&url.parse().map_err(Error::refused)?, scratch.path())
-                    .await
-            }
-            Source::Path(_) | Source::File(_) => Err(Error::usage("it is not remote")),
-        };
-        fetched.map_err(|error| error.about(source))?;
-        let blobs = blobs.clone();
-        blocking(move || blobs.adopt(scratch)).await
     }
 
     /// Whether what is needed to reach `target` is set. It sends and makes nothing.

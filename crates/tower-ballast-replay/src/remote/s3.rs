@@ -2,13 +2,14 @@
 
 use std::{path::Path, sync::Arc};
 
-use futures_util::TryStreamExt;
+use futures_util::StreamExt;
 use object_store::{GetOptions, ObjectStore, aws::AmazonS3Builder};
 use tokio::io::AsyncWriteExt;
 use tower_ballast_clients::storage::Connector;
 
 use super::{
     Env,
+    download::Transfer,
     http::{once, open_for_download, transfer_policy},
     required,
 };
@@ -64,7 +65,7 @@ pub(super) async fn download(
     key: &str,
     version: Option<String>,
     to: &Path,
-) -> Result<()> {
+) -> Result<Transfer> {
     let failed = |error| match error {
         object_store::Error::NotFound { .. } => {
             Error::refused("it is missing: the bucket has no such object or version")
@@ -82,8 +83,11 @@ pub(super) async fn download(
         ));
     }
     let (mut chunks, mut file) = (object.into_stream(), open_for_download(to).await?);
-    while let Some(chunk) = chunks.try_next().await.map_err(failed)? {
-        file.write_all(&chunk).await.at(to)?;
+    while let Some(chunk) = chunks.next().await {
+        match chunk {
+            Ok(chunk) => file.write_all(&chunk).await.at(to)?,
+            Err(error) => return Ok(Transfer::Cut(failed(error))),
+        }
     }
-    file.flush().await.at(to)
+    file.flush().await.at(to).map(|()| Transfer::Whole)
 }

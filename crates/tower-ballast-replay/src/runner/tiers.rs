@@ -83,12 +83,6 @@ impl Session<'_> {
             .call::<Option<Failure>>()
             .repeat(Repeat::Safe)
             .classifier(|result| result.ok()?.clone());
-        match call.run(attempt).await {
-            Ok(_) => Ok(()),
-            Err(error) => Err(error
-                .downcast_ref::<Error>()
-                .cloned()
-                .unwrap_or_else(|| Error::unavailable(error))),
-        }
+        call.run(attempt).await.map(drop).map_err(Error::from_stack)
     }
 }

@@ -218,3 +218,63 @@ async fn a_web_input_follows_redirects_and_is_held_to_its_digest() {
         &["is missing"],
     );
 }
+
+#[tokio::test]
+async fn a_download_that_is_cut_starts_over_a_limited_number_of_times() {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    };
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+
+    let plain = "http://ADDRESS/m";
+    for (uri, cuts) in [(plain, 2), (plain, 3), ("s3://bucket/m", 2)] {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let requests = Arc::new(AtomicUsize::new(0));
+        let seen = Arc::clone(&requests);
+        tokio::spawn(async move {
+            loop {
+                let mut lines = BufReader::new(listener.accept().await.unwrap().0).lines();
+                while lines
+                    .next_line()
+                    .await
+                    .unwrap()
+                    .is_some_and(|line| !line.is_empty())
+                {}
+                let body = if seen.fetch_add(1, Ordering::SeqCst) < cuts {
+                    "wei"
+                } else {
+                    "weights"
+                };
+                let reply = format!(
+                    "HTTP/1.1 200 OK\r\ncontent-length: 7\r\nconnection: close\r\netag: \"1\"\r\n\
+                     last-modified: Wed, 01 May 2024 10:00:00 GMT\r\n\r\n{body}"
+                );
+                lines.get_mut().write_all(reply.as_bytes()).await.unwrap();
+            }
+        });
+        let site = Site::new().await;
+        let job = site.job(&format!(
+            "inputs.m = {{ uri = '{}', sha256 = '{}' }}\n{}",
+            uri.replace("ADDRESS", &address),
+            sha256("weights"),
+            step("a", "cp in/m out/o", "inputs = ['m']\noutputs = ['o']"),
+        ));
+        let runner = site.runner.clone().environment(crate::site::env(&[
+            ("AWS_ENDPOINT_URL", &format!("http://{address}")),
+            ("AWS_ACCESS_KEY_ID", "id"),
+            ("AWS_SECRET_ACCESS_KEY", "key"),
+            ("BALLAST_WEB__RETRY__MAX_ATTEMPTS", "3"),
+            ("BALLAST_S3__RETRY__MAX_ATTEMPTS", "3"),
+        ]));
+        let run = runner.run(&job).await;
+        assert_eq!(requests.load(Ordering::SeqCst), 3, "{uri}: {run:?}");
+        if cuts == 2 {
+            assert_eq!(site.read("site/current/a/o"), "weights");
+        } else {
+            says(run.unwrap_err(), &["input `m`"]);
+            assert_eq!(site.starts("a"), 0);
+        }
+    }
+}
