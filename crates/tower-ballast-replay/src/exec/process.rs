@@ -1,15 +1,21 @@
-use std::{fs::File, io, os::unix::process::ExitStatusExt, path::PathBuf, process::Stdio};
+use std::{
+    collections::HashSet, fs::File, io, os::unix::process::ExitStatusExt, path::PathBuf,
+    process::Stdio,
+};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use tokio::process::{Child, Command};
+use tokio::{
+    io::AsyncWriteExt,
+    process::{Child, Command},
+};
 
 use super::{Attempt, Executor, Exit};
 
 /// Runs each attempt as a child process in a process group of its own.
 ///
 /// The whole group is killed when the attempt ends, and also when the runner dies, even by `SIGKILL`.
-/// On Linux, an attempt that is cut short also loses the descendants that left its group, as those of
-/// `timeout` and `setsid` do. Otherwise such processes are out of reach.
+/// `timeout` and `setsid` leave the group. On Linux, such processes are killed too while they descend
+/// from the command or, at the attempt's end, still write to its logs.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Processes;
@@ -28,10 +34,12 @@ impl Executor for Processes {
             Ok(child) => child,
             Err(error) => return Exit::NotStarted(format!("`{program}`: {error}")),
         };
-        let mut strays = Strays(child.id());
+        let mut strays = Strays::of(child.id(), attempt);
+        group.watch(&child).await;
         let status = child.wait().await;
-        strays.0 = None;
+        strays.command = None;
         group.end().await;
+        drop(strays);
         match status {
             Ok(status) => status.code().map_or_else(
                 || Exit::Signal(status.signal().unwrap_or_default()),
@@ -42,6 +50,25 @@ impl Executor for Processes {
     }
 }
 
+/// Reads the command's process id, and waits. Then it kills that process's tree, where `/proc` shows
+/// one, and the group. A parent is stopped first, so that it cannot go on to its next command.
+const LEADER: &str = r#"
+trap '' HUP INT TERM
+end() {
+    kill -s STOP "$1"
+    for list in /proc/"$1"/task/*/children; do
+        children=
+        read -r children <"$list"
+        for child in $children; do end "$child"; done
+    done
+    kill -s KILL "$1"
+}
+read -r step
+read -r line
+[ -z "$step" ] || end "$step"
+kill -s KILL 0
+"#;
+
 /// A process group led by a shell that waits on a pipe from the runner, and kills the group when
 /// the pipe closes. Until that leader is reaped, the group's id cannot pass to another process.
 struct Group {
@@ -51,7 +78,7 @@ struct Group {
 impl Group {
     fn new() -> io::Result<Self> {
         let leader = Command::new("/bin/sh")
-            .args(["-c", "trap '' HUP INT TERM; read -r line; kill -s KILL 0"])
+            .args(["-c", LEADER])
             .env_clear()
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
@@ -88,6 +115,13 @@ impl Group {
             .spawn()
     }
 
+    async fn watch(&mut self, command: &Child) {
+        if let (Some(pipe), Some(id)) = (&mut self.leader.stdin, command.id()) {
+            // It fails only if the command has already killed its own group.
+            let _ = pipe.write_all(format!("{id}\n").as_bytes()).await;
+        }
+    }
+
     fn kill(&self) {
         if let Some(group) = self.id() {
             // It fails only when nothing is left to kill.
@@ -107,14 +141,43 @@ impl Drop for Group {
     }
 }
 
-/// Kills every descendant of a child that has not been reaped, whatever its group.
-struct Strays(Option<u32>);
+/// Kills the command, whatever writes to its logs, and all their descendants, whatever their group.
+struct Strays {
+    /// `None` once it has been reaped, and its id may be another's.
+    command: Option<u32>,
+    logs: [Option<PathBuf>; 2],
+}
+
+impl Strays {
+    fn of(command: Option<u32>, attempt: &Attempt) -> Self {
+        let logs = [attempt.stdout(), attempt.stderr()].map(|log| log.canonicalize().ok());
+        Self { command, logs }
+    }
+
+    /// The processes whose standard output or error is the attempt's own. Only its command hands those on.
+    fn writers(&self) -> impl Iterator<Item = u32> {
+        let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        processes.filter_map(|process| {
+            let id = process.file_name().to_str()?.parse().ok()?;
+            let mut streams = ["fd/1", "fd/2"].into_iter().zip(&self.logs);
+            streams
+                .any(|(stream, log)| {
+                    log.is_some() && process.path().join(stream).read_link().ok() == *log
+                })
+                .then_some(id)
+        })
+    }
+}
 
 impl Drop for Strays {
     fn drop(&mut self) {
         // All are listed first, because a killed parent no longer leads to its children.
-        let (mut found, mut open) = (Vec::new(), Vec::from_iter(self.0));
+        let mut open: Vec<_> = self.writers().chain(self.command).collect();
+        let (mut found, mut seen) = (Vec::new(), HashSet::new());
         while let Some(parent) = open.pop() {
+            if !seen.insert(parent) {
+                continue;
+            }
             found.extend(i32::try_from(parent).ok().and_then(Pid::from_raw));
             for thread in std::fs::read_dir(format!("/proc/{parent}/task"))
                 .into_iter()

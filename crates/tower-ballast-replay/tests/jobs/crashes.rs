@@ -194,3 +194,20 @@ async fn a_run_killed_while_failing_opens_one_replay_request() {
         (1, 1)
     );
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_killed_runner_takes_along_processes_that_left_the_group() {
+    obey_orders().await;
+    let site = Site::new().await;
+    let hang = "timeout 300 sh -c 'echo $$ >$SITE/stray; touch $SITE/ready; exec sleep 300'; touch $SITE/went-on";
+    site.job(&step("a", hang, ""));
+    let mut runner = victim(&site, "run", "never");
+    until("the step runs", || site.path("ready").exists()).await;
+    runner.kill().await.unwrap();
+    until("its processes are gone", || {
+        !is_alive(&site.read("stray")) && !is_alive(&site.read("a.starts"))
+    })
+    .await;
+    assert!(!site.path("went-on").exists());
+}

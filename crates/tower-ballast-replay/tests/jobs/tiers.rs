@@ -306,6 +306,19 @@ async fn an_attempt_that_is_cut_short_takes_along_processes_that_left_its_group(
     until("the stray is gone", || !is_alive(&site.read("stray"))).await;
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_attempt_that_succeeds_takes_along_processes_that_left_its_group() {
+    let site = Site::new().await;
+    let script = "setsid sh -c 'echo $$ >$SITE/stray; touch $SITE/ready; exec sleep 300' & \
+                  until [ -e $SITE/ready ]; do sleep 0.01; done";
+    assert_eq!(
+        site.run(&step("a", script, "")).await.state(),
+        State::Complete
+    );
+    until("the stray is gone", || !is_alive(&site.read("stray"))).await;
+}
+
 #[tokio::test]
 async fn closures_have_the_same_tiers() {
     let site = Site::new().await;
