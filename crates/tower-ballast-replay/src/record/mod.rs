@@ -209,6 +209,18 @@ impl Record {
                 .is_some_and(|(_, may_have_run)| *may_have_run)
     }
 
+    /// An irreversible step that has started, and of which nobody can yet say whether it happened.
+    pub(crate) fn step_in_doubt(&self) -> Option<&str> {
+        let in_doubt = |name: &str, effect| {
+            self.is_unknown(name) || (effect == StepEffect::Irreversible && self.step(name).running)
+        };
+        self.plan
+            .job
+            .ordered()
+            .find(|(name, step)| in_doubt(name, step.effect))
+            .map(|(name, _)| name)
+    }
+
     pub(crate) fn outputs(&self, step: &str) -> Option<&Tree> {
         self.step(step)
             .finished

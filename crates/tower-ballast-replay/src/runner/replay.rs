@@ -118,10 +118,11 @@ impl Runner {
             }
             let record = self.load(&listed.id).await?;
             // On any terms: the next replay must not get ahead of an effect that may have happened.
-            if record.state == State::Unknown || (record.is_open() && fits(&record)) {
-                found = found
-                    .filter(|_| record.state != State::Unknown)
-                    .or(Some(record.id));
+            if record.step_in_doubt().is_some() {
+                return Ok(Some(record.id));
+            }
+            if record.is_open() && fits(&record) {
+                found = found.or(Some(record.id));
             }
         }
         Ok(found)

@@ -8,11 +8,11 @@ use tracing::Instrument;
 use super::{Runner, schedule::Stop, session::Session};
 use crate::{
     Job, Report,
-    blobs::to_json,
+    blobs::{digest_of, to_json},
     energy::Factors,
     error::{Error, Result},
     inputs::Plan,
-    job::{Action, Spec},
+    job::{Action, Spec, StepEffect},
     provenance::trace,
     record::{Cause, Entry, Event, Record, Replaying, State, Terms},
 };
@@ -22,12 +22,14 @@ impl Runner {
     ///
     /// # Errors
     ///
-    /// An input cannot be frozen or consent is missing, and then nothing has run. Or the store, the
-    /// disk or the publishing place failed, and the error names the run to resume.
+    /// An input cannot be frozen, consent is missing, or an irreversible step is unsettled in a run of
+    /// the very same job and inputs; then nothing has run. Or the store, the disk or the publishing
+    /// place failed, and the error names the run to resume.
     pub async fn run(&self, job: &Job) -> Result<Report> {
         self.check_ready(&job.0)?;
         self.check_consent(&job.0).await?;
         let plan = self.freezer(&job.0.folder).plan(&job.0, &self.env).await?;
+        self.check_no_twin_in_doubt(&plan).await?;
         let namespace = self.setting("OPENLINEAGE_NAMESPACE").unwrap_or("ballast");
         let id = new_id();
         self.create(&id, Arc::new(plan), namespace.into(), None)
@@ -67,6 +69,35 @@ impl Runner {
             .runs
             .create(id, &record.plan.job.name, original, &state, &first)
             .await?)
+    }
+
+    /// A scheduler that retries its task starts the same job again, and must not repeat the effect.
+    async fn check_no_twin_in_doubt(&self, plan: &Plan) -> Result<()> {
+        if plan
+            .job
+            .steps
+            .values()
+            .all(|step| step.effect != StepEffect::Irreversible)
+        {
+            return Ok(());
+        }
+        let unsettled = [State::Execute, State::Unknown].map(|state| state.to_string());
+        for listed in self.runs.list(None, super::MAX_LISTED).await? {
+            if listed.job != plan.job.name || !unsettled.contains(&listed.state) {
+                continue;
+            }
+            let twin = self.load(&listed.id).await?;
+            if let Some(step) = twin.step_in_doubt()
+                && digest_of(&twin.plan) == digest_of(plan)
+            {
+                return Err(Error::refused(format_args!(
+                    "the irreversible step `{step}` may have happened in run {id}, of the same job and inputs; \
+                     settle that first, starting with `ballast run --resume {id}`",
+                    id = twin.id
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Refuses, before anything runs, what would otherwise fail halfway.

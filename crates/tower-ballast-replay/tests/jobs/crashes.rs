@@ -211,3 +211,46 @@ async fn a_killed_runner_takes_along_processes_that_left_the_group() {
     .await;
     assert!(!site.path("went-on").exists());
 }
+
+#[tokio::test]
+async fn starting_the_same_job_again_does_not_repeat_an_effect_that_may_have_happened() {
+    obey_orders().await;
+    let site = Site::new().await;
+    site.write("order", "1");
+    let pay = step("pay", "true", "effect = 'irreversible'\ninputs = ['order']");
+    let job = site.job(&format!("inputs.order.path = 'order'\n{pay}"));
+    crash(&site, "run", "pay: attempt 1").await;
+    let lost = site.runner.status("last").await.unwrap();
+    for _ in ["as the crash left it", "once it is UNKNOWN"] {
+        crate::site::says(
+            site.runner.run(&job).await.unwrap_err(),
+            &["`pay` may have happened", lost.run_id()],
+        );
+        site.runner.resume("last").await.unwrap();
+    }
+    assert_eq!(site.starts("pay"), 0);
+
+    site.write("order", "2");
+    assert_eq!(
+        site.runner.run(&job).await.unwrap().state(),
+        State::Complete
+    );
+}
+
+#[tokio::test]
+async fn a_replay_on_other_terms_waits_for_an_effect_that_a_crash_left_in_doubt() {
+    obey_orders().await;
+    let site = Site::new().await;
+    let run = site
+        .run(&step("pay", "true", "effect = 'irreversible'"))
+        .await;
+    let first = site.replay(&run).await;
+    site.approve(&first).await;
+    crash(&site, "replay", "pay: attempt 1").await;
+    let other = ReplayOptions::new("again").from_step("pay");
+    let next = site.runner.replay(run.run_id(), other).await.unwrap();
+    assert_eq!(
+        (next.run_id(), next.outcome()),
+        (first.run_id(), Outcome::Unknown)
+    );
+}
