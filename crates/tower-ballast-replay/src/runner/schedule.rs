@@ -112,7 +112,9 @@ impl Session<'_> {
     async fn hold_if_diverged(&self, name: &str, original: &Record) -> Result<Option<Event>> {
         let step = &self.plan.job.steps[name];
         if step.effect.changes_the_world() {
-            for earlier in &step.after {
+            // Not only its direct predecessors: the original may have no outputs to compare for those.
+            let upstream = self.plan.job.upstream(name);
+            for earlier in upstream.into_iter().filter(|earlier| *earlier != name) {
                 if self
                     .compare(earlier, original)
                     .await?

@@ -164,3 +164,22 @@ async fn no_replay_gets_ahead_of_one_whose_effect_is_unknown() {
         (unknown.run_id(), Outcome::Unknown, 2)
     );
 }
+
+#[tokio::test]
+async fn an_approved_effect_is_held_for_a_divergence_behind_a_step_that_cannot_be_compared() {
+    let site = Site::new().await;
+    let steps = step("amount", "echo $n >out/o", "outputs = ['o']")
+        + &step(
+            "bill",
+            "[ $n = 2 ] && cp in/amount/o out/o",
+            "after = ['amount']\noutputs = ['o']",
+        )
+        + &step("pay", "true", "after = ['bill']\neffect = 'irreversible'");
+    let failed = site.run(&steps).await;
+    site.approve(&site.replay(&failed).await).await;
+    let replay = site.replay(&failed).await;
+    assert_eq!(
+        (replay.outcome(), site.starts("bill"), site.starts("pay")),
+        (Outcome::Diverged, 2, 0)
+    );
+}
