@@ -96,10 +96,29 @@ impl Session<'_> {
                 file: file.clone(),
                 original_sha256: sha256(old),
                 replay_sha256: sha256(new),
-                diff: if shown { diff } else { "differs".into() },
+                diff: if shown {
+                    self.without_secrets(diff)
+                } else {
+                    "differs".into()
+                },
             }));
         }
         Ok(Some(differences))
+    }
+
+    /// A difference is stored in the journal, and may quote an output or what a command said.
+    fn without_secrets(&self, text: String) -> String {
+        let secrets = self.plan.job.secrets.iter();
+        // By line, because a diff puts a mark before each.
+        let mut lines: Vec<_> = secrets
+            .filter_map(|name| self.runner.setting(name))
+            .flat_map(str::lines)
+            .filter(|line| !line.trim().is_empty())
+            .collect();
+        lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
+        lines
+            .into_iter()
+            .fold(text, |text, line| text.replace(line, "[secret]"))
     }
 
     async fn compare_file(

@@ -220,3 +220,33 @@ async fn a_replay_refuses_before_running_when_the_originals_output_is_lost() {
     fs::copy(site.path("site/current/a/o"), site.snapshot("result")).unwrap();
     assert_eq!(site.replay(&run).await.delta_ok(), Some(true));
 }
+
+#[tokio::test]
+async fn a_secret_stays_out_of_a_recorded_difference() {
+    for compare in [
+        "'bytes'",
+        "{ command = ['sh', '-xc', 'test $TOKEN = other'] }",
+    ] {
+        let site = Site::new().await;
+        let runner = site
+            .runner
+            .clone()
+            .environment(crate::site::env(&[("TOKEN", "hunter2")]));
+        let leak = step(
+            "a",
+            "echo $n $TOKEN >out/o",
+            &format!("{OUT}\ncompare = {compare}"),
+        );
+        let job = site.job(&format!("secrets = ['TOKEN']\n{leak}"));
+        runner.run(&job).await.unwrap();
+        runner
+            .replay("last", ReplayOptions::new("why"))
+            .await
+            .unwrap();
+        let stored = json(&site.runner.status("last").await.unwrap()).to_string();
+        assert!(
+            stored.contains("[secret]") && !stored.contains("hunter2"),
+            "{stored}"
+        );
+    }
+}
