@@ -25,6 +25,8 @@ pub struct Report {
     log_tail: Option<String>,
     first_diverged_step: Option<String>,
     pub(crate) differences: Vec<Difference>,
+    /// How many steps ran again and gave the same outputs.
+    steps_matched: usize,
     not_compared: Vec<String>,
     awaiting: Option<Request>,
     approvals: Vec<Approval>,
@@ -87,6 +89,7 @@ impl Report {
             log,
             first_diverged_step: verdict.differences.first().map(|first| first.step.clone()),
             differences: verdict.differences,
+            steps_matched: verdict.matched,
             not_compared: verdict.not_compared,
             awaiting,
             approvals: record.approvals.clone(),
@@ -174,6 +177,7 @@ impl Report {
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let list = |items: &[String]| (!items.is_empty()).then(|| items.join(", "));
         let outputs = self.delta_ok.map(|same| match (same, self.state) {
+            (true, _) if self.steps_matched == 0 => "none was compared with the original's",
             (true, _) => "the same as the original's",
             (false, State::Complete) => "differ from the original's, by an approved exception",
             (false, _) => "differ from the original's",

@@ -250,3 +250,12 @@ async fn a_secret_stays_out_of_a_recorded_difference() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_replay_that_compared_nothing_does_not_claim_the_same_outputs() {
+    let site = Site::new().await;
+    let failed = site.run(&step("a", "[ $n = 2 ] && echo >out/o", OUT)).await;
+    let replay = site.replay(&failed).await;
+    says(&replay, &["COMPLETE", "none was compared"]);
+    assert_eq!(json(&replay)["steps_matched"], 0);
+}
