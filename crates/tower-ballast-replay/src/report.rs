@@ -109,6 +109,11 @@ impl Report {
         &self.run_id
     }
 
+    /// The name of its job.
+    pub fn job(&self) -> &str {
+        &self.job
+    }
+
     /// The run that it replays, if it is a replay.
     pub fn original_run_id(&self) -> Option<&str> {
         self.original_run_id.as_deref()

@@ -158,3 +158,20 @@ fn a_bad_job_exits_1_before_a_store_is_made_and_a_wrong_call_exits_2() {
         assert_eq!(ballast(&here, line).code, 2, "{line}");
     }
 }
+
+#[test]
+fn resuming_refuses_a_run_of_another_job_than_the_one_named() {
+    let here = job("run = ['true']");
+    assert_eq!(ballast(&here, "run j.job.toml").code, 0);
+    fs::write(
+        here.path().join("k.job.toml"),
+        "name = 'k'\nsteps.a.run = ['true']",
+    )
+    .unwrap();
+    let run = ballast(&here, "run k.job.toml --resume last");
+    assert!(
+        run.code == 2 && run.stderr.contains("`j`, not `k`"),
+        "{}",
+        run.stderr
+    );
+}

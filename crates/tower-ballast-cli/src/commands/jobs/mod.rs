@@ -186,11 +186,19 @@ async fn run_job(
     }: Run,
 ) -> anyhow::Result<ExitCode> {
     let result = match (resume, job) {
-        (Some(run), _) => {
-            working
-                .apply(common.place.existing().await?)
-                .resume(&run)
-                .await
+        (Some(run), path) => {
+            let runner = common.place.existing().await?;
+            let found = runner.status(&run).await?;
+            // The frozen job is what runs, so a file that has since gone or broken is no obstacle.
+            if let Some(Ok(job)) = path.map(Job::load)
+                && job.name() != found.job()
+            {
+                let (id, its, named) = (found.run_id(), found.job(), job.name());
+                return Err(
+                    WrongCall(format!("run {id} is of the job `{its}`, not `{named}`")).into(),
+                );
+            }
+            working.apply(runner).resume(found.run_id()).await
         }
         (None, path) => {
             let path = path.unwrap_or_default();
