@@ -11,7 +11,7 @@ use crate::{
     error::{At, Error, ErrorKind, Result},
     exec::TEMPFAIL,
     inputs::{files, join},
-    job::{Action, Step},
+    job::{Action, Step, Target},
     provenance::trace,
     record::{Category, Cause, Event, Finish},
 };
@@ -242,7 +242,20 @@ impl Session<'_> {
             self.plan.job.steps[attempt.step()].clone(),
         );
         let folder = attempt.folder.clone();
-        blocking(move || snapshot_outputs(&blobs, &step, &folder)).await
+        let outputs = blocking(move || snapshot_outputs(&blobs, &step, &folder)).await?;
+        // The store of a folder keeps such names for its unfinished writes, so no resume could publish them.
+        let is_reserved = |name: &&String| {
+            let file = name.rsplit('/').next().unwrap_or(name);
+            file.split_once('#').is_some_and(|(_, end)| {
+                !end.is_empty() && end.bytes().all(|byte| byte.is_ascii_digit())
+            })
+        };
+        match (&self.plan.job.publish, outputs.keys().find(is_reserved)) {
+            (Some(Target::Folder(_)), Some(name)) => Err(Error::refused(format_args!(
+                "output `{name}` cannot be published to a folder, as its name ends in `#` and digits; rename it"
+            ))),
+            _ => Ok(outputs),
+        }
     }
 }
 

@@ -209,3 +209,23 @@ async fn a_newer_journal_is_refused() {
         &["format 2", "upgrade"],
     );
 }
+
+#[tokio::test]
+async fn an_output_that_could_never_be_published_fails_its_step() {
+    let site = Site::new().await;
+    let writes = |name| {
+        step(
+            "a",
+            &format!("mkdir out/d; touch out/d/{name}"),
+            "outputs = ['d']",
+        )
+    };
+    says(
+        site.run(&writes("take#1")).await,
+        &["ESCALATE", "d/take#1", "rename it"],
+    );
+    assert_eq!(
+        site.run(&writes("take#1.wav")).await.state(),
+        State::Complete
+    );
+}
