@@ -118,7 +118,8 @@ impl Session<'_> {
                 "no open request has that digest; `ballast story` lists them",
             )),
             None => Err(Error::refused(
-                "nothing awaits approval; a replay or rollback asks first, and exits with 3 or 4",
+                "nothing awaits approval; a replay or rollback asks first, and exits with 3 or 4. \
+                 To approve a replay, give its own id, not the original's",
             )),
         }
     }
