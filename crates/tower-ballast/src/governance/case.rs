@@ -79,7 +79,11 @@ impl Case {
                     name,
                     masked,
                     validated,
-                    sent: Mutex::default(),
+                    // Below a retry layer, each attempt is admitted afresh.
+                    sent: Mutex::new(Sent {
+                        attempts: call.attempt.saturating_sub(1),
+                        last_code: None,
+                    }),
                 });
                 context.set_trail(trail.clone());
                 (Some(trail), 0)
@@ -197,7 +201,7 @@ impl Case {
     }
 
     pub(super) fn note_sent(&self) {
-        if let Some(trail) = &self.trail {
+        if let (Place::Attempt, Some(trail)) = (self.place, &self.trail) {
             lock(&trail.sent).attempts = self.attempt.number;
         }
     }

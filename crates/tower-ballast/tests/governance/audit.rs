@@ -162,3 +162,22 @@ async fn the_run_summary_counts_denials_and_names_the_ledger() {
     assert_eq!(summary.governance_blocks, 1);
     assert_eq!(summary.governance_ref.as_deref(), Some("the test's ledger"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_is_recorded_when_admission_stands_below_the_retry_layer() {
+    use tower::ServiceExt;
+    use tower_ballast::{FnProtocol, GovernanceLayer, Repeat, RetryLayer};
+
+    let world = World::new();
+    let protocol = FnProtocol::<(), u32>::new()
+        .repeat(|_| Repeat::Safe)
+        .classify(busy);
+    let governance = GovernanceLayer::new(protocol.clone()).ledger(world.clone());
+    let stack = tower::ServiceBuilder::new()
+        .layer(RetryLayer::new(protocol))
+        .layer(governance.admission())
+        .layer(governance)
+        .service_fn(|()| world.send(1));
+    assert_eq!(stack.oneshot(()).await.unwrap(), 2);
+    assert!(world.story().contains(&"retry 2".to_owned()));
+}
