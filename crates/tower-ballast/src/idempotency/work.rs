@@ -1,7 +1,9 @@
 //! One keyed call. Claim, work and storing run in a task that no caller can cancel.
 
 use std::any::Any;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -172,10 +174,18 @@ where
             protocol,
             request,
         } = self;
-        let future = call.resumed().hand_down(|| inner.call(request));
-        let mut result = future
+        let mut result = {
+            let mut future = pin!(call.resumed().hand_down(|| inner.call(request)));
+            poll_fn(move |cx| {
+                // A retry layer above, whose caller hung up, may have left its account on this thread.
+                Progress::clear();
+                future
+                    .as_mut()
+                    .poll(cx)
+                    .map_err(|error| Error::from_inner(error, call.id))
+            })
             .await
-            .map_err(|error| Error::from_inner(error, call.id));
+        };
         let progress = Progress::of(call.id);
         Progress::clear();
 

@@ -301,3 +301,28 @@ async fn every_assembled_form_can_be_awaited_in_a_spawned_task() {
     });
     assert_eq!(task.await.unwrap(), (200, 204, 202, 5));
 }
+
+#[tokio::test(start_paused = true)]
+async fn hanging_up_on_a_retry_layer_does_not_block_the_key_below_it() {
+    use tower_ballast::idempotency::{JsonCodec, MemoryStore, Scope};
+    use tower_ballast::{Failure, IdempotencyLayer};
+
+    let (backend, log) = obedient();
+    let backend = backend.map_request(|_: String| status(429).after(ms(10)));
+    let protocol = FnProtocol::<String, u16>::new()
+        .classify(|result| result.ok().map(|_| Failure::from_code("HTTP_429")));
+    let (store, codec) = (
+        MemoryStore::new(10, 1_000),
+        JsonCodec::new(|key: &String| Some(key)),
+    );
+    let keys = IdempotencyLayer::new("test", Scope::None, store, protocol.clone(), codec);
+    let stack = RetryLayer::new(protocol)
+        .max_attempts(1)
+        .layer(keys.layer(backend));
+
+    let hung_up = tokio::time::timeout(ms(1), stack.clone().oneshot("key".to_owned())).await;
+    assert!(hung_up.is_err());
+    tokio::time::sleep(secs(1)).await;
+    assert_eq!(stack.oneshot("key".to_owned()).await.unwrap(), 429);
+    assert_eq!(log.count(), 2);
+}
