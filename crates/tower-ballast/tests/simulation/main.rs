@@ -2,6 +2,7 @@
 //! really happened. `docs/testing.md` describes it.
 
 mod backend;
+mod parsers;
 mod promises;
 mod run;
 mod scenario;
