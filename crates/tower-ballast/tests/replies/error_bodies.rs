@@ -233,6 +233,21 @@ async fn model_servers_loading_and_overload_replies_are_refusals() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rejection_that_quotes_tritons_words_is_no_warm_up() {
+    for body in [
+        r#"{"error":{"message":"The model `has no available versions` does not exist"}}"#,
+        r#"{"error":"Request for unknown model: 'is not at ready state' is not found"}"#,
+        r#"{"error":"package left-pad has no available versions"}"#,
+        r#"{"detail":"model 7 is not at ready state"}"#,
+    ] {
+        for status in [400, 404] {
+            let expected = format!("HTTP_{status} x1");
+            assert_eq!(judged("POST /", status, body).await, expected, "{body}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_relayed_code_never_makes_a_request_look_unapplied() {
     let json = |code| format!(r#"{{"code":"{code}","error":{{"code":"{code}"}}}}"#);
     let mut replies = Vec::new();

@@ -8,6 +8,8 @@ use crate::outcome::Failure;
 
 const LOADING: &str = "model_loading";
 const OVERLOADED: &str = "model_overloaded";
+const NOT_READY: &str = "is not at ready state";
+const NO_VERSIONS: &str = "has no available versions";
 
 /// Codes that are kept as they are, under any failing status. All but the first mean that money,
 /// not time, is lacking.
@@ -32,14 +34,13 @@ const BY_CODE: [(&[u16], &str, &str); 2] = [
 ];
 
 /// The statuses, a part of the server's message in lower case, and our code.
-const BY_MESSAGE: [(&[u16], &str, &str); 11] = [
+const BY_MESSAGE: [(&[u16], &str, &str); 10] = [
     // llama.cpp
     (&[503], "loading model", LOADING),
     (&[503], "no slot available", OVERLOADED),
     (&[500], "[json.exception.", "model_invalid_json"),
     // Triton
-    (&[400, 503], "is not at ready state", LOADING),
-    (&[400, 404], "has no available versions", LOADING),
+    (&[503], NOT_READY, LOADING),
     (&[503], "server not ready", LOADING),
     (&[503], "exceeds maximum queue size", OVERLOADED),
     (&[503], "request timeout expired", OVERLOADED),
@@ -65,5 +66,16 @@ pub(super) fn failure(status: StatusCode, body: &Value) -> Option<Failure> {
         .find(|code| names(code))
         .or_else(|| first(&BY_CODE, &names))
         .or_else(|| first(&BY_MESSAGE, &says))
+        .or_else(|| is_triton_loading(status, body).then_some(LOADING))
         .map(Failure::from_code)
+}
+
+/// Other servers quote a caller's input under these statuses, and a match holds back every call to
+/// the node. So the words must stand where Triton puts them.
+fn is_triton_loading(status: u16, body: &Value) -> bool {
+    matches!(status, 400 | 404)
+        && json::texts(body, &["/error"]).any(|message| {
+            message.contains("model")
+                && (message.ends_with(NOT_READY) || message.ends_with(NO_VERSIONS))
+        })
 }
