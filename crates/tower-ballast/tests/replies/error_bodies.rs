@@ -167,6 +167,21 @@ async fn a_copy_that_fails_after_seconds_of_padding_is_retried() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_copy_whose_reply_is_only_padding_is_retried() {
+    let upstream = Upstream::new("", |n, _| {
+        let pieces = [
+            vec![],
+            vec![(3, Some(" \n"))],
+            vec![(0, Some("<CopyObjectResult/>"))],
+        ];
+        reply(200, &[], stream(pieces[n].clone()))
+    });
+    let copy = request("PUT /b/k", &[("x-amz-copy-source", "/b/old")]);
+    assert_eq!(report(&upstream.send(copy).await.unwrap()).attempts(), 3);
+    assert_eq!(judged(COMPLETE, 200, "\n").await, "success");
+}
+
+#[tokio::test(start_paused = true)]
 async fn neo4j_errors_count_under_any_status() {
     for status in [200, 202, 400, 500] {
         let expected = "Neo.TransientError.Transaction.DeadlockDetected x5";

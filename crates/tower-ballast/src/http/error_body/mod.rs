@@ -91,7 +91,9 @@ impl Rules {
             Some(Api::Neo4j(endpoint)) if text.contains("\"Neo.") => {
                 endpoint.failure(&json::parse_prefix(text)?)
             }
-            Some(Api::Storage(call)) if status == StatusCode::OK => call.failure(text),
+            Some(Api::Storage(call)) if status == StatusCode::OK => {
+                call.failure(text, start.trim_ascii().is_empty())
+            }
             _ if is_failure(status) => self.failure(status, text),
             _ => None,
         };

@@ -30,13 +30,17 @@ impl LongCall {
         })
     }
 
-    /// The failure in a body that came under 200.
-    pub(super) fn failure(self, text: &str) -> Option<Failure> {
+    /// The failure in a body that came under 200. `is_blank` is of the bytes as they were sent.
+    pub(super) fn failure(self, text: &str, is_blank: bool) -> Option<Failure> {
         let root = after_declaration(text);
         let failure = if is_error(root) {
             from_xml(root).unwrap_or_else(|| Failure::from_code("S3_UnlistedError"))
         } else if root.is_empty() && !text.is_empty() {
             // The declaration is sent at once, and the result never came.
+            Failure::from_code("S3_IncompleteReply")
+        } else if is_blank && self == Self::Copy {
+            // Clients need nothing from a copy's reply, so they would not notice. The two POSTs are
+            // told only by their query, and may be another API's.
             Failure::from_code("S3_IncompleteReply")
         } else {
             return None;
