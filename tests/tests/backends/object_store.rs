@@ -94,6 +94,20 @@ async fn a_refusal_after_our_own_lost_write_is_reported_as_possibly_ours() {
     assert_eq!(minio.keys(), ["created", "multipart"]);
 }
 
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn a_conflict_with_our_own_unfinished_write_is_reported_as_possibly_ours() {
+    let nginx =
+        Nginx::start("return 409 '<Error><Code>ConditionalRequestConflict</Code></Error>';");
+    let proxy = FaultProxy::start(nginx.addr());
+    let store = builder(&policy(&[]), &proxy).with_allow_http(true);
+    let (store, path) = (store.build().unwrap(), "k".into());
+    let create = || store.put_opts(&path, "x".into(), PutMode::Create.into());
+    proxy.once(b"PUT /", Fault::LoseReply);
+    assert!(MaybeOwnWrite::find(&create().await.unwrap_err()).is_some());
+    assert!(MaybeOwnWrite::find(&create().await.unwrap_err()).is_none());
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs MinIO"]
 async fn a_multipart_upload_outlasts_a_restart() {
