@@ -8,7 +8,7 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use neo4rs::{Graph, query};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
-use object_store::{ObjectStore, PutMode};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -87,11 +87,14 @@ impl Pipeline {
             .put_opts(&path, json.into(), PutMode::Create.into())
             .await
         {
-            // Whoever wrote this path wrote this record.
-            Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => Ok(()),
-            Err(error) if MaybeOwnWrite::find(&error).is_some() => Ok(()),
-            Err(error) => Err(error.into()),
+            Ok(_) => return Ok(()),
+            Err(object_store::Error::AlreadyExists { .. }) => {}
+            Err(error) if MaybeOwnWrite::find(&error).is_some() => {}
+            Err(error) => return Err(error.into()),
         }
+        // Whoever wrote this path wrote this record, but S3 also refuses for a write that then fails.
+        self.archive.head(&path).await?;
+        Ok(())
     }
 
     async fn topic(&self, record: &Record) -> Result<String, BoxError> {
