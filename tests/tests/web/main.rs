@@ -1,6 +1,7 @@
 //! reqwest against nginx, model calls against llama.cpp, and gRPC through the proxy.
 
 mod grpc;
+mod http2;
 mod llama;
 mod nginx;
 
@@ -12,10 +13,14 @@ fn policy(toml: &str) -> ServicePolicy {
 }
 
 fn client() -> reqwest::Client {
+    client_builder().build().unwrap()
+}
+
+fn client_builder() -> reqwest::ClientBuilder {
     #[allow(deprecated, reason = "ring builds without CMake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = reqwest::Client::builder().no_proxy();
-    builder.retry(reqwest::retry::never()).build().unwrap()
+    builder.retry(reqwest::retry::never())
 }
 
 fn report(response: &reqwest::Response) -> &Report {

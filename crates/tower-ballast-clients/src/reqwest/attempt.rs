@@ -30,9 +30,9 @@ pub(super) async fn send(
     let mut exchange = pin!(client.execute(request));
     let response = match exchange.as_mut().await {
         Ok(response) => response,
-        Err(error) if may_write && error.is_connect() && witness.reached_a_server() => {
-            // With the error as its cause, this would read as "nothing was sent".
-            let message = "the request was redirected to a server that could not be reached";
+        Err(error) if may_write && failed_after_redirect(&error, &witness) => {
+            // With a refused connection or stream as its cause, this would read as "nothing was sent".
+            let message = "the request was redirected to a server that did not answer";
             return Err(io::Error::new(io::ErrorKind::NotConnected, message).into());
         }
         Err(error) => return Err(cause(error)),
@@ -48,6 +48,14 @@ pub(super) async fn send(
     }
     response.extensions_mut().extend(url_extension(url));
     Ok(response)
+}
+
+fn failed_after_redirect(error: &reqwest::Error, witness: &Witness) -> bool {
+    if error.is_connect() {
+        witness.reached_a_server()
+    } else {
+        error.is_request() && !error.is_timeout() && witness.became_a_get()
+    }
 }
 
 /// What makes `reqwest::Response::url` work. Only a response builder can make it.
