@@ -80,6 +80,20 @@ async fn wherever_it_stops_readers_see_all_or_none_and_a_retry_publishes_once() 
     }
 }
 
+#[tokio::test]
+async fn the_part_of_a_file_that_a_killed_writer_left_is_not_published() {
+    let (folder, publisher) = folder_with(&[]).await;
+    let staged = folder.path().join("releases/v1/a");
+    fs::create_dir_all(&staged).unwrap();
+    fs::write(staged.join("one#1"), "v").unwrap();
+    let release = release("v1").bytes("a/mine#b#1", "x");
+    publisher.publish(&release).await.unwrap();
+    let entries = fs::read_dir(folder.path().join("current/a")).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
+    names.sort();
+    assert_eq!(names, ["mine#b#1", "one"]);
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn racing_writers_each_publish_once_and_the_link_follows_the_last() {
     let (folder, publisher) = folder_with(&[]).await;

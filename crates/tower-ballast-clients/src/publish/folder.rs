@@ -1,10 +1,11 @@
-//! The `current` link of a local folder, for readers that know nothing of the history.
+//! What a local folder needs for readers that know nothing of the history or the manifests.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::PublishError;
+use super::{Manifest, PublishError};
 
 /// Makes the folder, and refuses one whose `current` could not be replaced.
 pub(super) fn prepare(folder: &Path) -> Result<PathBuf, PublishError> {
@@ -18,6 +19,58 @@ pub(super) fn prepare(folder: &Path) -> Result<PathBuf, PublishError> {
         return Err(PublishError::Invalid(problem));
     }
     folder.canonicalize().map_err(PublishError::io(folder))
+}
+
+/// The right to write one release's files, so that any unfinished one is a dead writer's.
+pub(super) struct StagingLock {
+    release: PathBuf,
+    _lock: File,
+}
+
+impl StagingLock {
+    pub(super) async fn acquire(folder: &Path, release: &str) -> Result<Self, PublishError> {
+        let manifest = folder.join(format!("manifests/{release}.json"));
+        let release = folder.join("releases").join(release);
+        blocking(manifest, |manifest| {
+            // NFS locks only a file that is open for writing.
+            let lock = File::options().write(true).open(manifest)?;
+            lock.lock()?;
+            Ok(Self {
+                release,
+                _lock: lock,
+            })
+        })
+        .await
+    }
+
+    /// object_store writes `NAME#1` and renames it, so a crash leaves part of a file in the release.
+    pub(super) async fn remove_unfinished(self, manifest: &Manifest) -> Result<(), PublishError> {
+        let files = manifest.files().map(|(name, _)| self.release.join(name));
+        let files: BTreeSet<PathBuf> = files.collect();
+        blocking(self.release.clone(), move |_| {
+            let _held = self;
+            let parents: BTreeSet<&Path> = files.iter().filter_map(|file| file.parent()).collect();
+            for parent in parents {
+                for entry in fs::read_dir(parent)? {
+                    let entry = entry?;
+                    let path = entry.path();
+                    if is_unfinished(&entry.file_name().to_string_lossy())
+                        && !files.contains(&path)
+                        && path.is_file()
+                    {
+                        fs::remove_file(path)?;
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+fn is_unfinished(name: &str) -> bool {
+    name.rsplit_once('#')
+        .is_some_and(|(_, number)| number.parse::<u32>().is_ok())
 }
 
 /// The right to move the link. It is held from reading the history until the link matches it, so a

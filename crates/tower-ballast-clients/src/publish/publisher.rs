@@ -144,11 +144,20 @@ impl Publisher {
         // Asked first as well, so that what may not be here is not even staged here.
         self.ask("stage", &files).await?;
         let (manifest, digest) = self.claim(release, files).await?;
+        #[cfg(unix)]
+        let lock = match &self.folder {
+            Some(folder) => Some(super::folder::StagingLock::acquire(folder, &release.id).await?),
+            None => None,
+        };
         let transfers = release.files.iter().map(|(name, source)| async {
             let path = file_path(&release.id, name)?;
             transfer::stage(&self.store, &path, source, &manifest.files[name.as_str()]).await
         });
         in_parallel(transfers.collect()).await?;
+        #[cfg(unix)]
+        if let Some(lock) = lock {
+            lock.remove_unfinished(&manifest).await?;
+        }
         self.ask("publish", &manifest.files).await?;
         self.commit(&manifest, &digest).await
     }
