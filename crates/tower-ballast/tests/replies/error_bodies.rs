@@ -114,6 +114,10 @@ async fn storage_codes_outrank_the_status() {
     ] {
         assert_eq!(judged("POST /b/k", status, &xml(code)).await, expected);
     }
+    for code in ["EC2Throttled", "LimitExceeded", "TransactionInProgress"] {
+        let seen = judged("PUT /b/k", 400, &xml(&format!("{code}Exception"))).await;
+        assert_eq!(seen, format!("S3_{code}Exception x5"));
+    }
     let google = r#"{"error":{"code":403,"errors":[{"reason":"rateLimitExceeded"}]}}"#;
     assert_eq!(
         judged("POST /", 403, google).await,
