@@ -154,6 +154,13 @@ async fn an_error_under_200_is_a_failure_only_where_s3_sends_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn completing_an_upload_is_retried_under_any_status_that_s3_explains() {
+    let error = xml("InternalError");
+    assert_eq!(judged(COMPLETE, 500, &error).await, "S3_InternalError x5");
+    assert_eq!(judged(COMPLETE, 500, "<html>").await, "HTTP_500 x1");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_copy_that_fails_after_seconds_of_padding_is_retried() {
     let upstream = Upstream::new("", |n, _| {
         let end = [

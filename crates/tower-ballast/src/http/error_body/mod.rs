@@ -94,6 +94,9 @@ impl Rules {
             Some(Api::Storage(call)) if status == StatusCode::OK => {
                 call.failure(text, start.trim_ascii().is_empty())
             }
+            Some(Api::Storage(call)) if text.starts_with('<') => {
+                self.failure(status, text).map(|failure| call.mark(failure))
+            }
             _ if is_failure(status) => self.failure(status, text),
             _ => None,
         };

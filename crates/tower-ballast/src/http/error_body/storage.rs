@@ -51,11 +51,16 @@ impl LongCall {
         } else {
             failure
         };
-        Some(match self {
+        Some(self.mark(failure))
+    }
+
+    /// For a failure that S3's own XML has named.
+    pub(super) fn mark(self, failure: Failure) -> Failure {
+        match self {
             // It is a POST, but an upload can be completed only once.
             Self::CompleteUpload => failure.repeatable(),
             Self::Copy | Self::DeleteMany => failure,
-        })
+        }
     }
 }
 
