@@ -90,7 +90,12 @@ fn under_faults_and_a_kill_every_record_arrives_exactly_once() {
     for proxy in &proxies {
         let (struck, connections) = (proxy.struck(), proxy.connections());
         println!("{} of {connections} connections: {struck:?}", struck.len());
-        assert!(struck.contains(&LoseReply) && struck.len() * 5 >= connections);
+        assert!(struck.contains(&LoseReply));
+        // A connection has at most one fault, since that ends it.
+        assert!(
+            struck.len() * 5 >= connections,
+            "under 20% of connections were broken"
+        );
     }
     assert!(
         api.requests()
