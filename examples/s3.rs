@@ -38,7 +38,7 @@ async fn main() -> Result<(), BoxError> {
     match put.body(ByteStream::from_path(file).await?).send().await {
         Ok(_) => println!("uploaded {file}"),
         Err(error) if MaybeOwnWrite::find(&error).is_some() => {
-            println!("{file} is there, perhaps by our lost write")
+            println!("{file} may be there, by our own lost write")
         }
         Err(error) => return Err(error.into()),
     }
