@@ -47,6 +47,23 @@ async fn attempts_do_not_multiply_and_a_partial_listing_is_retried() {
 }
 
 #[tokio::test]
+#[ignore = "needs nginx"]
+async fn a_copy_that_keeps_failing_under_200_is_an_error() {
+    for (body, settings) in [
+        ("<Error><Code>ServiceUnavailable</Code></Error>", &[][..]),
+        ("<Error><Code>AccessDenied</Code></Error>", &[][..]),
+        (" ", &["retry.enabled = false"][..]),
+    ] {
+        let nginx = Nginx::start(&format!("return 200 '{body}';"));
+        let proxy = FaultProxy::start(nginx.addr());
+        let store = builder(&policy(settings), &proxy).with_allow_http(true);
+        let store = store.build().unwrap();
+        let copied = store.copy(&"from".into(), &"to".into()).await;
+        assert!(copied.is_err(), "{body:?}");
+    }
+}
+
+#[tokio::test]
 async fn plain_http_is_refused_unless_it_is_allowed() {
     let proxy = FaultProxy::start(ballast_tests::free_addr());
     let store = builder(&policy(&[]), &proxy).build().unwrap();

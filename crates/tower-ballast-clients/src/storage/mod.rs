@@ -20,7 +20,7 @@ use hyper_util::client::legacy::connect::capture_connection;
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_ballast::http::Body;
-use tower_ballast::{BoxError, Error, ServicePolicy};
+use tower_ballast::{BoxError, Error, Report, ServicePolicy};
 
 pub use own_write::MaybeOwnWrite;
 /// For `tower-ballast-replay`. Not a stable API.
@@ -71,7 +71,12 @@ impl Connector {
             request.extensions_mut().get_or_insert(repeat);
         }
         let refusal = own_write::refusal_of_repeat(&request);
-        let response = self.stack.clone().oneshot(request).await?;
+        let mut response = self.stack.clone().oneshot(request).await?;
+        // Under 200, object_store notices only two error codes, and would report a success.
+        let stop = response.extensions().get::<Report>().and_then(Report::stop);
+        if response.status().is_success() && stop.is_some() {
+            *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        }
         match MaybeOwnWrite::in_response(&response, refusal) {
             Some(error) => Err(error.into()),
             None => Ok(response),
