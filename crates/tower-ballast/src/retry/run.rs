@@ -27,6 +27,8 @@ pub(super) struct Run {
     gate: Gate,
     /// When this call began to wait for a start.
     waiting_since: Option<Instant>,
+    /// How long pauses have held this call back so far.
+    paused_for: Duration,
     /// The budget has paid for the attempt in hand, and gets that back if it is never sent.
     paid: bool,
 }
@@ -50,6 +52,7 @@ impl Run {
             effect: Effect::NotApplied,
             gate: Gate::Open,
             waiting_since: None,
+            paused_for: Duration::ZERO,
             paid: false,
         };
         let earned = run.plan.settings.budget.ratio;
@@ -80,10 +83,17 @@ impl Run {
 
     fn wait_out(&mut self, pause: Duration) -> Result<Duration, Error> {
         let now = self.call.now();
-        // The longer the pause, the more callers it gathers, and the wider they must be spread.
-        let spread = self.plan.settings.base_delay.max(pause / 2);
-        self.delay(Some(pause), spread, now)
-            .map_err(|_| self.held("NodePaused", "the node has asked for a pause", pause))
+        // The longer the pauses, the more callers they gather, and the wider those must be spread.
+        let spread = self
+            .plan
+            .settings
+            .base_delay
+            .max(self.paused_for.saturating_add(pause / 2));
+        let wait = self
+            .delay(Some(pause), spread, now)
+            .map_err(|_| self.held("NodePaused", "the node has asked for a pause", pause))?;
+        self.paused_for = self.paused_for.saturating_add(wait);
+        Ok(wait)
     }
 
     fn held(&self, code: &'static str, message: &'static str, wait: Duration) -> Error {

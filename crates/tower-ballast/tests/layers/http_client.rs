@@ -308,3 +308,29 @@ async fn a_key_that_the_caller_never_saw_does_not_make_its_rerun_safe() {
         .await;
     assert!(!own.unwrap_err().is_outcome_unknown());
 }
+
+#[tokio::test(start_paused = true)]
+async fn callers_gathered_by_a_run_of_pauses_do_not_return_in_one_burst() {
+    let start = Instant::now();
+    let (client, log) = client("retry.pause_on_throttle = true", move |_| {
+        let status = if start.elapsed() < secs(40) { 429 } else { 200 };
+        reply(status, &[("retry-after", "2")], "")
+    });
+    let mut calls = tokio::task::JoinSet::new();
+    for _ in 0..800 {
+        calls.spawn(client.clone().oneshot(get()));
+        sleep(ms(50)).await;
+    }
+    calls.join_all().await;
+    let seconds: Vec<_> = log
+        .all()
+        .iter()
+        .map(|seen| (seen.at - start).as_secs())
+        .collect();
+    let peak = seconds
+        .chunk_by(|a, b| a == b)
+        .map(<[_]>::len)
+        .max()
+        .unwrap();
+    assert!(peak < 200, "{peak} of 800 calls came in one second");
+}
