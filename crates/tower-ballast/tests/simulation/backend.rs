@@ -32,14 +32,14 @@ pub(crate) enum Reply {
     Rejected,
 }
 
+/// `None` for an attempt that is dropped before it is answered.
+type Ending = Option<Answer>;
+
 /// Notes that an attempt is sent now, and how it ends.
 fn begin_attempt(
     world: &World,
     call: CallId,
-) -> (
-    NoteId,
-    OnDrop<Option<Answer>, impl FnMut(&Option<Answer>) + use<>>,
-) {
+) -> (NoteId, OnDrop<Ending, impl FnMut(&Ending) + use<>>) {
     let expired = Context::current()
         .deadline()
         .is_some_and(|deadline| deadline <= Instant::now());
