@@ -45,6 +45,7 @@ mod protocol;
 pub mod retry;
 pub mod stack;
 mod support;
+mod sync;
 pub mod telemetry;
 pub mod timeout;
 mod tuning;

@@ -1,7 +1,5 @@
 //! One breaker, shared between threads.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,7 +8,7 @@ use super::Plan;
 use super::health::Member;
 use super::machine::{Evidence, Machine, Ticket};
 use crate::event::{BreakerKey, BreakerState, EventKind};
-use crate::support::lock;
+use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 use crate::telemetry::CountedOpen;
 
 const NOT_CLOSED: u64 = 0b01;

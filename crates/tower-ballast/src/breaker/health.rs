@@ -1,13 +1,12 @@
 //! How many of a service's nodes are open, and the brakes that follow that share.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use tokio::time::Instant;
 
 use super::Plan;
-use crate::support::lock;
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Census {
@@ -111,7 +110,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let was_open = *self.open.get_mut();
+        let was_open = self.open.load(Ordering::Relaxed);
         self.health.update(&self.node, |breakers| {
             breakers.all -= 1;
             breakers.open -= u32::from(was_open);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::hash::BuildHasher;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Arc, OnceLock, PoisonError};
 
 use indexmap::{Equivalent, IndexMap};
 use tokio::time::Instant;
@@ -12,6 +12,7 @@ use super::circuit::Circuit;
 use super::health::{Census, Health, Member};
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::protocol::Names;
+use crate::sync::{RwLock, RwLockReadGuard};
 
 /// How many breakers are looked at to find one to forget, which bounds the cost of a new key.
 const EVICTION_SCAN: usize = 32;

@@ -5,8 +5,6 @@
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rand::SeedableRng;
@@ -16,7 +14,7 @@ use tokio::time::Instant;
 use super::budget::Bucket;
 use super::hold::Hold;
 use super::{Budget, backoff};
-use crate::support::lock;
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 
 /// Further nodes in trouble share one budget, and are never held.
 const MAX_NODES: usize = 100_000;

@@ -1,0 +1,20 @@
+//! The locks and atomics of breakers and budgets.
+//!
+//! `tests/loom` builds this crate with loom's in their place. Loom sees only what is taken from here.
+
+#[cfg(ballast_loom)]
+use loom::sync as chosen;
+#[cfg(not(ballast_loom))]
+use std::sync as chosen;
+
+pub(crate) use chosen::atomic::{AtomicBool, AtomicU64, Ordering};
+pub(crate) use chosen::{Mutex, RwLock, RwLockReadGuard};
+
+#[cfg(not(ballast_loom))]
+pub(crate) use crate::support::lock;
+
+#[cfg(ballast_loom)]
+#[track_caller]
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> chosen::MutexGuard<'_, T> {
+    mutex.lock().expect("loom does not poison locks")
+}
