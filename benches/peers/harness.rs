@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::io;
+use std::ops::Range;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -23,90 +24,108 @@ pub(crate) enum Scenario {
 
 impl Scenario {
     pub(crate) const ALL: [Self; 3] = [Self::Ready, Self::Yield, Self::Tasks];
-}
 
-pub(crate) struct Runtimes {
-    one_thread: Runtime,
-    two_workers: Runtime,
-}
-
-impl Runtimes {
-    pub(crate) fn new() -> Self {
-        let build = |builder: &mut Builder| builder.enable_time().build().expect("a runtime");
-        Self {
-            one_thread: build(&mut Builder::new_current_thread()),
-            two_workers: build(Builder::new_multi_thread().worker_threads(2)),
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Yield => "yield",
+            Self::Tasks => "64 tasks",
         }
     }
-}
 
-type Drive = dyn Fn(&Runtimes, Scenario, u64);
+    pub(crate) fn runtime(self) -> Runtime {
+        let mut builder = match self {
+            Self::Ready | Self::Yield => Builder::new_current_thread(),
+            Self::Tasks => Builder::new_multi_thread(),
+        };
+        let runtime = builder.worker_threads(2).enable_time().build();
+        runtime.expect("a runtime")
+    }
+}
 
 /// One stack, with its type hidden outside the timed loop.
 pub(crate) struct Row {
     pub(crate) name: &'static str,
-    drive: Box<Drive>,
+    /// For each scenario, makes this many calls.
+    drivers: [Box<dyn Fn(u64)>; 3],
 }
 
 impl Row {
     pub(crate) fn new<S: Stack>(name: &'static str, build: fn(Backend) -> S) -> Self {
-        let (ready, yielding) = (
-            build(Backend { yields: false }),
-            build(Backend { yields: true }),
-        );
-        let drive = move |runtimes: &Runtimes, scenario, calls: u64| {
-            let (runtime, stack, tasks) = match scenario {
-                Scenario::Ready => (&runtimes.one_thread, &ready, 1),
-                Scenario::Yield => (&runtimes.one_thread, &yielding, 1),
-                Scenario::Tasks => (&runtimes.two_workers, &yielding, TASKS),
+        let drivers = Scenario::ALL.map(|scenario| {
+            // Not shared, so that one stack's timers and background tasks cannot touch another.
+            let runtime = scenario.runtime();
+            let yields = scenario != Scenario::Ready;
+            let stack = runtime.block_on(async { build(Backend { yields }) });
+            let tasks = if scenario == Scenario::Tasks {
+                TASKS
+            } else {
+                1
             };
-            // Spawned even when alone: waking `block_on` itself goes through the timer driver.
-            let each = calls / tasks;
-            let spawn = |n| runtime.spawn(call(stack.clone(), n * each..(n + 1) * each));
-            for task in (0..tasks).map(spawn).collect::<Vec<_>>() {
-                runtime.block_on(task).expect("no task panics");
-            }
-        };
-        Self {
-            name,
-            drive: Box::new(drive),
-        }
+            Box::new(move |calls: u64| {
+                // Spawned even when alone: waking `block_on` itself goes through the timer driver.
+                let each = calls / tasks;
+                let spawn = |n| runtime.spawn(stack.clone().call_each(n * each..(n + 1) * each));
+                for task in (0..tasks).map(spawn).collect::<Vec<_>>() {
+                    runtime.block_on(task).expect("no task panics");
+                }
+            }) as Box<dyn Fn(u64)>
+        });
+        Self { name, drivers }
     }
 
-    pub(crate) fn nanos_per_call(
-        &self,
-        runtimes: &Runtimes,
-        scenario: Scenario,
-        calls: u64,
-    ) -> f64 {
+    pub(crate) fn nanos_per_call(&self, scenario: Scenario, calls: u64) -> f64 {
         let start = Instant::now();
-        (self.drive)(runtimes, scenario, calls);
+        self.drivers[scenario as usize](calls);
         start.elapsed().as_nanos() as f64 / calls as f64
     }
 
-    pub(crate) fn allocations_per_call(&self, runtimes: &Runtimes, calls: u64) -> f64 {
-        let counted =
-            allocation_counter::measure(|| (self.drive)(runtimes, Scenario::Yield, calls));
-        counted.count_total as f64 / calls as f64
+    /// The worse of the scenarios that run on this thread, which is the one that is counted.
+    pub(crate) fn allocations_per_call(&self, calls: u64) -> f64 {
+        let count = |scenario| allocations_per_call(&self.drivers[scenario as usize], calls);
+        count(Scenario::Ready).max(count(Scenario::Yield))
     }
 }
 
-async fn call<S: Service<u64, Response = u64>>(mut service: S, requests: std::ops::Range<u64>) {
-    for request in requests {
-        assert!(service.ready().await.is_ok());
-        assert!(
-            service
-                .call(black_box(request))
-                .await
-                .is_ok_and(|answer| answer == request)
-        );
+/// Leaves out what a run allocates however long it is, such as its task, so that zero is exact.
+pub(crate) fn allocations_per_call(make_calls: impl Fn(u64), calls: u64) -> f64 {
+    let count = |calls| allocation_counter::measure(|| make_calls(calls)).count_total;
+    make_calls(2 * calls);
+    let (short, long) = (count(calls), count(2 * calls));
+    long.saturating_sub(short) as f64 / calls as f64
+}
+
+/// A stack that the harness can drive.
+pub(crate) trait Stack: Clone + Send + 'static {
+    fn call_each(self, requests: Range<u64>) -> impl Future<Output = ()> + Send;
+}
+
+impl<S> Stack for S
+where
+    S: Service<u64, Response = u64, Future: Send, Error: Send> + Clone + Send + 'static,
+{
+    async fn call_each(mut self, requests: Range<u64>) {
+        for request in requests {
+            assert!(self.ready().await.is_ok());
+            let answer = self.call(black_box(request)).await;
+            assert!(answer.is_ok_and(|answer| answer == request));
+        }
     }
 }
 
 /// Answers each request with itself.
 #[derive(Clone)]
 pub(crate) struct Backend {
-    yields: bool,
+    pub(crate) yields: bool,
+}
+
+impl Backend {
+    pub(crate) fn answer(&self, request: u64) -> Answer {
+        Answer {
+            request,
+            pending: self.yields,
+        }
+    }
 }
 
 impl Service<u64> for Backend {
@@ -119,10 +138,7 @@ impl Service<u64> for Backend {
     }
 
     fn call(&mut self, request: u64) -> Answer {
-        Answer {
-            request,
-            pending: self.yields,
-        }
+        self.answer(request)
     }
 }
 
@@ -141,15 +157,4 @@ impl Future for Answer {
         }
         Poll::Ready(Ok(black_box(self.request)))
     }
-}
-
-/// A stack that the harness can drive.
-pub(crate) trait Stack:
-    Service<u64, Response = u64, Future: Send, Error: Send> + Clone + Send + 'static
-{
-}
-
-impl<S> Stack for S where
-    S: Service<u64, Response = u64, Future: Send, Error: Send> + Clone + Send + 'static
-{
 }

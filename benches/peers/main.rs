@@ -1,25 +1,36 @@
 //! The cost of one successful call through our layers and through their peers, in one run.
 //!
 //! Rounds are interleaved, so that a noisy moment on the machine touches every stack alike.
+//! `--check` also prints each target beside its figures, and exits with 1 if one is missed.
 
 mod harness;
+mod http_get;
 mod ours;
 mod peers;
+mod seatbelt;
+mod targets;
 
-use harness::{Row, Runtimes, Scenario};
+use std::process::ExitCode;
 
-const ROUNDS: usize = 31;
+use harness::{Row, Scenario};
+use targets::Target;
 
-fn main() {
+struct Figures {
+    name: &'static str,
+    /// The median for each scenario.
+    nanos: [f64; 3],
+    allocations: f64,
+}
+
+fn main() -> ExitCode {
+    let has_flag = |flag| std::env::args().any(|argument| argument == flag);
     // `cargo test --benches` passes no `--bench`, and only wants to see that this runs.
-    let is_benchmark = std::env::args().any(|argument| argument == "--bench");
-    let (rounds, calls) = if is_benchmark {
-        (ROUNDS, 64_000)
+    let (rounds, calls) = if has_flag("--bench") {
+        (31, 64_000)
     } else {
         (1, 64)
     };
 
-    let runtimes = Runtimes::new();
     let rows = [
         Row::new("no middleware", |backend| backend),
         Row::new(
@@ -31,34 +42,82 @@ fn main() {
             peers::with_failsafe,
         ),
         Row::new("tower-resilience", peers::tower_resilience),
+        Row::new("seatbelt, as tower layers", seatbelt::as_tower_layers),
+        Row::new("seatbelt, through its own trait", seatbelt::native),
         Row::new("ballast: three layers", ours::three_layers),
         Row::new("ballast: three layers, 10,000 nodes", ours::keyed_layers),
         Row::new("ballast: the stack from a policy", ours::assembled),
     ];
-    const FASTEST_PEER: usize = 1;
+    let figures = measure(&rows, rounds, calls);
+    let [_, recloser, _, resilience, _, _, layers, keyed, stack] = &figures;
+    let http_get = [
+        ("no headers", &[][..]),
+        ("two headers", &http_get::TWO_HEADERS),
+    ]
+    .map(|(name, headers)| (name, http_get::added_allocations(headers, calls.min(1000))));
 
-    let mut samples = rows.each_ref().map(|_| Scenario::ALL.map(|_| Vec::new()));
+    println!("ns per call (and the ratio to tower + recloser), median of {rounds} rounds\n");
+    print(&figures, recloser);
+    if !has_flag("--check") {
+        return ExitCode::SUCCESS;
+    }
+
+    let allocations = [("layers", layers), ("keyed", keyed), ("stack", stack)]
+        .map(|(name, row)| (name, row.allocations));
+    let targets = [
+        Target::time(
+            "Three layers, against tower + recloser",
+            layers,
+            recloser,
+            1.0,
+        ),
+        Target::time("The same, keyed over 10,000 nodes", keyed, recloser, 1.5),
+        Target::time("The stack, against tower + recloser", stack, recloser, 1.3),
+        Target::time(
+            "The stack, against tower-resilience",
+            stack,
+            resilience,
+            0.4,
+        ),
+        Target::new("Allocations without HTTP", allocations, 0.0),
+        Target::new("Allocations added to an HTTP GET", http_get, 3.0),
+    ];
+    println!();
+    targets::print(&targets);
+    ExitCode::from(u8::from(!targets.iter().all(Target::is_met)))
+}
+
+fn measure<const N: usize>(rows: &[Row; N], rounds: usize, calls: u64) -> [Figures; N] {
+    let mut samples = rows
+        .each_ref()
+        .map(|row| (row, Scenario::ALL.map(|_| Vec::new())));
     for _ in 0..rounds {
-        for (row, samples) in rows.iter().zip(&mut samples) {
+        for (row, samples) in &mut samples {
             for (scenario, samples) in Scenario::ALL.into_iter().zip(samples) {
-                samples.push(row.nanos_per_call(&runtimes, scenario, calls));
+                samples.push(row.nanos_per_call(scenario, calls));
             }
         }
     }
-    let medians = samples.map(|row| row.map(median));
-
-    println!("ns per call (and the ratio to tower + recloser), median of {rounds} rounds\n");
-    println!("| Stack | ready | yield | 64 tasks | Allocations |\n| --- | --- | --- | --- | --- |");
-    for (row, times) in rows.iter().zip(&medians) {
-        print!("| {} |", row.name);
-        for (time, peer) in times.iter().zip(medians[FASTEST_PEER]) {
-            print!(" {time:.0} ({:.2}) |", time / peer);
-        }
-        println!(" {:.0} |", row.allocations_per_call(&runtimes, calls));
-    }
+    samples.map(|(row, samples)| Figures {
+        name: row.name,
+        nanos: samples.map(median),
+        allocations: row.allocations_per_call(calls),
+    })
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]
+}
+
+fn print(rows: &[Figures], peer: &Figures) {
+    let scenarios = Scenario::ALL.map(Scenario::name).join(" | ");
+    println!("| Stack | {scenarios} | Allocations |\n| --- | --- | --- | --- | --- |");
+    for row in rows {
+        print!("| {} |", row.name);
+        for (time, peer) in row.nanos.iter().zip(peer.nanos) {
+            print!(" {time:.0} ({:.2}) |", time / peer);
+        }
+        println!(" {:.0} |", row.allocations);
+    }
 }

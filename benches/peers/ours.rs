@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tower::ServiceBuilder;
 use tower_ballast::{
-    CircuitBreakerLayer, Names, Policies, Protocol, Repeat, RetryLayer, TimeoutLayer,
+    CircuitBreakerLayer, Names, Policies, Protocol, Repeat, RetryLayer, ServicePolicy, TimeoutLayer,
 };
 
 use crate::harness::{Backend, Stack};
@@ -61,8 +61,12 @@ fn by_hand(protocol: Numbers, backend: Backend) -> impl Stack {
 }
 
 pub(crate) fn assembled(backend: Backend) -> impl Stack {
-    let policy =
-        Policies::parse("bench", "preset = 'http-api'").and_then(|all| all.service("bench"));
-    let layers = policy.expect("a valid policy").stack(Numbers::default());
+    let layers = policy().stack(Numbers::default());
     ServiceBuilder::new().layer(layers).service(backend)
+}
+
+pub(crate) fn policy() -> ServicePolicy {
+    Policies::parse("bench", "preset = 'http-api'")
+        .and_then(|all| all.service("bench"))
+        .expect("a valid policy")
 }

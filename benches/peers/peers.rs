@@ -12,8 +12,8 @@ use tower::{Service, ServiceBuilder};
 
 use crate::harness::{Backend, Stack};
 
-const TIMEOUT: Duration = Duration::from_secs(5);
-const ATTEMPTS: usize = 5;
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const ATTEMPTS: usize = 5;
 
 #[derive(Clone)]
 struct Budgeted {
