@@ -151,6 +151,7 @@ impl BreakerKey {
     }
 
     /// The names. Those that the breaker is not keyed by are empty.
+    #[inline]
     pub fn names(&self) -> Names<'_> {
         let [node, transport, stage, operation] = &*self.0;
         Names {

@@ -4,6 +4,7 @@
 //! version that has been replaced says where the current one is.
 
 use std::fmt;
+use std::hint::cold_path;
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
@@ -48,6 +49,7 @@ impl<T> Tuning<T> {
         if operations.is_empty() {
             return base;
         }
+        cold_path();
         let operation = operation();
         let own = operations.iter().find(|(name, _)| **name == *operation);
         own.map_or(base, |(_, settings)| settings)

@@ -1,5 +1,6 @@
 //! One admitted call, and what its end says about the backend.
 
+use std::hint::cold_path;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -8,7 +9,7 @@ use super::Plan;
 use super::circuit::Circuit;
 use super::machine::{Evidence, Ticket};
 use super::plan::refusal;
-use crate::context::{self, Call, Expiry};
+use crate::context::{self, Call, CallId, Expiry};
 use crate::outcome::{Category, Error, ErrorKind, Failure};
 use crate::protocol::Names;
 
@@ -17,61 +18,115 @@ pub(crate) struct Admission {
     plan: Arc<Plan>,
     circuit: Arc<Circuit>,
     ticket: Ticket,
-    call: Call,
+    call: CallId,
+    may_be_starting: bool,
     started: Instant,
     deadline: Option<Instant>,
-    /// `None` until the call has a result.
-    evidence: Option<Evidence>,
+    standing: Standing,
     /// The same call's admission by the next breaker of the chain.
     next: Option<Box<Admission>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// A drop is weighed by how long the call ran.
+    Running,
+    /// A drop only gives the ticket back.
+    Uncounted,
+    Settled,
+}
+
+/// An admission whose call is about to be sent. It is far smaller, which keeps the layer's future
+/// from being copied as it is built.
+pub(super) enum Leave<'a> {
+    Unguarded,
+    /// By one breaker, which is closed. The ticket holds nothing, so it needs no settling if lost.
+    Closed(&'a Arc<Plan>, Arc<Circuit>, Ticket),
+    Admitted(Box<Admission>),
+}
+
+impl<'a> Leave<'a> {
+    /// Decides as [`Admission::acquire`] does.
+    #[inline(always)]
+    pub(super) fn ask(
+        plan: Option<&'a Arc<Plan>>,
+        names: Names<'_>,
+        mut call: Call,
+    ) -> Result<Self, Error> {
+        let Some(first) = plan else {
+            return Ok(Self::Unguarded);
+        };
+        if first.next().is_none()
+            && let Some(circuit) = first.table.find(first.settings.key_of(names))
+            && let Some(ticket) = circuit.admit_if_closed()
+        {
+            return Ok(Self::Closed(first, circuit, ticket));
+        }
+        cold_path();
+        let admission = Admission::acquire(plan, names, &mut call)?;
+        Ok(admission.map_or(Self::Unguarded, |a| Self::Admitted(Box::new(a))))
+    }
+
+    #[inline(always)]
+    pub(super) fn used(self, call: &Call, started: Instant) -> Option<Admission> {
+        match self {
+            Self::Unguarded => None,
+            Self::Closed(plan, circuit, ticket) => {
+                Some(Admission::new(plan, circuit, ticket, call, started))
+            }
+            Self::Admitted(admission) => {
+                cold_path();
+                Some(*admission)
+            }
+        }
+    }
 }
 
 impl Admission {
     /// Admits a call by every breaker of a chain, or by none. `Ok(None)` is a call that no breaker
     /// guards.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn acquire(
-        plan: Option<Arc<Plan>>,
+        plan: Option<&Arc<Plan>>,
         names: Names<'_>,
         call: &mut Call,
     ) -> Result<Option<Self>, Error> {
         let Some(plan) = plan else { return Ok(None) };
-        let started = call.now();
-        let Some(circuit) = plan
-            .table
-            .circuit(plan.settings.key_of(names), &plan, started)
-        else {
-            return Ok(Self::acquire_rest(&plan, names, call)?.map(|rest| *rest));
+        let (key, started) = (plan.settings.key_of(names), call.now());
+        let Some(circuit) = plan.table.circuit(key, plan, started) else {
+            return Self::acquire(plan.next(), names, call);
         };
         let ticket = match circuit.admit_if_closed() {
             Some(ticket) => ticket,
-            None => Self::probe(&plan, &circuit, names, call)?,
+            None => Self::probe(plan, &circuit, names, call)?,
         };
-        let mut admission = Self {
-            plan,
-            circuit,
-            ticket,
-            call: *call,
-            started,
-            deadline: context::deadline(),
-            // If a later breaker refuses, the ticket goes back unused.
-            evidence: Some(Evidence::None),
-            next: None,
-        };
-        if admission.plan.next().is_some() {
-            admission.next = Self::acquire_rest(&admission.plan, names, call)?;
-        }
-        admission.evidence = None;
+        let mut admission = Self::new(plan, circuit, ticket, call, started);
+        // If a later breaker refuses, the ticket goes back unused.
+        admission.standing = Standing::Uncounted;
+        admission.next = Self::acquire(plan.next(), names, call)?.map(Box::new);
+        admission.standing = Standing::Running;
         Ok(Some(admission))
     }
 
-    #[inline(never)]
-    fn acquire_rest(
-        plan: &Plan,
-        names: Names<'_>,
-        call: &mut Call,
-    ) -> Result<Option<Box<Self>>, Error> {
-        Ok(Self::acquire(plan.next().cloned(), names, call)?.map(Box::new))
+    #[inline(always)]
+    fn new(
+        plan: &Arc<Plan>,
+        circuit: Arc<Circuit>,
+        ticket: Ticket,
+        call: &Call,
+        started: Instant,
+    ) -> Self {
+        Self {
+            started,
+            plan: plan.clone(),
+            circuit,
+            ticket,
+            call: call.id,
+            may_be_starting: call.may_be_starting(),
+            deadline: context::deadline(),
+            standing: Standing::Running,
+            next: None,
+        }
     }
 
     /// Asks the whole chain first, so that a call which will be refused takes no probe's slot.
@@ -90,13 +145,16 @@ impl Admission {
     }
 
     #[inline]
-    pub(crate) fn settle(mut self, failure: Option<&Failure>, error: Option<&Error>) {
-        self.conclude(|each| failure.map_or(Evidence::Healthy, |f| each.weigh(f, error)));
+    pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) {
+        match failure {
+            None if self.next.is_none() => self.record(Evidence::Healthy),
+            _ => self.conclude(&|each| failure.map_or(Evidence::Healthy, |f| each.weigh(f, error))),
+        }
     }
 
     /// Ends a failover in which every transport failed or had an open breaker.
     pub(crate) fn settle_unreachable(mut self, anything_sent: bool) {
-        self.conclude(|each| {
+        self.conclude(&|each| {
             // Open transports show that their node is down, though they cannot fail its probe.
             let shown = each.circuit.key.names().is_node() && each.ticket.probe.is_none();
             if anything_sent || shown {
@@ -109,16 +167,25 @@ impl Admission {
 
     /// Makes a drop count for nothing, however late it comes.
     pub(crate) fn ignoring_drop(mut self) -> Self {
-        self.conclude(|_| Evidence::None);
+        let mut next = Some(&mut self);
+        while let Some(each) = next {
+            each.standing = Standing::Uncounted;
+            next = each.next.as_deref_mut();
+        }
         self
     }
 
+    fn conclude(&mut self, weigh: &dyn Fn(&Self) -> Evidence) {
+        self.record(weigh(self));
+        if let Some(next) = &mut self.next {
+            next.conclude(weigh);
+        }
+    }
+
     #[inline]
-    fn conclude(&mut self, weigh: impl Fn(&Self) -> Evidence) {
-        let mut next = Some(self);
-        while let Some(each) = next {
-            each.evidence = Some(weigh(each));
-            next = each.next.as_deref_mut();
+    fn record(&mut self, evidence: Evidence) {
+        if std::mem::replace(&mut self.standing, Standing::Settled) != Standing::Settled {
+            self.circuit.settle(&self.plan, self.ticket, evidence);
         }
     }
 
@@ -126,7 +193,7 @@ impl Admission {
         match failure.category() {
             Category::Client | Category::Contention => Evidence::Healthy,
             _ if !failure.counts_against_backend() => Evidence::None,
-            _ if self.call.may_be_starting && failure.code() == Failure::CONNECTION_REFUSED => {
+            _ if self.may_be_starting && failure.code() == Failure::CONNECTION_REFUSED => {
                 Evidence::None
             }
             Category::Timeout if self.was_cut_short(error) => self.weigh_cut_short(),
@@ -154,24 +221,23 @@ impl Admission {
     }
 
     #[cold]
-    fn weigh_dropped(&self) -> Evidence {
+    fn abandon(&mut self) {
         let had_whole_limit = Expiry::current().is_some_and(|expiry| {
-            expiry.call == self.call.id && expiry.full_since == Some(self.started)
+            expiry.call == self.call && expiry.full_since == Some(self.started)
         });
-        if had_whole_limit {
-            Evidence::Unhealthy
-        } else if std::thread::panicking() {
-            Evidence::None
-        } else {
-            self.weigh_cut_short()
-        }
+        self.record(match self.standing {
+            Standing::Running if had_whole_limit => Evidence::Unhealthy,
+            Standing::Running if !std::thread::panicking() => self.weigh_cut_short(),
+            _ => Evidence::None,
+        });
     }
 }
 
 impl Drop for Admission {
     #[inline]
     fn drop(&mut self) {
-        let evidence = self.evidence.unwrap_or_else(|| self.weigh_dropped());
-        self.circuit.settle(&self.plan, self.ticket, evidence);
+        if self.standing != Standing::Settled {
+            self.abandon();
+        }
     }
 }

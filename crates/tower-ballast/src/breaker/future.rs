@@ -45,6 +45,7 @@ impl<F, P, Req> ResponseFuture<F, P, Req> {
         }
     }
 
+    #[inline]
     pub(super) fn refused(error: Error) -> Self {
         Self {
             state: State::Refused(Some(error)),
@@ -71,7 +72,7 @@ where
                 permit,
             } => {
                 let mut result = ready!(inner.poll(cx)).map_err(|e| Error::from_inner(e, *call));
-                if let Some(permit) = permit.take() {
+                if let Some(permit) = permit {
                     let failure = judge(protocol, &mut result);
                     permit.settle(failure.as_ref(), result.as_ref().err());
                 }

@@ -52,7 +52,7 @@ impl Breaker {
     /// Admits one piece of work, or refuses it with [`ErrorKind::BreakerOpen`](crate::ErrorKind)
     /// and the time to wait.
     pub fn acquire(&self, names: Names<'_>) -> Result<Permit, Error> {
-        Admission::acquire(self.plan(names), names, &mut Call::new()).map(Permit)
+        Admission::acquire(self.plan(names).as_ref(), names, &mut Call::new()).map(Permit)
     }
 
     /// What [`acquire`](Self::acquire) would answer now. It changes nothing, and reserves nothing.
@@ -118,14 +118,14 @@ pub struct Permit(Option<Admission>);
 impl Permit {
     /// Records a success.
     pub fn succeed(self) {
-        if let Some(admission) = self.0 {
+        if let Some(mut admission) = self.0 {
             admission.settle(None, None);
         }
     }
 
     /// Records a failure. It counts if its [`Category`](crate::Category) says so.
     pub fn fail(self, failure: &Failure) {
-        if let Some(admission) = self.0 {
+        if let Some(mut admission) = self.0 {
             admission.settle(Some(failure), None);
         }
     }

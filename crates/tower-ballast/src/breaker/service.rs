@@ -1,9 +1,11 @@
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
 use tower::Service;
 
-use super::{Admission, Plan, ResponseFuture};
+use super::admission::Leave;
+use super::{Plan, ResponseFuture};
 use crate::context::Call;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -47,26 +49,30 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future, P, Req>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let mut call = Call::join();
-        let mut names = self.protocol.names(&request);
-        let mut plan = self.tuning.get(|| names.operation).clone();
+        let protocol = self.protocol.clone();
+        let mut names = protocol.names(&request);
+        let mut plan = self.tuning.get(|| names.operation).as_ref();
         if let Some(transport) = &self.transport {
+            cold_path();
             if names.transport.is_empty() {
                 telemetry::note_transport(transport);
             }
             names.transport = transport;
-            plan = plan.and_then(|plan| plan.on_transport.clone());
+            plan = plan.and_then(|plan| plan.on_transport.as_ref());
         }
-        match Admission::acquire(plan, names, &mut call) {
-            Ok(permit) => {
+        let started = call.now();
+        match Leave::ask(plan, names, call) {
+            Ok(leave) => {
                 let future = call.hand_down(|| self.inner.call(request));
-                ResponseFuture::new(future, self.protocol.clone(), call.id, permit)
+                ResponseFuture::new(future, protocol, call.id, leave.used(&call, started))
             }
             Err(refusal) => {
                 release_readiness(&mut self.inner);

@@ -17,11 +17,33 @@ pub enum KeyPart {
     Operation,
 }
 
+/// The parts that a layer's breakers are keyed by.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct KeyParts([bool; 4]);
+
+impl KeyParts {
+    #[inline]
+    pub(crate) fn contains(self, part: KeyPart) -> bool {
+        self.0[part as usize]
+    }
+
+    pub(crate) fn with(mut self, part: KeyPart) -> Self {
+        self.0[part as usize] = true;
+        self
+    }
+}
+
+impl FromIterator<KeyPart> for KeyParts {
+    fn from_iter<I: IntoIterator<Item = KeyPart>>(parts: I) -> Self {
+        parts.into_iter().fold(Self::default(), Self::with)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     /// The policy's word for it, which is only shown.
     pub(crate) kind: &'static str,
-    pub(crate) key: Vec<KeyPart>,
+    pub(crate) key: KeyParts,
     pub(crate) failure_threshold: u32,
     /// The threshold when every node is open. It moves there in a straight line.
     pub(crate) degraded_threshold: Option<u32>,
@@ -78,7 +100,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             kind: "node",
-            key: vec![KeyPart::Node],
+            key: KeyParts::default().with(KeyPart::Node),
             failure_threshold: 5,
             degraded_threshold: None,
             failure_rate: None,
@@ -99,18 +121,18 @@ impl Settings {
     /// Those of `names` that the breakers are keyed by.
     #[inline]
     pub(super) fn key_of<'a>(&self, names: Names<'a>) -> Names<'a> {
-        self.key.iter().fold(Names::new(), |key, part| match part {
-            KeyPart::Node => key.with_node(names.node),
-            KeyPart::Transport => key.with_transport(names.transport),
-            KeyPart::Stage => key.with_stage(names.stage),
-            KeyPart::Operation => key.with_operation(names.operation),
-        })
+        let keep = |part, name| if self.key.contains(part) { name } else { "" };
+        Names {
+            node: keep(KeyPart::Node, names.node),
+            transport: keep(KeyPart::Transport, names.transport),
+            stage: keep(KeyPart::Stage, names.stage),
+            operation: keep(KeyPart::Operation, names.operation),
+        }
     }
 
     /// Whether `names` are exactly those that the breakers are keyed by.
     pub(super) fn is_whole_key(&self, names: Names<'_>) -> bool {
-        let given = names.parts().iter().filter(|name| !name.is_empty()).count();
-        self.key_of(names) == names && given == self.key.len()
+        names.parts().map(|name| !name.is_empty()) == self.key.0
     }
 
     /// Whether this is a brake that stands in the way of no call.

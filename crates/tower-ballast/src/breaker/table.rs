@@ -39,8 +39,11 @@ struct Named {
 }
 
 impl Equivalent<BreakerKey> for Names<'_> {
+    #[inline]
     fn equivalent(&self, key: &BreakerKey) -> bool {
-        *self == key.names()
+        // Most names are empty, and comparing even those would call `memcmp`.
+        let same = |(a, b): (&str, &str)| a.len() == b.len() && (a.is_empty() || a == b);
+        self.parts().into_iter().zip(key.names().parts()).all(same)
     }
 }
 
@@ -79,13 +82,18 @@ impl Table {
     }
 
     /// The breaker for `key`, if it has one yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, key: Names<'_>) -> Option<Arc<Circuit>> {
-        let key = match key.parts().map(str::len).into_iter().max() {
-            None | Some(0) => return self.unnamed.get().cloned(),
-            Some(1..=MAX_NAME) => key,
-            Some(_) => shorten(key),
-        };
+        if key.parts().iter().all(|name| name.is_empty()) {
+            return self.unnamed.get().cloned();
+        }
+        self.find_named(key)
+    }
+
+    fn find_named(&self, mut key: Names<'_>) -> Option<Arc<Circuit>> {
+        if key.parts().iter().any(|name| name.len() > MAX_NAME) {
+            key = shorten(key);
+        }
         self.read().circuits.get(&key).cloned()
     }
 

@@ -10,9 +10,13 @@ use std::time::Duration;
 use pin_project::pin_project;
 use tokio::time::Instant;
 
+use super::local;
+
 thread_local! {
     // Two cells, so that a timeout can narrow the deadline without touching a reference count.
     static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    // Saves a look at `FACTS`, which costs more because it has a destructor.
+    static HAS_FACTS: Cell<bool> = const { Cell::new(false) };
     static FACTS: Cell<Option<Arc<Facts>>> = const { Cell::new(None) };
 }
 
@@ -57,15 +61,24 @@ impl Context {
     /// The ambient context. It is empty outside any layer or [`scope`](Self::scope).
     #[inline]
     pub fn current() -> Self {
-        let facts = FACTS.try_with(|cell| {
-            let facts = cell.take()?;
-            cell.set(Some(facts.clone()));
-            Some(facts)
-        });
+        let facts = if local::get(&HAS_FACTS) {
+            Self::ambient_facts()
+        } else {
+            None
+        };
         Self {
             deadline: deadline(),
-            facts: facts.unwrap_or(None),
+            facts,
         }
+    }
+
+    fn ambient_facts() -> Option<Arc<Facts>> {
+        let facts = FACTS.try_with(|cell| {
+            let facts = cell.take();
+            cell.set(facts.clone());
+            facts
+        });
+        facts.unwrap_or(None)
     }
 
     /// Shortens the deadline to `deadline`. A later one changes nothing.
@@ -145,25 +158,18 @@ impl Context {
     }
 
     /// Makes this the ambient context while `f` runs.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter<R>(&mut self, f: impl FnOnce() -> R) -> R {
-        struct Leave<'a>(&'a mut Context);
+        struct Leave<'a>(&'a mut Option<Arc<Facts>>);
         impl Drop for Leave<'_> {
-            #[inline]
+            #[inline(always)]
             fn drop(&mut self) {
-                self.0.swap_with_ambient();
+                swap_with_ambient(self.0);
             }
         }
-        self.swap_with_ambient();
-        let _leave = Leave(self);
-        f()
-    }
-
-    #[inline]
-    fn swap_with_ambient(&mut self) {
-        self.deadline = DEADLINE.replace(self.deadline);
-        // Fails only while the thread is ending, when there is nothing left to inherit.
-        let _ = FACTS.try_with(|cell| self.facts = cell.replace(self.facts.take()));
+        swap_with_ambient(&mut self.facts);
+        let _leave = Leave(&mut self.facts);
+        within_deadline(self.deadline, f)
     }
 
     /// Starts noting whether any call made in this context gives up.
@@ -238,23 +244,36 @@ impl<F: Future> Future for Scoped<F> {
     }
 }
 
+#[inline(always)]
+fn swap_with_ambient(facts: &mut Option<Arc<Facts>>) {
+    fn swap(facts: &mut Option<Arc<Facts>>) {
+        HAS_FACTS.set(facts.is_some());
+        // Fails only while the thread is ending, when there is nothing left to inherit.
+        let _ = FACTS.try_with(|cell| *facts = cell.replace(facts.take()));
+    }
+    if facts.is_some() || local::get(&HAS_FACTS) {
+        swap(facts);
+    }
+}
+
 /// The ambient deadline.
 #[inline]
 pub(crate) fn deadline() -> Option<Instant> {
-    DEADLINE.get()
+    local::get(&DEADLINE)
 }
 
 /// Makes `deadline` the ambient one while `f` runs.
-#[inline]
+#[inline(always)]
 pub(crate) fn within_deadline<R>(deadline: Option<Instant>, f: impl FnOnce() -> R) -> R {
     struct Restore(Option<Instant>);
     impl Drop for Restore {
-        #[inline]
+        #[inline(always)]
         fn drop(&mut self) {
-            DEADLINE.set(self.0);
+            local::set(&DEADLINE, self.0);
         }
     }
-    let _restore = Restore(DEADLINE.replace(deadline));
+    let _restore = Restore(local::get(&DEADLINE));
+    local::set(&DEADLINE, deadline);
     f()
 }
 

@@ -4,22 +4,27 @@
 //! [`Call`] on the way down, [`Progress`] on the way up, and [`Expiry`] during a drop.
 
 use std::cell::Cell;
+use std::hint::cold_path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::LocalKey;
 
 use tokio::time::Instant;
 
+use super::local;
 use crate::outcome::{Effect, Repeat};
 
 thread_local! {
     static NEXT_ID: Cell<u64> = const { Cell::new(0) };
-    static HANDED_DOWN: Cell<Option<Call>> = const { Cell::new(None) };
+    // A `Call` in parts, so that a layer reads only what it needs. The id says whether there is one.
+    static HANDED_ID: Cell<CallId> = const { Cell::new(CallId::NONE) };
+    static HANDED_MARKS: Cell<Marks> = const { Cell::new(Marks::FIRST) };
+    static HANDED_NOW: Cell<Option<Instant>> = const { Cell::new(None) };
     static PROGRESS: Cell<Option<(CallId, Progress)>> = const { Cell::new(None) };
     static EXPIRY: Cell<Option<Expiry>> = const { Cell::new(None) };
 }
 
 /// Tells one call from another, and so a call's own errors from those of a call nested in it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CallId(u64);
 
 impl CallId {
@@ -31,11 +36,12 @@ impl CallId {
         // Threads take ids in blocks, so that starting a call writes to no shared memory.
         const BLOCK: u64 = 1 << 20;
         static NEXT_BLOCK: AtomicU64 = AtomicU64::new(BLOCK);
-        let mut id = NEXT_ID.get();
+        let mut id = local::get(&NEXT_ID);
         if id.is_multiple_of(BLOCK) {
+            cold_path();
             id = NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed);
         }
-        NEXT_ID.set(id + 1);
+        local::set(&NEXT_ID, id + 1);
         CallId(id)
     }
 }
@@ -44,20 +50,35 @@ impl CallId {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Call {
     pub(crate) id: CallId,
-    /// The attempt's number, from 1.
-    pub(crate) attempt: u32,
-    /// A refused connection means "starting" for this attempt, so no breaker counts it.
-    pub(crate) may_be_starting: bool,
-    /// The deadline is a caller's, shorter than the limit of the timeout above.
-    pub(crate) callers_deadline: bool,
+    marks: Marks,
     now: Option<Instant>,
+}
+
+/// The attempt's number, above two flags. As one word, it passes through the layers in a register.
+#[derive(Clone, Copy, Debug, Default)]
+struct Marks(u64);
+
+impl Marks {
+    const MAY_BE_STARTING: u64 = 0b01;
+    const CALLERS_DEADLINE: u64 = 0b10;
+    const FLAG_BITS: u32 = 2;
+    const FIRST: Self = Self(1 << Self::FLAG_BITS);
 }
 
 impl Call {
     /// The call that the layer above handed down, or else a new one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn join() -> Self {
-        HANDED_DOWN.take().unwrap_or_else(Call::new)
+        let id = local::get(&HANDED_ID);
+        if id == CallId::NONE {
+            return Call::new();
+        }
+        local::set(&HANDED_ID, CallId::NONE);
+        Call {
+            id,
+            marks: local::get(&HANDED_MARKS),
+            now: local::get(&HANDED_NOW),
+        }
     }
 
     /// A call of its own, whatever is being handed down.
@@ -65,10 +86,44 @@ impl Call {
     pub(crate) fn new() -> Self {
         Call {
             id: CallId::next(),
-            attempt: 1,
-            may_be_starting: false,
-            callers_deadline: false,
+            marks: Marks::FIRST,
             now: None,
+        }
+    }
+
+    /// The attempt's number, from 1.
+    #[inline]
+    pub(crate) fn attempt(&self) -> u32 {
+        (self.marks.0 >> Marks::FLAG_BITS) as u32
+    }
+
+    /// A refused connection means "starting" for this attempt, so no breaker counts it.
+    #[inline]
+    pub(crate) fn may_be_starting(&self) -> bool {
+        self.marks.0 & Marks::MAY_BE_STARTING != 0
+    }
+
+    #[inline]
+    pub(crate) fn set_attempt(&mut self, number: u32, may_be_starting: bool) {
+        self.marks.0 = u64::from(number) << Marks::FLAG_BITS
+            | self.marks.0 & Marks::CALLERS_DEADLINE
+            | if may_be_starting {
+                Marks::MAY_BE_STARTING
+            } else {
+                0
+            };
+    }
+
+    /// The deadline is a caller's, shorter than the limit of the timeout above.
+    pub(crate) fn has_callers_deadline(&self) -> bool {
+        self.marks.0 & Marks::CALLERS_DEADLINE != 0
+    }
+
+    #[inline]
+    pub(crate) fn set_callers_deadline(&mut self, is_callers: bool) {
+        self.marks.0 &= !Marks::CALLERS_DEADLINE;
+        if is_callers {
+            self.marks.0 |= Marks::CALLERS_DEADLINE;
         }
     }
 
@@ -79,14 +134,36 @@ impl Call {
     }
 
     /// The same call at a later moment. A layer that has waited hands this down.
+    #[inline]
     pub(crate) fn resumed(self) -> Self {
         Self { now: None, ..self }
     }
 
     /// Runs `inner.call`, in which the first of our layers to be reached joins this call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hand_down<R>(self, inner_call: impl FnOnce() -> R) -> R {
-        set_during(&HANDED_DOWN, self, inner_call)
+        self.leave();
+        let _clear = Clear(&HANDED_ID);
+        inner_call()
+    }
+
+    /// As `join` and then `hand_down`, for a layer that has nothing to do for this call.
+    #[inline(always)]
+    pub(crate) fn pass_on<R>(inner_call: impl FnOnce() -> R) -> (R, CallId) {
+        if local::get(&HANDED_ID) == CallId::NONE {
+            cold_path();
+            Call::new().leave();
+        }
+        let id = local::get(&HANDED_ID);
+        let _clear = Clear(&HANDED_ID);
+        (inner_call(), id)
+    }
+
+    #[inline(always)]
+    fn leave(self) {
+        local::set(&HANDED_ID, self.id);
+        local::set(&HANDED_MARKS, self.marks);
+        local::set(&HANDED_NOW, self.now);
     }
 }
 
@@ -131,7 +208,9 @@ pub(crate) struct Expiry {
 
 impl Expiry {
     pub(crate) fn mark(self, drop_inner: impl FnOnce()) {
-        set_during(&EXPIRY, self, drop_inner);
+        EXPIRY.set(Some(self));
+        let _clear = Clear(&EXPIRY);
+        drop_inner();
     }
 
     /// The timeout that is dropping the current future, if one is.
@@ -140,20 +219,12 @@ impl Expiry {
     }
 }
 
-#[inline]
-fn set_during<T: 'static, R>(
-    cell: &'static LocalKey<Cell<Option<T>>>,
-    value: T,
-    f: impl FnOnce() -> R,
-) -> R {
-    struct Clear<T: 'static>(&'static LocalKey<Cell<Option<T>>>);
-    impl<T> Drop for Clear<T> {
-        #[inline]
-        fn drop(&mut self) {
-            self.0.set(None);
-        }
+/// Withdraws a message that nobody has read.
+struct Clear<T: Copy + Default + 'static>(&'static LocalKey<Cell<T>>);
+
+impl<T: Copy + Default> Drop for Clear<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        local::set(self.0, T::default());
     }
-    cell.set(Some(value));
-    let _clear = Clear(cell);
-    f()
 }

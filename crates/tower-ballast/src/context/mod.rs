@@ -2,6 +2,7 @@
 
 mod ambient;
 mod call;
+pub(crate) mod local;
 
 pub use ambient::{Context, Scoped};
 pub(crate) use ambient::{deadline, earliest, within_deadline};

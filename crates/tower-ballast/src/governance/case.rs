@@ -81,7 +81,7 @@ impl Case {
                     validated,
                     // Below a retry layer, each attempt is admitted afresh.
                     sent: Mutex::new(Sent {
-                        attempts: call.attempt.saturating_sub(1),
+                        attempts: call.attempt().saturating_sub(1),
                         last_code: None,
                     }),
                 });
@@ -96,7 +96,7 @@ impl Case {
                     let number = lock(&trail.sent).attempts.saturating_add(1);
                     (Some(trail), number)
                 }
-                None => (None, call.attempt),
+                None => (None, call.attempt()),
             },
         };
         let service = plan.events.service();

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hint::cold_path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
@@ -27,7 +28,7 @@ pub struct ResponseFuture<S, F, P, Req, Res> {
     governed: Option<Box<Governed<S, P, Req, Res>>>,
 }
 
-struct Governed<S, P, Req, Res> {
+pub(super) struct Governed<S, P, Req, Res> {
     case: Arc<Case>,
     context: Context,
     protocol: P,
@@ -62,6 +63,17 @@ impl<S, F, P, Req, Res> ResponseFuture<S, F, P, Req, Res> {
         }
     }
 
+    #[inline]
+    pub(super) fn governed(governed: Box<Governed<S, P, Req, Res>>, call: CallId) -> Self {
+        Self {
+            inner: None,
+            call,
+            governed: Some(governed),
+        }
+    }
+}
+
+impl<S, P, Req, Res> Governed<S, P, Req, Res> {
     pub(super) fn checking(
         case: Case,
         digest: Option<DigestFuture>,
@@ -70,7 +82,7 @@ impl<S, F, P, Req, Res> ResponseFuture<S, F, P, Req, Res> {
         service: S,
         request: Req,
         call: Call,
-    ) -> Self {
+    ) -> Box<Self> {
         let case = Arc::new(case);
         let check = Box::pin(case.clone().check(digest));
         let step = Step::Checking {
@@ -79,17 +91,12 @@ impl<S, F, P, Req, Res> ResponseFuture<S, F, P, Req, Res> {
             request,
             call,
         };
-        let governed = Some(Box::new(Governed {
+        Box::new(Self {
             case,
             context,
             protocol,
             step,
-        }));
-        Self {
-            inner: None,
-            call: call.id,
-            governed,
-        }
+        })
     }
 }
 
@@ -107,7 +114,10 @@ where
         let this = self.project();
         match this.governed {
             None => poll_inner(this.inner, *this.call, cx),
-            Some(governed) => governed.poll(this.inner, *this.call, cx),
+            Some(governed) => {
+                cold_path();
+                governed.poll(this.inner, *this.call, cx)
+            }
         }
     }
 }

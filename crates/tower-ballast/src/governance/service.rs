@@ -1,9 +1,11 @@
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
 use tower::Service;
 
 use super::case::Case;
+use super::future::Governed;
 use super::{Place, Plan, ResponseFuture};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error};
@@ -45,23 +47,38 @@ where
     type Error = Error;
     type Future = ResponseFuture<S, S::Future, P, Req, S::Response>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline]
-    fn call(&mut self, mut request: Req) -> Self::Future {
-        let call = Call::join();
-        let Some(plan) = self
-            .tuning
-            .get(|| self.protocol.names(&request).operation)
-            .clone()
-        else {
-            return ResponseFuture::ungoverned(
-                call.hand_down(|| self.inner.call(request)),
-                call.id,
-            );
-        };
+    #[inline(always)]
+    fn call(&mut self, request: Req) -> Self::Future {
+        match self.tuning.get(|| self.protocol.names(&request).operation) {
+            None => {
+                let (future, call) = Call::pass_on(|| self.inner.call(request));
+                ResponseFuture::ungoverned(future, call)
+            }
+            Some(plan) => {
+                cold_path();
+                let (plan, call) = (plan.clone(), Call::join());
+                ResponseFuture::governed(self.govern(plan, request, call), call.id)
+            }
+        }
+    }
+}
+
+impl<S: Clone, P> Governance<S, P> {
+    #[inline(never)]
+    fn govern<Req, Res>(
+        &mut self,
+        plan: Arc<Plan>,
+        mut request: Req,
+        call: Call,
+    ) -> Box<Governed<S, P, Req, Res>>
+    where
+        P: Protocol<Req, Res>,
+    {
         let protocol = self.protocol.clone();
         let mut context = Context::current();
         let declared = protocol.declaration(&request).cloned().unwrap_or_default();
@@ -79,6 +96,6 @@ where
             .flatten();
         let spare = self.inner.clone();
         let readied = std::mem::replace(&mut self.inner, spare);
-        ResponseFuture::checking(case, digest, context, protocol, readied, request, call)
+        Governed::checking(case, digest, context, protocol, readied, request, call)
     }
 }

@@ -72,7 +72,7 @@ where
         let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
         let rules = Rules::of(&request);
         let upload = request.extensions_mut().remove();
-        telemetry::http::note_request(&mut request, call.attempt);
+        telemetry::http::note_request(&mut request, call.attempt());
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
             head,

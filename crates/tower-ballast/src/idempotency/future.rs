@@ -28,10 +28,12 @@ impl<F, Res> ResponseFuture<F, Res> {
         Self(State::Passed(inner, call))
     }
 
+    #[inline]
     pub(super) fn keyed(call: BoxFuture<'static, Result<Res, Error>>) -> Self {
         Self(State::Keyed(call))
     }
 
+    #[inline]
     pub(super) fn refused(error: Error) -> Self {
         Self(State::Refused(Some(error)))
     }

@@ -40,26 +40,22 @@ impl<S, P, K> Idempotency<S, P, K> {
         }
     }
 
-    #[inline]
-    fn pass<Req>(&mut self, request: Req, call: Call) -> ResponseFuture<S::Future, S::Response>
+    #[inline(always)]
+    fn pass<Req>(&mut self, request: Req) -> ResponseFuture<S::Future, S::Response>
     where
         S: Service<Req>,
     {
-        ResponseFuture::passed(call.hand_down(|| self.inner.call(request)), call.id)
+        let (future, call) = Call::pass_on(|| self.inner.call(request));
+        ResponseFuture::passed(future, call)
     }
 
     #[cold]
-    fn refuse<F, Res>(
-        &mut self,
-        plan: &Plan,
-        refusal: Refusal,
-        call: Call,
-    ) -> ResponseFuture<F, Res>
+    fn refuse(&mut self, plan: &Plan, refusal: Refusal, call: Call) -> Error
     where
         S: Clone,
     {
         release_readiness(&mut self.inner);
-        ResponseFuture::refused(plan.refuse(refusal, call.id))
+        plan.refuse(refusal, call.id)
     }
 }
 
@@ -82,27 +78,24 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future, S::Response>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
-        let call = Call::join();
-        match self
-            .tuning
-            .get(|| self.protocol.names(&request).operation)
-            .clone()
-        {
+        match self.tuning.get(|| self.protocol.names(&request).operation) {
             Some(plan)
                 if self.protocol.key(&request).is_some()
-                    || needs_key(&plan, &self.protocol, &request) =>
+                    || needs_key(plan, &self.protocol, &request) =>
             {
                 let why = "the policy has [idempotency], and this call cannot claim a key: \
                            give the stack a `codec`, or use `run_once`";
-                self.refuse(&plan, Refusal::Setup(why), call)
+                let plan = plan.clone();
+                ResponseFuture::refused(self.refuse(&plan, Refusal::Setup(why), Call::join()))
             }
-            _ => self.pass(request, call),
+            _ => self.pass(request),
         }
     }
 }
@@ -121,26 +114,27 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future, S::Response>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
+        let plan = self.tuning.get(|| self.protocol.names(&request).operation);
+        let claimed = plan.as_ref().and_then(|plan| {
+            let key = match self.keys.0.key(&request) {
+                Ok(Some(name)) => full_key(plan, &self.keys.0, &request, &name),
+                Ok(None) if needs_key(plan, &self.protocol, &request) => Err(Refusal::Missing),
+                Ok(None) => return None,
+                Err(why) => Err(Refusal::Malformed(why)),
+            };
+            Some((plan.clone(), key))
+        });
+        let Some((plan, key)) = claimed else {
+            return self.pass(request);
+        };
         let call = Call::join();
-        let Some(plan) = self
-            .tuning
-            .get(|| self.protocol.names(&request).operation)
-            .clone()
-        else {
-            return self.pass(request, call);
-        };
-        let key = match self.keys.0.key(&request) {
-            Ok(Some(name)) => full_key(&plan, &self.keys.0, &request, &name),
-            Ok(None) if needs_key(&plan, &self.protocol, &request) => Err(Refusal::Missing),
-            Ok(None) => return self.pass(request, call),
-            Err(why) => Err(Refusal::Malformed(why)),
-        };
         match key {
             Ok(key) => {
                 let context = Context::current();
@@ -157,7 +151,7 @@ where
                     .start(codec, plan, claim, call, context),
                 )
             }
-            Err(refusal) => self.refuse(&plan, refusal, call),
+            Err(refusal) => ResponseFuture::refused(self.refuse(&plan, refusal, call)),
         }
     }
 }

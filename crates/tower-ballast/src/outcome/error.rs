@@ -97,6 +97,7 @@ impl Error {
     }
 
     /// Takes over the error of an inner future. One of ours stays as it is only within its own call.
+    #[cold]
     pub(crate) fn from_inner<E: Into<BoxError> + 'static>(error: E, call: CallId) -> Self {
         match into_cause(error).downcast::<Error>() {
             Ok(ours) if ours.0.call == call => *ours,
@@ -106,6 +107,7 @@ impl Error {
     }
 
     /// Takes over an error from `poll_ready`, which comes before anything is sent.
+    #[cold]
     pub(crate) fn from_readiness<E: Into<BoxError> + 'static>(error: E) -> Self {
         into_cause(error).downcast::<Error>().map_or_else(
             |foreign| {

@@ -1,300 +1,49 @@
 use std::fmt;
+use std::hint::cold_path;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
-use std::time::Duration;
 
 use pin_project::{pin_project, pinned_drop};
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tower::Service;
 
+use super::course::{Course, Kit};
 use super::run::Run;
-use super::spare::Spare;
-use crate::context::{Context, Progress, within_deadline};
-use crate::outcome::{BoxError, Category, Error, Failure, Stop};
-use crate::protocol::{Protocol, Stamp, judge};
-use crate::telemetry::AttemptsWatch;
+use crate::context::Context;
+use crate::outcome::{BoxError, Error};
+use crate::protocol::{Protocol, judge};
 
 /// The future of [`Retry`](super::Retry).
 #[pin_project(PinnedDrop)]
 #[must_use = "futures do nothing unless polled"]
 pub struct ResponseFuture<S, F, P, Req, Saved> {
+    /// The first attempt, while it is in flight and nothing is out of the ordinary.
     #[pin]
-    state: State<F>,
+    first: Option<F>,
+    /// Set along with `first`.
+    kit: Option<Kit<S, P, Saved>>,
+    /// Boxed, so that a call which succeeds at once carries none of it.
+    course: Option<Pin<Box<Course<S, F, P, Req, Saved>>>>,
     context: Context,
-    attempts: Attempts<S, P, Req, Saved>,
-}
-
-#[pin_project(project = StateProjection)]
-enum State<F> {
-    Calling(#[pin] F),
-    // Boxed so that calls which never sleep do not carry a timer.
-    Sleeping(Pin<Box<Sleep>>),
-    /// About to ask whether the node holds calls back.
-    Due,
-    Readying,
-    Refused(Option<Error>),
-    Done,
-}
-
-/// What it takes to make another attempt.
-pub(super) struct Attempts<S, P, Req, Saved> {
-    run: Run,
-    protocol: P,
-    spare: Spare<S>,
-    saved: Option<Saved>,
-    setback: Option<Box<Setback<S, Req>>>,
-    watch: AttemptsWatch,
-}
-
-/// What only a call that has failed or been held needs.
-struct Setback<S, Req> {
-    next: Option<Req>,
-    /// The service that is being readied for `next`.
-    service: Option<S>,
-    /// Ends that wait at the deadline, for there may be no timeout above.
-    timer: Option<Pin<Box<Sleep>>>,
-    failure: Option<Failure>,
-    /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
-    error: Option<Error>,
-}
-
-impl<S, P, Req, Saved> Attempts<S, P, Req, Saved> {
-    #[inline]
-    pub(super) fn new(
-        run: Run,
-        protocol: P,
-        spare: Spare<S>,
-        saved: Option<Saved>,
-        watch: AttemptsWatch,
-    ) -> Self {
-        Self {
-            run,
-            protocol,
-            spare,
-            saved,
-            setback: None,
-            watch,
-        }
-    }
 }
 
 impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
     #[inline]
-    pub(super) fn sent(first: F, context: Context, attempts: Attempts<S, P, Req, Saved>) -> Self {
+    pub(super) fn sent(first: F, kit: Kit<S, P, Saved>, context: Context) -> Self {
         Self {
-            state: State::Calling(first),
+            first: Some(first),
+            kit: Some(kit),
+            course: None,
             context,
-            attempts,
         }
-    }
-
-    pub(super) fn unsent(
-        request: Req,
-        hold: Result<Option<Duration>, Error>,
-        context: Context,
-        mut attempts: Attempts<S, P, Req, Saved>,
-    ) -> Self {
-        attempts.setback = Some(Box::new(Setback {
-            next: Some(request),
-            service: None,
-            timer: None,
-            failure: None,
-            error: None,
-        }));
-        Self {
-            state: State::after(hold).unwrap_or(State::Due),
-            context,
-            attempts,
-        }
-    }
-}
-
-impl<F> State<F> {
-    /// Where a hold leads, or `None` if there is no hold.
-    fn after(hold: Result<Option<Duration>, Error>) -> Option<Self> {
-        match hold {
-            Ok(wait) => wait.map(|wait| State::Sleeping(Box::pin(sleep(wait)))),
-            Err(refusal) => Some(State::Refused(Some(refusal))),
-        }
-    }
-}
-
-/// What follows an attempt.
-enum Next<Res> {
-    Sleep(Duration),
-    Finish(Result<Res, Error>),
-}
-
-impl<S, P, Req, Saved> Attempts<S, P, Req, Saved>
-where
-    S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response, Saved = Saved>,
-{
-    #[inline]
-    fn poll(
-        &mut self,
-        mut state: Pin<&mut State<S::Future>>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<S::Response, Error>> {
-        let id = self.run.call.id;
-        let _call = self.watch.enter_call();
-        loop {
-            let result = match state.as_mut().project() {
-                StateProjection::Calling(attempt) => {
-                    let _attempt = self.watch.enter_attempt();
-                    ready!(attempt.poll(cx)).map_err(|error| Error::from_inner(error, id))
-                }
-                StateProjection::Sleeping(sleep) => {
-                    ready!(sleep.as_mut().poll(cx));
-                    state.set(State::Due);
-                    continue;
-                }
-                StateProjection::Due => {
-                    self.run.call = self.run.call.resumed();
-                    state.set(State::after(self.run.hold()).unwrap_or(State::Readying));
-                    continue;
-                }
-                StateProjection::Readying => match ready!(self.poll_send(cx)) {
-                    Ok(attempt) => {
-                        state.set(State::Calling(attempt));
-                        continue;
-                    }
-                    Err(error) => Err(error.in_call(id)),
-                },
-                StateProjection::Refused(error) => {
-                    Err(error.take().expect("a refusal is read once"))
-                }
-                StateProjection::Done => panic!("polled after completion"),
-            };
-            state.set(State::Done);
-            match self.after_attempt(result) {
-                Next::Sleep(delay) => state.set(State::Sleeping(Box::pin(sleep(delay)))),
-                Next::Finish(result) => {
-                    self.watch.end_call();
-                    return Poll::Ready(result);
-                }
-            }
-        }
-    }
-
-    fn poll_send(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<S::Future, Error>> {
-        let Setback {
-            next,
-            service,
-            timer,
-            ..
-        } = &mut **self
-            .setback
-            .as_mut()
-            .expect("only a call with a setback waits");
-        // A timeout above polls this future before its own timer, and so would be too late.
-        if self.run.deadline.is_some_and(|at| at <= Instant::now()) {
-            return Poll::Ready(Err(Error::expired(self.run.call.id)));
-        }
-        let inner = service.get_or_insert_with(|| self.spare.service());
-        let Poll::Ready(readiness) = inner.poll_ready(cx) else {
-            let Some(deadline) = self.run.deadline else {
-                return Poll::Pending;
-            };
-            let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
-            return timer
-                .as_mut()
-                .poll(cx)
-                .map(|()| Err(Error::expired(self.run.call.id)));
-        };
-        readiness.map_err(Error::from_readiness)?;
-        let mut request = next.take().expect("a call waits with a request in hand");
-        let call = self.run.call.resumed();
-        let _attempt = self
-            .watch
-            .begin_attempt(call.attempt, || self.protocol.names(&request));
-        self.protocol
-            .stamp(&mut request, Stamp::Attempt(call.attempt));
-        let send = || call.hand_down(|| inner.call(request));
-        Poll::Ready(Ok(within_deadline(self.run.deadline, send)))
     }
 
     #[inline]
-    fn after_attempt(&mut self, mut result: Result<S::Response, Error>) -> Next<S::Response> {
-        let failure = judge(&self.protocol, &mut result);
-        let is_transient = |failure: &Failure| self.run.plan.settings.is_transient(failure);
-        self.watch.end_attempt(failure.as_ref(), is_transient);
-        if let Some(failure) = failure {
-            return self.after_failure(failure, result);
-        }
-        if self.run.succeed()
-            && let Some(failure) = self.setback.take().and_then(|setback| setback.failure)
-            && let Ok(response) = &mut result
-        {
-            self.protocol
-                .annotate(response, self.run.recovered(failure));
-        }
-        Next::Finish(result)
-    }
-
-    #[cold]
-    fn after_failure(
-        &mut self,
-        failure: Failure,
-        result: Result<S::Response, Error>,
-    ) -> Next<S::Response> {
-        let below = Progress::of(self.run.call.id);
-        Progress::clear();
-        // Restoring comes last, because it takes a streamed body away from the previous attempt.
-        let retry = self
-            .run
-            .fail(&failure, below, Instant::now())
-            .and_then(|delay| {
-                let request = self
-                    .saved
-                    .as_ref()
-                    .and_then(|saved| self.protocol.restore(saved));
-                Ok((delay, request.ok_or(Stop::NotReplayable)?))
-            });
-        match retry {
-            Ok((delay, request)) => {
-                self.run.announce_retry(&failure, delay);
-                let (next, failure) = (Some(request), Some(failure));
-                self.setback = Some(Box::new(Setback {
-                    next,
-                    service: None,
-                    timer: None,
-                    failure,
-                    error: result.err(),
-                }));
-                Next::Sleep(delay)
-            }
-            Err(stop) => Next::Finish(self.give_up(failure, stop, result)),
-        }
-    }
-
-    fn give_up(
-        &mut self,
-        failure: Failure,
-        stop: Stop,
-        result: Result<S::Response, Error>,
-    ) -> Result<S::Response, Error> {
-        let refused = failure.category() == Category::Refused;
-        let report = self.run.give_up(failure, stop);
-        if report.failure().is_exhausted() {
-            Context::current().note_gave_up();
-        }
-        match result {
-            // A client in the same process would take a server's report for a nested call's.
-            Ok(response) if self.run.plan.settings.in_server => Ok(response),
-            Ok(mut response) => {
-                self.protocol.annotate(&mut response, report);
-                Ok(response)
-            }
-            Err(mut error) => {
-                *error.report_mut() = report;
-                let earlier = self.setback.take().and_then(|setback| setback.error);
-                match earlier.filter(|_| refused).and_then(Error::into_source) {
-                    Some(cause) => Err(error.with_source(cause)),
-                    None => Err(error),
-                }
-            }
+    pub(super) fn on(course: Pin<Box<Course<S, F, P, Req, Saved>>>, context: Context) -> Self {
+        Self {
+            first: None,
+            kit: None,
+            course: Some(course),
+            context,
         }
     }
 }
@@ -302,6 +51,7 @@ where
 impl<S, F, P, Req, Saved> Future for ResponseFuture<S, F, P, Req, Saved>
 where
     S: Service<Req, Future = F> + Clone,
+    F: Future<Output = Result<S::Response, S::Error>>,
     S::Error: Into<BoxError> + 'static,
     P: Protocol<Req, S::Response, Saved = Saved>,
 {
@@ -309,8 +59,25 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        this.context.enter(|| this.attempts.poll(this.state, cx))
+        let mut this = self.project();
+        this.context.enter(|| {
+            if let (Some(first), Some(kit)) = (this.first.as_mut().as_pin_mut(), &*this.kit) {
+                let id = kit.start.call.id;
+                let mut result = ready!(first.poll(cx)).map_err(|e| Error::from_inner(e, id));
+                this.first.set(None);
+                let Some(failure) = judge(&kit.protocol, &mut result) else {
+                    return Poll::Ready(result);
+                };
+                let kit = this.kit.take().expect("matched above");
+                match Course::after_first(kit, failure, result) {
+                    Ok(course) => *this.course = Some(course),
+                    Err(result) => return Poll::Ready(result),
+                }
+            }
+            cold_path();
+            let course = this.course.as_mut().expect("polled after completion");
+            course.as_mut().poll(cx)
+        })
     }
 }
 
@@ -318,12 +85,20 @@ where
 impl<S, F, P, Req, Saved> PinnedDrop for ResponseFuture<S, F, P, Req, Saved> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
+        if self.first.is_some() {
+            self.abandon();
+        }
+    }
+}
+
+impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
+    #[cold]
+    fn abandon(self: Pin<&mut Self>) {
         let mut this = self.project();
-        if !matches!(*this.state, State::Done) {
-            let in_flight = matches!(*this.state, State::Calling(_));
-            // First, so that this layer's account replaces that of any retry layer inside.
-            this.state.set(State::Done);
-            this.attempts.run.abandon(in_flight);
+        // First, so that this layer's account replaces that of any retry layer inside.
+        this.first.set(None);
+        if let Some(kit) = this.kit.take() {
+            Run::new(kit.start, None).abandon(true);
         }
     }
 }

@@ -38,6 +38,7 @@
 
 mod backoff;
 mod budget;
+mod course;
 mod future;
 mod hold;
 mod layer;

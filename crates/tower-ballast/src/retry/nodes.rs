@@ -77,6 +77,22 @@ impl Nodes {
         self.any_listed.load(Ordering::Acquire)
     }
 
+    /// Adds what a new call earns to its node's budget, and says whether the node may hold it back.
+    #[inline]
+    pub(super) fn note_call(&self, id: NodeId, budget: &Budget) -> bool {
+        self.any_in_trouble() && self.note_call_in_trouble(id, *budget)
+    }
+
+    #[cold]
+    fn note_call_in_trouble(&self, id: NodeId, budget: Budget) -> bool {
+        let now = Instant::now();
+        let earn = |node: &mut Node| {
+            node.bucket.deposit(budget.ratio);
+            !node.hold.is_empty(now)
+        };
+        self.if_listed(id, budget, now, earn).unwrap_or(false)
+    }
+
     /// Runs `f` on a node if it is listed.
     pub(super) fn if_listed<R>(
         &self,

@@ -14,6 +14,14 @@ use crate::outcome::{Category, Effect, Error, ErrorKind, Failure, Repeat, Report
 
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
+/// What is known of a call before its first attempt.
+pub(super) struct Start {
+    pub(super) plan: Arc<Plan>,
+    pub(super) call: Call,
+    pub(super) node: NodeId,
+    pub(super) safety: Safety,
+}
+
 pub(super) struct Run {
     pub(super) plan: Arc<Plan>,
     pub(super) call: Call,
@@ -34,19 +42,12 @@ pub(super) struct Run {
 }
 
 impl Run {
-    #[inline]
-    pub(super) fn new(
-        plan: Arc<Plan>,
-        call: Call,
-        node: NodeId,
-        safety: Safety,
-        deadline: Option<Instant>,
-    ) -> Self {
-        let mut run = Self {
-            plan,
-            call,
-            node,
-            safety,
+    pub(super) fn new(start: Start, deadline: Option<Instant>) -> Self {
+        Self {
+            plan: start.plan,
+            call: start.call,
+            node: start.node,
+            safety: start.safety,
             deadline,
             attempts: 0,
             effect: Effect::NotApplied,
@@ -54,20 +55,18 @@ impl Run {
             waiting_since: None,
             paused_for: Duration::ZERO,
             paid: false,
-        };
-        let earned = run.plan.settings.budget.ratio;
-        run.if_in_trouble(|node, _| node.bucket.deposit(earned));
-        run
+        }
     }
 
     /// How long the node holds the next attempt back: `None` to send it now.
-    #[inline]
     pub(super) fn hold(&mut self) -> Result<Option<Duration>, Error> {
         let warmup = self.plan.settings.warmup;
         let gate = self.if_in_trouble(|node, now| node.hold.gate(warmup.is_some(), now));
         self.gate = gate.unwrap_or(Gate::Open);
-        self.call.attempt = self.attempts.saturating_add(1);
-        self.call.may_be_starting = warmup.is_some_and(|w| w.refused) && self.gate != Gate::Overdue;
+        let may_be_starting =
+            self.plan.settings.refusal_means_starting() && self.gate != Gate::Overdue;
+        self.call
+            .set_attempt(self.attempts.saturating_add(1), may_be_starting);
         match self.gate {
             Gate::Open | Gate::Probe | Gate::Overdue => Ok(None),
             Gate::Starting => self.wait_for_start().map(Some),
@@ -101,7 +100,6 @@ impl Run {
     }
 
     /// Takes a success into account, and says whether the call had failed before.
-    #[inline]
     pub(super) fn succeed(&mut self) -> bool {
         self.note_answered();
         self.attempts > 0
@@ -163,11 +161,12 @@ impl Run {
     /// Ends retries a little before a deadline that is the caller's. A caller whose own timer fired
     /// first would never hear that they were made, and would multiply them.
     fn leave_time_to_answer(&mut self, now: Instant) {
-        if std::mem::take(&mut self.call.callers_deadline)
+        if self.call.has_callers_deadline()
             && let Some(deadline) = &mut self.deadline
         {
             *deadline -= ((*deadline - now) / 10).min(MAX_TIME_TO_ANSWER);
         }
+        self.call.set_callers_deadline(false);
     }
 
     fn pay_for_retry(&mut self, failure: &Failure, now: Instant) -> Result<Duration, Stop> {
@@ -213,7 +212,6 @@ impl Run {
         None
     }
 
-    #[inline]
     fn note_answered(&mut self) {
         if self.gate != Gate::Open {
             self.if_in_trouble(|node, _| node.hold.note_started());
@@ -355,7 +353,6 @@ impl Run {
         progress.leave(self.call.id);
     }
 
-    #[inline]
     fn if_in_trouble<R>(&mut self, f: impl FnOnce(&mut Node, Instant) -> R) -> Option<R> {
         if !self.plan.nodes.any_in_trouble() {
             return None;

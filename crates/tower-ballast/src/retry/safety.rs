@@ -25,12 +25,21 @@ impl Safety {
         let wants_key = settings.upstream_honors_key
             && by_nature == Repeat::Never
             && stated != Some(Repeat::Never);
-        if !wants_key {
-            return Self {
-                within_call: unkeyed,
-                for_caller: unkeyed,
-            };
+        if wants_key {
+            return Self::with_key(protocol, request, unkeyed);
         }
+        Self {
+            within_call: unkeyed,
+            for_caller: unkeyed,
+        }
+    }
+
+    #[cold]
+    fn with_key<P: Protocol<Req, Res>, Req, Res>(
+        protocol: &P,
+        request: &mut Req,
+        unkeyed: Repeat,
+    ) -> Self {
         let with_any_key = |request: &Req| protocol.key(request).map_or(unkeyed, |_| Repeat::Safe);
         let for_caller = with_any_key(request);
         if protocol.key(request).is_none() {

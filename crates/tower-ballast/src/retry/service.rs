@@ -1,16 +1,17 @@
+use std::hint::cold_path;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
 use tower::Service;
 
-use super::future::{Attempts, ResponseFuture};
-use super::run::Run;
+use super::course::{Course, Kit};
+use super::future::ResponseFuture;
+use super::run::Start;
 use super::spare::Spare;
 use super::{Plan, Safety};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, Stamp};
-use crate::support::release_readiness;
 use crate::telemetry::AttemptsWatch;
 use crate::tuning::Tuning;
 
@@ -51,6 +52,7 @@ where
     type Error = Error;
     type Future = ResponseFuture<S, S::Future, P, Req, P::Saved>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         if self.wait_for_ready {
             return Poll::Ready(Ok(()));
@@ -58,42 +60,43 @@ where
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, mut request: Req) -> Self::Future {
-        let call = Call::join();
-        let context = Context::current();
+        let mut call = Call::join();
         let protocol = self.protocol.clone();
         let names = protocol.names(&request);
-        let plan = self.tuning.get(|| names.operation).clone();
+        let plan = self.tuning.get(|| names.operation);
+        let settings = &plan.settings;
         let node = plan.nodes.id(names.node);
-        let mut watch = AttemptsWatch::new(&plan.events, names);
-        let _call = watch.enter_call();
+        let safety = Safety::settle(&protocol, &mut request, settings);
+        let saved = settings.may_resend().then(|| protocol.save(&mut request));
+        call.set_attempt(1, settings.refusal_means_starting());
 
-        let safety = Safety::settle(&protocol, &mut request, &plan.settings);
-        let saved = plan
-            .settings
-            .may_resend()
-            .then(|| protocol.save(&mut request));
-        let mut run = Run::new(plan, call, node, safety, context.deadline());
-
-        let spare = self.spare.of(&self.inner);
-        let hold = if self.wait_for_ready {
-            Ok(None)
-        } else {
-            run.hold()
+        let may_be_held = plan.nodes.note_call(node, &settings.budget);
+        let is_plain =
+            !(may_be_held || self.wait_for_ready || AttemptsWatch::is_wanted(&plan.events));
+        self.spare.fill(&self.inner);
+        let context = Context::current();
+        let kit = |call, protocol| Kit {
+            start: Start {
+                plan: plan.clone(),
+                call,
+                node,
+                safety,
+            },
+            protocol,
+            spare: self.spare.clone(),
+            saved,
         };
-        if !self.wait_for_ready && matches!(hold, Ok(None)) {
-            let _attempt = watch.begin_attempt(1, || protocol.names(&request));
+        if is_plain {
             protocol.stamp(&mut request, Stamp::Attempt(1));
-            let future = run.call.hand_down(|| self.inner.call(request));
-            return ResponseFuture::sent(
-                future,
-                context,
-                Attempts::new(run, protocol, spare, saved, watch),
-            );
+            let first = call.hand_down(|| self.inner.call(request));
+            ResponseFuture::sent(first, kit(call.resumed(), protocol), context)
+        } else {
+            cold_path();
+            let (kit, readied) = (kit(call, protocol), !self.wait_for_ready);
+            let course = Course::begin(kit, request, &mut self.inner, readied);
+            ResponseFuture::on(course, context)
         }
-        release_readiness(&mut self.inner);
-        let attempts = Attempts::new(run, protocol, spare, saved, watch);
-        ResponseFuture::unsent(request, hold, context, attempts)
     }
 }

@@ -69,6 +69,11 @@ impl Settings {
         self.max_attempts > 1 || self.warmup.is_some()
     }
 
+    #[inline]
+    pub(super) fn refusal_means_starting(&self) -> bool {
+        self.warmup.is_some_and(|warmup| warmup.refused)
+    }
+
     /// The catalog's verdict, as the policy amends it.
     pub(super) fn is_transient(&self, failure: &Failure) -> bool {
         let listed = |codes: &[String]| codes.iter().any(|code| code_matches(code, failure.code()));

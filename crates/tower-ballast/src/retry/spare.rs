@@ -12,16 +12,15 @@ use crate::support::lock;
 pub(super) struct Spare<S>(Arc<OnceLock<Mutex<S>>>);
 
 impl<S: Clone> Spare<S> {
-    /// A handle for one call. The first call supplies the copy.
+    /// The first call supplies the copy.
     #[inline]
-    pub(super) fn of(&self, service: &S) -> Self {
+    pub(super) fn fill(&self, service: &S) {
         self.0.get_or_init(|| Mutex::new(service.clone()));
-        self.clone()
     }
 
     /// A service of the caller's own, not yet ready.
     pub(super) fn service(&self) -> S {
-        lock(self.0.get().expect("handles come from `of`")).clone()
+        lock(self.0.get().expect("filled before any call")).clone()
     }
 }
 

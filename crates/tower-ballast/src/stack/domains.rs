@@ -83,7 +83,7 @@ impl Chains {
         let named = named.map(|b| plan(&b.name, b.kind, of_kind(b, side)));
         let all: Vec<_> = default.clone().into_iter().chain(named).collect();
 
-        let by_transport = |plan: &Plan| plan.settings.key.contains(&KeyPart::Transport);
+        let by_transport = |plan: &Plan| plan.settings.key.contains(KeyPart::Transport);
         let (mut attempt, mut cascade) = (Vec::new(), Vec::new());
         for (kind, plan) in &all {
             match kind {
@@ -98,7 +98,7 @@ impl Chains {
         }
         // Without a breaker for each transport, every call would wait for the dead one first.
         let stand_in = default.map(|(_, mut plan)| {
-            plan.settings.key.push(KeyPart::Transport);
+            plan.settings.key = plan.settings.key.with(KeyPart::Transport);
             plan
         });
         let transports = attempt.iter().copied().filter(|plan| by_transport(plan));

@@ -12,8 +12,8 @@ use crate::event::{Events, Role};
 use crate::outcome::Failure;
 use crate::protocol::Names;
 
-/// What the retry layer carries for telemetry: one null pointer, unless somebody listens.
-pub(crate) struct AttemptsWatch(Option<Box<Watched>>);
+/// What the retry layer carries for telemetry. It is empty unless somebody listens.
+pub(crate) struct AttemptsWatch(Option<Watched>);
 
 struct Watched {
     meters: Option<Arc<Meters>>,
@@ -25,22 +25,25 @@ struct Watched {
 }
 
 impl AttemptsWatch {
+    /// A server makes one attempt, which is the call.
     #[inline]
-    pub(crate) fn new(events: &Events, names: Names<'_>) -> Self {
-        Self(if super::is_on() {
-            Watched::new(events, names)
-        } else {
-            None
-        })
+    pub(crate) fn is_wanted(events: &Events) -> bool {
+        super::is_on() && events.role() != Role::Server
     }
 
-    #[inline]
+    pub(crate) fn new(events: &Events, names: Names<'_>) -> Self {
+        Self(Self::is_wanted(events).then(|| Watched::new(events, names)))
+    }
+
+    pub(crate) fn none() -> Self {
+        Self(None)
+    }
+
     pub(crate) fn enter_call(&self) -> Option<EnteredSpan> {
         Some(self.0.as_ref()?.call.as_ref()?.span.clone().entered())
     }
 
     /// Starts an attempt, and enters its span.
-    #[inline]
     pub(crate) fn begin_attempt<'a>(
         &mut self,
         number: u32,
@@ -50,13 +53,11 @@ impl AttemptsWatch {
         self.enter_attempt()
     }
 
-    #[inline]
     pub(crate) fn enter_attempt(&self) -> Option<EnteredSpan> {
         Some(self.0.as_ref()?.attempt.as_ref()?.0.clone().entered())
     }
 
     /// `is_transient` is the policy's view, which may differ from the catalog's.
-    #[inline]
     pub(crate) fn end_attempt(
         &mut self,
         failure: Option<&Failure>,
@@ -68,7 +69,6 @@ impl AttemptsWatch {
     }
 
     /// Ends the call as its last attempt ended.
-    #[inline]
     pub(crate) fn end_call(&mut self) {
         if let Some(watched) = &mut self.0
             && let Some(call) = watched.call.take()
@@ -79,21 +79,14 @@ impl AttemptsWatch {
 }
 
 impl Watched {
-    #[inline(never)]
-    fn new(events: &Events, names: Names<'_>) -> Option<Box<Self>> {
-        let call = match events.role() {
-            // A server makes one attempt, which is the call.
-            Role::Server => return None,
-            Role::Client => None,
-            Role::ByHand => CallWatch::begin(events, names),
-        };
-        let meters = events.meters();
-        Some(Box::new(Self {
-            meters,
+    fn new(events: &Events, names: Names<'_>) -> Self {
+        let by_hand = events.role() == Role::ByHand;
+        Self {
+            meters: events.meters(),
             attempt: None,
-            call,
+            call: by_hand.then(|| CallWatch::begin(events, names)).flatten(),
             last_failure: None,
-        }))
+        }
     }
 
     fn begin_attempt(&mut self, number: u32, names: Names<'_>) {

@@ -1,6 +1,7 @@
 //! The outermost service of a stack, so that calls which never reach the retry layer are seen too.
 
 use std::fmt;
+use std::hint::cold_path;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
@@ -40,23 +41,41 @@ where
     type Error = Error;
     type Future = ObservedFuture<S::Future, P, Req>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
-        let mut watch = None;
-        if super::is_on() {
-            let call = CallWatch::begin(&self.events, self.protocol.names(&request));
-            watch = call.map(|call| Box::new((call, self.protocol.clone())));
-        }
-        let _entered = watch.as_ref().map(|watch| watch.0.span.clone().entered());
+        let (inner, watched) = if super::is_on() {
+            cold_path();
+            (None, Some(self.watch(request)))
+        } else {
+            (Some(self.inner.call(request)), None)
+        };
         ObservedFuture {
-            inner: self.inner.call(request),
-            watch,
+            inner,
+            watched,
             request: PhantomData,
         }
+    }
+}
+
+impl<S, P> Observed<S, P> {
+    #[inline(never)]
+    fn watch<Req>(&mut self, request: Req) -> Pin<Box<Watched<S::Future, P>>>
+    where
+        S: Service<Req>,
+        P: Protocol<Req, S::Response>,
+    {
+        let watch = CallWatch::begin(&self.events, self.protocol.names(&request));
+        let _entered = watch.as_ref().map(|watch| watch.span.clone().entered());
+        Box::pin(Watched {
+            inner: self.inner.call(request),
+            watch,
+            protocol: self.protocol.clone(),
+        })
     }
 }
 
@@ -64,10 +83,19 @@ where
 #[pin_project]
 #[must_use = "futures do nothing unless polled"]
 pub struct ObservedFuture<F, P, Req> {
+    /// Set when nobody listens.
+    #[pin]
+    inner: Option<F>,
+    watched: Option<Pin<Box<Watched<F, P>>>>,
+    request: PhantomData<fn(Req)>,
+}
+
+#[pin_project]
+struct Watched<F, P> {
     #[pin]
     inner: F,
-    watch: Option<Box<(CallWatch, P)>>,
-    request: PhantomData<fn(Req)>,
+    watch: Option<CallWatch>,
+    protocol: P,
 }
 
 impl<F, P, Req, Res> Future for ObservedFuture<F, P, Req>
@@ -80,14 +108,28 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        let entered = this.watch.as_ref().map(|watch| watch.0.span.enter());
+        match (this.inner.as_pin_mut(), this.watched) {
+            (Some(inner), _) => inner.poll(cx),
+            (None, Some(watched)) => watched.as_mut().poll(cx),
+            (None, None) => unreachable!("`call` sets one of the two"),
+        }
+    }
+}
+
+impl<F: Future<Output = Result<Res, Error>>, P, Res> Watched<F, P> {
+    #[inline(never)]
+    fn poll<Req>(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output>
+    where
+        P: Protocol<Req, Res>,
+    {
+        let this = self.project();
+        let entered = this.watch.as_ref().map(|watch| watch.span.enter());
         let result = ready!(this.inner.poll(cx));
         drop(entered);
         if let Some(watch) = this.watch.take() {
-            let (call, protocol) = *watch;
             match &result {
-                Ok(response) => call.end(protocol.classify(Ok(response)).as_ref()),
-                Err(error) => call.end(Some(error.failure())),
+                Ok(response) => watch.end(this.protocol.classify(Ok(response)).as_ref()),
+                Err(error) => watch.end(Some(error.failure())),
             }
         }
         Poll::Ready(result)

@@ -3,12 +3,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{self, Poll};
+use std::time::Duration;
 
 use pin_project::pin_project;
 use tokio::task::coop::{Unconstrained, unconstrained};
 use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::context::{CallId, Context, Expiry, Progress, within_deadline};
+use crate::context::{CallId, Context, Expiry, Progress, local, within_deadline};
 use crate::event::{EventKind, Events};
 use crate::outcome::{BoxError, Error, ErrorKind, Failure, Report, Stop};
 use crate::protocol::{Protocol, StreamLimit};
@@ -27,6 +28,8 @@ pub(super) struct Limit {
     /// The deadline is the layer's own, not a caller's shorter one.
     pub(super) is_own: bool,
     pub(super) shares_timer: bool,
+    pub(super) limits_stream: bool,
+    pub(super) idle: Option<Duration>,
     pub(super) events: Events,
 }
 
@@ -34,48 +37,26 @@ pub(super) struct Limit {
 #[pin_project]
 #[must_use = "futures do nothing unless polled"]
 pub struct ResponseFuture<F, P, Req> {
+    /// `None` from the start if the deadline had already passed.
     #[pin]
-    state: State<F, P>,
+    inner: Option<F>,
+    // Armed only once the inner future is pending, because registering a timer is most of the
+    // cost. Unconstrained, or an inner future that spends the task's budget would starve it.
+    #[pin]
+    timer: Option<Unconstrained<Sleep>>,
+    limit: Limit,
+    protocol: P,
     request: PhantomData<fn(Req)>,
-}
-
-#[pin_project(project = StateProjection)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "boxing the usual case would allocate on every call"
-)]
-enum State<F, P> {
-    Running {
-        #[pin]
-        inner: Option<F>,
-        // Armed only once the inner future is pending, because registering a timer is most of the
-        // cost. Unconstrained, or an inner future that spends the task's budget would starve it.
-        #[pin]
-        timer: Option<Unconstrained<Sleep>>,
-        limit: Limit,
-        stream: Option<(P, StreamLimit)>,
-    },
-    Refused(Option<Error>),
 }
 
 impl<F, P, Req> ResponseFuture<F, P, Req> {
     #[inline]
-    pub(super) fn new(inner: F, limit: Limit, stream: Option<(P, StreamLimit)>) -> Self {
-        let state = State::Running {
-            inner: Some(inner),
+    pub(super) fn new(inner: Option<F>, limit: Limit, protocol: P) -> Self {
+        Self {
+            inner,
             timer: None,
             limit,
-            stream,
-        };
-        Self {
-            state,
-            request: PhantomData,
-        }
-    }
-
-    pub(super) fn refused(error: Error) -> Self {
-        Self {
-            state: State::Refused(Some(error)),
+            protocol,
             request: PhantomData,
         }
     }
@@ -91,29 +72,19 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let (mut inner, mut timer, limit, stream) = match self.project().state.project() {
-            StateProjection::Running {
-                inner,
-                timer,
-                limit,
-                stream,
-            } => (inner, timer, limit, stream),
-            StateProjection::Refused(error) => {
-                return Poll::Ready(Err(error.take().expect("polled after completion")));
-            }
+        let mut this = self.project();
+        let limit = &*this.limit;
+        let Some(future) = this.inner.as_mut().as_pin_mut() else {
+            return Poll::Ready(Err(Error::expired(limit.call)));
         };
 
         if limit.shares_timer {
-            ARMED.set(CallId::NONE);
+            local::set(&ARMED, CallId::NONE);
         }
-        let future = inner
-            .as_mut()
-            .as_pin_mut()
-            .expect("polled after completion");
         if let Poll::Ready(result) = within_deadline(limit.deadline, || future.poll(cx)) {
             let mut response = result.map_err(|error| Error::from_inner(error, limit.call))?;
-            if let Some((protocol, stream)) = stream {
-                protocol.limit_stream(&mut response, *stream);
+            if let Some(stream) = limit.of_stream() {
+                this.protocol.limit_stream(&mut response, stream);
             }
             return Poll::Ready(Ok(response));
         }
@@ -121,19 +92,9 @@ where
         let Some(deadline) = limit.deadline else {
             return Poll::Pending;
         };
-        if timer.is_none() {
-            if limit.shares_timer && ARMED.get() == limit.call {
-                return Poll::Pending;
-            }
-            timer.set(Some(unconstrained(sleep_until(deadline))));
-        }
-        if timer
-            .as_pin_mut()
-            .expect("armed above")
-            .poll(cx)
-            .is_pending()
-        {
-            ARMED.set(limit.call);
+        let has_time =
+            this.timer.is_none() && limit.shares_timer && local::get(&ARMED) == limit.call;
+        if has_time || poll_timer(this.timer, deadline, limit.call, cx).is_pending() {
             return Poll::Pending;
         }
 
@@ -142,12 +103,36 @@ where
             call: limit.call,
             full_since,
         }
-        .mark(|| inner.set(None));
+        .mark(|| this.inner.set(None));
         Poll::Ready(Err(limit.expire(deadline)))
     }
 }
 
+#[inline(always)]
+fn poll_timer(
+    mut timer: Pin<&mut Option<Unconstrained<Sleep>>>,
+    deadline: Instant,
+    call: CallId,
+    cx: &mut task::Context<'_>,
+) -> Poll<()> {
+    if timer.is_none() {
+        timer.set(Some(unconstrained(sleep_until(deadline))));
+    }
+    let poll = timer.as_pin_mut().expect("armed above").poll(cx);
+    if poll.is_pending() {
+        local::set(&ARMED, call);
+    }
+    poll
+}
+
 impl Limit {
+    #[inline]
+    fn of_stream(&self) -> Option<StreamLimit> {
+        let idle = self.idle.map(StreamLimit::Idle);
+        idle.or(self.deadline.map(StreamLimit::Deadline))
+            .filter(|_| self.limits_stream)
+    }
+
     /// The error for a call whose inner future has just been dropped.
     #[cold]
     fn expire(&self, deadline: Instant) -> Error {

@@ -1,3 +1,4 @@
+use std::hint::cold_path;
 use std::task::{self, Poll};
 
 use tower::Service;
@@ -6,7 +7,7 @@ use super::future::{Limit, ResponseFuture};
 use super::layer::Settings;
 use crate::context::{self, Call, earliest, within_deadline};
 use crate::outcome::{BoxError, Error};
-use crate::protocol::{Opaque, Protocol, Stamp, StreamLimit};
+use crate::protocol::{Opaque, Protocol, Stamp};
 use crate::support::release_readiness;
 use crate::tuning::Tuning;
 
@@ -38,57 +39,58 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future, P, Req>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, mut request: Req) -> Self::Future {
         let mut call = Call::join();
-        let settings = self.tuning.get(|| self.protocol.names(&request).operation);
+        let protocol = self.protocol.clone();
+        let settings = self.tuning.get(|| protocol.names(&request).operation);
         let now = call.now();
 
         let asked = settings
             .reads_request
-            .then(|| self.protocol.time_left(&request))
+            .then(|| protocol.time_left(&request))
             .flatten();
         let callers = earliest(
             context::deadline(),
             asked.and_then(|left| now.checked_add(left)),
         );
         let own = settings.limit.and_then(|limit| now.checked_add(limit));
-        let deadline = earliest(own, callers);
+        let is_own = callers.is_none_or(|callers| own.is_some_and(|own| own <= callers));
+        let deadline = if is_own { own } else { callers };
+        call.set_callers_deadline(!is_own);
 
-        if let Some(deadline) = deadline {
-            if deadline <= now {
-                release_readiness(&mut self.inner);
-                return ResponseFuture::refused(Error::expired(call.id));
+        let future = if deadline.is_some_and(|deadline| deadline <= now) {
+            cold_path();
+            release_readiness(&mut self.inner);
+            None
+        } else {
+            if let Some(deadline) = deadline
+                && settings.stamps_request
+                && settings.idle.is_none()
+            {
+                // Subtracting instants is slow, and mostly not needed.
+                let limit = settings.limit.filter(|_| is_own);
+                let left = limit.unwrap_or_else(|| deadline - now);
+                protocol.stamp(&mut request, Stamp::TimeLeft(left));
             }
-            if settings.stamps_request && settings.idle.is_none() {
-                self.protocol
-                    .stamp(&mut request, Stamp::TimeLeft(deadline - now));
-            }
-        }
-
-        let stream = settings
-            .idle
-            .map(StreamLimit::Idle)
-            .or(deadline.map(StreamLimit::Deadline));
-        let stream = stream.filter(|_| settings.limits_stream);
-        call.callers_deadline = deadline != own;
+            let send = || call.hand_down(|| self.inner.call(request));
+            Some(within_deadline(deadline, send))
+        };
         let limit = Limit {
             call: call.id,
             started: now,
             deadline,
-            is_own: deadline == own,
+            is_own,
             shares_timer: settings.shares_timer,
+            limits_stream: settings.limits_stream,
+            idle: settings.idle,
             events: settings.events.clone(),
         };
-        let future = within_deadline(deadline, || call.hand_down(|| self.inner.call(request)));
-        ResponseFuture::new(
-            future,
-            limit,
-            stream.map(|stream| (self.protocol.clone(), stream)),
-        )
+        ResponseFuture::new(future, limit, protocol)
     }
 }

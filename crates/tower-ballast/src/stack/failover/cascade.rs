@@ -46,7 +46,7 @@ impl<P> Cascade<P> {
         let current = service.current();
         let names = protocol.names(request);
         let plans = current.operation(names.operation).plans(Side::Client);
-        let admission = Admission::acquire(plans.breakers.cascade.clone(), names, &mut call);
+        let admission = Admission::acquire(plans.breakers.cascade.as_ref(), names, &mut call);
         let admission = admission.map_err(|refusal| end_refused(service, names, refusal))?;
         // Done here, so that a key which makes the request safe is the same on every transport.
         let safety = Safety::settle(&protocol, request, &plans.retry.settings);
@@ -221,7 +221,7 @@ impl Account {
     }
 
     fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) {
-        if let Some(admission) = self.admission.take() {
+        if let Some(mut admission) = self.admission.take() {
             admission.settle(failure, error);
         }
     }
