@@ -2,6 +2,8 @@
 
 mod admin;
 mod commands;
+#[cfg(all(test, unix))]
+mod manual;
 mod output;
 mod policy_file;
 mod proxy;
