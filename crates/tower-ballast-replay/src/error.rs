@@ -1,5 +1,7 @@
 use std::{fmt, io, path::Path};
 
+use crate::report::printable;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a job could not be read, or a run could not be started or taken further.
@@ -68,7 +70,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        // It may quote a job file or a STAC item.
+        f.write_str(&printable(&self.message))
     }
 }
 

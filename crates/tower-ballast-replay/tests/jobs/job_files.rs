@@ -137,3 +137,19 @@ async fn a_link_that_escapes_is_refused_before_anything_runs() {
         tower_ballast_replay::State::Complete
     );
 }
+
+#[tokio::test]
+async fn a_control_character_in_a_job_or_an_item_is_never_printed_as_it_is() {
+    let site = Site::new().await;
+    let text = r#"inputs.a.uri = "lakefs://repo/\u001b[2J/a""#;
+    let in_job = Job::parse(text, site.path("")).unwrap_err().to_string();
+
+    site.write("item.json", r#"{"type": "Feature", "id": "\u001b[2J"}"#);
+    let steps = step("s", "true", "inputs = ['a']");
+    let job = site.job(&format!("inputs.a.stac = 'item.json'\n{steps}"));
+    let in_run = site.runner.run(&job).await.unwrap_err().to_string();
+    let in_check = Job::check(site.path("test.job.toml"))[0].to_string();
+    for message in [in_job, in_run, in_check] {
+        assert!(message.contains(r"`\u{1b}[2J`"), "{message:?}");
+    }
+}

@@ -1,6 +1,6 @@
 //! What is wrong with a policy, and where.
 
-use std::fmt;
+use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -146,6 +146,7 @@ impl Problem {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let f = &mut Printable(f);
         match (&self.file, self.line, &self.variable) {
             (Some(file), Some(line), _) => write!(f, "{}:{line}: ", file.display())?,
             (Some(file), None, _) => write!(f, "{}: ", file.display())?,
@@ -167,6 +168,18 @@ impl fmt::Display for Problem {
             write!(f, "\n    allowed: {allowed}")?;
         }
         Ok(())
+    }
+}
+
+/// Escapes control characters, since any part of a problem may quote a file to a terminal.
+struct Printable<W>(W);
+
+impl<W: Write> Write for Printable<W> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|c| match c {
+            _ if c.is_control() && c != '\n' => write!(self.0, "{}", c.escape_debug()),
+            _ => self.0.write_char(c),
+        })
     }
 }
 

@@ -335,3 +335,13 @@ fn two_files_for_one_service_are_refused() {
     let error = load(&folder(&[("a.json", "{}"), ("a.toml", "")])).unwrap_err();
     assert!(error.to_string().contains("same name"), "{error}");
 }
+
+#[test]
+fn a_control_character_is_never_printed_as_it_is() {
+    let environment = [("BALLAST_A__RE\x1b[2JTRY__ENABLED", "true")]
+        .into_iter()
+        .collect();
+    let error = PolicySet::parse_with("a", "", &environment).unwrap_err();
+    let text = error.to_string();
+    assert!(text.starts_with(r"BALLAST_A__RE\u{1b}[2JTRY"), "{text:?}");
+}
