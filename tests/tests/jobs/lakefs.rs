@@ -57,6 +57,20 @@ async fn a_publisher_that_loses_a_race_mixes_nothing_in_and_can_be_resumed() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the reference data"]
+async fn a_release_in_a_newer_format_is_refused_whatever_its_fields() {
+    let double = Double::start().await;
+    let marker = ("out/.release.json".to_owned(), br#"{"format": 2}"#.into());
+    double
+        .repository()
+        .commit("main", Vec::new(), [marker].into());
+    let site = double.lake.site().await;
+    let error = site.run(TO, "touch out/o").await.unwrap_err();
+    assert!(error.to_string().contains("in format 2"), "{error}");
+    assert_eq!(double.repository().branches["main"].1.len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the reference data"]
 async fn what_is_mutable_missing_or_someone_elses_is_refused() {
     let double = Double::start().await;
     let hex_branch = "f".repeat(64);

@@ -3,6 +3,7 @@
 //! Every release rewrites a marker object, so two that race conflict and only one is merged.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::lakefs::Lakefs;
 use crate::{
@@ -21,6 +22,19 @@ struct Marker {
     previous: Option<String>,
 }
 
+impl Marker {
+    /// The format comes first, since a newer one may have other fields.
+    fn parse(json: Value) -> Result<Self> {
+        match json["format"].as_u64() {
+            Some(newer) if newer > FORMAT.into() => Err(Error::refused(format_args!(
+                "its release is in format {newer}, and this program reads up to {FORMAT}; upgrade tower-ballast"
+            ))),
+            _ => serde_json::from_value(json)
+                .map_err(|error| Error::refused(format_args!("its {MARKER} is damaged: {error}"))),
+        }
+    }
+}
+
 pub(super) struct Branch<'a> {
     pub(super) client: Lakefs<'a>,
     pub(super) name: &'a str,
@@ -35,16 +49,11 @@ impl Branch<'_> {
             .resolve(self.name)
             .await
             .map_err(|error| error.about(format_args!("branch `{}`", self.name)))?;
-        match self
+        let marker = self
             .client
-            .read::<Marker>(&commit, &join(self.prefix, MARKER))
-            .await?
-        {
-            Some(marker) if marker.format > FORMAT => Err(Error::refused(
-                "its release is in a newer format; upgrade tower-ballast",
-            )),
-            marker => Ok((commit, marker)),
-        }
+            .read(&commit, &join(self.prefix, MARKER))
+            .await?;
+        Ok((commit, marker.map(Marker::parse).transpose()?))
     }
 
     pub(super) async fn current(&self) -> Result<Option<String>> {
