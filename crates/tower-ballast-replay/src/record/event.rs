@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::State;
 use crate::{blobs::Tree, energy::Energy, inputs::Plan, job::Target};
 
-/// The version of everything in this file, and of [`Plan`].
+/// The version of everything in this file, of [`Plan`], and of the layout of the runner's folder,
+/// which is read only by way of a journal.
 pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -1,0 +1,243 @@
+//! Writes `tests/fixtures/VERSION` through the real code. See `docs/stores.md`.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, io};
+
+use ballast_tests::Postgres;
+use http::{Request, Response};
+use serde_json::json;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_ballast::governance::Digest;
+use tower_ballast::http::Body;
+use tower_ballast::idempotency::{Claim, Ending, Fingerprint, Key, Store};
+use tower_ballast::{Context, Policies};
+use tower_ballast_replay::{Job, ReplayOptions, Resolution, Runner};
+use tower_ballast_store::outbox::{Message, Outbox, Relay};
+use tower_ballast_store::{ConsentStore, Database, KeyStore, LedgerStore};
+
+/// A journal records its job's folder, so the work is done in one that is nobody's own.
+const SITE: &str = "/srv/ballast-fixture";
+const YEAR: Duration = Duration::from_hours(365 * 24);
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL, and the right to create /srv/ballast-fixture"]
+async fn write_the_fixture_of_this_version() {
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("fixtures")
+        .join(env!("CARGO_PKG_VERSION"));
+    fs::create_dir(&fixture).expect("a fixture is never written twice");
+
+    let server = Postgres::start();
+    fill(&server.url()).await;
+    fs::write(fixture.join("postgres.sql"), dump(&server)).unwrap();
+    fs::remove_dir_all(SITE).unwrap();
+
+    fill(&format!("{SITE}/state.db")).await;
+    let mut copy = Command::new("cp");
+    copy.current_dir(SITE)
+        .args(["-RP", "state.db", "state.jobs", "site"]);
+    assert!(copy.arg(fixture).status().unwrap().success());
+    fs::remove_dir_all(SITE).unwrap();
+}
+
+async fn fill(location: &str) {
+    fs::create_dir(SITE).unwrap();
+    let database = Database::open(location).await.unwrap();
+    results(&database).await;
+    other_keys(&database).await;
+    consent(&database).await;
+    outbox(&database).await;
+    let runner = Runner::new(&database, format!("{SITE}/state.jobs"))
+        .environment([("PATH", "/usr/bin:/bin")]);
+    releases(&runner).await;
+    troubles(&runner).await;
+    database.close().await;
+}
+
+async fn results(database: &Database) {
+    let policy = "idempotency.scope = 'header:x-tenant'\ngovernance.audit = 'all'";
+    let policies = Policies::parse("orders", policy)
+        .unwrap()
+        .with_store(KeyStore::new(database))
+        .with_ledger(LedgerStore::new(database));
+    let orders = policies.service("orders").unwrap();
+    let handler = service_fn(|_: Request<Body>| async {
+        let head = Response::builder()
+            .status(201)
+            .header("location", "/orders/1");
+        head.header("x-name", &b"caf\xe9"[..])
+            .body(Body::from(&b"made\n\xff"[..]))
+    });
+    let request = Request::post("/orders?draft=0")
+        .header("x-tenant", "north")
+        .header("idempotency-key", "http")
+        .body(Body::from("rope"));
+    let server = orders.http_server().layer(handler);
+    assert_eq!(
+        server.oneshot(request.unwrap()).await.unwrap().status(),
+        201
+    );
+
+    let call = orders
+        .call()
+        .operation("invoice")
+        .scope("north")
+        .input("rope");
+    let invoice = || async { io::Result::Ok(json!({ "invoice": 7 })) };
+    call.run_once("json", invoice).await.unwrap();
+    policies.shutdown().await;
+}
+
+async fn other_keys(database: &Database) {
+    let keys = KeyStore::new(database);
+    for (name, ending) in [
+        ("running", None),
+        ("too-large", Some(Ending::TooLarge)),
+        ("no-result", Some(Ending::NoResult)),
+        ("unknown", Some(Ending::Unknown)),
+        ("released", Some(Ending::Released)),
+        ("purged", Some(Ending::json(&"personal"))),
+    ] {
+        let mut claim = Claim::new(Key::new("orders", "north", name), Fingerprint::of([name]));
+        claim.lease = Duration::from_hours(1);
+        claim.subject = (name == "purged").then(|| "subject-3".into());
+        keys.claim(&claim).await.unwrap();
+        if let Some(ending) = ending {
+            assert!(keys.settle(&claim, ending).await.unwrap());
+        }
+    }
+}
+
+async fn consent(database: &Database) {
+    let consent = ConsentStore::new(database);
+    consent.grant("subject-1", None, None).await.unwrap();
+    consent.revoke("subject-1", Some("ads")).await.unwrap();
+    consent
+        .grant("subject-2", Some("study"), Some(YEAR))
+        .await
+        .unwrap();
+    consent.grant("subject-3", None, None).await.unwrap();
+    assert_eq!(consent.revoke("subject-3", None).await.unwrap(), 1);
+}
+
+/// A dead message, one held behind it, and one that is due.
+async fn outbox(database: &Database) {
+    let send = async |partition: &str, payload: &[u8]| {
+        let mut transaction = database.transaction().await.unwrap();
+        let message = async { Message::new("receipts", partition, payload).with("form", "short") };
+        let context = Context::current()
+            .with_run_id("run-1")
+            .with_subject("subject-1");
+        transaction.send(context.scope(message).await);
+        transaction.commit().await.unwrap();
+    };
+    send("north", b"dead").await;
+    send("north", b"held").await;
+    let policy = Policies::parse("mail", "retry.max_attempts = 1").unwrap();
+    let refuse = |_| async { Err(io::Error::from(io::ErrorKind::ConnectionRefused)) };
+    let outbox = Outbox::new(database);
+    let one_is_dead = async {
+        while outbox.list(None, true, 1).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let relay = Relay::new(database, "receipts").max_failures(1);
+    relay
+        .run(&policy.service("mail").unwrap(), refuse, one_is_dead)
+        .await;
+    send("south", b"due\xff").await;
+}
+
+/// Runs 1 to 3 publish, and 3 is rolled back.
+async fn releases(runner: &Runner) {
+    let write = |name, text: &str| fs::write(Path::new(SITE).join(name), text).unwrap();
+    write("count.sh", "cat in/rain/assets/mm in/scale >out/mm\n");
+    write("scale", "x1\n");
+    let job = format!(
+        "name = 'rain'
+publish.to = 'site'
+consent = {{ subjects = ['subject-1'], purpose = 'study' }}
+inputs.rain.stac = 'item.json'
+models.scale = {{ path = 'scale', sha256 = '{}', version = '1', provenance = 'fixed' }}
+steps.count = {{ run = ['sh', 'count.sh'], code = ['count.sh'], inputs = ['rain', 'scale'], outputs = ['mm'] }}
+",
+        Digest::of("x1\n")
+    );
+    for version in ["1", "2", "3"] {
+        let mm = format!("{version}\n");
+        let item = json!({
+            "type": "Feature", "stac_version": "1.1.0", "id": "rain",
+            "properties": { "version": version, "datetime": "2026-01-01T00:00:00Z" },
+            "assets": { "mm": { "href": "mm", "file:checksum": format!("1220{}", Digest::of(&mm)) } },
+        });
+        write("mm", &mm);
+        write("item.json", &item.to_string());
+        runner.run(&Job::parse(&job, SITE).unwrap()).await.unwrap();
+    }
+    runner.rollback("last").await.unwrap();
+    runner
+        .approve("last", "operator", "bad data", None)
+        .await
+        .unwrap();
+    runner.rollback("last").await.unwrap();
+}
+
+async fn troubles(runner: &Runner) {
+    let job =
+        |name, step| Job::parse(&format!("name = '{name}'\nsteps.{name} = {step}"), SITE).unwrap();
+    let options = || ReplayOptions::new("audit");
+
+    // Run 4 has an unknown step resolved, and its replay, 5, is approved but not yet made.
+    let mailer = runner
+        .clone()
+        .function("send", |_| async { Err("no answer".into()) });
+    mailer
+        .run(&job("mail", "{ call = 'send', effect = 'irreversible' }"))
+        .await
+        .unwrap();
+    mailer
+        .resolve("last", None, Resolution::Applied, "operator", "it arrived")
+        .await
+        .unwrap();
+    mailer.resume("last").await.unwrap();
+    mailer.replay("last", options()).await.unwrap();
+    mailer
+        .approve("last", "operator", "send again", None)
+        .await
+        .unwrap();
+
+    // Run 6 fails. The replay that it requests, 7, is taken up and fails too.
+    let fails = job(
+        "broken",
+        "{ run = ['sh', '-c', 'echo no gauge >&2; exit 2'] }",
+    );
+    let failed = runner.run(&fails).await.unwrap();
+    runner.replay(failed.run_id(), options()).await.unwrap();
+
+    // Run 8 is replayed by 9, which diverges.
+    let throwing = |face: &'static str| {
+        runner.clone().function("throw", move |attempt| async move {
+            Ok(fs::write(attempt.output("face"), face)?)
+        })
+    };
+    let dice = job("dice", "{ call = 'throw', outputs = ['face'] }");
+    throwing("1\n").run(&dice).await.unwrap();
+    throwing("6\n").replay("last", options()).await.unwrap();
+}
+
+/// Plain SQL, without comments or the commands that only psql knows.
+fn dump(server: &Postgres) -> String {
+    let servers = std::env::var("BALLAST_SERVERS").unwrap();
+    let output = Command::new(format!("{servers}/postgres/bin/pg_dump"))
+        .args(["--inserts", "--no-owner", "--no-privileges", &server.url()])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    let lines = text.split_inclusive('\n');
+    lines
+        .filter(|line| !line.starts_with(['-', '\\', '\n']))
+        .collect()
+}
