@@ -39,6 +39,8 @@ pub mod governance;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod idempotency;
+#[cfg(ballast_loom)]
+mod models;
 mod outcome;
 pub mod policy;
 mod protocol;

@@ -110,7 +110,8 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let was_open = self.open.load(Ordering::Relaxed);
+        // Not a load, which loom could find stale: it does not see the `Arc` that orders this drop.
+        let was_open = self.open.swap(false, Ordering::Relaxed);
         self.health.update(&self.node, |breakers| {
             breakers.all -= 1;
             breakers.open -= u32::from(was_open);

@@ -45,6 +45,8 @@ mod handle;
 mod health;
 mod layer;
 mod machine;
+#[cfg(ballast_loom)]
+mod models;
 mod plan;
 mod service;
 mod settings;

@@ -42,6 +42,8 @@ mod course;
 mod future;
 mod hold;
 mod layer;
+#[cfg(ballast_loom)]
+mod models;
 mod nodes;
 mod run;
 mod safety;
