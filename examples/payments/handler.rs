@@ -8,7 +8,7 @@ use hyper_util::client::legacy::{Client, connect::HttpConnector};
 use serde::{Deserialize, Serialize};
 use tower::ServiceExt;
 use tower_ballast::http::{Body, HttpClient};
-use tower_ballast::idempotency::{self, Claim, Ending};
+use tower_ballast::idempotency::{Claim, Ending};
 use tower_ballast::{BoxError, Effect, Report};
 use tower_ballast_store::{Database, outbox::Message};
 
@@ -29,7 +29,7 @@ pub(crate) async fn pay(
     State(payments): State<Payments>,
     Json(payment): Json<Payment>,
 ) -> Response {
-    let Some(claim) = idempotency::current() else {
+    let Some(claim) = Claim::current() else {
         return (
             StatusCode::BAD_REQUEST,
             "a payment needs an Idempotency-Key",
@@ -119,7 +119,7 @@ impl Payments {
         }
         transaction.send(
             Message::new("receipts", customer, document.clone())
-                .with("merchant", claim.key.scope()),
+                .with_metadata("merchant", claim.key.scope()),
         );
         let response = Response::builder()
             .status(StatusCode::CREATED)

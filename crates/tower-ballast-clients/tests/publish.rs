@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use tower_ballast::governance::{Attempt, Declaration, Gate, Verdict};
 use tower_ballast::{BoxError, Policies};
-use tower_ballast_clients::publish::{PublishError, Publisher, Release};
+use tower_ballast_clients::publish::{ErrorKind, Publisher, Release};
 
 /// Two files, which both hold the id.
 fn release(id: &str) -> Release {
@@ -116,18 +116,18 @@ async fn an_id_keeps_its_content() {
     let error = publisher
         .publish(&Release::new("v1").bytes("a/one", "other"))
         .await;
-    assert!(matches!(error, Err(PublishError::IdTaken(_))), "{error:?}");
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::IdTaken);
     assert_eq!(visible(folder.path()).unwrap(), "v1");
 }
 
 #[tokio::test]
 async fn rollback_moves_once_and_only_from_the_named_release() {
     let (folder, publisher) = folder_with(&["v1", "v2", "v3"]).await;
-    let stale = publisher.roll_back("v2", "v1").await;
-    assert!(matches!(stale, Err(PublishError::Conflict(_))), "{stale:?}");
+    let stale = publisher.rollback("v2", "v1").await;
+    assert_eq!(stale.unwrap_err().kind(), ErrorKind::Conflict);
     for _ in 0..2 {
         let publisher = publisher.clone();
-        let pointer = tokio::spawn(async move { publisher.roll_back("v3", "v1").await });
+        let pointer = tokio::spawn(async move { publisher.rollback("v3", "v1").await });
         let pointer = pointer.await.unwrap().unwrap();
         assert_eq!(
             (pointer.number(), pointer.previous(), pointer.is_rollback()),
@@ -155,7 +155,7 @@ async fn rollback_refuses_a_damaged_or_unpublished_release() {
         ("v3", "has changed"),
         ("v0", "never been published"),
     ] {
-        let error = publisher.roll_back("v4", to).await.unwrap_err().to_string();
+        let error = publisher.rollback("v4", to).await.unwrap_err().to_string();
         assert!(error.contains(problem), "{error}");
     }
     assert_eq!(visible(folder.path()).unwrap(), "v4");
@@ -205,10 +205,8 @@ async fn a_newer_format_is_refused_by_name() {
     )
     .unwrap();
     let error = publisher.publish(&release("v2")).await.unwrap_err();
-    assert!(
-        matches!(error, PublishError::NewerFormat { format: 2, .. }),
-        "{error}"
-    );
+    assert_eq!(error.kind(), ErrorKind::NewerFormat);
+    assert!(error.to_string().contains("is in format 2"), "{error}");
 }
 
 /// Denies one operation.
@@ -244,8 +242,8 @@ async fn a_gate_can_stop_staging_publishing_or_rolling_back() {
         assert!(error.to_string().contains("embargo"), "{error}");
         assert_eq!(folder.path().join("releases/v3").exists(), staged);
     }
-    let error = forbidding("rollback").roll_back("v2", "v1").await;
-    assert!(matches!(error, Err(PublishError::Refused(_))), "{error:?}");
+    let error = forbidding("rollback").rollback("v2", "v1").await;
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::Refused);
     assert_eq!(visible(folder.path()).unwrap(), "v2");
 
     forbidding("rollback")
@@ -269,7 +267,7 @@ async fn only_the_content_that_was_validated_is_published() {
     let publisher = publisher.governed_by(&policy, Declaration::new().validated(checked));
 
     let error = publisher.publish(&release("v1").bytes("extra", "x")).await;
-    assert!(matches!(error, Err(PublishError::Refused(_))), "{error:?}");
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::Refused);
     assert_eq!(visible(folder.path()), None);
     publisher.publish(&release("v1")).await.unwrap();
     assert_eq!(publisher.manifest("v1").await.unwrap().digest(), checked);

@@ -1,4 +1,5 @@
 //! The journals of jobs' runs, for `tower-ballast-replay`, which gives the entries their meaning.
+//! Not public API.
 
 use std::time::{Duration, SystemTime};
 

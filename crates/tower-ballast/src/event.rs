@@ -87,6 +87,7 @@ pub enum EventKind {
         after: Duration,
     },
     /// Edited policy files were put in force. The event names no service.
+    #[non_exhaustive]
     PolicyReloaded,
     /// Edited policy files were refused, and the old settings stay. The event names no service.
     #[non_exhaustive]

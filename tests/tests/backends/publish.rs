@@ -54,11 +54,11 @@ async fn a_failure_at_any_write_shows_nothing_and_a_retry_finishes() {
         publisher.publish(&release("v2")).await.unwrap_err();
         assert_eq!(history(&publisher).await, ["v1"]);
         // What is only staged cannot be made current by the back door.
-        publisher.roll_back("v1", "v2").await.unwrap_err();
+        publisher.rollback("v1", "v2").await.unwrap_err();
     }
     publisher.publish(&release("v2")).await.unwrap();
     proxy.once(b"PUT /test/out/history", Fault::LoseReply);
-    publisher.roll_back("v2", "v1").await.unwrap();
+    publisher.rollback("v2", "v1").await.unwrap();
     assert_eq!(history(&publisher).await, ["v1", "v2", "v1"]);
 }
 

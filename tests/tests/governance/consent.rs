@@ -76,7 +76,7 @@ async fn withdrawal_purges_stored_results_and_leaves_their_keys_blocked(place: P
         let work = move || std::future::ready(io::Result::Ok(runs.fetch_add(1, SeqCst)));
         Context::current()
             .with_subject(subject)
-            .scope(service.call().declare(declaration).run_once(key, work))
+            .scope(service.call().declaration(declaration).run_once(key, work))
     };
     for subject in ["ann", "bob"] {
         consents.grant(subject, None, None).await.unwrap();

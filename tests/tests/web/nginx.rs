@@ -114,7 +114,7 @@ async fn a_post_whose_reply_is_lost_is_sent_again_only_if_marked_safe() {
     };
     assert!(post().await.unwrap_err().is_outcome_unknown());
     assert_eq!(count(&nginx, "POST /orders").await, 1);
-    assert_eq!(post().with(Repeat::Safe).await.unwrap().status(), 201);
+    assert_eq!(post().extension(Repeat::Safe).await.unwrap().status(), 201);
     assert_eq!(count(&nginx, "POST /orders").await, 3);
 }
 

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use serde::Serialize;
-use tower_ballast::policy::parse_duration;
+use tower_ballast::policy::reading::parse_duration;
 use tower_ballast_store::{ConsentStore, Error, ErrorKind};
 
 use crate::output::{self, WrongCall};

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 use tokio::runtime::Builder;
 use tower_ballast::Policies;
 use tower_ballast::http::Admin;
-use tower_ballast::policy::parse_duration;
+use tower_ballast::policy::reading::parse_duration;
 use tower_ballast_store::{ConsentStore, KeyStore, LedgerStore};
 use tracing::level_filters::LevelFilter;
 

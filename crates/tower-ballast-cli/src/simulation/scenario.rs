@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
-use tower_ballast::policy::{Problem, parse_duration};
+use tower_ballast::policy::{Problem, reading::parse_duration};
 
 use crate::output::WrongCall;
 

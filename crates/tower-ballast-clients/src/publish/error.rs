@@ -1,69 +1,116 @@
+use std::error::Error as StdError;
 use std::io;
 use std::path::PathBuf;
 
 /// Why publishing, reading or rolling back failed.
 #[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Cause);
+
+/// What kind of [`Error`] it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum PublishError {
+pub enum ErrorKind {
     /// The release has a bad id, a bad file name, or too few or too many files. Nothing was written.
-    #[error("{0}")]
-    Invalid(String),
+    Invalid,
     /// The id already stands for other content.
-    #[error("release {0:?} already exists with other content; use a new id")]
-    IdTaken(String),
+    IdTaken,
     /// No release with this id has been published.
-    #[error("release {0:?} has never been published here")]
-    NotPublished(String),
+    NotPublished,
     /// Governance denied the release, or could not be asked. The pointer has not moved.
-    #[error(transparent)]
-    Refused(tower_ballast::Error),
+    Refused,
     /// Another writer moved the pointer.
-    #[error("{0}")]
-    Conflict(String),
+    Conflict,
     /// A file is missing or differs from its checksum, or a record cannot be read.
-    #[error("{path} {problem}")]
-    #[non_exhaustive]
-    Corrupt {
-        /// The file or object.
-        path: String,
-        /// What is wrong with it.
-        problem: String,
-    },
+    Corrupt,
     /// A record was written by a later version of this crate.
-    #[error("{path} is in format {format}, which is newer than this program reads; upgrade it")]
-    #[non_exhaustive]
-    NewerFormat {
-        /// The record.
-        path: String,
-        /// Its format.
-        format: u32,
-    },
+    NewerFormat,
     /// A local file or folder could not be used.
-    #[error("cannot use {}: {source}", path.display())]
-    #[non_exhaustive]
-    Io {
-        /// The file or folder.
-        path: PathBuf,
-        /// The cause.
-        source: io::Error,
-    },
+    Io,
     /// The store failed. The pointer may have moved: repeat the call to find out.
-    #[error(transparent)]
-    Store(#[from] object_store::Error),
+    Store,
 }
 
-impl PublishError {
-    pub(super) fn corrupt(path: impl ToString, problem: impl Into<String>) -> Self {
-        Self::Corrupt {
-            path: path.to_string(),
-            problem: problem.into(),
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("{1}")]
+    Described(ErrorKind, String),
+    #[error(transparent)]
+    Refused(tower_ballast::Error),
+    #[error("cannot use {}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Store(object_store::Error),
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        match self.0 {
+            Cause::Described(kind, _) => kind,
+            Cause::Refused(_) => ErrorKind::Refused,
+            Cause::Io { .. } => ErrorKind::Io,
+            Cause::Store(_) => ErrorKind::Store,
         }
     }
 
+    /// The original error, if it is a `T`: a [`tower_ballast::Error`] for a refusal, an
+    /// [`io::Error`] or an [`object_store::Error`].
+    pub fn downcast_ref<T: StdError + 'static>(&self) -> Option<&T> {
+        let original: &dyn StdError = match &self.0 {
+            Cause::Described(..) => return None,
+            Cause::Refused(error) => error,
+            Cause::Io { source, .. } => source,
+            Cause::Store(error) => error,
+        };
+        original.downcast_ref()
+    }
+
+    pub(super) fn invalid(problem: String) -> Self {
+        Self(Cause::Described(ErrorKind::Invalid, problem))
+    }
+
+    pub(super) fn id_taken(release: &str) -> Self {
+        let problem =
+            format!("release {release:?} already exists with other content; use a new id");
+        Self(Cause::Described(ErrorKind::IdTaken, problem))
+    }
+
+    pub(super) fn not_published(release: &str) -> Self {
+        let problem = format!("release {release:?} has never been published here");
+        Self(Cause::Described(ErrorKind::NotPublished, problem))
+    }
+
+    pub(super) fn refused(refusal: tower_ballast::Error) -> Self {
+        Self(Cause::Refused(refusal))
+    }
+
+    pub(super) fn conflict(problem: String) -> Self {
+        Self(Cause::Described(ErrorKind::Conflict, problem))
+    }
+
+    pub(super) fn corrupt(path: impl ToString, problem: impl Into<String>) -> Self {
+        let problem = format!("{} {}", path.to_string(), problem.into());
+        Self(Cause::Described(ErrorKind::Corrupt, problem))
+    }
+
+    pub(super) fn newer_format(path: impl std::fmt::Display, format: u32) -> Self {
+        let problem = format!(
+            "{path} is in format {format}, which is newer than this program reads; upgrade it"
+        );
+        Self(Cause::Described(ErrorKind::NewerFormat, problem))
+    }
+
     pub(super) fn io(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
-        |source| Self::Io {
-            path: path.into(),
-            source,
+        |source| {
+            let path = path.into();
+            Self(Cause::Io { path, source })
         }
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        Self(Cause::Store(error))
     }
 }

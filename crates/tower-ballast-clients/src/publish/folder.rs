@@ -5,20 +5,20 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Manifest, PublishError};
+use super::{Error, Manifest};
 
 /// Makes the folder, and refuses one whose `current` could not be replaced.
-pub(super) fn prepare(folder: &Path) -> Result<PathBuf, PublishError> {
-    fs::create_dir_all(folder).map_err(PublishError::io(folder))?;
+pub(super) fn prepare(folder: &Path) -> Result<PathBuf, Error> {
+    fs::create_dir_all(folder).map_err(Error::io(folder))?;
     let link = folder.join("current");
     if fs::symlink_metadata(&link).is_ok_and(|found| !found.is_symlink()) {
         let problem = format!(
             "{} is in the way of the link to the current release",
             link.display()
         );
-        return Err(PublishError::Invalid(problem));
+        return Err(Error::invalid(problem));
     }
-    folder.canonicalize().map_err(PublishError::io(folder))
+    folder.canonicalize().map_err(Error::io(folder))
 }
 
 /// The right to write one release's files, so that any unfinished one is a dead writer's.
@@ -28,7 +28,7 @@ pub(super) struct StagingLock {
 }
 
 impl StagingLock {
-    pub(super) async fn acquire(folder: &Path, release: &str) -> Result<Self, PublishError> {
+    pub(super) async fn acquire(folder: &Path, release: &str) -> Result<Self, Error> {
         let manifest = folder.join(format!("manifests/{release}.json"));
         let release = folder.join("releases").join(release);
         blocking(manifest, |manifest| {
@@ -44,7 +44,7 @@ impl StagingLock {
     }
 
     /// object_store writes `NAME#1` and renames it, so a crash leaves part of a file in the release.
-    pub(super) async fn remove_unfinished(self, manifest: &Manifest) -> Result<(), PublishError> {
+    pub(super) async fn remove_unfinished(self, manifest: &Manifest) -> Result<(), Error> {
         let files = manifest.files().map(|(name, _)| self.release.join(name));
         let files: BTreeSet<PathBuf> = files.collect();
         blocking(self.release.clone(), move |_| {
@@ -81,7 +81,7 @@ pub(super) struct LinkLock {
 }
 
 impl LinkLock {
-    pub(super) async fn acquire(folder: &Path) -> Result<Self, PublishError> {
+    pub(super) async fn acquire(folder: &Path) -> Result<Self, Error> {
         blocking(folder.to_owned(), |folder| {
             let lock = File::create(folder.join(".lock"))?;
             lock.lock()?;
@@ -93,7 +93,7 @@ impl LinkLock {
         .await
     }
 
-    pub(super) async fn point_at(self, release: PathBuf) -> Result<(), PublishError> {
+    pub(super) async fn point_at(self, release: PathBuf) -> Result<(), Error> {
         blocking(self.folder.clone(), move |folder| {
             let _held = self;
             let next = folder.join(".next");
@@ -110,8 +110,8 @@ impl LinkLock {
 async fn blocking<T: Send + 'static>(
     folder: PathBuf,
     work: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
-) -> Result<T, PublishError> {
-    let failed = PublishError::io(folder.clone());
+) -> Result<T, Error> {
+    let failed = Error::io(folder.clone());
     let done = tokio::task::spawn_blocking(move || work(folder)).await;
     done.unwrap_or_else(|error| Err(io::Error::other(error)))
         .map_err(failed)

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 use tower_ballast::governance::Digest;
 
-use super::PublishError;
+use super::Error;
 
 const FORMAT: u32 = 1;
 /// Holds a manifest with the most files and the longest names that a release may have.
@@ -152,12 +152,12 @@ pub(super) async fn create(
     store: &dyn ObjectStore,
     path: &Path,
     record: &impl Serialize,
-) -> Result<bool, PublishError> {
+) -> Result<bool, Error> {
     let json = serde_json::to_vec_pretty(&Versioned {
         format: FORMAT,
         record,
     })
-    .map_err(|error| PublishError::Invalid(error.to_string()))?;
+    .map_err(|error| Error::invalid(error.to_string()))?;
     match store
         .put_opts(path, json.into(), PutMode::Create.into())
         .await
@@ -177,7 +177,7 @@ pub(super) async fn create(
 pub(super) async fn read<T: DeserializeOwned>(
     store: &dyn ObjectStore,
     path: &Path,
-) -> Result<Option<(T, String)>, PublishError> {
+) -> Result<Option<(T, String)>, Error> {
     #[derive(Deserialize)]
     struct Anything {}
 
@@ -186,20 +186,17 @@ pub(super) async fn read<T: DeserializeOwned>(
         other => other?,
     };
     if object.meta.size > MAX_RECORD_BYTES {
-        return Err(PublishError::corrupt(
+        return Err(Error::corrupt(
             path,
             "is over the limit of 256 MiB for a record",
         ));
     }
     let json = object.bytes().await?;
-    let unreadable = |error| PublishError::corrupt(path, format!("is not a valid record: {error}"));
+    let unreadable = |error| Error::corrupt(path, format!("is not a valid record: {error}"));
     // The format comes first, since a newer one may have other fields.
     let Versioned::<Anything> { format, .. } = serde_json::from_slice(&json).map_err(unreadable)?;
     if format > FORMAT {
-        return Err(PublishError::NewerFormat {
-            path: path.to_string(),
-            format,
-        });
+        return Err(Error::newer_format(path, format));
     }
     let record = serde_json::from_slice(&json).map_err(unreadable)?;
     Ok(Some((record, Digest::of(&json).to_string())))

@@ -30,7 +30,7 @@ mod publisher;
 mod release;
 mod transfer;
 
-pub use error::PublishError;
+pub use error::{Error, ErrorKind};
 pub use format::{Checksum, Manifest, Pointer};
 pub use publisher::Publisher;
 pub use release::Release;

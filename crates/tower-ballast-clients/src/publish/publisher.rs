@@ -11,7 +11,7 @@ use tower_ballast::governance::Declaration;
 
 use super::format::Files;
 use super::release::check_id;
-use super::{Manifest, Pointer, PublishError, Release, format, transfer};
+use super::{Error, ErrorKind, Manifest, Pointer, Release, format, transfer};
 
 /// Files in transfer at once. Each holds up to three parts of 5 MiB.
 const PARALLEL_FILES: usize = 4;
@@ -40,7 +40,7 @@ impl Publisher {
 
     /// Publishes in a local folder, which is made if need be. Readers use `current/NAME` in it.
     #[cfg(unix)]
-    pub fn folder(folder: impl AsRef<std::path::Path>) -> Result<Self, PublishError> {
+    pub fn folder(folder: impl AsRef<std::path::Path>) -> Result<Self, Error> {
         let folder = super::folder::prepare(folder.as_ref())?;
         let store =
             object_store::local::LocalFileSystem::new_with_prefix(&folder)?.with_fsync(true);
@@ -66,12 +66,14 @@ impl Publisher {
     ///
     /// If it has been published before, this gives the pointer of that time and moves nothing,
     /// even when another release has since become current.
-    pub async fn publish(&self, release: &Release) -> Result<Pointer, PublishError> {
+    pub async fn publish(&self, release: &Release) -> Result<Pointer, Error> {
         let files = release.checksums().await?;
         let pointer = match self.published(&release.id).await {
             Ok((manifest, pointer)) if manifest.files == files => pointer,
-            Ok(_) => return Err(PublishError::IdTaken(release.id.clone())),
-            Err(PublishError::NotPublished(_)) => self.stage_and_commit(release, files).await?,
+            Ok(_) => return Err(Error::id_taken(&release.id)),
+            Err(error) if error.kind() == ErrorKind::NotPublished => {
+                self.stage_and_commit(release, files).await?
+            }
             Err(error) => return Err(error),
         };
         self.update_link().await?;
@@ -81,7 +83,7 @@ impl Publisher {
     /// Verifies `to`, a release that was published earlier, and makes it current in place of `from`.
     ///
     /// If `to` is current already, nothing moves. If neither is, this fails with a conflict.
-    pub async fn roll_back(&self, from: &str, to: &str) -> Result<Pointer, PublishError> {
+    pub async fn rollback(&self, from: &str, to: &str) -> Result<Pointer, Error> {
         let (manifest, published) = self.published(to).await?;
         self.verify_files(&manifest).await?;
         for _ in 0..MAX_RACES {
@@ -92,7 +94,7 @@ impl Publisher {
             }
             if current.release != from {
                 let problem = format!("release {:?} is current, not {from:?}", current.release);
-                return Err(PublishError::Conflict(problem));
+                return Err(Error::conflict(problem));
             }
             self.ask("rollback", &manifest.files).await?;
             let next = Pointer {
@@ -110,7 +112,7 @@ impl Publisher {
     }
 
     /// The current release, if any. Read its files from `releases/ID/NAME`.
-    pub async fn current(&self) -> Result<Option<Pointer>, PublishError> {
+    pub async fn current(&self) -> Result<Option<Pointer>, Error> {
         match self.last_number().await? {
             0 => Ok(None),
             number => self.pointer(number).await.map(Some),
@@ -118,29 +120,25 @@ impl Publisher {
     }
 
     /// Every pointer, oldest first.
-    pub async fn history(&self) -> Result<Vec<Pointer>, PublishError> {
+    pub async fn history(&self) -> Result<Vec<Pointer>, Error> {
         let pointers =
             stream::iter(1..=self.last_number().await?).map(|number| self.pointer(number));
         pointers.buffered(PARALLEL_FILES).try_collect().await
     }
 
     /// The manifest of a published release.
-    pub async fn manifest(&self, release: &str) -> Result<Manifest, PublishError> {
+    pub async fn manifest(&self, release: &str) -> Result<Manifest, Error> {
         Ok(self.published(release).await?.0)
     }
 
     /// Reads every file of a published release, and checks it against the manifest.
-    pub async fn verify(&self, release: &str) -> Result<Manifest, PublishError> {
+    pub async fn verify(&self, release: &str) -> Result<Manifest, Error> {
         let manifest = self.manifest(release).await?;
         self.verify_files(&manifest).await?;
         Ok(manifest)
     }
 
-    async fn stage_and_commit(
-        &self,
-        release: &Release,
-        files: Files,
-    ) -> Result<Pointer, PublishError> {
+    async fn stage_and_commit(&self, release: &Release, files: Files) -> Result<Pointer, Error> {
         // Asked first as well, so that what may not be here is not even staged here.
         self.ask("stage", &files).await?;
         let (manifest, digest) = self.claim(release, files).await?;
@@ -163,7 +161,7 @@ impl Publisher {
     }
 
     /// Passes a call that does nothing through the policy, so that its rules and ledger all apply.
-    async fn ask(&self, operation: &'static str, files: &Files) -> Result<(), PublishError> {
+    async fn ask(&self, operation: &'static str, files: &Files) -> Result<(), Error> {
         let Some((policy, declaration)) = &self.governance else {
             return Ok(());
         };
@@ -171,20 +169,16 @@ impl Publisher {
         let call = policy
             .call()
             .operation(operation)
-            .declare(declaration.clone());
+            .declaration(declaration.clone());
         let nothing = || std::future::ready(std::io::Result::Ok(()));
-        call.payload(move || digest)
+        call.digest(move || digest)
             .run(nothing)
             .await
-            .map_err(PublishError::Refused)
+            .map_err(Error::refused)
     }
 
     /// Binds the id to this content, unless it is bound already. Gives the manifest and its digest.
-    async fn claim(
-        &self,
-        release: &Release,
-        files: Files,
-    ) -> Result<(Manifest, String), PublishError> {
+    async fn claim(&self, release: &Release, files: Files) -> Result<(Manifest, String), Error> {
         let ours = Manifest {
             files,
             release: release.id.clone(),
@@ -198,14 +192,14 @@ impl Publisher {
             {
                 Ok((stored, digest))
             }
-            Some(_) => Err(PublishError::IdTaken(ours.release)),
-            None => Err(PublishError::Conflict(format!(
+            Some(_) => Err(Error::id_taken(&ours.release)),
+            None => Err(Error::conflict(format!(
                 "another writer is creating {path}; try again"
             ))),
         }
     }
 
-    async fn commit(&self, manifest: &Manifest, digest: &str) -> Result<Pointer, PublishError> {
+    async fn commit(&self, manifest: &Manifest, digest: &str) -> Result<Pointer, Error> {
         for _ in 0..MAX_RACES {
             let current = self.current().await?;
             let last = current.as_ref().map_or(0, Pointer::number);
@@ -228,9 +222,9 @@ impl Publisher {
     }
 
     /// A release's manifest, checked against the pointer that first published it.
-    async fn published(&self, release: &str) -> Result<(Manifest, Pointer), PublishError> {
+    async fn published(&self, release: &str) -> Result<(Manifest, Pointer), Error> {
         check_id(release)?;
-        let never = || PublishError::NotPublished(release.to_owned());
+        let never = || Error::not_published(release);
         let path = manifest_path(release);
         let (manifest, digest) = format::read::<Manifest>(&self.store, &path)
             .await?
@@ -240,15 +234,12 @@ impl Publisher {
             .await?;
         let pointer = pointer.ok_or_else(never)?;
         if pointer.manifest_sha256 != digest || pointer.release != release {
-            return Err(PublishError::corrupt(
-                path,
-                "has changed since it was published",
-            ));
+            return Err(Error::corrupt(path, "has changed since it was published"));
         }
         Ok((manifest, pointer))
     }
 
-    async fn verify_files(&self, manifest: &Manifest) -> Result<(), PublishError> {
+    async fn verify_files(&self, manifest: &Manifest) -> Result<(), Error> {
         let files = manifest.files().map(|(name, checksum)| async move {
             transfer::verify(&self.store, &file_path(&manifest.release, name)?, checksum).await
         });
@@ -259,7 +250,7 @@ impl Publisher {
         &self,
         manifest: &Manifest,
         last: u64,
-    ) -> Result<Option<Pointer>, PublishError> {
+    ) -> Result<Option<Pointer>, Error> {
         for before in manifest.staged_after..last {
             let pointer = self.pointer(before + 1).await?;
             if pointer.release == manifest.release {
@@ -269,7 +260,7 @@ impl Publisher {
         Ok(None)
     }
 
-    async fn pointer(&self, number: u64) -> Result<Pointer, PublishError> {
+    async fn pointer(&self, number: u64) -> Result<Pointer, Error> {
         let path = pointer_path(number);
         match format::read::<Pointer>(&self.store, &path).await? {
             Some((pointer, _))
@@ -277,16 +268,13 @@ impl Publisher {
             {
                 Ok(pointer)
             }
-            Some(_) => Err(PublishError::corrupt(
-                path,
-                "has a wrong number or release id",
-            )),
-            None => Err(PublishError::corrupt(path, "is missing")),
+            Some(_) => Err(Error::corrupt(path, "has a wrong number or release id")),
+            None => Err(Error::corrupt(path, "is missing")),
         }
     }
 
     /// The number of the current pointer; 0 when nothing is published.
-    async fn last_number(&self) -> Result<u64, PublishError> {
+    async fn last_number(&self) -> Result<u64, Error> {
         let mut listing = self.store.list(Some(&"history".into()));
         let mut last = 0;
         while let Some(object) = listing.try_next().await? {
@@ -299,7 +287,7 @@ impl Publisher {
         Ok(last)
     }
 
-    async fn update_link(&self) -> Result<(), PublishError> {
+    async fn update_link(&self) -> Result<(), Error> {
         #[cfg(unix)]
         if let Some(folder) = &self.folder {
             let lock = super::folder::LinkLock::acquire(folder).await?;
@@ -312,9 +300,7 @@ impl Publisher {
     }
 }
 
-async fn in_parallel(
-    work: Vec<impl Future<Output = Result<(), PublishError>>>,
-) -> Result<(), PublishError> {
+async fn in_parallel(work: Vec<impl Future<Output = Result<(), Error>>>) -> Result<(), Error> {
     stream::iter(work)
         .buffer_unordered(PARALLEL_FILES)
         .try_collect()
@@ -331,13 +317,13 @@ fn pointer_path(number: u64) -> Path {
 }
 
 /// Parsed rather than converted, which would percent-encode some names.
-fn file_path(release: &str, name: &str) -> Result<Path, PublishError> {
+fn file_path(release: &str, name: &str) -> Result<Path, Error> {
     Path::parse(format!("releases/{release}/{name}"))
-        .map_err(|error| PublishError::Invalid(error.to_string()))
+        .map_err(|error| Error::invalid(error.to_string()))
 }
 
-fn lost_every_race() -> PublishError {
-    PublishError::Conflict(format!(
+fn lost_every_race() -> Error {
+    Error::conflict(format!(
         "other writers moved the pointer first, {MAX_RACES} times; try again"
     ))
 }

@@ -11,7 +11,7 @@ use tokio_util::io::ReaderStream;
 use tower_ballast::governance::Digest;
 
 use super::format::{self, Files};
-use super::{Checksum, PublishError};
+use super::{Checksum, Error};
 
 const MAX_FILES: usize = 100_000;
 const MAX_ID_BYTES: usize = 128;
@@ -73,7 +73,7 @@ impl Release {
 
     /// Reads every file, and gives one digest of all their names and contents: the SHA-256 of a
     /// `sha256sum` listing in order of name.
-    pub async fn digest(&self) -> Result<Digest, PublishError> {
+    pub async fn digest(&self) -> Result<Digest, Error> {
         Ok(format::digest(&self.checksums().await?))
     }
 
@@ -83,7 +83,7 @@ impl Release {
     }
 
     /// Checks the id and the names, then reads every file.
-    pub(super) async fn checksums(&self) -> Result<Files, PublishError> {
+    pub(super) async fn checksums(&self) -> Result<Files, Error> {
         check_id(&self.id)?;
         self.check_names()?;
         let mut checksums = Files::new();
@@ -96,20 +96,15 @@ impl Release {
                 && *pinned != checksum.sha256
             {
                 let problem = format!("has SHA-256 {}, not {pinned}", checksum.sha256);
-                return Err(PublishError::corrupt(path.display(), problem));
+                return Err(Error::corrupt(path.display(), problem));
             }
             checksums.insert(name.clone(), checksum);
         }
         Ok(checksums)
     }
 
-    fn check_names(&self) -> Result<(), PublishError> {
-        let invalid = |problem| {
-            Err(PublishError::Invalid(format!(
-                "release {:?} {problem}",
-                self.id
-            )))
-        };
+    fn check_names(&self) -> Result<(), Error> {
+        let invalid = |problem| Err(Error::invalid(format!("release {:?} {problem}", self.id)));
         if !(1..=MAX_FILES).contains(&self.files.len()) {
             return invalid(format!(
                 "has {} files; it needs 1 to {MAX_FILES}",
@@ -139,12 +134,12 @@ impl Release {
     }
 }
 
-pub(super) fn check_id(id: &str) -> Result<(), PublishError> {
+pub(super) fn check_id(id: &str) -> Result<(), Error> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     if (1..=MAX_ID_BYTES).contains(&id.len()) && !id.starts_with('.') && id.bytes().all(allowed) {
         return Ok(());
     }
-    Err(PublishError::Invalid(format!(
+    Err(Error::invalid(format!(
         "{id:?} is not a release id: use 1 to {MAX_ID_BYTES} ASCII letters, digits, `-`, `_` and `.`, \
          not starting with a dot"
     )))
@@ -160,19 +155,13 @@ pub(super) enum Source {
 }
 
 impl Source {
-    pub(super) async fn open(
-        &self,
-    ) -> Result<BoxStream<'_, Result<Bytes, PublishError>>, PublishError> {
+    pub(super) async fn open(&self) -> Result<BoxStream<'_, Result<Bytes, Error>>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => stream::iter(chunks(bytes).map(Ok)).boxed(),
             Self::File { path, .. } => {
-                let file = tokio::fs::File::open(path)
-                    .await
-                    .map_err(PublishError::io(path))?;
+                let file = tokio::fs::File::open(path).await.map_err(Error::io(path))?;
                 let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES);
-                chunks
-                    .map_err(move |error| PublishError::io(path)(error))
-                    .boxed()
+                chunks.map_err(move |error| Error::io(path)(error)).boxed()
             }
         })
     }

@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::format::Summer;
 use super::release::Source;
-use super::{Checksum, PublishError};
+use super::{Checksum, Error, ErrorKind};
 
 /// S3's limits on a multipart upload.
 const MIN_PART_BYTES: u64 = 5 << 20;
@@ -22,9 +22,9 @@ pub(super) async fn stage(
     path: &Path,
     source: &Source,
     expected: &Checksum,
-) -> Result<(), PublishError> {
+) -> Result<(), Error> {
     match verify(store, path, expected).await {
-        Err(PublishError::Corrupt { .. }) => {}
+        Err(error) if error.kind() == ErrorKind::Corrupt => {}
         // An earlier attempt left it here, or the store is down.
         settled => return settled,
     }
@@ -39,10 +39,10 @@ pub(super) async fn verify(
     store: &dyn ObjectStore,
     path: &Path,
     expected: &Checksum,
-) -> Result<(), PublishError> {
+) -> Result<(), Error> {
     let object = match store.get(path).await {
         Err(object_store::Error::NotFound { .. }) => {
-            return Err(PublishError::corrupt(path, "is missing"));
+            return Err(Error::corrupt(path, "is missing"));
         }
         other => other?,
     };
@@ -54,7 +54,7 @@ pub(super) async fn verify(
         "has SHA-256 {}, but its manifest says {}",
         found.sha256, expected.sha256
     );
-    Err(PublishError::corrupt(path, problem))
+    Err(Error::corrupt(path, problem))
 }
 
 async fn upload(
@@ -62,7 +62,7 @@ async fn upload(
     path: &Path,
     source: &Source,
     expected: &Checksum,
-) -> Result<(), PublishError> {
+) -> Result<(), Error> {
     let part = expected.size.div_ceil(MAX_PARTS).max(MIN_PART_BYTES);
     let part = usize::try_from(part).unwrap_or(usize::MAX);
     let mut writer =
@@ -76,7 +76,7 @@ async fn upload(
         .await
         .map_err(|error| match error.downcast::<object_store::Error>() {
             Ok(error) => error.into(),
-            Err(error) => PublishError::io(path.as_ref())(error),
+            Err(error) => Error::io(path.as_ref())(error),
         })
 }
 
@@ -85,7 +85,7 @@ async fn copy(
     writer: &mut BufWriter,
     path: &Path,
     expected: &Checksum,
-) -> Result<(), PublishError> {
+) -> Result<(), Error> {
     let mut chunks = source.open().await?;
     let mut summer = Summer::default();
     while let Some(chunk) = chunks.try_next().await? {
@@ -96,7 +96,7 @@ async fn copy(
     if summer.finish() == *expected {
         Ok(())
     } else {
-        Err(PublishError::corrupt(
+        Err(Error::corrupt(
             path,
             "was changed at its source while it was being staged",
         ))

@@ -65,7 +65,7 @@ pub struct Sending {
 impl Sending {
     /// Tells the stack something about this request, such as [`Repeat::Safe`](tower_ballast::Repeat)
     /// or its [`Operation`](tower_ballast::http::Operation).
-    pub fn with<T: Clone + Send + Sync + 'static>(mut self, extension: T) -> Self {
+    pub fn extension<T: Clone + Send + Sync + 'static>(mut self, extension: T) -> Self {
         self.extensions.insert(extension);
         self
     }

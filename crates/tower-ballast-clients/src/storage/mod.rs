@@ -23,7 +23,7 @@ use tower_ballast::http::Body;
 use tower_ballast::{BoxError, Error, Report, ServicePolicy};
 
 pub use own_write::MaybeOwnWrite;
-/// For `tower-ballast-replay`. Not a stable API.
+/// Not public API: for `tower-ballast-replay`.
 #[doc(hidden)]
 pub use transport::client as default_client;
 

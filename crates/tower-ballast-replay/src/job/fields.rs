@@ -3,8 +3,8 @@
 use std::{cell::RefCell, collections::HashSet, path::Path, time::Duration};
 
 use tower_ballast::policy::{
-    Problem, parse_duration,
-    reading::{Member, Problems, Raw, did_you_mean, format_duration},
+    Problem,
+    reading::{Member, Problems, Raw, did_you_mean, format_duration, parse_duration},
 };
 
 use super::location::{is_name, relative_path};

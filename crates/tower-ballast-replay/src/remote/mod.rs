@@ -12,7 +12,7 @@ use std::{
 };
 
 use tower_ballast_clients::{
-    publish::{PublishError, Publisher, Release},
+    publish::{self, Publisher, Release},
     storage::Connector,
 };
 
@@ -186,7 +186,7 @@ impl Remotes {
         blobs: &Blobs,
     ) -> Result<()> {
         match self.shelf(&bundle.target)? {
-            Shelf::Objects(publisher) => Ok(publisher.roll_back(from, to).await.map(drop)?),
+            Shelf::Objects(publisher) => Ok(publisher.rollback(from, to).await.map(drop)?),
             Shelf::Lakefs(branch) => {
                 verify_snapshots(&bundle.manifest, blobs).await?;
                 branch
@@ -215,10 +215,10 @@ fn required<'a>(env: &'a Env, name: &str, service: &str) -> Result<&'a str> {
         .ok_or_else(|| Error::unavailable(format_args!("set {name} to use {service}")))
 }
 
-impl From<PublishError> for Error {
-    fn from(error: PublishError) -> Self {
-        match error {
-            PublishError::Io { .. } | PublishError::Store(_) => Self::unavailable(chain(&error)),
+impl From<publish::Error> for Error {
+    fn from(error: publish::Error) -> Self {
+        match error.kind() {
+            publish::ErrorKind::Io | publish::ErrorKind::Store => Self::unavailable(chain(&error)),
             _ => Self::refused(error),
         }
     }

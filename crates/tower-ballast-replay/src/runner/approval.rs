@@ -12,6 +12,7 @@ const MIN_DIGEST_CHARS: usize = 12;
 
 /// What turned out to have happened in an irreversible step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Resolution {
     /// It happened. The step counts as finished, with the outputs in its last attempt's folder.
     Applied,

@@ -4,9 +4,8 @@ mod claim;
 mod update;
 
 use async_trait::async_trait;
-use tower_ballast::idempotency::{
-    Claim, Claimed, Ending, Filter, Key, Record, State, Store, StoreError,
-};
+use tower_ballast::BoxError;
+use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Key, Record, State, Store};
 
 use self::claim::Bid;
 pub(crate) use self::update::Update;
@@ -43,22 +42,22 @@ impl KeyStore {
 
 #[async_trait]
 impl Store for KeyStore {
-    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         Ok(self.bids.write(Bid(claim.clone())).await?)
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+    async fn renew(&self, claim: &Claim) -> Result<bool, BoxError> {
         Ok(self.updates.write(Update::renew(claim)).await?)
     }
 
-    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, StoreError> {
+    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, BoxError> {
         Ok(self
             .updates
             .write(Update::end(&claim.key, claim.token, ending))
             .await?)
     }
 
-    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, StoreError> {
+    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, BoxError> {
         let mut conn = self.database.begin().await?;
         // No claim has the token 0, so this also fences the owner.
         let taken = sql("UPDATE ballast_keys SET token = 0
@@ -78,7 +77,7 @@ impl Store for KeyStore {
         Ok(true)
     }
 
-    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, StoreError> {
+    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError> {
         let matching = sql("SELECT * FROM (
                  SELECT service, scope, name, fingerprint, token, claimed_at,
                         CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
@@ -96,14 +95,14 @@ impl Store for KeyStore {
         Ok(rows.iter().map(record).collect::<Result<_>>()?)
     }
 
-    async fn purge(&self, subject: &str) -> Result<u64, StoreError> {
+    async fn purge(&self, subject: &str) -> Result<u64, BoxError> {
         let mut conn = self.database.begin().await?;
         let removed = purge(&mut conn, subject).await?;
         conn.commit().await?;
         Ok(removed)
     }
 
-    async fn sweep(&self) -> Result<u64, StoreError> {
+    async fn sweep(&self) -> Result<u64, BoxError> {
         let mut total = 0;
         loop {
             let mut conn = self.database.begin().await?;

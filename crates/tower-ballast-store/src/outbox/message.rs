@@ -44,7 +44,8 @@ impl Message {
     }
 
     /// Adds lineage or other metadata, such as the dataset and version that the message came from.
-    pub fn with(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+    #[must_use]
+    pub fn with_metadata(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(name.into(), value.into());
         self
     }
@@ -69,7 +70,7 @@ impl Message {
         &self.payload
     }
 
-    /// What [`with`](Self::with) added.
+    /// What [`with_metadata`](Self::with_metadata) added.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
     }

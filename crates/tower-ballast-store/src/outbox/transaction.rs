@@ -15,6 +15,7 @@ use crate::{
 ///
 /// Dropping it rolls it back. Keep it short, and make no other call to the store while it is open:
 /// on SQLite it holds the only write lock, and PostgreSQL ends it after 30 s without a statement.
+#[must_use = "a transaction is rolled back unless it is committed"]
 pub struct Transaction {
     conn: Conn,
     messages: Vec<Message>,

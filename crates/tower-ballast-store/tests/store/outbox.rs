@@ -32,7 +32,8 @@ async fn a_post_carries_one_key_and_the_lineage_through_retries() {
 
     let (_folder, path) = scratch_path();
     let database = Database::open(&path).await.unwrap();
-    let message = async { Message::new("mail", "a b", "{}").with("dataset", "crops,2026\r\n") };
+    let message =
+        async { Message::new("mail", "a b", "{}").with_metadata("dataset", "crops,2026\r\n") };
     let message = Context::current()
         .with_run_id("nightly")
         .scope(message)

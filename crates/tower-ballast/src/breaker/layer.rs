@@ -44,11 +44,12 @@ impl<P> CircuitBreakerLayer<P> {
         self
     }
 
-    /// Also opens when `failures` of the last `window` calls have failed. Default: unset.
+    /// Also opens when this share of the last `window` calls has failed. A share above 1 is taken
+    /// as 1, and one that is not above 0 as unset. Default: unset.
     #[must_use]
-    pub fn failure_rate(mut self, failures: u32, window: u32) -> Self {
+    pub fn failure_rate(mut self, share: f64, window: u32) -> Self {
         self.settings.window = window.max(1);
-        self.settings.failure_rate = Some(f64::from(failures) / f64::from(window.max(1)));
+        self.settings.failure_rate = (share > 0.0).then_some(share.min(1.0));
         self
     }
 

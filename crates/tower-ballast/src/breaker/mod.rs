@@ -56,7 +56,7 @@ mod table;
 mod tally;
 
 pub(crate) use admission::Admission;
-pub use future::ResponseFuture;
+use future::ResponseFuture;
 pub use handle::{Breaker, Permit};
 pub(crate) use health::Health;
 pub use layer::CircuitBreakerLayer;

@@ -27,6 +27,7 @@ pub trait Consents: Send + Sync + 'static {
 /// A [`Gate`]'s answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
+#[non_exhaustive]
 pub enum Verdict {
     /// This gate has no objection.
     Allow,

@@ -46,7 +46,7 @@ mod service;
 pub(crate) use case::Place;
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
-pub use future::ResponseFuture;
+use future::ResponseFuture;
 pub use gate::{Attempt, Consents, Gate, Verdict};
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};

@@ -40,12 +40,12 @@ mod protocol;
 mod server;
 mod transport;
 
-pub use adapter::{Adapter, AdapterFuture, AdapterLayer};
+pub use adapter::{Adapter, AdapterLayer};
 #[cfg(feature = "axum-08")]
 pub use admin::Admin;
 pub use body::{Body, ReplayBody, RequestBody, SavedBody};
-pub use client::{ClientFuture, HttpClient, HttpClientLayer};
+pub use client::{HttpClient, HttpClientLayer};
 pub use keys::{HttpCodec, Replayed};
 pub use labels::{Operation, Stage};
-pub use protocol::{Http, SavedRequest};
-pub use server::{FromHyper, Handler, HandlerFuture, HttpServer, HttpServerLayer, ServerFuture};
+pub use protocol::Http;
+pub use server::{FromHyper, HttpServer, HttpServerLayer};

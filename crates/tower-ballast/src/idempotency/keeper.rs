@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Ending, Record, Store, current};
+use super::{Claim, Ending, Record, Store};
 use crate::outcome::BoxError;
 use crate::support::lock;
 
@@ -54,7 +54,7 @@ impl Keeper {
         // Taken before the check, so that a shutdown either sees this task or is seen by it.
         let token = self.tasks.token();
         // Work that is being drained may still need keyed calls of its own.
-        if self.is_shutting_down() && current().is_none() {
+        if self.is_shutting_down() && Claim::current().is_none() {
             Err(("ShuttingDown", "this process is shutting down"))
         } else if self.tasks.len() > MAX_RUNNING {
             Err(("TooManyKeys", "too many keyed calls are running"))

@@ -8,7 +8,8 @@ use std::{
 use async_trait::async_trait;
 use tokio::time::Instant;
 
-use super::{Claim, Claimed, Ending, Filter, Key, Record, State, Store, StoreError};
+use super::{Claim, Claimed, Ending, Filter, Key, Record, State, Store};
+use crate::outcome::BoxError;
 
 /// A full store looks for expired records no more often than this, because it reads them all.
 const SWEEP_GAP: Duration = Duration::from_secs(1);
@@ -145,7 +146,7 @@ impl Table {
 
 #[async_trait]
 impl Store for MemoryStore {
-    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         let (mut table, now) = (self.table(), Instant::now());
         if let Some(entry) = table.entries.get(&claim.key) {
             let lost =
@@ -174,7 +175,7 @@ impl Store for MemoryStore {
         Ok(Claimed::Yours)
     }
 
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+    async fn renew(&self, claim: &Claim) -> Result<bool, BoxError> {
         let mut table = self.table();
         let Some(entry) = table.owned(&claim.key, claim.token) else {
             return Ok(false);
@@ -185,7 +186,7 @@ impl Store for MemoryStore {
         Ok(true)
     }
 
-    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, StoreError> {
+    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, BoxError> {
         let mut table = self.table();
         let owned = table.owned(&claim.key, claim.token).is_some();
         if owned {
@@ -194,7 +195,7 @@ impl Store for MemoryStore {
         Ok(owned)
     }
 
-    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, StoreError> {
+    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, BoxError> {
         let (mut table, now) = (self.table(), Instant::now());
         let unknown = table
             .owned(&record.key, record.token)
@@ -207,7 +208,7 @@ impl Store for MemoryStore {
         Ok(true)
     }
 
-    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, StoreError> {
+    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError> {
         let (table, now) = (self.table(), Instant::now());
         let fits = |wanted: &Option<String>, part: &str| {
             wanted.as_ref().is_none_or(|wanted| wanted == part)
@@ -230,7 +231,7 @@ impl Store for MemoryStore {
         Ok(records)
     }
 
-    async fn purge(&self, subject: &str) -> Result<u64, StoreError> {
+    async fn purge(&self, subject: &str) -> Result<u64, BoxError> {
         let Table {
             entries,
             free_bytes,
@@ -251,7 +252,7 @@ impl Store for MemoryStore {
         Ok(removed)
     }
 
-    async fn sweep(&self) -> Result<u64, StoreError> {
+    async fn sweep(&self) -> Result<u64, BoxError> {
         Ok(self.table().sweep(Instant::now()))
     }
 }

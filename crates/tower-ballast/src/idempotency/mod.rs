@@ -48,7 +48,7 @@ mod work;
 
 pub use codec::Codec;
 pub(crate) use codec::after_format;
-pub use future::ResponseFuture;
+use future::ResponseFuture;
 pub use json::JsonCodec;
 pub(crate) use json::from_json;
 pub(crate) use keeper::Keeper;
@@ -61,5 +61,4 @@ pub(crate) use refusal::TooLong;
 pub use service::{Idempotency, Keyed, Unkeyed};
 pub use settings::Scope;
 pub(crate) use settings::{Plan, Settings};
-pub use store::{Claimed, Store, StoreError};
-pub use work::current;
+pub use store::{Claimed, Store};

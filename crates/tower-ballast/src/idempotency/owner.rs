@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::refusal::Refusal;
-use super::{Claim, Claimed, Ending, Plan, State, StoreError};
+use super::{Claim, Claimed, Ending, Plan, State};
 use crate::context::CallId;
 use crate::event::EventKind;
+use crate::outcome::BoxError;
 use crate::outcome::Error;
 
 /// The longest wait for one answer from a store, or from the reconcile hook.
@@ -17,7 +18,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-async fn ask<T>(question: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
+async fn ask<T>(question: impl Future<Output = Result<T, BoxError>>) -> Result<T, BoxError> {
     timeout(ANSWER_LIMIT, question)
         .await
         .unwrap_or_else(|_| Err("the store did not answer in time".into()))

@@ -149,8 +149,9 @@ impl Claim {
     }
 }
 
-/// How a claim ends.
+/// How a claim ends. A store needs only its [`state`](Self::state) and [`result`](Self::result).
 #[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Ending {
     /// The work ran; repeats get these bytes, through the [`Codec`](super::Codec).
     Done(Vec<u8>),

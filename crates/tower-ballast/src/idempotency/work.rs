@@ -28,12 +28,14 @@ tokio::task_local! {
     static CLAIM: Arc<Claim>;
 }
 
-/// The claim whose work is running: `Some` in a handler or closure that was called with a key.
-///
-/// Its [`key`](Claim::key) can [`derive`](super::Key::derive) keys for outgoing calls. It does not
-/// follow `tokio::spawn` or a `Buffer`: read it first, and move it.
-pub fn current() -> Option<Arc<Claim>> {
-    CLAIM.try_with(Arc::clone).ok()
+impl Claim {
+    /// The claim whose work is running: `Some` in a handler or closure that was called with a key.
+    ///
+    /// Its [`key`](Claim::key) can [`derive`](super::Key::derive) keys for outgoing calls. It does
+    /// not follow `tokio::spawn` or a `Buffer`: read it first, and move it.
+    pub fn current() -> Option<Arc<Claim>> {
+        CLAIM.try_with(Arc::clone).ok()
+    }
 }
 
 pub(super) struct Work<S, P, Req> {

@@ -48,18 +48,17 @@ pub(crate) use files::read as read_file;
 pub(crate) use origin::{Origin, Snapshot};
 pub(crate) use problem::Problems;
 pub use problem::{PolicyError, Problem, Severity};
-pub use quantity::parse_duration;
 pub use resolve::Policy;
 pub use schema::json_schema;
 pub use set::PolicySet;
 pub(crate) use settings::*;
 
-/// For `tower-ballast-replay`, whose job files are read as policies are. Not a stable API.
+/// Not public API: for our own crates, which read job files and flags as policies are read.
 #[doc(hidden)]
 pub mod reading {
     pub use super::document::{Member, Raw, parse_toml};
     pub use super::files::read;
     pub use super::problem::Problems;
-    pub use super::quantity::format_duration;
+    pub use super::quantity::{format_duration, parse_duration};
     pub use super::suggest::did_you_mean;
 }

@@ -42,7 +42,8 @@ fn lossy<S: serde::Serializer>(path: &Option<PathBuf>, serializer: S) -> Result<
 }
 
 impl Problem {
-    /// An error that says `message`. Tools that check other files beside policies report with it.
+    /// An error that says `message`.
+    #[doc(hidden)]
     pub fn error(message: impl Into<String>) -> Self {
         Problem {
             severity: Severity::Error,
@@ -57,6 +58,7 @@ impl Problem {
     }
 
     /// A warning that says `message`.
+    #[doc(hidden)]
     pub fn warning(message: impl Into<String>) -> Self {
         Problem {
             severity: Severity::Warning,
@@ -65,6 +67,7 @@ impl Problem {
     }
 
     /// Places it in a file, and on a line if one is known.
+    #[doc(hidden)]
     pub fn in_file(self, file: &Path, line: Option<usize>) -> Self {
         Problem {
             file: Some(file.to_owned()),
@@ -251,6 +254,7 @@ impl PolicyError {
     }
 }
 
+#[doc(hidden)]
 impl From<Problem> for PolicyError {
     fn from(problem: Problem) -> Self {
         PolicyError {

@@ -40,6 +40,7 @@ const BYTES: Units = &[
 ];
 
 /// Reads a duration as a policy file does, such as `500ms`, `1.5 s` or `1m30s`, up to ten years.
+#[doc(hidden)]
 pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
     let kind = Kind::Duration(Duration::ZERO, DAY * 3_650);
     match kind.parse(&Raw::text(text)) {

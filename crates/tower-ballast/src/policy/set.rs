@@ -146,6 +146,7 @@ impl PolicySet {
     }
 
     /// The files in `folder` that [`load`](Self::load) reads, by name.
+    #[doc(hidden)]
     pub fn files_in(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>, PolicyError> {
         let folder = folder.as_ref();
         files::list(folder).map_err(|error| files::unreadable(folder, &error).into())

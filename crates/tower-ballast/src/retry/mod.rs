@@ -51,7 +51,6 @@ mod service;
 mod settings;
 mod spare;
 
-pub use future::ResponseFuture;
 pub use layer::RetryLayer;
 pub(crate) use nodes::Nodes;
 pub(crate) use safety::Safety;

@@ -9,8 +9,9 @@ use super::ServicePolicy;
 use super::plans::Side;
 use crate::breaker::CircuitBreaker;
 use crate::governance::{Governance, Place};
-use crate::idempotency::{Idempotency, Keyed, Unkeyed};
-use crate::outcome::Error;
+use crate::idempotency::{Codec, Idempotency, Keyed, Unkeyed};
+use crate::outcome::{BoxError, Error};
+use crate::protocol::Protocol;
 use crate::retry::Retry;
 use crate::telemetry::Observed;
 use crate::timeout::Timeout;
@@ -44,6 +45,7 @@ impl<P> StackLayer<P> {
 
     /// Lets the stack claim keys under the policy's `[idempotency]`, through a
     /// [`Codec`](crate::idempotency::Codec). Its service must then be `Send`.
+    #[must_use]
     pub fn codec<C>(self, codec: C) -> StackLayer<P, Keyed<C>> {
         StackLayer {
             service: self.service,
@@ -84,14 +86,38 @@ type Layers<S, P, K> = Observed<Timeout<Admitted<S, P, K>, P>, P>;
 #[derive(Clone, Debug)]
 pub struct Stack<S, P, K = Unkeyed>(Layers<S, P, K>);
 
-impl<S, P, K, Req> Service<Req> for Stack<S, P, K>
+// The bounds are spelled out, so that neither the API nor a compile error names the layers inside.
+impl<S, P, Req> Service<Req> for Stack<S, P, Unkeyed>
 where
-    S: Service<Req>,
-    Layers<S, P, K>: Service<Req, Response = S::Response, Error = Error>,
+    S: Service<Req> + Clone,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response>,
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = <Layers<S, P, K> as Service<Req>>::Future;
+    type Future = <Layers<S, P, Unkeyed> as Service<Req>>::Future;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.0.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        self.0.call(request)
+    }
+}
+
+impl<S, P, C, Req> Service<Req> for Stack<S, P, Keyed<C>>
+where
+    S: Service<Req, Response: Send + 'static, Future: Send> + Clone + Send + 'static,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response, Saved: Send> + Send + 'static,
+    C: Codec<Req, S::Response>,
+    Req: Send + 'static,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = <Layers<S, P, Keyed<C>> as Service<Req>>::Future;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {

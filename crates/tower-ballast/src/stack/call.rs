@@ -106,7 +106,7 @@ impl<T> Call<T> {
     }
 
     /// Says what data the closure sends, for a policy with `[governance]`.
-    pub fn declare(self, declaration: Declaration) -> Self {
+    pub fn declaration(self, declaration: Declaration) -> Self {
         Self {
             declaration: Some(Box::new(declaration)),
             ..self
@@ -115,7 +115,7 @@ impl<T> Call<T> {
 
     /// Gives the digest of what the closure is about to send. Where the policy requires a masked or
     /// validated payload, it is asked before each attempt and must match the declaration.
-    pub fn payload(self, digest: impl Fn() -> Digest + Send + Sync + 'static) -> Self {
+    pub fn digest(self, digest: impl Fn() -> Digest + Send + Sync + 'static) -> Self {
         Self {
             payload: Some(Box::new(digest)),
             ..self

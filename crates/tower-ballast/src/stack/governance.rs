@@ -89,6 +89,7 @@ impl Backends {
 
 impl Policy {
     /// Whether the service or any of its operations needs a ledger or consent records.
+    #[doc(hidden)]
     pub fn uses_ledger_or_consents(&self) -> bool {
         self.governance_sections().any(|section| {
             section.audit != AuditSetting::None || section.require.contains(&Requirement::Consent)
@@ -96,6 +97,7 @@ impl Policy {
     }
 
     /// Reads and validates the Cedar files that this policy names, as building its stack will.
+    #[doc(hidden)]
     pub fn check_rules(&self) -> Result<(), PolicyError> {
         load_rules(self).map(drop)
     }

@@ -47,6 +47,7 @@ impl Policies {
 
 impl Policy {
     /// Whether the service, or any of its operations, has `[idempotency]` and so needs a store.
+    #[doc(hidden)]
     pub fn uses_keys(&self) -> bool {
         let operations = self.operations.iter().map(|operation| &operation.settings);
         operations.chain([&self.base]).any(|settings| {

@@ -40,9 +40,7 @@ mod tally;
 pub(crate) use attempts::AttemptsWatch;
 pub(crate) use labels::public_node;
 pub(crate) use meters::{CountedOpen, MeterCache};
-// Public only because a stack's bounds name them.
-#[doc(hidden)]
-pub use observed::{Observed, ObservedFuture};
+pub(crate) use observed::Observed;
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use spans::note_transport;

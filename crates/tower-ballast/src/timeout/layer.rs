@@ -52,6 +52,7 @@ impl TimeoutLayer {
 impl<P> TimeoutLayer<P> {
     /// Lets the layer read a deadline from the request, write the time left into it, and keep the
     /// limit running through a streamed response.
+    #[must_use]
     pub fn propagate<Q>(self, protocol: Q) -> TimeoutLayer<Q> {
         TimeoutLayer {
             protocol,

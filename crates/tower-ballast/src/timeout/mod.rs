@@ -34,7 +34,6 @@ mod future;
 mod layer;
 mod service;
 
-pub use future::ResponseFuture;
 pub(crate) use layer::Settings;
 pub use layer::TimeoutLayer;
 pub use service::Timeout;

@@ -37,7 +37,7 @@ async fn rules_decide_each_attempt_however_the_file_was_saved() {
         let sites = |node| {
             call(&service)
                 .node(node)
-                .declare(Declaration::new().dataset("sites"))
+                .declaration(Declaration::new().dataset("sites"))
                 .run(|| world.send(0))
         };
 

@@ -37,7 +37,7 @@ async fn consent_is_for_one_subject_and_one_purpose() {
     let world = World::new();
     let service = world.service(CONSENT);
     let send = || world.send(0);
-    let marketing = call(&service).declare(Declaration::new().purpose("marketing"));
+    let marketing = call(&service).declaration(Declaration::new().purpose("marketing"));
     let by_policy = world.service("governance = { require = ['consent'], purpose = 'ads' }");
 
     assert_eq!(
@@ -69,7 +69,7 @@ async fn an_erasure_needs_a_subject_but_no_consent() {
     let service = world.service(&format!(
         "{CONSENT}operations.forget.governance.erasure = true"
     ));
-    let declared = || call(&service).declare(Declaration::new().erasure());
+    let declared = || call(&service).declaration(Declaration::new().erasure());
     let send = || world.send(0);
 
     on_behalf_of("bob", declared().run(send)).await.unwrap();

@@ -77,12 +77,12 @@ async fn only_the_declared_payload_is_sent() {
         let service = world.service(&format!("governance.require = ['{rule}']"));
         let carrying = |declared: &Declaration, payload| {
             call(&service)
-                .declare(declared.clone())
-                .payload(move || Digest::of(payload))
+                .declaration(declared.clone())
+                .digest(move || Digest::of(payload))
                 .run(|| world.send(1))
         };
         let unseen = call(&service)
-            .declare(declared.clone())
+            .declaration(declared.clone())
             .run(|| world.send(1));
 
         assert_eq!(denial(carrying(declared, "raw").await), code);
@@ -117,7 +117,7 @@ async fn a_restricted_dataset_goes_only_to_its_listed_destinations() {
         let call = call(&service)
             .operation(operation)
             .node(node)
-            .declare(Declaration::new().dataset(dataset));
+            .declaration(Declaration::new().dataset(dataset));
         match call.run(|| world.send(0)).await {
             Ok(_) => assert!(allowed, "{dataset} went to {node}"),
             denied => assert_eq!(

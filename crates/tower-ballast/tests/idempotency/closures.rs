@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_ballast::idempotency::{
-    self, Claim, Claimed, Ending, Filter, JsonCodec, Key, MemoryStore, Record, Scope, Store,
-    StoreError,
+    Claim, Claimed, Ending, Filter, JsonCodec, Key, MemoryStore, Record, Scope, Store,
 };
 use tower_ballast::policy::PolicySet;
 use tower_ballast::{
-    Context, Effect, Error, ErrorKind, FnProtocol, IdempotencyLayer, Policies, Repeat,
+    BoxError, Context, Effect, Error, ErrorKind, FnProtocol, IdempotencyLayer, Policies, Repeat,
 };
 
 use crate::{Runs, SECOND, memory, policies, states};
@@ -56,7 +55,7 @@ impl Link {
         self.1.store(cut, Ordering::SeqCst);
     }
 
-    fn store(&self) -> Result<&MemoryStore, StoreError> {
+    fn store(&self) -> Result<&MemoryStore, BoxError> {
         if self.1.load(Ordering::SeqCst) {
             Err("cut off".into())
         } else {
@@ -67,30 +66,30 @@ impl Link {
 
 #[async_trait::async_trait]
 impl Store for Link {
-    async fn claim(&self, claim: &Claim) -> Result<Claimed, StoreError> {
+    async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         // The claim arrives, and its answer is lost.
         let found = self.0.claim(claim).await;
         self.store().inspect_err(|_| self.set_cut(false)).and(found)
     }
-    async fn renew(&self, claim: &Claim) -> Result<bool, StoreError> {
+    async fn renew(&self, claim: &Claim) -> Result<bool, BoxError> {
         self.store()?.renew(claim).await
     }
-    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, StoreError> {
+    async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, BoxError> {
         if self.store().is_err() && claim.key.name() == "hangs" {
             std::future::pending::<()>().await;
         }
         self.store()?.settle(claim, ending).await
     }
-    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, StoreError> {
+    async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, BoxError> {
         self.store()?.resolve(record, ending).await
     }
-    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, StoreError> {
+    async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError> {
         self.store()?.list(filter).await
     }
-    async fn purge(&self, subject: &str) -> Result<u64, StoreError> {
+    async fn purge(&self, subject: &str) -> Result<u64, BoxError> {
         self.store()?.purge(subject).await
     }
-    async fn sweep(&self) -> Result<u64, StoreError> {
+    async fn sweep(&self) -> Result<u64, BoxError> {
         self.store()?.sweep().await
     }
 }
@@ -319,10 +318,9 @@ async fn work_that_is_being_drained_may_make_keyed_calls_with_derived_keys() {
         let call = inner.call();
         async move {
             sleep(5 * SECOND).await;
-            call.run_once(
-                idempotency::current().unwrap().key.derive("step"),
-                || async { io::Result::Ok(()) },
-            )
+            call.run_once(Claim::current().unwrap().key.derive("step"), || async {
+                io::Result::Ok(())
+            })
             .await
         }
     };

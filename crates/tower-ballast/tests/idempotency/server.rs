@@ -3,7 +3,8 @@ use axum::{Extension, Router, body::Body, extract::Request, routing::any};
 use http::{StatusCode, request::Builder};
 use tokio::time::{sleep, timeout};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::{Effect, Policies, idempotency};
+use tower_ballast::idempotency::Claim;
+use tower_ballast::{Effect, Policies};
 
 use crate::{Runs, SECOND, memory, policies, post, states, summary};
 
@@ -134,8 +135,7 @@ async fn a_closure_scopes_keys_and_the_handler_gets_its_body_and_claim() {
         .service("pay")
         .unwrap()
         .http_server();
-    let handler =
-        async |body: String| format!("{body} {}", idempotency::current().unwrap().key.scope());
+    let handler = async |body: String| format!("{body} {}", Claim::current().unwrap().key.scope());
     let app = Router::new()
         .route("/pay", any(handler))
         .layer(layer.scope(|_, extensions| extensions.get().cloned()));

@@ -55,7 +55,7 @@ async fn it_opens_on_failures_in_a_row_and_the_wait_that_it_advertises_is_exact(
 
 #[tokio::test(start_paused = true)]
 async fn it_opens_on_a_share_of_the_window_and_not_below_it() {
-    let service = layer().failure_rate(5, 10).layer(obedient().0);
+    let service = layer().failure_rate(0.5, 10).layer(obedient().0);
     for n in 0..300 {
         assert!(admits(&service, status([500, 200, 200][n % 3]).at("a third")).await);
     }

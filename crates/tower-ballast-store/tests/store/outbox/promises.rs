@@ -238,7 +238,7 @@ pub(crate) async fn a_dead_message_holds_its_partition_until_dealt_with(location
 
 pub(crate) async fn a_lost_relays_message_is_sent_again_with_its_key(location: &str) {
     let database = Database::open(location).await.unwrap();
-    let message = Message::new("mail", "a", "hello").with("dataset", "crops");
+    let message = Message::new("mail", "a", "hello").with_metadata("dataset", "crops");
     send(&database, [message.clone()]).await;
     let (sender, mut received) = mpsc::unbounded_channel();
 

@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 use super::classify::{self, is_failure};
 use super::headers::{EFFECT, REPLAYED, flag, text};
 use super::{Body, Http, ReplayBody, labels};
-use crate::idempotency::{self, Codec, Ending, Fingerprint, TooLong};
+use crate::idempotency::{Claim, Codec, Ending, Fingerprint, TooLong};
 use crate::outcome::{BoxError, Effect, Report};
 
 type FindScope = dyn Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync;
@@ -143,7 +143,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
         // The IETF draft's "this key is in flight" has no fixed body. Where the work may have been sent
         // before, any 409 could be that, and storing it would hide a success for good.
         let perhaps_in_flight = response.status() == StatusCode::CONFLICT
-            && idempotency::current().is_some_and(|claim| claim.rerun);
+            && Claim::current().is_some_and(|claim| claim.rerun);
         if perhaps_in_flight
             || (refused && classify::response(response).is_some())
             || (unknown_upstream && is_failure(response.status()))

@@ -12,7 +12,7 @@ use http::{Extensions, HeaderMap, HeaderValue, Request, Response, StatusCode};
 use pin_project::pin_project;
 use tower::{Layer, Service};
 
-pub use self::handler::{Handler, HandlerFuture};
+use self::handler::Handler;
 pub use self::hyper::FromHyper;
 use super::headers::{SHOULD_RETRY, is_grpc};
 use super::problem::{mark_effect_unknown, problem};
