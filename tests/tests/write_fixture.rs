@@ -126,7 +126,8 @@ async fn consent(database: &Database) {
 async fn outbox(database: &Database) {
     let send = async |partition: &str, payload: &[u8]| {
         let mut transaction = database.transaction().await.unwrap();
-        let message = async { Message::new("receipts", partition, payload).with("form", "short") };
+        let message =
+            async { Message::new("receipts", partition, payload).with_metadata("form", "short") };
         let context = Context::current()
             .with_run_id("run-1")
             .with_subject("subject-1");

@@ -31,7 +31,11 @@
 //!
 //! The inner service must be `Clone`; put a `Buffer` around one that is not. All time is tokio's, so
 //! tests can pause it.
+//!
+//! Futures have no public names, so that they can change: write `<S as Service<Req>>::Future`. In
+//! bounds, `IsClone` is `Clone`, and `<Req as SentTo<S>>::Response` is `S::Response`.
 
+mod bounds;
 pub mod breaker;
 mod context;
 mod event;

@@ -8,6 +8,30 @@ pub(crate) fn release_readiness<S: Clone>(service: &mut S) {
     *service = service.clone();
 }
 
+/// The accessors of tower's services, for one that wraps its `S` in a field `inner`.
+macro_rules! inner_accessors {
+    () => {
+        /// The inner service.
+        pub fn get_ref(&self) -> &S {
+            &self.inner
+        }
+
+        /// The inner service, without this layer.
+        pub fn into_inner(self) -> S {
+            self.inner
+        }
+    };
+    (with get_mut) => {
+        $crate::support::inner_accessors!();
+
+        /// The inner service, to change. Calls that have begun are not affected.
+        pub fn get_mut(&mut self) -> &mut S {
+            &mut self.inner
+        }
+    };
+}
+pub(crate) use inner_accessors;
+
 /// Locks state that no panic can leave half-changed, and that is also reached from `Drop`.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

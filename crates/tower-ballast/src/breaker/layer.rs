@@ -4,6 +4,7 @@ use std::time::Duration;
 use tower::Layer;
 
 use super::{Breaker, CircuitBreaker, KeyPart, Plan, Settings, Table};
+use crate::bounds::IsClone;
 use crate::event::Events;
 use crate::tuning::Tuning;
 
@@ -119,7 +120,7 @@ impl<P> CircuitBreakerLayer<P> {
     }
 }
 
-impl<S, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
+impl<S: IsClone, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {

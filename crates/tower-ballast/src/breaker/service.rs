@@ -6,6 +6,7 @@ use tower::Service;
 
 use super::admission::Leave;
 use super::{Plan, ResponseFuture};
+use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::Call;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -25,6 +26,8 @@ pub struct CircuitBreaker<S, P> {
 }
 
 impl<S, P> CircuitBreaker<S, P> {
+    crate::support::inner_accessors!(with get_mut);
+
     pub(crate) fn new(inner: S, protocol: P, tuning: Tuning<Option<Arc<Plan>>>) -> Self {
         Self {
             inner,
@@ -42,8 +45,8 @@ impl<S, P> CircuitBreaker<S, P> {
 impl<S, P, Req> Service<Req> for CircuitBreaker<S, P>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;

@@ -38,6 +38,7 @@ struct Named {
     hand: usize,
 }
 
+#[doc(hidden)]
 impl Equivalent<BreakerKey> for Names<'_> {
     #[inline]
     fn equivalent(&self, key: &BreakerKey) -> bool {

@@ -4,6 +4,7 @@ use std::time::Duration;
 use tower::Layer;
 
 use super::{Consents, Gate, Governance, Ledger, Place, Plan};
+use crate::bounds::IsClone;
 use crate::event::Events;
 use crate::tuning::Tuning;
 
@@ -109,7 +110,7 @@ impl<P> GovernanceLayer<P> {
     }
 }
 
-impl<S, P: Clone> Layer<S> for GovernanceLayer<P> {
+impl<S: IsClone, P: Clone> Layer<S> for GovernanceLayer<P> {
     type Service = Governance<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {

@@ -7,6 +7,7 @@ use tower::Service;
 use super::case::Case;
 use super::future::Governed;
 use super::{Place, Plan, ResponseFuture};
+use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -22,6 +23,8 @@ pub struct Governance<S, P> {
 }
 
 impl<S, P> Governance<S, P> {
+    crate::support::inner_accessors!(with get_mut);
+
     pub(crate) fn new(
         inner: S,
         protocol: P,
@@ -40,8 +43,8 @@ impl<S, P> Governance<S, P> {
 impl<S, P, Req> Service<Req> for Governance<S, P>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;

@@ -52,6 +52,10 @@ pub struct Adapter<S> {
     http: Http,
 }
 
+impl<S> Adapter<S> {
+    crate::support::inner_accessors!(with get_mut);
+}
+
 impl<S, B, R> Service<Request<B>> for Adapter<S>
 where
     S: Service<Request<B>, Response = Response<R>>,

@@ -8,6 +8,7 @@ use tower::{Layer, Service};
 
 use super::headers::is_grpc;
 use super::{Adapter, Body, Http, HttpCodec, RequestBody, grpc, labels};
+use crate::bounds::IsClone;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
@@ -35,7 +36,7 @@ impl HttpClientLayer {
     }
 }
 
-impl<S> Layer<S> for HttpClientLayer {
+impl<S: IsClone> Layer<S> for HttpClientLayer {
     type Service = HttpClient<S>;
 
     fn layer(&self, inner: S) -> HttpClient<S> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 use tower::Layer;
 
 use super::{Ending, Idempotency, Keyed, Plan, Record, Scope, Store};
+use crate::bounds::IsClone;
 use crate::event::Events;
 use crate::outcome::BoxError;
 use crate::tuning::Tuning;
@@ -105,7 +106,7 @@ impl<P, C> IdempotencyLayer<P, C> {
     }
 }
 
-impl<S, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
+impl<S: IsClone, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
     type Service = Idempotency<S, P, Keyed<C>>;
 
     fn layer(&self, inner: S) -> Self::Service {

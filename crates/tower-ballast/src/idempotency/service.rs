@@ -6,6 +6,7 @@ use tower::Service;
 use super::refusal::Refusal;
 use super::work::Work;
 use super::{Claim, Codec, Fingerprint, Key, Plan, ResponseFuture, Scope};
+use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error, Repeat};
 use crate::protocol::Protocol;
@@ -31,6 +32,8 @@ pub struct Idempotency<S, P, K> {
 }
 
 impl<S, P, K> Idempotency<S, P, K> {
+    crate::support::inner_accessors!(with get_mut);
+
     pub(crate) fn new(inner: S, protocol: P, keys: K, tuning: Tuning<Option<Arc<Plan>>>) -> Self {
         Self {
             inner,
@@ -71,8 +74,8 @@ fn needs_key<P: Protocol<Req, Res>, Req, Res>(plan: &Plan, protocol: &P, request
 impl<S, P, Req> Service<Req> for Idempotency<S, P, Unkeyed>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;
@@ -103,11 +106,11 @@ where
 impl<S, P, C, Req> Service<Req> for Idempotency<S, P, Keyed<C>>
 where
     S: Service<Req> + Clone + Send + 'static,
-    S::Response: Send + 'static,
-    S::Error: Into<BoxError> + 'static,
+    ResponseOf<S, Req>: Send + 'static,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
     S::Future: Send,
-    P: Protocol<Req, S::Response> + Send + 'static,
-    C: Codec<Req, S::Response>,
+    P: Protocol<Req, ResponseOf<S, Req>> + Send + 'static,
+    C: Codec<Req, ResponseOf<S, Req>>,
     Req: Send + 'static,
 {
     type Response = S::Response;

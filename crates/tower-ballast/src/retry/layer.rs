@@ -4,6 +4,7 @@ use std::time::Duration;
 use tower::Layer;
 
 use super::{Budget, Nodes, Plan, Retry, Settings, Warmup};
+use crate::bounds::IsClone;
 use crate::event::Events;
 use crate::tuning::Tuning;
 
@@ -128,7 +129,7 @@ impl<P> RetryLayer<P> {
     }
 }
 
-impl<S, P: Clone> Layer<S> for RetryLayer<P> {
+impl<S: IsClone, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {

@@ -9,6 +9,7 @@ use super::future::ResponseFuture;
 use super::run::Start;
 use super::spare::Spare;
 use super::{Plan, Safety};
+use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{Call, Context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, Stamp};
@@ -26,6 +27,9 @@ pub struct Retry<S, P> {
 }
 
 impl<S, P> Retry<S, P> {
+    // No `get_mut`: retries use a copy of the inner service, which a change would not reach.
+    crate::support::inner_accessors!();
+
     pub(crate) fn new(
         inner: S,
         protocol: P,
@@ -45,8 +49,8 @@ impl<S, P> Retry<S, P> {
 impl<S, P, Req> Service<Req> for Retry<S, P>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;

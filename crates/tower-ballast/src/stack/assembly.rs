@@ -7,6 +7,7 @@ use tower::{Layer, Service};
 
 use super::ServicePolicy;
 use super::plans::Side;
+use crate::bounds::{ErrorOf, IsClone, ResponseOf};
 use crate::breaker::CircuitBreaker;
 use crate::governance::{Governance, Place};
 use crate::idempotency::{Codec, Idempotency, Keyed, Unkeyed};
@@ -57,7 +58,7 @@ impl<P> StackLayer<P> {
     }
 }
 
-impl<S, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
+impl<S: IsClone, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
     type Service = Stack<S, P, K>;
 
     fn layer(&self, inner: S) -> Self::Service {
@@ -90,8 +91,8 @@ pub struct Stack<S, P, K = Unkeyed>(Layers<S, P, K>);
 impl<S, P, Req> Service<Req> for Stack<S, P, Unkeyed>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;

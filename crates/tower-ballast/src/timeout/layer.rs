@@ -3,6 +3,7 @@ use std::time::Duration;
 use tower::Layer;
 
 use super::Timeout;
+use crate::bounds::IsClone;
 use crate::event::Events;
 use crate::protocol::Opaque;
 use crate::tuning::Tuning;
@@ -77,7 +78,7 @@ impl<P> TimeoutLayer<P> {
     }
 }
 
-impl<S, P: Clone> Layer<S> for TimeoutLayer<P> {
+impl<S: IsClone, P: Clone> Layer<S> for TimeoutLayer<P> {
     type Service = Timeout<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {

@@ -5,6 +5,7 @@ use tower::Service;
 
 use super::future::{Limit, ResponseFuture};
 use super::layer::Settings;
+use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Call, earliest, within_deadline};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Opaque, Protocol, Stamp};
@@ -20,6 +21,8 @@ pub struct Timeout<S, P = Opaque> {
 }
 
 impl<S, P> Timeout<S, P> {
+    crate::support::inner_accessors!(with get_mut);
+
     pub(crate) fn new(inner: S, protocol: P, tuning: Tuning<Settings>) -> Self {
         Self {
             inner,
@@ -32,8 +35,8 @@ impl<S, P> Timeout<S, P> {
 impl<S, P, Req> Service<Req> for Timeout<S, P>
 where
     S: Service<Req> + Clone,
-    S::Error: Into<BoxError> + 'static,
-    P: Protocol<Req, S::Response>,
+    ErrorOf<S, Req>: Into<BoxError> + 'static,
+    P: Protocol<Req, ResponseOf<S, Req>>,
 {
     type Response = S::Response;
     type Error = Error;

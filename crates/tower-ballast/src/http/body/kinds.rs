@@ -15,7 +15,8 @@ use crate::outcome::BoxError;
 /// A request body that the HTTP stacks accept: any [`ReplayBody`], and hyper's `Incoming`.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be the body of a request to the HTTP layers",
-    note = "wrap it: `request.map(tower_ballast::http::Body::new)`"
+    note = "axum's needs the feature `axum-08` of tower-ballast, and tonic's `tonic-014`",
+    note = "wrap any other: `request.map(tower_ballast::http::Body::new)`"
 )]
 pub trait RequestBody {
     /// The type that the inner service receives: the same, except that `Incoming` becomes [`Body`].
@@ -46,7 +47,8 @@ impl RequestBody for Incoming {
 /// To implement it for a type of your own, convert to a [`Body`], call its methods, and convert back.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be the body of a request to the HTTP layers",
-    note = "wrap it: `request.map(tower_ballast::http::Body::new)`"
+    note = "axum's needs the feature `axum-08` of tower-ballast, and tonic's `tonic-014`",
+    note = "wrap any other: `request.map(tower_ballast::http::Body::new)`"
 )]
 pub trait ReplayBody: Sized {
     /// Keeps what it takes to send the body again. A stream starts recording up to `limit` bytes.

@@ -8,12 +8,13 @@ use tower::util::Oneshot;
 use tower::{Layer, Service};
 
 use super::{HttpServer, HttpServerLayer};
+use crate::bounds::IsClone;
 use crate::http::Body;
 
 impl HttpServerLayer {
     /// Puts the stack around a hyper service, such as one from `hyper::service::service_fn`. Its
     /// requests have a [`Body`] where hyper's have an `Incoming`.
-    pub fn around_hyper<S>(&self, service: S) -> HttpServer<FromHyper<S>> {
+    pub fn around_hyper<S: IsClone>(&self, service: S) -> HttpServer<FromHyper<S>> {
         self.layer(FromHyper(service))
     }
 }

@@ -17,6 +17,7 @@ pub use self::hyper::FromHyper;
 use super::headers::{SHOULD_RETRY, is_grpc};
 use super::problem::{mark_effect_unknown, problem};
 use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
+use crate::bounds::IsClone;
 use crate::context::Context;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
@@ -49,7 +50,7 @@ impl HttpServerLayer {
     }
 }
 
-impl<S> Layer<S> for HttpServerLayer {
+impl<S: IsClone> Layer<S> for HttpServerLayer {
     type Service = HttpServer<S>;
 
     fn layer(&self, inner: S) -> HttpServer<S> {

@@ -10,6 +10,7 @@ use tower::{Layer, Service};
 pub(super) use cascade::Cascade;
 
 use super::{ServicePolicy, Stack};
+use crate::bounds::IsClone;
 use crate::context::{Call, Context};
 use crate::outcome::Error;
 use crate::protocol::Protocol;
@@ -23,7 +24,7 @@ impl ServicePolicy {
     ///
     /// Give transports of different types as `BoxCloneService`s, or use
     /// [`Call::failover`](super::Call::failover).
-    pub fn failover<S, P: Clone>(
+    pub fn failover<S: IsClone, P: Clone>(
         &self,
         protocol: P,
         transports: impl IntoIterator<Item = (impl AsRef<str>, S)>,
