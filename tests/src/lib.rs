@@ -4,10 +4,12 @@
 
 mod binaries;
 mod fault_proxy;
+mod ports;
 mod process;
 mod servers;
 
 pub use binaries::{ballast, example, repo_root};
 pub use fault_proxy::{Fault, FaultProxy};
-pub use process::{Server, curl, free_addr, wait_until};
+pub use ports::free_addr;
+pub use process::{Server, curl, wait_until};
 pub use servers::{Llama, Minio, Neo4j, Nginx, Postgres, Prometheus, Rotel};

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, mpsc};
@@ -11,6 +11,8 @@ use std::{env, io, thread};
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
+
+use crate::free_addr;
 
 /// Generous, because a JVM on a loaded machine is slow.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -22,12 +24,6 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(50));
     }
-}
-
-/// A loopback address that nothing listens on.
-pub fn free_addr() -> SocketAddr {
-    let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
-    listener.local_addr().expect("a bound address")
 }
 
 /// Runs curl, a client independent of ours. Gives the body, or on failure the body and the reason.
@@ -167,10 +163,10 @@ impl Server {
         self.recipe.dir.path()
     }
 
-    /// All that it has printed.
+    /// All that it has printed. Neo4j prints into a file of its own.
     pub fn log(&self) -> String {
-        let log = fs::read(self.dir().join("output.log")).unwrap_or_default();
-        String::from_utf8_lossy(&log).into_owned()
+        let read = |file| fs::read(self.dir().join(file)).unwrap_or_default();
+        String::from_utf8_lossy(&["output.log", "logs/neo4j.log"].map(read).concat()).into_owned()
     }
 
     /// Ends it as a crash would.
