@@ -56,6 +56,18 @@ fn every_snippet_and_link_is_right() {
 }
 
 #[test]
+fn the_architecture_page_names_every_crate_and_every_folder_of_the_core() {
+    let page = Page::read(&root().join("docs/architecture.md"));
+    for (parent, prefix) in [("crates", "crates/"), ("crates/tower-ballast/src", "")] {
+        let entries = root().join(parent).read_dir().unwrap().map(Result::unwrap);
+        for folder in entries.filter(|entry| entry.path().is_dir()) {
+            let name = format!("{prefix}{}", folder.file_name().display());
+            assert!(page.spans.iter().any(|(_, span)| *span == name), "{name}");
+        }
+    }
+}
+
+#[test]
 fn each_kind_of_mistake_is_found() {
     let fenced = [
         ("rust", "let plain = Client::new();", "not an excerpt"),
