@@ -35,8 +35,8 @@ pub(crate) fn long_ago() -> Instant {
 }
 
 /// Runs each piece of work on a thread of its own, and gives the results in order.
-pub(crate) fn race<S: Send + Sync + 'static, R: Send + 'static, const N: usize>(
-    shared: &Arc<S>,
+pub(crate) fn race<S: Clone + Send + 'static, R: Send + 'static, const N: usize>(
+    shared: &S,
     works: [fn(&S) -> R; N],
 ) -> [R; N] {
     let threads = works.map(|work| {

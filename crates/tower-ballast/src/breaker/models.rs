@@ -11,20 +11,21 @@ use crate::outcome::Failure;
 use crate::protocol::Names;
 
 /// One section's breakers, of which most models use only the one for node `a`.
+#[derive(Clone)]
 struct Rig {
     plan: Arc<Plan>,
     breaker: Breaker,
 }
 
 impl Rig {
-    fn new(settings: Settings) -> Arc<Self> {
+    fn new(settings: Settings) -> Self {
         Self::with_table(settings, Table::default())
     }
 
-    fn with_table(settings: Settings, table: Table) -> Arc<Self> {
+    fn with_table(settings: Settings, table: Table) -> Self {
         let plan = Arc::new(Plan::new(settings, Arc::new(table), Events::default()));
         let breaker = Breaker::of(plan.clone());
-        Arc::new(Self { plan, breaker })
+        Self { plan, breaker }
     }
 
     fn acquire(&self) -> Option<Permit> {
@@ -207,7 +208,7 @@ fn the_summary_agrees_with_the_machine_after_any_two_moves() {
 }
 
 /// Breakers for nodes `a` and `b`, and a brake that trips when all nodes are open.
-fn cluster(max_keys: usize) -> (Arc<Rig>, Arc<Rig>) {
+fn cluster(max_keys: usize) -> (Rig, Rig) {
     let health = Arc::<Health>::default();
     let table = |holds_nodes| Table::new(DEFAULT_BREAKER, 0, health.clone(), holds_nodes);
     let brake = Settings {

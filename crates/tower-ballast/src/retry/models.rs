@@ -13,13 +13,13 @@ use crate::models::{explore, race};
 use crate::outcome::{Failure, Repeat};
 
 /// Time earns no retries here, so every count is exact.
-fn plan(burst: u32, ratio: f64) -> Arc<Arc<Plan>> {
+fn plan(burst: u32, ratio: f64) -> Arc<Plan> {
     let budget = Budget {
         burst,
         ratio,
         per_second: 0.0,
     };
-    Arc::new(Arc::new(Plan {
+    Arc::new(Plan {
         settings: Settings {
             budget,
             max_attempts: 100,
@@ -27,7 +27,7 @@ fn plan(burst: u32, ratio: f64) -> Arc<Arc<Plan>> {
         },
         nodes: Arc::new(Nodes::seeded(0)),
         events: Events::default(),
-    }))
+    })
 }
 
 fn start(plan: &Arc<Plan>) -> Run {
