@@ -98,11 +98,12 @@ where
     type Error = Error;
     type Future = <Layers<S, P, Unkeyed> as Service<Req>>::Future;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.0.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         self.0.call(request)
     }
