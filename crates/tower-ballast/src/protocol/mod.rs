@@ -4,7 +4,6 @@ mod closures;
 mod declaration;
 mod digest;
 
-use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -137,25 +136,12 @@ pub enum StreamLimit {
 
 /// Where a request goes and what it does. Breakers and budgets are keyed by these names, and the
 /// operation chooses a policy's overrides. An empty name is no name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Names<'a> {
     pub(crate) node: &'a str,
     pub(crate) transport: &'a str,
     pub(crate) stage: &'a str,
     pub(crate) operation: &'a str,
-}
-
-impl Hash for Names<'_> {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        // Most are empty, and a breaker hashes them on every call.
-        for name in self.parts() {
-            if !name.is_empty() {
-                state.write(name.as_bytes());
-            }
-            state.write_u8(0xff);
-        }
-    }
 }
 
 impl<'a> Names<'a> {
