@@ -38,7 +38,7 @@ impl<T> Tuning<T> {
     }
 
     /// The current settings for an operation.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get<'a>(&mut self, operation: impl FnOnce() -> &'a str) -> &T {
         if self.0.replaced.get().is_some() {
             self.catch_up();

@@ -109,7 +109,7 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         match this.governed {
@@ -122,7 +122,7 @@ where
     }
 }
 
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 fn poll_inner<F: Future<Output = Result<Res, E>>, Res, E: Into<BoxError> + 'static>(
     inner: Pin<&mut Option<F>>,
     call: CallId,

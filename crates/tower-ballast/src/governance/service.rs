@@ -55,7 +55,7 @@ where
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         match self.tuning.get(|| self.protocol.names(&request).operation) {
             None => {

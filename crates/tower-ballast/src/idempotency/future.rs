@@ -46,7 +46,7 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         match self.project().0.project() {
             StateProjection::Passed(inner, call) => inner

@@ -43,7 +43,7 @@ impl<S, P, K> Idempotency<S, P, K> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn pass<Req>(&mut self, request: Req) -> ResponseFuture<S::Future, S::Response>
     where
         S: Service<Req>,
@@ -86,7 +86,7 @@ where
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         match self.tuning.get(|| self.protocol.names(&request).operation) {
             Some(plan)

@@ -226,7 +226,7 @@ impl<Req, Res> Protocol<Req, Res> for Opaque {
 }
 
 /// Classifies a result for a layer. An error is updated to match, and is always a failure.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn judge<P: Protocol<Req, Res>, Req, Res>(
     protocol: &P,
     result: &mut Result<Res, Error>,

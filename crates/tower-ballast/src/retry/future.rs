@@ -12,6 +12,8 @@ use crate::context::Context;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 
+type Boxed<S, F, P, Req, Saved> = Pin<Box<Course<S, F, P, Req, Saved>>>;
+
 /// The future of [`Retry`](super::Retry).
 #[pin_project(PinnedDrop)]
 #[must_use = "futures do nothing unless polled"]
@@ -22,7 +24,7 @@ pub struct ResponseFuture<S, F, P, Req, Saved> {
     /// Set along with `first`.
     kit: Option<Kit<S, P, Saved>>,
     /// Boxed, so that a call which succeeds at once carries none of it.
-    course: Option<Pin<Box<Course<S, F, P, Req, Saved>>>>,
+    course: Option<Boxed<S, F, P, Req, Saved>>,
     context: Context,
 }
 
@@ -38,7 +40,7 @@ impl<S, F, P, Req, Saved> ResponseFuture<S, F, P, Req, Saved> {
     }
 
     #[inline]
-    pub(super) fn on(course: Pin<Box<Course<S, F, P, Req, Saved>>>, context: Context) -> Self {
+    pub(super) fn on(course: Boxed<S, F, P, Req, Saved>, context: Context) -> Self {
         Self {
             first: None,
             kit: None,
@@ -57,7 +59,7 @@ where
 {
     type Output = Result<S::Response, Error>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         this.context.enter(|| {

@@ -46,7 +46,7 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         let (inner, watched) = if super::is_on() {
             cold_path();
@@ -105,7 +105,7 @@ where
 {
     type Output = F::Output;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         match (this.inner.as_pin_mut(), this.watched) {

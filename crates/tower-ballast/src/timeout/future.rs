@@ -70,7 +70,7 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let limit = &*this.limit;

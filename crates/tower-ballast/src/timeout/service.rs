@@ -47,7 +47,7 @@ where
         self.inner.poll_ready(cx).map_err(Error::from_readiness)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, mut request: Req) -> Self::Future {
         let mut call = Call::join();
         let protocol = self.protocol.clone();
