@@ -76,6 +76,7 @@ where
         let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
         let rules = Rules::of(&request);
         let upload = request.extensions_mut().remove();
+        labels::Matched::reclaim(request.extensions_mut());
         telemetry::http::note_request(&mut request, call.attempt());
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
@@ -125,45 +126,44 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let reading = match this.reading {
-            Some(reading) => reading,
-            None => {
-                let Poll::Ready(head) = this.head.poll(cx) else {
-                    return match this.upload {
-                        Some(upload) if is_too_slow(upload) => {
-                            Poll::Ready(Err(too_slow(*this.call)))
-                        }
-                        _ => Poll::Pending,
-                    };
-                };
-                let mut response = head
-                    .map_err(|e| Error::from_inner(e, *this.call))?
-                    .map(Body::new);
-                telemetry::http::note_status(response.status());
-                let buffer = buffer_ahead(&response, *this.buffer_limit);
-                let limit = buffer.max(this.rules.limit(&response));
-                let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {
-                    if let Some(verdict) = this.rules.verdict_of_head(&response) {
-                        response.extensions_mut().insert(verdict);
-                    }
-                    return Poll::Ready(Ok(response));
-                };
-                let failed = is_failure(response.status());
-                let patience = failed.then(|| Box::pin(sleep(ERROR_BODY_WAIT)));
-                let read = BytesMut::new();
-                this.reading.insert(Box::new(Reading {
-                    response,
-                    read,
-                    limit,
-                    rules: *this.rules,
-                    buffering: buffer.is_some(),
-                    patience,
-                }))
-            }
+        let finish = |reading: Reading| reading.finish().map_err(|error| error.in_call(*this.call));
+        if let Some(reading) = this.reading {
+            ready!(reading.poll(cx));
+            return Poll::Ready(finish(*this.reading.take().expect("matched above")));
+        }
+        let Poll::Ready(head) = this.head.poll(cx) else {
+            return match this.upload {
+                Some(upload) if is_too_slow(upload) => Poll::Ready(Err(too_slow(*this.call))),
+                _ => Poll::Pending,
+            };
         };
-        ready!(reading.poll(cx));
-        let reading = this.reading.take().expect("set above");
-        Poll::Ready(reading.finish().map_err(|error| error.in_call(*this.call)))
+        let mut response = head
+            .map_err(|e| Error::from_inner(e, *this.call))?
+            .map(Body::new);
+        telemetry::http::note_status(response.status());
+        let buffer = buffer_ahead(&response, *this.buffer_limit);
+        let limit = buffer.max(this.rules.limit(&response));
+        let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {
+            if let Some(verdict) = this.rules.verdict_of_head(&response) {
+                response.extensions_mut().insert(verdict);
+            }
+            return Poll::Ready(Ok(response));
+        };
+        let failed = is_failure(response.status());
+        let mut reading = Reading {
+            response,
+            read: BytesMut::new(),
+            limit,
+            rules: *this.rules,
+            buffering: buffer.is_some(),
+            patience: failed.then(|| Box::pin(sleep(ERROR_BODY_WAIT))),
+        };
+        // A short body mostly comes with its head.
+        if reading.poll(cx).is_ready() {
+            return Poll::Ready(finish(reading));
+        }
+        *this.reading = Some(Box::new(reading));
+        Poll::Pending
     }
 }
 

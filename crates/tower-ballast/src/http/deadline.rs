@@ -5,22 +5,38 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::headers::{CONNECT_TIMEOUT, ENVOY_TIMEOUT, GRPC_TIMEOUT, REQUEST_TIMEOUT, is_grpc};
+use super::slab;
+
+static KNOWN: [&HeaderName; 4] = [
+    &REQUEST_TIMEOUT,
+    &CONNECT_TIMEOUT,
+    &ENVOY_TIMEOUT,
+    &GRPC_TIMEOUT,
+];
 
 /// gRPC allows eight digits.
 const GRPC_MAX: u128 = 99_999_999;
 /// Connect allows ten.
 const MILLIS_MAX: u128 = 9_999_999_999;
-const GRPC_UNITS: [(char, Duration); 6] = [
-    ('m', Duration::from_millis(1)),
-    ('S', Duration::from_secs(1)),
-    ('M', Duration::from_secs(60)),
-    ('H', Duration::from_secs(3_600)),
-    ('u', Duration::from_micros(1)),
-    ('n', Duration::from_nanos(1)),
+const GRPC_UNITS: [(&str, Duration); 6] = [
+    ("m", Duration::from_millis(1)),
+    ("S", Duration::from_secs(1)),
+    ("M", Duration::from_secs(60)),
+    ("H", Duration::from_secs(3_600)),
+    ("u", Duration::from_micros(1)),
+    ("n", Duration::from_nanos(1)),
 ];
+
+/// Most requests have none, and one pass costs less than hashing four names.
+fn has_any(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| KNOWN.contains(&name))
+}
 
 /// The shortest time that any well-formed deadline header allows.
 pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
+    if !has_any(headers) {
+        return None;
+    }
     let values = |name| {
         headers
             .get_all(name)
@@ -41,15 +57,11 @@ pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
 /// Writes the time left under the `wanted` names, or as `grpc-timeout` on gRPC. A deadline header
 /// that is already there is brought up to date too.
 pub(super) fn write(headers: &mut HeaderMap, wanted: &[HeaderName], left: Duration) {
-    let known = [
-        &REQUEST_TIMEOUT,
-        &CONNECT_TIMEOUT,
-        &ENVOY_TIMEOUT,
-        &GRPC_TIMEOUT,
-    ];
-    for name in known {
-        if let Some(stale) = headers.get_mut(name) {
-            *stale = format(name, left);
+    if has_any(headers) {
+        for name in KNOWN {
+            if let Some(stale) = headers.get_mut(name) {
+                *stale = format(name, left);
+            }
         }
     }
     let grpc = std::slice::from_ref(&GRPC_TIMEOUT);
@@ -67,15 +79,25 @@ pub(super) fn write(headers: &mut HeaderMap, wanted: &[HeaderName], left: Durati
 fn format(name: &HeaderName, left: Duration) -> HeaderValue {
     let millis = left.as_millis().max(1);
     if name != GRPC_TIMEOUT {
-        return HeaderValue::from(millis.min(MILLIS_MAX) as u64);
+        return number(millis.min(MILLIS_MAX) as u64, "");
     }
     let mut counts = GRPC_UNITS[..4]
         .iter()
         .map(|(unit, size)| (millis / size.as_millis(), *unit));
     let (count, unit) = counts
         .find(|(count, _)| *count <= GRPC_MAX)
-        .unwrap_or((GRPC_MAX, 'H'));
-    HeaderValue::try_from(format!("{count}{unit}")).expect("digits and a letter")
+        .unwrap_or((GRPC_MAX, "H"));
+    number(count as u64, unit)
+}
+
+fn number(count: u64, unit: &str) -> HeaderValue {
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(count);
+    let text = slab::cut(digits.len() + unit.len(), |text| {
+        text.extend_from_slice(digits.as_bytes());
+        text.extend_from_slice(unit.as_bytes());
+    });
+    HeaderValue::from_maybe_shared(text).expect("digits and letters")
 }
 
 fn parse_grpc(text: &str) -> Option<Duration> {

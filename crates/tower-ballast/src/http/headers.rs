@@ -33,7 +33,10 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
 /// Whether the body is a series of events, each of which its reader wants at once.
 pub(super) fn is_live_stream(headers: &HeaderMap) -> bool {
     let kind = text(headers, http::header::CONTENT_TYPE).unwrap_or_default();
-    let kind = kind.to_ascii_lowercase();
+    let has = |sign: &&str| {
+        let mut parts = kind.as_bytes().windows(sign.len());
+        parts.any(|part| part.eq_ignore_ascii_case(sign.as_bytes()))
+    };
     [
         "event-stream",
         "ndjson",
@@ -43,5 +46,5 @@ pub(super) fn is_live_stream(headers: &HeaderMap) -> bool {
         "grpc",
     ]
     .iter()
-    .any(|sign| kind.contains(sign))
+    .any(has)
 }

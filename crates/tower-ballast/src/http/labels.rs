@@ -1,8 +1,9 @@
 //! The names of an HTTP request.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use http::Request;
+use http::{Extensions, Request};
 
 use crate::protocol::Names;
 use crate::stack::ServicePolicy;
@@ -32,7 +33,38 @@ impl Stage {
 
 /// The operation whose `match` took the request.
 #[derive(Clone, Debug)]
-struct Matched(Arc<str>);
+pub(super) struct Matched(Arc<str>);
+
+thread_local! {
+    /// An earlier request's extensions, which hold only its match. New ones take three allocations.
+    static SPARE: Cell<Extensions> = Cell::default();
+}
+
+impl Matched {
+    /// The match, if the extensions hold nothing else.
+    #[inline]
+    pub(super) fn alone_in(extensions: &Extensions) -> Option<&Self> {
+        extensions.get().filter(|_| extensions.len() == 1)
+    }
+
+    pub(super) fn put_in(self, extensions: &mut Extensions) {
+        if extensions.is_empty() {
+            *extensions = SPARE.try_with(Cell::take).unwrap_or_default();
+        }
+        match extensions.get_mut() {
+            Some(earlier) => *earlier = self,
+            None => drop(extensions.insert(self)),
+        }
+    }
+
+    /// For a request that has passed the last layer, where its match is of no more use.
+    #[inline]
+    pub(super) fn reclaim(extensions: &mut Extensions) {
+        if Self::alone_in(extensions).is_some() {
+            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(extensions)));
+        }
+    }
+}
 
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
@@ -40,7 +72,7 @@ pub(super) fn match_operation<B>(service: &ServicePolicy, request: &mut Request<
     let current = service.current();
     if let Some(taker) = current.operation_matching(request.method().as_str(), request.uri().path())
     {
-        request.extensions_mut().insert(Matched(taker.name.clone()));
+        Matched(taker.name.clone()).put_in(request.extensions_mut());
         return;
     }
     // A forwarded request may still carry another service's match.
@@ -48,7 +80,7 @@ pub(super) fn match_operation<B>(service: &ServicePolicy, request: &mut Request<
     // Its method or route now names it, which must not get it past a `match` that left it out.
     let mut operations = current.policy.operations.iter();
     if operations.any(|known| known.matcher.is_some() && known.name == operation(request)) {
-        request.extensions_mut().insert(Matched(Arc::default()));
+        Matched(Arc::default()).put_in(request.extensions_mut());
     }
 }
 

@@ -36,9 +36,11 @@ mod headers;
 mod hint;
 mod keys;
 mod labels;
+mod packed;
 mod problem;
 mod protocol;
 mod server;
+mod slab;
 mod transport;
 
 pub use adapter::{Adapter, AdapterLayer};

@@ -2,11 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{
-    Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri, Version,
-};
+use http::{Extensions, HeaderName, HeaderValue, Method, Request, Response, Uri, Version};
 
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
+use super::labels::Matched;
+use super::packed::PackedHeaders;
 use super::{
     AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport,
 };
@@ -143,9 +143,15 @@ pub struct SavedRequest {
     method: Method,
     uri: Uri,
     version: Version,
-    headers: HeaderMap,
-    extensions: Extensions,
+    headers: PackedHeaders,
+    extensions: SavedExtensions,
     body: SavedBody,
+}
+
+enum SavedExtensions {
+    /// All that most requests have, if they have any. It is kept without allocating.
+    Match(Matched),
+    All(Extensions),
 }
 
 impl fmt::Debug for SavedRequest {
@@ -169,19 +175,26 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
             method: request.method().clone(),
             uri: request.uri().clone(),
             version: request.version(),
-            headers: request.headers().clone(),
-            extensions: request.extensions().clone(),
+            headers: PackedHeaders::new(request.headers()),
+            extensions: match Matched::alone_in(request.extensions()) {
+                Some(matched) => SavedExtensions::Match(matched.clone()),
+                None => SavedExtensions::All(request.extensions().clone()),
+            },
             body,
         }
     }
 
     fn restore(&self, saved: &SavedRequest) -> Option<Request<B>> {
+        let headers = saved.headers.unpack()?;
         let mut request = Request::new(B::restore(&saved.body)?);
         *request.method_mut() = saved.method.clone();
         *request.uri_mut() = saved.uri.clone();
         *request.version_mut() = saved.version;
-        *request.headers_mut() = saved.headers.clone();
-        *request.extensions_mut() = saved.extensions.clone();
+        *request.headers_mut() = headers;
+        match &saved.extensions {
+            SavedExtensions::Match(matched) => matched.clone().put_in(request.extensions_mut()),
+            SavedExtensions::All(all) => *request.extensions_mut() = all.clone(),
+        }
         Some(request)
     }
 

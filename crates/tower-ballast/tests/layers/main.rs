@@ -8,6 +8,7 @@ mod domains;
 mod hops;
 mod http_bodies;
 mod http_client;
+mod http_cost;
 mod http_server;
 mod retry;
 mod scripted;
