@@ -71,12 +71,18 @@ impl Setup {
     pub fn init(self) -> Result<Telemetry, Error> {
         let logs = log_layer(self.log_level);
         let (telemetry, traces) = self.layer()?;
-        tracing::subscriber::set_global_default(Registry::default().with(logs).with(traces))
-            .map_err(|_| {
-                Error::new(
-                    "a tracing subscriber is already installed: add `Setup::layer` to it instead",
-                )
-            })?;
+        let subscriber = Registry::default().with(logs);
+        // Even an absent layer asks for every span, which would then be made for nobody.
+        let installed = if telemetry.is_exporting() {
+            tracing::subscriber::set_global_default(subscriber.with(traces))
+        } else {
+            tracing::subscriber::set_global_default(subscriber)
+        };
+        installed.map_err(|_| {
+            Error::new(
+                "a tracing subscriber is already installed: add `Setup::layer` to it instead",
+            )
+        })?;
         Ok(telemetry)
     }
 
