@@ -1,11 +1,15 @@
 //! One request, from the caller through the stack and back.
 
+use std::pin::pin;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{self, Waker};
+
 use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, HOST};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
-use tower::{Layer, ServiceExt};
+use tower::{Layer, Service};
 use tower_ballast::http::{Body, HttpClient, Replayed};
-use tower_ballast::{Context, Effect, Report, ServicePolicy};
+use tower_ballast::{Context, Effect, Error, Report, ServicePolicy};
 use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
 
 use super::headers;
@@ -18,9 +22,13 @@ const SUBJECT: HeaderName = HeaderName::from_static("ballast-subject");
 const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const MAX_NAME_BYTES: usize = 1_024;
 
-#[derive(Clone, Debug)]
+type Client = SetSensitiveRequestHeaders<HttpClient<Transport>>;
+
+/// Each connection has a clone. One for each request would cost more than the call.
+#[derive(Debug)]
 pub(crate) struct Forwarder {
-    client: SetSensitiveRequestHeaders<HttpClient<Transport>>,
+    /// Locked only to start a call.
+    client: Mutex<Client>,
     upstream: Upstream,
     preserve_host: bool,
 }
@@ -37,21 +45,43 @@ impl Forwarder {
     ) -> Self {
         Forwarder {
             // HTTP/2 keeps a sensitive header out of the compression table that callers share.
-            client: SetSensitiveRequestHeaders::new(
+            client: Mutex::new(SetSensitiveRequestHeaders::new(
                 service.http_client().layer(transport),
                 [AUTHORIZATION, COOKIE],
-            ),
+            )),
             upstream,
             preserve_host,
         }
     }
 
-    pub(super) async fn forward(self, mut request: Request<Incoming>) -> Response<Body> {
+    pub(super) async fn forward(&self, mut request: Request<Incoming>) -> Response<Body> {
         let context = match self.prepare(&mut request) {
             Ok(context) => context,
             Err(refusal) => return refusal.into_response(0, Effect::NotApplied),
         };
-        let mut response = match context.scope(self.client.oneshot(request)).await {
+        // Pinned here, so that the scope moves a pointer and not the whole future.
+        let call = pin!(async { self.send(request).await });
+        Self::relay(context.scope(call).await)
+    }
+
+    fn client(&self) -> MutexGuard<'_, Client> {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn send(&self, request: Request<Incoming>) -> <Client as Service<Request<Incoming>>>::Future {
+        let mut client = self.client();
+        let mut cx = task::Context::from_waker(Waker::noop());
+        let readiness = Service::<Request<Incoming>>::poll_ready(&mut *client, &mut cx);
+        debug_assert!(
+            matches!(readiness, task::Poll::Ready(Ok(()))),
+            "the transport is always ready"
+        );
+        client.call(request)
+    }
+
+    /// The caller's response, with the account of the call in its headers.
+    fn relay(result: Result<Response<Body>, Error>) -> Response<Body> {
+        let mut response = match result {
             Ok(response) => response,
             // Once sending has begun, only the caller's own body makes a request invalid.
             Err(error)
@@ -88,7 +118,13 @@ impl Forwarder {
         let failed = response.status().is_client_error() || response.status().is_server_error();
         let headers = response.headers_mut();
         headers::strip_hop_by_hop(headers);
-        headers.insert(ATTEMPTS, attempts.into());
+        headers.insert(
+            ATTEMPTS,
+            match attempts {
+                1 => HeaderValue::from_static("1"),
+                other => other.into(),
+            },
+        );
         if let Some(report) = report.filter(|report| failed || report.stop().is_some()) {
             headers.insert(EFFECT, HeaderValue::from_static(report.effect().as_str()));
             if report.failure().is_exhausted() {
@@ -120,15 +156,8 @@ impl Forwarder {
         *request.version_mut() = Version::HTTP_11;
         let has_body = !request.body().is_end_stream();
 
-        super::declaration::take(request).map_err(|why| Refusal(StatusCode::BAD_REQUEST, why))?;
+        let context = take_own_headers(request)?;
         let headers = request.headers_mut();
-        let mut context = Context::current();
-        if let Some(run_id) = take_name(headers, RUN_ID)? {
-            context = context.with_run_id(run_id);
-        }
-        if let Some(subject) = take_name(headers, SUBJECT)? {
-            context = context.with_subject(subject);
-        }
         headers::prepare_request(headers, has_body);
         if !self.preserve_host {
             headers.remove(HOST);
@@ -138,6 +167,33 @@ impl Forwarder {
         }
         Ok(context)
     }
+}
+
+impl Clone for Forwarder {
+    fn clone(&self) -> Self {
+        Forwarder {
+            client: Mutex::new(self.client().clone()),
+            upstream: self.upstream.clone(),
+            preserve_host: self.preserve_host,
+        }
+    }
+}
+
+/// Takes out the headers that are addressed to the proxy, and gives the call's context.
+fn take_own_headers(request: &mut Request<Incoming>) -> Result<Context, Refusal> {
+    let mut context = Context::current();
+    let is_ours = |name: &HeaderName| name.as_str().starts_with("ballast-");
+    if !request.headers().keys().any(is_ours) {
+        return Ok(context);
+    }
+    super::declaration::take(request).map_err(|why| Refusal(StatusCode::BAD_REQUEST, why))?;
+    if let Some(run_id) = take_name(request.headers_mut(), RUN_ID)? {
+        context = context.with_run_id(run_id);
+    }
+    if let Some(subject) = take_name(request.headers_mut(), SUBJECT)? {
+        context = context.with_subject(subject);
+    }
+    Ok(context)
 }
 
 /// A name that is given twice is refused, since either choice could be the wrong person's.

@@ -4,16 +4,19 @@ use http::header::{
     CONNECTION, CONTENT_LENGTH, COOKIE, HeaderMap, HeaderName, HeaderValue, TE, TRANSFER_ENCODING,
 };
 
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
+fn is_hop_by_hop(name: &[u8]) -> bool {
+    matches!(
+        name,
+        b"connection"
+            | b"keep-alive"
+            | b"proxy-authenticate"
+            | b"proxy-authorization"
+            | b"proxy-connection"
+            | b"te"
+            | b"transfer-encoding"
+            | b"upgrade"
+    )
+}
 
 fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let values = headers.get_all(name).into_iter();
@@ -23,15 +26,30 @@ fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> 
 }
 
 pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let next = |headers: &HeaderMap| {
+        let mut names = headers.keys();
+        names
+            .find(|name| is_hop_by_hop(name.as_str().as_bytes()))
+            .cloned()
+    };
+    let mut found = next(headers);
+    if found.is_none() {
+        return;
+    }
     let named: Vec<_> = tokens(headers, CONNECTION)
+        .filter(|name| !is_hop_by_hop(name))
         .filter_map(|name| HeaderName::from_bytes(name).ok())
         .collect();
     // The chunks framed the message, so a length beside them is wrong.
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
-    for name in named.iter().map(HeaderName::as_str).chain(HOP_BY_HOP) {
+    for name in named {
         headers.remove(name);
+    }
+    while let Some(name) = found {
+        headers.remove(name);
+        found = next(headers);
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) async fn serve(
         };
         let speaks_http_10 = Arc::new(AtomicBool::new(false));
         let socket = Socket::new(stream, speaks_http_10.clone());
-        let forwarder = forwarder.clone();
+        let forwarder = Arc::new(forwarder.clone());
         let service = service_fn(move |request: Request<Incoming>| {
             if request.version() == Version::HTTP_10 {
                 speaks_http_10.store(true, Ordering::Relaxed);

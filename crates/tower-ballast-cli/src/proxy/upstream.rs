@@ -3,24 +3,81 @@
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::task::{self, Poll};
 
 use anyhow::{Context, ensure};
 use http::header::{CONTENT_TYPE, HOST};
 use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderMap, Request, Response, Uri};
+use http::{HeaderMap, HeaderValue, Request, Response, Uri};
 use hyper::body::Incoming;
-use hyper_rustls::HttpsConnectorBuilder;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::{Client, Error};
+use hyper_util::client::legacy::{Client, Error, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
-use tower::util::BoxCloneSyncService;
-use tower::{ServiceExt, service_fn};
+use tower::util::Oneshot;
+use tower::{BoxError, Service, ServiceExt};
 use tower_ballast::http::Body;
 
-pub(crate) type Transport = BoxCloneSyncService<Request<Body>, Response<Incoming>, Error>;
+/// The client that reaches the upstream. It is always ready, and clones share its connections.
+#[derive(Clone, Debug)]
+pub(crate) struct Transport(Arc<Clients>);
+
+#[derive(Debug)]
+struct Clients {
+    negotiated: Client<Connector, Body>,
+    http2: Client<Connector, Body>,
+    always_http2: bool,
+    /// Saves the client from formatting it for every request.
+    plain_host: Option<HeaderValue>,
+}
+
+impl Service<Request<Body>> for Transport {
+    type Response = Response<Incoming>;
+    type Error = Error;
+    type Future = ResponseFuture;
+
+    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> ResponseFuture {
+        let clients = &*self.0;
+        let is_http2 = clients.always_http2 || is_grpc(request.headers());
+        if request.headers().contains_key(HOST) {
+            move_host_to_uri(&mut request);
+        } else if !is_http2 && let Some(host) = &clients.plain_host {
+            request.headers_mut().insert(HOST, host.clone());
+        }
+        let client = if is_http2 {
+            &clients.http2
+        } else {
+            &clients.negotiated
+        };
+        client.request(request)
+    }
+}
+
+/// Connects to one place, whatever it is asked for. The client clones it twice for each request.
+#[derive(Clone, Debug)]
+struct Connector(Arc<(HttpsConnector<HttpConnector>, Uri)>);
+
+impl Service<Uri> for Connector {
+    type Response = <HttpsConnector<HttpConnector> as Service<Uri>>::Response;
+    type Error = BoxError;
+    type Future = Oneshot<HttpsConnector<HttpConnector>, Uri>;
+
+    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let (connector, place) = (*self.0).clone();
+        connector.oneshot(place)
+    }
+}
 
 /// A scheme, host and port.
 #[derive(Clone, Debug)]
@@ -85,11 +142,10 @@ impl Upstream {
         let connector = HttpsConnectorBuilder::new()
             .with_tls_config(tls)
             .https_or_http();
-        let here = self.uri(None);
-        let connector = connector
-            .enable_all_versions()
-            .wrap_connector(tcp)
-            .map_request(move |_: Uri| here.clone());
+        let connector = Connector(Arc::new((
+            connector.enable_all_versions().wrap_connector(tcp),
+            self.uri(None),
+        )));
 
         let client = |http2_only| {
             let mut builder = Client::builder(TokioExecutor::new());
@@ -98,18 +154,19 @@ impl Upstream {
                 .http2_only(http2_only)
                 .build(connector.clone())
         };
-        let (negotiated, http2) = (client(false), client(true));
-        Ok(BoxCloneSyncService::new(service_fn(
-            move |mut request: Request<Body>| {
-                move_host_to_uri(&mut request);
-                let client = if always_http2 || is_grpc(request.headers()) {
-                    &http2
-                } else {
-                    &negotiated
-                };
-                client.request(request)
-            },
-        )))
+        Ok(Transport(Arc::new(Clients {
+            negotiated: client(false),
+            http2: client(true),
+            always_http2,
+            plain_host: self.plain_host(),
+        })))
+    }
+
+    /// The `Host` that the client would write, where it is sure to speak HTTP/1.1.
+    fn plain_host(&self) -> Option<HeaderValue> {
+        // The client leaves out a default port.
+        let is_as_written = self.scheme == Scheme::HTTP && self.authority.port_u16() != Some(80);
+        is_as_written.then(|| self.authority.as_str().parse().ok())?
     }
 
     fn roots(&self, ca_file: Option<&Path>) -> anyhow::Result<RootCertStore> {
