@@ -124,8 +124,8 @@ def ratio(ours: list[float], theirs: list[float]) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ballast", nargs="+", help="a release build of the command; several are compared")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--seconds", type=int, default=2, help="for each proxy in each round")
+    parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--seconds", type=int, default=1, help="for each proxy in each round")
     parser.add_argument("--connections", type=int, default=64)
     parser.add_argument("--check", action="store_true", help=f"exit 1 if a time ratio is above {TARGET}")
     args = parser.parse_args()

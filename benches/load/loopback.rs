@@ -39,7 +39,9 @@ fn main() -> Result<ExitCode, BoxError> {
     let stack = policies.service("weather")?.http_client();
 
     println!("µs per GET, median of {rounds} rounds\n");
-    println!("| Server | In flight | Without | With the stack | Ratio | A timer and the header alone |");
+    println!(
+        "| Server | In flight | Without | With the stack | Ratio | A timer and the header alone |"
+    );
     println!("| --- | --- | --- | --- | --- | --- |");
     let mut met = true;
     for (place, runtime) in [("on its own thread", &apart), ("on the client's", &here)] {

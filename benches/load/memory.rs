@@ -53,8 +53,8 @@ const RUNS: [Run; 3] = [
         name: "A soak over 1,000 nodes, with faults",
         calls: 10_000_000,
         nodes: 1_000,
-has_faults: true,
-must_be_flat: true,
+        has_faults: true,
+        must_be_flat: true,
     },
 ];
 
@@ -82,7 +82,11 @@ fn measure(run: &Run, step: u64) -> Result<bool, BoxError> {
     for start in (0..STEPS).map(|n| n * step) {
         let spawn = |task| {
             let share = |task| start + step * task / TASKS;
-            runtime.spawn(call(client.clone(), share(task)..share(task + 1), run.nodes))
+            runtime.spawn(call(
+                client.clone(),
+                share(task)..share(task + 1),
+                run.nodes,
+            ))
         };
         let counted = allocation_counter::measure(|| {
             for task in (0..TASKS).map(spawn).collect::<Vec<_>>() {
