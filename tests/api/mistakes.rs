@@ -91,7 +91,7 @@ async fn a_closure_whose_error_is_no_error(policy: ServicePolicy) {
     let _ = policy.call().run(|| async { Err::<u32, _>(NoError) });
 }
 
-// says: Response<tower_ballast::http::Body>
+// says: Http: Protocol<Request<String>, Response<Incoming>>
 async fn http_layers_without_the_adapter(client: Client) {
     let client = ServiceBuilder::new()
         .layer(RetryLayer::new(Http::new()))

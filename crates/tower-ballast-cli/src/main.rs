@@ -3,6 +3,8 @@
 mod admin;
 mod commands;
 #[cfg(all(test, unix))]
+mod flags;
+#[cfg(all(test, unix))]
 mod manual;
 mod output;
 mod policy_file;

@@ -21,7 +21,7 @@
 //! [`Report`](crate::Report) among its extensions.
 //!
 //! To build the layers by hand, give them the [`Http`] protocol and put [`Http::adapter`] last.
-//! Without it, the compiler says that the client's response is not a `Response<Body>`.
+//! Without it, the compiler says that `Http` is no `Protocol` for the client's own response type.
 
 mod adapter;
 #[cfg(feature = "axum-08")]
