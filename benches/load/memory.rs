@@ -111,7 +111,11 @@ where
     let mut failed = 0;
     for number in numbers {
         let node = number % nodes;
-        let path = if node % 200 == 0 { "dead" } else { "flaky" };
+        let path = if node.is_multiple_of(200) {
+            "dead"
+        } else {
+            "flaky"
+        };
         let request = Request::get(format!("http://node-{node}.invalid/{path}"))
             .header("accept", "application/json")
             .body(Body::empty());
