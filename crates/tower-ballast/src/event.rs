@@ -138,7 +138,7 @@ impl BreakerState {
 pub(crate) const DEFAULT_BREAKER: &str = "default";
 
 /// The names that tell one breaker from the others of its service.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BreakerKey(Arc<[Box<str>; 4]>, Arc<str>);
 
 impl BreakerKey {
@@ -152,6 +152,7 @@ impl BreakerKey {
     }
 
     /// The names. Those that the breaker is not keyed by are empty.
+    #[inline]
     pub fn names(&self) -> Names<'_> {
         let [node, transport, stage, operation] = &*self.0;
         Names {
@@ -160,6 +161,13 @@ impl BreakerKey {
             stage,
             operation,
         }
+    }
+}
+
+impl std::hash::Hash for BreakerKey {
+    // Hashes as its names do, so that a table can be searched without building a key.
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.names().hash(state);
     }
 }
 

@@ -57,7 +57,7 @@ impl<'a> Leave<'a> {
             return Ok(Self::Unguarded);
         };
         if first.next().is_none()
-            && let Some(circuit) = first.table.find(first.settings.key_of(names))
+            && let Some(circuit) = first.find(names)
             && let Some(ticket) = circuit.admit_if_closed()
         {
             return Ok(Self::Closed(first, circuit, ticket));

@@ -59,6 +59,7 @@ impl Circuit {
         }
     }
 
+    #[cold]
     fn record(&self, plan: &Plan, ticket: Ticket, evidence: Evidence) {
         // A brake follows the share of open nodes, and not the results of calls.
         let evidence = match plan.settings.brake {

@@ -73,8 +73,10 @@ where
             } => {
                 let mut result = ready!(inner.poll(cx)).map_err(|e| Error::from_inner(e, *call));
                 if let Some(permit) = permit {
-                    let failure = judge(protocol, &mut result);
-                    permit.settle(failure.as_ref(), result.as_ref().err());
+                    match judge(protocol, &mut result) {
+                        None => permit.settle(None, None),
+                        Some(failure) => permit.settle(Some(&failure), result.as_ref().err()),
+                    }
                 }
                 result
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::circuit::Circuit;
 use super::{Settings, Table};
 use crate::context::CallId;
 use crate::event::{BreakerKey, DEFAULT_BREAKER, Events};
@@ -52,6 +53,20 @@ impl Plan {
         self.next.as_ref()
     }
 
+    /// This plan's breaker for a call, if it has one yet.
+    #[inline(always)]
+    pub(super) fn find(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
+        if names.is_empty() {
+            self.table.find_unnamed()
+        } else {
+            self.find_named(names)
+        }
+    }
+
+    fn find_named(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
+        self.table.find(self.settings.key_of(names))
+    }
+
     /// The failures in a row that open the breaker now.
     pub(super) fn threshold(&self) -> u32 {
         let healthy = self.settings.failure_threshold;
@@ -68,7 +83,7 @@ impl Plan {
     pub(crate) fn check(&self, names: Names<'_>, call: CallId, now: Instant) -> Result<(), Error> {
         let refusals =
             std::iter::successors(Some(self), |plan| plan.next.as_deref()).filter_map(|plan| {
-                let circuit = plan.table.find(plan.settings.key_of(names))?;
+                let circuit = plan.find(names)?;
                 let wait = circuit.read(|machine| machine.refusal(&plan.settings, now))?;
                 Some((circuit, wait))
             });

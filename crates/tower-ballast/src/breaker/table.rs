@@ -1,10 +1,10 @@
 //! The bounded table of a layer's breakers.
 
 use std::fmt;
-use std::hash::{BuildHasher, Hasher};
+use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock, PoisonError};
 
-use indexmap::IndexMap;
+use indexmap::{Equivalent, IndexMap};
 use tokio::time::Instant;
 
 use super::Plan;
@@ -24,7 +24,6 @@ pub(crate) struct Table {
     /// The breaker for calls with no names, reached without a lookup.
     unnamed: OnceLock<Arc<Circuit>>,
     named: RwLock<Named>,
-    hasher: foldhash::quality::RandomState,
     /// For the jitter.
     seed: u64,
     health: Arc<Health>,
@@ -34,16 +33,20 @@ pub(crate) struct Table {
 
 #[derive(Default)]
 struct Named {
-    circuits: IndexMap<KeyId, Arc<Circuit>, foldhash::fast::RandomState>,
+    circuits: IndexMap<BreakerKey, Arc<Circuit>, foldhash::fast::RandomState>,
     /// Where the next search for a breaker to forget starts.
     hand: usize,
 }
 
 #[doc(hidden)]
-/// A key, hashed with the table's random seed. Comparing the names as well would cost each call three
-/// cache misses, to rule out a chance of about one in 10^15 that a key shares another's breaker.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct KeyId(u64);
+impl Equivalent<BreakerKey> for Names<'_> {
+    #[inline]
+    fn equivalent(&self, key: &BreakerKey) -> bool {
+        // Most names are empty, and comparing even those would call `memcmp`.
+        let same = |(a, b): (&str, &str)| a.len() == b.len() && (a.is_empty() || a == b);
+        self.parts().into_iter().zip(key.names().parts()).all(same)
+    }
+}
 
 impl Default for Table {
     fn default() -> Self {
@@ -57,7 +60,6 @@ impl Table {
             name: name.into(),
             unnamed: OnceLock::new(),
             named: RwLock::default(),
-            hasher: Default::default(),
             seed,
             health,
             holds_nodes,
@@ -81,33 +83,20 @@ impl Table {
     }
 
     /// The breaker for `key`, if it has one yet.
-    #[inline(always)]
-    pub(super) fn find(&self, key: Names<'_>) -> Option<Arc<Circuit>> {
-        if key.parts().iter().all(|name| name.is_empty()) {
-            return self.unnamed.get().cloned();
+    #[inline]
+    pub(super) fn find(&self, mut key: Names<'_>) -> Option<Arc<Circuit>> {
+        if key.is_empty() {
+            return self.find_unnamed();
         }
-        self.find_named(key)
-    }
-
-    fn find_named(&self, key: Names<'_>) -> Option<Arc<Circuit>> {
-        let id = self.id(key);
-        self.read().circuits.get(&id).cloned()
+        if key.parts().iter().any(|name| name.len() > MAX_NAME) {
+            key = shorten(key);
+        }
+        self.read().circuits.get(&key).cloned()
     }
 
     #[inline]
-    fn id(&self, key: Names<'_>) -> KeyId {
-        let mut hasher = self.hasher.build_hasher();
-        let mut lengths = 0;
-        for name in key.parts() {
-            lengths <<= 16;
-            if !name.is_empty() {
-                let name = cut(name);
-                lengths |= name.len() as u64;
-                hasher.write(name.as_bytes());
-            }
-        }
-        hasher.write_u64(lengths);
-        KeyId(hasher.finish())
+    pub(super) fn find_unnamed(&self) -> Option<Arc<Circuit>> {
+        self.unnamed.get().cloned()
     }
 
     pub(super) fn unnamed(&self) -> &Arc<Circuit> {
@@ -140,7 +129,7 @@ impl Table {
 
     #[cold]
     fn add(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
-        if key == Names::new() {
+        if key.is_empty() {
             return Some(self.unnamed().clone());
         }
         let circuit = self.insert(shorten(key), plan, now);
@@ -151,9 +140,8 @@ impl Table {
     }
 
     fn insert(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
-        let id = self.id(key);
         let mut named = self.named.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(raced) = named.circuits.get(&id) {
+        if let Some(raced) = named.circuits.get(&key) {
             return Some(raced.clone());
         }
         while named.circuits.len() >= plan.settings.max_keys {
@@ -161,7 +149,7 @@ impl Table {
             named.circuits.swap_remove_index(victim);
         }
         let circuit = self.make(key);
-        named.circuits.insert(id, circuit.clone());
+        named.circuits.insert(circuit.key.clone(), circuit.clone());
         Some(circuit)
     }
 
@@ -201,13 +189,10 @@ impl Named {
     }
 }
 
-#[inline]
-fn cut(name: &str) -> &str {
-    &name[..name.floor_char_boundary(MAX_NAME)]
-}
-
 fn shorten(key: Names<'_>) -> Names<'_> {
-    let [node, transport, stage, operation] = key.parts().map(cut);
+    let [node, transport, stage, operation] = key
+        .parts()
+        .map(|name| &name[..name.floor_char_boundary(MAX_NAME)]);
     Names {
         node,
         transport,
@@ -228,22 +213,6 @@ mod tests {
     use crate::breaker::Settings;
     use crate::breaker::machine::Evidence;
     use crate::event::Events;
-
-    #[test]
-    fn the_same_text_split_differently_is_another_key() {
-        let (table, none) = (Table::default(), Names::new());
-        let ids = [
-            none.with_node("ab"),
-            none.with_transport("ab"),
-            none.with_stage("ab"),
-            none.with_operation("ab"),
-            none.with_node("a").with_stage("b"),
-            none.with_node("b").with_stage("a"),
-            none.with_node("a").with_operation("b"),
-        ]
-        .map(|key| table.id(key).0);
-        assert_eq!(std::collections::HashSet::from(ids).len(), ids.len());
-    }
 
     #[test]
     fn a_million_keys_leave_the_table_bounded_and_open_breakers_open() {

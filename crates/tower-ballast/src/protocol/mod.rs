@@ -4,6 +4,7 @@ mod closures;
 mod declaration;
 mod digest;
 
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -136,12 +137,25 @@ pub enum StreamLimit {
 
 /// Where a request goes and what it does. Breakers and budgets are keyed by these names, and the
 /// operation chooses a policy's overrides. An empty name is no name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Names<'a> {
     pub(crate) node: &'a str,
     pub(crate) transport: &'a str,
     pub(crate) stage: &'a str,
     pub(crate) operation: &'a str,
+}
+
+impl Hash for Names<'_> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        // Most are empty, and a breaker hashes them on every call.
+        for name in self.parts() {
+            if !name.is_empty() {
+                state.write(name.as_bytes());
+            }
+            state.write_u8(0xff);
+        }
+    }
 }
 
 impl<'a> Names<'a> {
@@ -199,6 +213,11 @@ impl<'a> Names<'a> {
         [self.node, self.transport, self.stage, self.operation]
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.parts().iter().all(|name| name.is_empty())
+    }
+
     /// Whether each name that `wanted` gives is the same here.
     pub(crate) fn includes(&self, wanted: Names<'_>) -> bool {
         let mut pairs = self.parts().into_iter().zip(wanted.parts());
@@ -231,10 +250,14 @@ pub(crate) fn judge<P: Protocol<Req, Res>, Req, Res>(
     protocol: &P,
     result: &mut Result<Res, Error>,
 ) -> Option<Failure> {
-    let error = match result {
-        Ok(response) => return protocol.classify(Ok(response)),
-        Err(error) => error,
-    };
+    match result {
+        Ok(response) => protocol.classify(Ok(response)),
+        Err(error) => Some(judge_error(protocol, error)),
+    }
+}
+
+#[cold]
+fn judge_error<P: Protocol<Req, Res>, Req, Res>(protocol: &P, error: &mut Error) -> Failure {
     let open_to_judgement = error.kind() == ErrorKind::Service
         && error.stop().is_none()
         && error.failure().category() != Category::Refused;
@@ -246,5 +269,5 @@ pub(crate) fn judge<P: Protocol<Req, Res>, Req, Res>(
             failure
         });
     }
-    Some(error.failure().clone())
+    error.failure().clone()
 }
