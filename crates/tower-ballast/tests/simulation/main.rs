@@ -14,6 +14,7 @@ mod world;
 
 use std::ops::Range;
 
+use metrics_exporter_prometheus::PrometheusBuilder;
 use promises::PROMISES;
 use scenario::{CALLS, Scenario};
 
@@ -39,6 +40,19 @@ fn a_seed_gives_the_same_trace_each_time() {
         let [first, second] = [(); 2].map(|()| run::run(&Scenario::new(seed)));
         assert!(first == second, "seed {seed} does not replay");
     }
+}
+
+/// The layers take another path for a call that is watched, and the other tests watch none.
+#[test]
+fn a_seed_gives_the_same_trace_when_its_calls_are_watched() {
+    // A recorder can be kept to this thread. A subscriber would turn the other tests' path too.
+    let recorder = PrometheusBuilder::new().build_recorder();
+    for seed in 0..16 {
+        let run = || run::run(&Scenario::new(seed));
+        let watched = metrics::with_local_recorder(&recorder, run);
+        assert!(watched == run(), "watching changes seed {seed}");
+    }
+    assert!(recorder.handle().render().contains("ballast_attempts"));
 }
 
 /// Runs every seed, and then names the first to break each promise.
