@@ -144,7 +144,7 @@ impl Relay {
     /// with the run id and subject that wrote the message.
     ///
     /// It outlasts an outage of the database. Once `stop` is ready it finishes the deliveries in hand
-    /// and returns.
+    /// and returns. `stop` is polled only between reads of the outbox, so it must not use the database.
     pub async fn run<F, E>(
         &self,
         policy: &ServicePolicy,

@@ -157,7 +157,7 @@ section! {
         enabled: bool = Kind::Flag => "true",
         /// Whose key it is: `none`, `header:NAME`, or `code` for a closure. Required.
         scope: ScopeSetting = Kind::Scope,
-        /// Refuse a call that has no key.
+        /// Refuse a call that is not safe to repeat and has no key.
         required: bool = Kind::Flag => "false",
         /// How long a result is kept.
         ttl: Duration = Kind::Duration(SECOND, days(3_650)) => "24h",
