@@ -103,7 +103,7 @@ where
         self.0.poll_ready(cx)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         self.0.call(request)
     }

@@ -86,6 +86,9 @@ impl Body {
         {
             return incoming.into();
         }
+        if let Some(text) = any.downcast_mut::<Option<String>>().and_then(Option::take) {
+            return text.into();
+        }
         let Some(body) = slot.filter(|body| !body.is_end_stream()) else {
             return Self::empty();
         };
