@@ -13,7 +13,7 @@ use crate::simulation::{Scenario, simulate};
 pub(crate) struct Args {
     /// A service's policy file
     file: PathBuf,
-    /// blip, outage, flaky, slow, throttled, overload, or a scenario file
+    /// blip, outage, flaky, slow, throttled, overload, saturated, rate-limited, or a scenario file
     #[arg(long, default_value = "overload", value_name = "NAME|FILE")]
     scenario: String,
     /// The same seed gives the same output
@@ -25,10 +25,14 @@ pub(crate) struct Args {
     /// Print JSON, with the timeline second by second
     #[arg(long)]
     json: bool,
+    /// Leave out the naive retries, which take longest to simulate
+    #[arg(long, conflicts_with = "svg")]
+    no_naive: bool,
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let report = simulate(&args.file, Scenario::find(&args.scenario)?, args.seed)?;
+    let scenario = Scenario::find(&args.scenario)?;
+    let report = simulate(&args.file, scenario, args.seed, !args.no_naive)?;
     output::print_report(&report, args.json)?;
     if let Some(path) = &args.svg {
         fs::write(path, report.svg())

@@ -65,7 +65,7 @@ fn check_variable(name: &str, value: &str) -> Result<()> {
             PolicySet::load_with(root().join("config"), &environment)?.warnings(),
         );
     }
-    let mut code = workspace::files("rs").chain(workspace::files(""));
+    let mut code = ["rs", "py", ""].into_iter().flat_map(workspace::files);
     ensure!(
         code.any(|file| workspace::mentions(file, name)),
         "nothing reads {name}"

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
-use rand::rngs::StdRng;
+use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tower_ballast::{Effect, Failure};
 
@@ -20,68 +20,92 @@ pub(super) type Reply = Option<Failure>;
 #[derive(Debug)]
 pub(super) struct Backend {
     scenario: Scenario,
-    rng: StdRng,
-    /// When each worker will have finished all that it has been given.
-    workers: BinaryHeap<Reverse<Duration>>,
+    /// When each request that has been given to a worker will be finished.
+    busy: BinaryHeap<Reverse<Duration>>,
     /// When work will begin on each waiting request.
     queue: VecDeque<Duration>,
-    /// A second, and the requests that the rate limit has let through in it.
+    /// A window of the rate limit, and the requests that it has let through.
     admitted: (u64, u32),
 }
 
 impl Backend {
-    pub(super) fn new(scenario: &Scenario, seed: u64) -> Self {
+    pub(super) fn new(scenario: &Scenario) -> Self {
         Backend {
-            workers: vec![Reverse(Duration::ZERO); scenario.backend.workers.unwrap_or(0)].into(),
             scenario: scenario.clone(),
-            rng: StdRng::seed_from_u64(seed),
+            busy: BinaryHeap::new(),
             queue: VecDeque::new(),
             admitted: (0, 0),
         }
     }
 
-    /// Takes a request, and gives its reply with the time at which that is sent.
-    pub(super) fn receive(&mut self, now: Duration) -> (Reply, Duration) {
-        if let Some(failure) = self.scripted_failure(now) {
+    /// Takes a request, and gives its reply with the time at which that is sent. `luck` seeds the
+    /// request's own draws, so that they do not depend on what else was sent.
+    pub(super) fn receive(&mut self, now: Duration, luck: u64) -> (Reply, Duration) {
+        let mut luck = SmallRng::seed_from_u64(luck);
+        let (error_draw, pace) = (luck.random(), luck.random_range(0.5..1.5));
+        if let Some(failure) = self.scripted_failure(now, error_draw) {
             return (Some(failure), now + ROUND_TRIP);
         }
-        while self.queue.pop_front_if(|start| *start <= now).is_some() {}
-        let start = self
-            .workers
-            .peek()
-            .map_or(now, |Reverse(free)| now.max(*free));
-        if start > now && self.queue.len() >= self.scenario.backend.queue {
+        let Some(start) = self.wait_for_worker(now) else {
             return (Some(Failure::from_code("HTTP_503")), now + ROUND_TRIP);
-        }
+        };
         let slowed = self
             .scenario
             .fault_at(start)
             .and_then(|fault| fault.latency);
         let latency = slowed.unwrap_or(self.scenario.backend.latency);
-        let end = start + latency.mul_f64(self.rng.random_range(0.5..1.5));
-        if self.workers.pop().is_some() {
-            self.workers.push(Reverse(end));
-            self.queue.push_back(start);
+        let end = start + latency.mul_f64(pace);
+        if self.scenario.backend.workers.is_some() {
+            self.busy.push(Reverse(end));
         }
         (None, end)
     }
 
-    fn scripted_failure(&mut self, now: Duration) -> Option<Failure> {
+    /// When work on a new request begins, or `None` if the queue is full.
+    fn wait_for_worker(&mut self, now: Duration) -> Option<Duration> {
+        while self.queue.pop_front_if(|start| *start <= now).is_some() {}
+        if self.queue.is_empty() && self.next_chance(now).is_none() {
+            return Some(now);
+        }
+        if self.queue.len() >= self.scenario.backend.queue {
+            return None;
+        }
+        let mut start = self.queue.back().copied().unwrap_or(now);
+        while let Some(later) = self.next_chance(start) {
+            start = later;
+        }
+        self.queue.push_back(start);
+        Some(start)
+    }
+
+    /// If no worker is free at `time`, the next moment at which one may be.
+    fn next_chance(&mut self, time: Duration) -> Option<Duration> {
+        while self.busy.peek().is_some_and(|Reverse(end)| *end <= time) {
+            self.busy.pop();
+        }
+        let fault = self.scenario.fault_at(time);
+        let left = fault.and_then(|fault| fault.workers);
+        let workers = left.or(self.scenario.backend.workers)?;
+        let Reverse(end) = *self.busy.peek().filter(|_| self.busy.len() >= workers)?;
+        Some(fault.map_or(end, |fault| end.min(fault.until)))
+    }
+
+    fn scripted_failure(&mut self, now: Duration, error_draw: f64) -> Option<Failure> {
         let fault = self.scenario.fault_at(now)?;
-        if self.admitted.0 != now.as_secs() {
-            self.admitted = (now.as_secs(), 0);
+        if let Some(limit) = fault.rate_limit {
+            // A window is a second, or as much longer as makes its allowance a whole number.
+            let allowance = limit.ceil();
+            let window = (now.as_secs_f64() * (limit / allowance.max(1.0))) as u64;
+            if self.admitted.0 != window {
+                self.admitted = (window, 0);
+            }
+            if f64::from(self.admitted.1) >= allowance {
+                return Some(failure(fault, "HTTP_429"));
+            }
+            self.admitted.1 += 1;
         }
-        if fault
-            .rate_limit
-            .is_some_and(|limit| self.admitted.1 >= limit)
-        {
-            return Some(failure(fault, "HTTP_429"));
-        }
-        self.admitted.1 += 1;
         let code = fault.code.as_deref().unwrap_or("HTTP_503");
-        self.rng
-            .random_bool(fault.error_rate)
-            .then(|| failure(fault, code))
+        (error_draw < fault.error_rate).then(|| failure(fault, code))
     }
 }
 

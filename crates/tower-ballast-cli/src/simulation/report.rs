@@ -1,4 +1,4 @@
-//! The three strategies side by side.
+//! The strategies side by side.
 
 use std::fmt;
 
@@ -56,6 +56,9 @@ impl fmt::Display for Report {
         };
         row("", |o| o.strategy.to_owned())?;
         row("calls that succeeded", |o| percent(o.success_rate))?;
+        row("succeeded within 5 s", |o| {
+            percent(o.success_within_5s_rate)
+        })?;
         row("requests for each call", |o| format!("{:.2}", o.load))?;
         row("peak requests a second", |o| {
             o.peak_requests_per_second.to_string()
@@ -63,6 +66,9 @@ impl fmt::Display for Report {
         row("calls run more than once", |o| o.repeated.to_string())?;
         row("time to succeed, p50", |o| {
             time(o.success_latency_ms.map(|ms| ms.p50), "-")
+        })?;
+        row("time to succeed, p90", |o| {
+            time(o.success_latency_ms.map(|ms| ms.p90), "-")
         })?;
         row("time to succeed, p95", |o| {
             time(o.success_latency_ms.map(|ms| ms.p95), "-")

@@ -2,11 +2,12 @@
 
 use std::convert::Infallible;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Context;
-use rand::rngs::StdRng;
+use rand::rngs::{SmallRng, StdRng};
 use rand::{RngExt, SeedableRng};
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -25,7 +26,12 @@ use crate::policy_file;
 /// idle backend.
 const OVERRUN: Duration = Duration::from_secs(600);
 
-pub(crate) fn simulate(file: &Path, scenario: Scenario, seed: u64) -> anyhow::Result<Report> {
+pub(crate) fn simulate(
+    file: &Path,
+    scenario: Scenario,
+    seed: u64,
+    with_naive: bool,
+) -> anyhow::Result<Report> {
     let (set, policy) = policy_file::load(file)?;
     let borrowed = Borrowed::from(&policy, &scenario.operation)?;
     let seconds = scenario.seconds(borrowed.recovery)?;
@@ -62,17 +68,17 @@ pub(crate) fn simulate(file: &Path, scenario: Scenario, seed: u64) -> anyhow::Re
             Ok::<_, Infallible>(request.caller.send().await)
         }));
 
-    let results = vec![
-        run.with("no retries", |caller| no_retries.call_naively(caller))?,
-        run.with("naive retries", |caller| borrowed.call_naively(caller))?,
-        run.with("this policy", |caller| {
-            let reply = stack.clone().oneshot(Request {
-                caller,
-                operation: operation.clone(),
-            });
-            async { matches!(reply.await, Ok(None)) }
-        })?,
-    ];
+    let mut results = vec![run.with("no retries", |caller| no_retries.call_naively(caller))?];
+    if with_naive {
+        results.push(run.with("naive retries", |caller| borrowed.call_naively(caller))?);
+    }
+    results.push(run.with("this policy", |caller| {
+        let reply = stack.clone().oneshot(Request {
+            caller,
+            operation: operation.clone(),
+        });
+        async { matches!(reply.await, Ok(None)) }
+    })?);
     Ok(Report {
         service: policy.name().to_owned(),
         scenario,
@@ -173,6 +179,8 @@ struct Caller {
     world: Arc<Mutex<World>>,
     start: Instant,
     number: Option<usize>,
+    /// The seed of the call's next request, which is the same for every strategy.
+    luck: Arc<AtomicU64>,
 }
 
 fn lock(world: &Mutex<World>) -> MutexGuard<'_, World> {
@@ -182,7 +190,8 @@ fn lock(world: &Mutex<World>) -> MutexGuard<'_, World> {
 impl Caller {
     async fn send(&self) -> Reply {
         let now = self.start.elapsed();
-        let (reply, sent) = lock(&self.world).backend.receive(now);
+        let luck = self.luck.fetch_add(1, Ordering::Relaxed);
+        let (reply, sent) = lock(&self.world).backend.receive(now, luck);
         lock(&self.world)
             .tally
             .request_arrived(now, self.number, reply.is_none());
@@ -204,7 +213,8 @@ impl Run<'_> {
         F: Future<Output = bool> + Send + 'static,
     {
         let mut rng = StdRng::seed_from_u64(self.seed);
-        let backend = Backend::new(self.scenario, rng.random());
+        let mut lucks = SmallRng::seed_from_u64(rng.random());
+        let backend = Backend::new(self.scenario);
         let world = Arc::new(Mutex::new(World {
             backend,
             tally: Tally::new(self.seconds),
@@ -229,6 +239,7 @@ impl Run<'_> {
                         world: world.clone(),
                         start,
                         number,
+                        luck: Arc::new(AtomicU64::new(lucks.random())),
                     }),
                     world.clone(),
                 );

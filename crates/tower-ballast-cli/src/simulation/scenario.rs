@@ -13,13 +13,15 @@ use tower_ballast::policy::{Problem, reading::parse_duration};
 
 use crate::output::WrongCall;
 
-const BUILT_IN: [(&str, &str); 6] = [
+const BUILT_IN: [(&str, &str); 8] = [
     ("blip", include_str!("scenarios/blip.toml")),
     ("outage", include_str!("scenarios/outage.toml")),
     ("flaky", include_str!("scenarios/flaky.toml")),
     ("slow", include_str!("scenarios/slow.toml")),
     ("throttled", include_str!("scenarios/throttled.toml")),
     ("overload", include_str!("scenarios/overload.toml")),
+    ("saturated", include_str!("scenarios/saturated.toml")),
+    ("rate-limited", include_str!("scenarios/rate-limited.toml")),
 ];
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -68,7 +70,9 @@ pub(crate) struct Fault {
     pub(crate) code: Option<String>,
     #[serde(default, deserialize_with = "optional_time")]
     pub(crate) latency: Option<Duration>,
-    pub(crate) rate_limit: Option<u32>,
+    /// The backend's workers that are left.
+    pub(crate) workers: Option<usize>,
+    pub(crate) rate_limit: Option<f64>,
     #[serde(default, deserialize_with = "optional_time")]
     pub(crate) retry_after: Option<Duration>,
 }
@@ -161,7 +165,7 @@ impl Scenario {
         let mut previous_end = Duration::ZERO;
         for (index, fault) in scenario.faults.iter().enumerate() {
             fault
-                .validate(previous_end)
+                .validate(previous_end, &scenario.backend)
                 .with_context(|| format!("fault {}", index + 1))?;
             previous_end = fault.until;
         }
@@ -210,16 +214,30 @@ impl Scenario {
 }
 
 impl Fault {
-    fn validate(&self, previous_end: Duration) -> anyhow::Result<()> {
+    fn validate(&self, previous_end: Duration, backend: &Capacity) -> anyhow::Result<()> {
         ensure!(self.from < self.until, "`until` must be later than `from`");
         ensure!(
             self.from >= previous_end,
             "begins before the fault above it ends"
         );
         within("error_rate", self.error_rate, 0.0..=1.0)?;
+        within(
+            "rate_limit",
+            self.rate_limit.unwrap_or(0.0),
+            0.0..=u32::MAX.into(),
+        )?;
+        if let Some(left) = self.workers {
+            let all = backend
+                .workers
+                .context("`workers` needs `backend.workers`")?;
+            within("workers", left as f64, 1.0..=all as f64)?;
+        }
         ensure!(
-            self.error_rate > 0.0 || self.latency.is_some() || self.rate_limit.is_some(),
-            "does nothing: set `error_rate`, `latency` or `rate_limit`"
+            self.error_rate > 0.0
+                || self.latency.is_some()
+                || self.workers.is_some()
+                || self.rate_limit.is_some(),
+            "does nothing: set `error_rate`, `latency`, `workers` or `rate_limit`"
         );
         Ok(())
     }

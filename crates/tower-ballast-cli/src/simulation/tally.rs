@@ -8,6 +8,8 @@ use serde::Serialize;
 const HEALTHY: f64 = 0.95;
 /// A run that ends with fewer healthy seconds than this has not shown a recovery.
 const SETTLED_SECONDS: usize = 10;
+/// Waiting trades time for success, so successes that came this soon are also counted apart.
+const PROMPT: Duration = Duration::from_secs(5);
 
 /// Calls are counted in the second that they began, and requests in the one that they arrived.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -32,6 +34,7 @@ pub(super) struct Outcome {
     pub(super) calls: usize,
     pub(super) succeeded: usize,
     pub(super) success_rate: f64,
+    pub(super) success_within_5s_rate: f64,
     pub(super) requests: u64,
     /// Requests for each call.
     pub(super) load: f64,
@@ -48,6 +51,7 @@ pub(super) struct Outcome {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(super) struct Percentiles {
     pub(super) p50: u64,
+    pub(super) p90: u64,
     pub(super) p95: u64,
     pub(super) p99: u64,
 }
@@ -107,11 +111,13 @@ impl Tally {
             .map(|second| u64::from(second.requests))
             .sum();
         let per_call = |count: f64| count / calls.max(1) as f64;
+        let prompt = self.successes.iter().filter(|took| **took <= PROMPT);
         Outcome {
             strategy,
             calls,
             succeeded: self.successes.len(),
             success_rate: per_call(self.successes.len() as f64),
+            success_within_5s_rate: per_call(prompt.count() as f64),
             requests,
             load: per_call(requests as f64),
             peak_requests_per_second: self
@@ -151,6 +157,7 @@ fn percentiles(latencies: &mut [Duration]) -> Option<Percentiles> {
     };
     Some(Percentiles {
         p50: at(50)?,
+        p90: at(90)?,
         p95: at(95)?,
         p99: at(99)?,
     })

@@ -89,6 +89,71 @@ fn each_other_built_in_scenario_does_what_it_says() {
 }
 
 #[test]
+fn the_scenarios_of_too_little_capacity_lose_what_they_should() {
+    let folder = folder(&[("api.toml", HTTP_API)]);
+    for (name, expected) in [("saturated", 0.52), ("rate-limited", 0.87)] {
+        let arguments = [
+            "simulate",
+            "api.toml",
+            "--json",
+            "--no-naive",
+            "--scenario",
+            name,
+        ];
+        let results = &ballast(&folder, &arguments).json()["results"];
+        assert_eq!(results[1]["strategy"], "this policy");
+        let share = results[0]["success_rate"].as_f64().unwrap();
+        assert!((share - expected).abs() < 0.02, "{name}: {share}");
+    }
+}
+
+#[test]
+fn a_late_success_is_told_from_a_prompt_one() {
+    let scenario = "duration = '60s'\n[[faults]]\nfrom = '0s'\nuntil = '60s'\nlatency = '5s'";
+    let [plain, ..] = simulate("timeout.attempt = '10s'", scenario);
+    assert_eq!(plain["success_rate"], 1.0);
+    let prompt = plain["success_within_5s_rate"].as_f64().unwrap();
+    assert!((prompt - 0.5).abs() < 0.05, "{prompt}");
+    for (percentile, expected) in [("p50", 5_000), ("p90", 7_000), ("p99", 7_450)] {
+        let took = plain["success_latency_ms"][percentile].as_u64().unwrap();
+        assert!(took.abs_diff(expected) < 200, "{percentile}: {took}");
+    }
+}
+
+#[test]
+fn a_first_attempt_has_the_same_luck_whatever_else_is_sent() {
+    let policy = "breaker.enabled = false\nretry = { max_attempts = 2, budget = { burst = 5 } }";
+    let [plain, _, ours] = simulate(policy, &format!("{SHORT}error_rate = 0.5"));
+    assert!(sum(&ours, "requests", 5..10) > sum(&plain, "requests", 5..10));
+    for second in 0..30 {
+        let succeeded = |result| sum(result, "succeeded", second..second + 1);
+        assert!(succeeded(&ours) >= succeeded(&plain), "at {second} s");
+    }
+}
+
+#[test]
+fn a_fault_may_be_brief_take_workers_away_or_allow_a_fraction_of_a_request() {
+    let plain = |scenario: &str| simulate("", scenario)[0].clone();
+    let fault = "duration = '12s'\n[[faults]]\nfrom = '2s'\n";
+    let brief = plain(&format!(
+        "rate = 200\n{fault}until = '2250ms'\nerror_rate = 1"
+    ));
+    let lost = sum(&brief, "calls", 0..12) - sum(&brief, "succeeded", 0..12);
+    assert!((30.0..70.0).contains(&lost), "{lost}");
+
+    let limited = plain(&format!("{fault}until = '12s'\nrate_limit = 0.5"));
+    assert_eq!(sum(&limited, "succeeded", 2..12), 5.0);
+
+    let backend = "backend = { latency = '1s', workers = 100, queue = 0 }";
+    let shrunk = plain(&format!("{backend}\n{fault}until = '8s'\nworkers = 2"));
+    assert!((6.0..=14.0).contains(&sum(&shrunk, "succeeded", 2..8)));
+    assert_eq!(
+        sum(&shrunk, "succeeded", 8..12),
+        sum(&shrunk, "calls", 8..12)
+    );
+}
+
+#[test]
 fn work_that_is_unsafe_to_repeat_is_repeated_only_by_naive_retries() {
     let policy =
         "timeout.attempt = '1s'\nbreaker.enabled = false\n[operations.lookup]\nrepeat = 'safe'";
@@ -160,6 +225,8 @@ fn a_bad_scenario_is_refused_with_its_cause() {
             format!("rate = 100000\n{SHORT}error_rate = 1"),
             "over the limit",
         ),
+        (format!("{SHORT}workers = 1"), "needs `backend.workers`"),
+        (format!("{SHORT}rate_limit = -1"), "`rate_limit` is -1"),
         (SHORT.to_owned(), "does nothing"),
         (String::new(), "[[faults]]"),
     ] {
