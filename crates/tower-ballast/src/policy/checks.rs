@@ -147,18 +147,20 @@ pub(super) fn shadowed_defaults(
 }
 
 pub(super) fn operations(operations: &[OperationOverlay], problems: &mut Problems) {
-    for (index, later) in operations.iter().enumerate() {
-        let covers = |earlier: &&OperationOverlay| {
-            earlier
-                .matcher
-                .as_ref()
-                .zip(later.matcher.as_ref())
-                .is_some_and(|(a, b)| a.covers(b))
+    let (mut names, mut earlier) = (Vec::new(), Vec::new());
+    for later in operations {
+        let Some(matcher) = &later.matcher else {
+            continue;
         };
-        if let Some(earlier) = operations[..index].iter().find(covers) {
+        if let Some(takers) = matcher.hidden_by(&earlier) {
+            let verb = if takers.len() == 1 { "takes" } else { "take" };
+            let takers: Vec<_> = takers
+                .iter()
+                .map(|at| format!("`{}`", names[*at]))
+                .collect();
             let problem = Problem::warning(format!(
-                "matches no request: `{}` takes them all",
-                earlier.name
+                "matches no request: {} {verb} them all",
+                takers.join(" and ")
             ))
             .suggesting(Some(
                 "the first match wins, so put the narrower operation first",
@@ -169,5 +171,7 @@ pub(super) fn operations(operations: &[OperationOverlay], problems: &mut Problem
                     .for_key(&join("operations", &later.name)),
             );
         }
+        names.push(&later.name);
+        earlier.push(matcher);
     }
 }

@@ -1,5 +1,13 @@
 //! An operation's `match`: which requests it applies to.
 
+mod choice;
+mod glob;
+mod readings;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
 use super::key::Key;
 use super::kind::Kind;
 use super::problem::Problem;
@@ -34,19 +42,54 @@ pub(crate) struct Matcher {
     methods: Vec<String>,
     #[serde(rename = "path")]
     paths: Vec<String>,
+    /// `paths`, and their usual spellings.
+    #[serde(skip)]
+    globs: Vec<String>,
+}
+
+/// How well a request fits a [`Matcher`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fit {
+    No,
+    /// Only for a server that ignores letter case or a final slash.
+    Loose,
+    Exact,
 }
 
 impl Matcher {
     pub(super) fn new(values: &Values) -> Self {
+        let paths: Vec<String> = values.get("path").unwrap_or_default();
+        let respelled = paths.iter().map(|path| readings::usual_escapes(path));
+        let respelled = respelled.filter(|glob| !paths.contains(glob));
         Matcher {
             methods: values.get("method").unwrap_or_default(),
-            paths: values.get("path").unwrap_or_default(),
+            globs: paths.iter().cloned().chain(respelled).collect(),
+            paths,
         }
     }
 
-    /// `path` is as it is sent, without the query. Allocates nothing.
-    pub(crate) fn matches(&self, method: &str, path: &str) -> bool {
-        self.matches_method(method) && self.matches_path(path)
+    /// `path` is without the query. Allocates nothing.
+    fn fit(&self, method: &str, path: &str) -> Fit {
+        if !self.matches_method(method) {
+            return Fit::No;
+        }
+        let fit = |glob: &String| {
+            if glob::fits_in_any_case(glob, path) {
+                return if glob::fits(glob, path) {
+                    Fit::Exact
+                } else {
+                    Fit::Loose
+                };
+            }
+            let trimmed = (glob.strip_suffix('/'), path.strip_suffix('/'));
+            let loose = match trimmed {
+                (Some(glob), None) => glob::fits_in_any_case(glob, path),
+                (None, Some(path)) => glob::fits_in_any_case(glob, path),
+                _ => false,
+            };
+            if loose { Fit::Loose } else { Fit::No }
+        };
+        self.globs.iter().map(fit).max().unwrap_or(Fit::Exact)
     }
 
     fn matches_method(&self, method: &str) -> bool {
@@ -57,44 +100,60 @@ impl Matcher {
                 .any(|known| known.eq_ignore_ascii_case(method))
     }
 
-    fn matches_path(&self, path: &str) -> bool {
-        self.paths.is_empty()
-            || self
-                .paths
-                .iter()
-                .any(|glob| fits(glob.as_bytes(), path.as_bytes()))
+    /// Whether `self` leaves out a `method` or a `path` that `before` had.
+    pub(super) fn omits_part_of(&self, before: &Matcher) -> bool {
+        (self.methods.is_empty() && !before.methods.is_empty())
+            || (self.paths.is_empty() && !before.paths.is_empty())
     }
 
-    /// Whether this plainly takes every request that `later` would.
-    pub(super) fn covers(&self, later: &Matcher) -> bool {
-        let covers_path = |path: &String| {
-            let prefix_of = |glob: &String| {
-                glob.strip_suffix("**")
-                    .is_some_and(|start| path.starts_with(start))
-            };
-            self.paths.contains(path)
-                || self.paths.iter().any(prefix_of)
-                || (!path.contains('*') && self.matches_path(path))
+    /// The places in `earlier` of the matchers that between them take every request of this one.
+    /// `None` if they leave it any.
+    pub(super) fn hidden_by(&self, earlier: &[&Matcher]) -> Option<BTreeSet<usize>> {
+        let globs = earlier.iter().flat_map(|matcher| &matcher.globs);
+        let deepest = globs.map(|glob| glob.matches('/').count()).max();
+        let or_any = |list: &[String], any: &str| match list {
+            [] => vec![any.to_owned()],
+            list => list.to_vec(),
         };
-        let methods =
-            !later.methods.is_empty() && later.methods.iter().all(|m| self.matches_method(m));
-        let paths = !later.paths.is_empty() && later.paths.iter().all(covers_path);
-        (self.methods.is_empty() || methods) && (self.paths.is_empty() || paths)
+        let mut takers = BTreeSet::new();
+        for method in or_any(&self.methods, glob::UNNAMED) {
+            let mut is_taken = |path: &str| {
+                let takes = |matcher: &&Matcher| matcher.fit(&method, path) == Fit::Exact;
+                let taker = earlier.iter().position(takes);
+                takers.extend(taker);
+                taker.is_some()
+            };
+            for path in or_any(&self.paths, "/**") {
+                if !glob::every_example(&path, deepest.unwrap_or(0), &mut is_taken) {
+                    return None;
+                }
+            }
+        }
+        Some(takers)
     }
 
-    /// Any token is a method, but one that is nearly a usual one is probably a slip.
+    /// What is valid but probably a slip: a method that is nearly a usual one, or a path in another
+    /// tool's pattern language.
     pub(super) fn doubts(&self) -> impl Iterator<Item = Problem> {
         let unusual = self
             .methods
             .iter()
             .filter(|method| !USUAL_METHODS.contains(&method.as_str()));
-        unusual.filter_map(|method| {
+        let methods = unusual.filter_map(|method| {
             let suggestion = did_you_mean(method, USUAL_METHODS)?;
             Some(
                 Problem::warning(format!("{method} is not a usual method"))
                     .suggesting(Some(suggestion)),
             )
-        })
+        });
+        let paths = self.paths.iter().filter_map(|path| {
+            let mark = path.chars().find(|c| "<>[]^|\\`".contains(*c))?;
+            let problem = Problem::warning(format!(
+                "{path} matches only a path that holds `{mark}` itself"
+            ));
+            Some(problem.suggesting(Some("`*` and `**` are the only wildcards")))
+        });
+        methods.chain(paths)
     }
 }
 
@@ -102,41 +161,4 @@ impl std::fmt::Display for Matcher {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(format!("{} {}", self.methods.join(","), self.paths.join(" ")).trim())
     }
-}
-
-/// Only the latest `*` and the latest `**` are ever lengthened, so a hostile path cannot make the
-/// search exponential.
-fn fits(glob: &[u8], path: &[u8]) -> bool {
-    let (mut g, mut p) = (0, 0);
-    // Where to resume in the glob and in the path; for `**`, also whether it takes whole segments.
-    let mut star: Option<(usize, usize)> = None;
-    let mut double_star: Option<(usize, usize, bool)> = None;
-    while g < glob.len() || p < path.len() {
-        if glob[g..].starts_with(b"**") {
-            // `/**/` also stands for no segment at all.
-            let segments = glob[..g].ends_with(b"/") && glob.get(g + 2) == Some(&b'/');
-            g += if segments { 3 } else { 2 };
-            (star, double_star) = (None, Some((g, p, segments)));
-        } else if glob.get(g) == Some(&b'*') {
-            g += 1;
-            star = Some((g, p));
-        } else if p < path.len() && glob.get(g) == Some(&path[p]) {
-            (g, p) = (g + 1, p + 1);
-        } else if let Some((resume, from)) = star
-            && path.get(from).is_some_and(|byte| *byte != b'/')
-        {
-            (g, p) = (resume, from + 1);
-            star = Some((g, p));
-        } else if let Some((resume, from, segments)) = double_star
-            && let Some(skipped) = path[from..]
-                .iter()
-                .position(|byte| !segments || *byte == b'/')
-        {
-            (g, p) = (resume, from + skipped + 1);
-            (star, double_star) = (None, Some((g, p, segments)));
-        } else {
-            return false;
-        }
-    }
-    true
 }

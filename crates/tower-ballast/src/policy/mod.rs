@@ -31,6 +31,7 @@ mod problem;
 mod quantity;
 mod resolve;
 mod route;
+mod safeguards;
 mod schema;
 mod set;
 pub(crate) mod settings;

@@ -24,7 +24,11 @@ pub(crate) struct Snapshot(BTreeMap<PathBuf, Content>);
 enum Content {
     Unreadable,
     Empty,
-    Hash(u64),
+    Text {
+        hash: u64,
+        /// How many Cedar rules forbid something.
+        forbids: usize,
+    },
 }
 
 impl Origin {
@@ -44,7 +48,8 @@ impl Origin {
         });
         let rules = settings.filter_map(|settings| settings.governance.as_ref()?.rules.clone());
         let mut contents = BTreeMap::new();
-        for path in policies.into_iter().chain(rules) {
+        let policies = policies.into_iter().map(|path| (path, false));
+        for (path, is_rules) in policies.chain(rules.map(|path| (path, true))) {
             contents.entry(path).or_insert_with_key(|path| {
                 match files::read(path, &mut Problems::default()) {
                     None => Content::Unreadable,
@@ -52,7 +57,10 @@ impl Origin {
                     Some(text) => {
                         let mut hasher = DefaultHasher::new();
                         text.hash(&mut hasher);
-                        Content::Hash(hasher.finish())
+                        Content::Text {
+                            hash: hasher.finish(),
+                            forbids: if is_rules { count_forbids(&text) } else { 0 },
+                        }
                     }
                 }
             });
@@ -61,11 +69,38 @@ impl Origin {
     }
 }
 
+fn count_forbids(rules: &str) -> usize {
+    let code = rules
+        .lines()
+        .filter(|line| !line.trim_start().starts_with("//"));
+    code.map(|line| line.matches("forbid").count()).sum()
+}
+
 impl Snapshot {
+    /// A rules file that was cut between two rules is valid, and allows more.
+    pub(crate) fn refuse_lost_forbids(&self, before: &Snapshot) -> Result<(), PolicyError> {
+        for (path, content) in &self.0 {
+            if let (Content::Text { forbids, .. }, Some(Content::Text { forbids: had, .. })) =
+                (content, before.0.get(path))
+                && forbids < had
+            {
+                let problem =
+                    Problem::error("has lost a `forbid` rule, as a half-written file would")
+                        .suggesting(Some(
+                            "if that is meant, ask for a reload (SIGHUP to a proxy)",
+                        ));
+                return Err(problem.in_file(path, None).into());
+            }
+        }
+        Ok(())
+    }
+
     /// An empty file is a valid policy, but one that has become empty is a write that failed.
     pub(crate) fn refuse_emptied(&self, before: &Snapshot) -> Result<(), PolicyError> {
         for (path, content) in &self.0 {
-            if *content == Content::Empty && matches!(before.0.get(path), Some(Content::Hash(_))) {
+            if *content == Content::Empty
+                && matches!(before.0.get(path), Some(Content::Text { .. }))
+            {
                 let problem = Problem::error("has become empty")
                     .suggesting(Some("if that is meant, put a comment in it"));
                 return Err(problem.in_file(path, None).into());

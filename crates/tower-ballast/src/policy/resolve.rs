@@ -47,15 +47,6 @@ impl Policy {
     pub fn explain(&self) -> Explanation {
         Explanation::of(self)
     }
-
-    /// The index of the first operation whose `match` takes this request.
-    #[cfg_attr(not(feature = "http"), allow(dead_code))]
-    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<usize> {
-        let takes = |matcher: &Matcher| matcher.matches(method, path);
-        self.operations
-            .iter()
-            .position(|operation| operation.matcher.as_ref().is_some_and(takes))
-    }
 }
 
 /// What the services of one set have in common.

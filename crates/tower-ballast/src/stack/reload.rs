@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::Policies;
 use crate::event::EventKind;
+use crate::outcome::BoxError;
 use crate::policy::{Origin, PolicyError, PolicySet, Problem, Snapshot};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -17,15 +18,28 @@ const INTERVAL: Duration = Duration::from_millis(500);
 #[derive(Debug)]
 #[must_use = "watching stops when this is dropped"]
 pub struct Watch {
-    _stop: mpsc::Sender<()>,
+    requests: mpsc::SyncSender<()>,
+}
+
+impl Watch {
+    /// Has the files loaded now, as a program should on SIGHUP. It returns at once, and the result
+    /// is an [`Event`](crate::Event).
+    ///
+    /// Asking says that the files are complete, so they may also leave out a safeguard.
+    pub fn reload(&self) {
+        // A request that is still waiting will read the same files.
+        let _ = self.requests.try_send(());
+    }
 }
 
 impl Policies {
     /// Loads the files again whenever they change, within about a second, on a thread of its own.
     ///
     /// Breakers and budgets keep their state. If the files have an error, or a service that is in
-    /// use has lost its file, the old settings stay. Either way an [`Event`](crate::Event) is
-    /// logged and sent to subscribers.
+    /// use has lost its file, the old settings stay. They also stay if the files merely leave out a
+    /// safeguard, such as `[governance]`, as half-written ones would: turn it off in so many words,
+    /// or call [`Watch::reload`]. Either way an [`Event`](crate::Event) is logged and sent to
+    /// subscribers.
     ///
     /// Fails if the policies were not loaded from a file or a folder.
     ///
@@ -36,25 +50,41 @@ impl Policies {
     /// # Ok(()) }
     /// ```
     pub fn watch(&self) -> Result<Watch, PolicyError> {
-        let mut reloader = Reloader::new(self.clone())?;
-        let (stop, stopped) = mpsc::channel();
+        self.watch_with(|_| Ok(()))
+    }
+
+    /// Like [`watch`](Self::watch), but also rejects what `check` refuses. Give it the checks that
+    /// your program makes when it starts.
+    pub fn watch_with(
+        &self,
+        check: impl Fn(&PolicySet) -> Result<(), BoxError> + Send + 'static,
+    ) -> Result<Watch, PolicyError> {
+        let mut reloader = Reloader::new(self.clone(), Box::new(check))?;
+        let (requests, requested) = mpsc::sync_channel(1);
         let watch = move || {
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                reloader.look();
+            loop {
+                match requested.recv_timeout(INTERVAL) {
+                    Ok(()) => reloader.reload_as_asked(),
+                    Err(RecvTimeoutError::Timeout) => reloader.look(),
+                    Err(RecvTimeoutError::Disconnected) => break,
+                }
             }
         };
         match thread::Builder::new()
             .name("ballast-reload".to_owned())
             .spawn(watch)
         {
-            Ok(_) => Ok(Watch { _stop: stop }),
+            Ok(_) => Ok(Watch { requests }),
             Err(error) => Err(Problem::error(format!("cannot start watching: {error}")).into()),
         }
     }
 }
 
+type Check = Box<dyn Fn(&PolicySet) -> Result<(), BoxError> + Send>;
+
 struct Reloader {
     policies: Policies,
+    check: Check,
     origin: Origin,
     set: PolicySet,
     /// The files at the last look, when they were last acted on, and when they were last accepted.
@@ -64,7 +94,7 @@ struct Reloader {
 }
 
 impl Reloader {
-    fn new(policies: Policies) -> Result<Self, PolicyError> {
+    fn new(policies: Policies, check: Check) -> Result<Self, PolicyError> {
         let set = policies.current_set();
         let origin = set
             .origin
@@ -83,6 +113,7 @@ impl Reloader {
         };
         Ok(Reloader {
             policies,
+            check,
             origin,
             set,
             accepted: seen.clone(),
@@ -99,13 +130,29 @@ impl Reloader {
         if !settled || self.seen == self.judged {
             return;
         }
-        let loaded = self
-            .seen
-            .refuse_emptied(&self.accepted)
-            .and_then(|()| self.origin.load());
-        if self.origin.snapshot(&self.set) != self.seen {
-            return;
+        let loaded = self.load().and_then(|set| {
+            self.seen.refuse_lost_forbids(&self.accepted)?;
+            set.refuse_omitted_safeguards(&self.policies.current_set())?;
+            Ok(set)
+        });
+        if self.origin.snapshot(&self.set) == self.seen {
+            self.apply(loaded);
         }
+    }
+
+    fn reload_as_asked(&mut self) {
+        self.seen = self.origin.snapshot(&self.set);
+        self.apply(self.load());
+    }
+
+    fn load(&self) -> Result<PolicySet, PolicyError> {
+        self.seen.refuse_emptied(&self.accepted)?;
+        let set = self.origin.load()?;
+        (self.check)(&set).map_err(|why| Problem::error(why.to_string()))?;
+        Ok(set)
+    }
+
+    fn apply(&mut self, loaded: Result<PolicySet, PolicyError>) {
         self.judged = self.seen.clone();
         let event = match loaded.and_then(|set| self.policies.replace(set.clone()).map(|()| set)) {
             Ok(set) => {

@@ -245,48 +245,6 @@ fn the_first_operation_in_the_file_that_matches_wins() {
 }
 
 #[test]
-fn path_globs_agree_with_their_definition_on_every_short_input() {
-    fn by_definition(glob: &str, path: &str, after_slash: bool) -> bool {
-        let cuts = || (0..=path.len()).map(|at| path.split_at(at));
-        if let Some(rest) = glob.strip_prefix("**/").filter(|_| after_slash) {
-            cuts().any(|(a, b)| (a.is_empty() || a.ends_with('/')) && by_definition(rest, b, true))
-        } else if let Some(rest) = glob.strip_prefix("**") {
-            cuts().any(|(_, b)| by_definition(rest, b, false))
-        } else if let Some(rest) = glob.strip_prefix('*') {
-            cuts().any(|(a, b)| !a.contains('/') && by_definition(rest, b, false))
-        } else if glob.is_empty() || path.is_empty() {
-            glob == path
-        } else {
-            glob[..1] == path[..1] && by_definition(&glob[1..], &path[1..], glob.starts_with('/'))
-        }
-    }
-    fn all(parts: &[&str], length: usize) -> Vec<String> {
-        let longer = |shorter: Vec<String>, _| {
-            let longer = shorter
-                .iter()
-                .flat_map(|start| parts.iter().map(move |part| format!("{start}{part}")));
-            longer.chain(["/".to_owned()]).collect()
-        };
-        (0..length).fold(vec!["/".to_owned()], longer)
-    }
-    let paths = all(&["a", "b", "/"], 5);
-    for glob in all(&["a", "/", "*", "**"], 5)
-        .iter()
-        .filter(|glob| !glob.contains("***"))
-    {
-        let policy = parse(&format!("operations.x.match.path = '{glob}'"));
-        for path in &paths {
-            let matched = policy.operation_matching("GET", path).is_some();
-            assert_eq!(
-                matched,
-                by_definition(glob, path, false),
-                "{glob} on {path}"
-            );
-        }
-    }
-}
-
-#[test]
 fn the_worst_case_adds_attempts_and_sleeps_up_to_the_total() {
     let worst = |toml| json!(parse(toml).explain())["worst_case"].clone();
     assert_eq!(

@@ -12,7 +12,7 @@ fn attempts(count: u32) -> String {
 fn watching(path: &Path) -> Reloader {
     let policies = Policies::from(PolicySet::load_with(path, &Environment::default()).unwrap());
     policies.service("api").unwrap();
-    Reloader::new(policies).unwrap()
+    Reloader::new(policies, Box::new(|_| Ok(()))).unwrap()
 }
 
 impl Reloader {
@@ -159,7 +159,9 @@ fn an_edit_between_loading_and_watching_is_not_missed() {
     let policies = Policies::load(&file).unwrap();
     fs::write(&file, attempts(3)).unwrap();
     assert_eq!(
-        Reloader::new(policies).unwrap().settle(),
+        Reloader::new(policies, Box::new(|_| Ok(())))
+            .unwrap()
+            .settle(),
         [EventKind::PolicyReloaded]
     );
 }
@@ -175,4 +177,113 @@ fn a_reload_adds_no_metrics_for_a_nameless_service() {
     let policies = Policies::parse("api", "").unwrap();
     metrics::with_local_recorder(&recorder, || policies.emit(EventKind::PolicyReloaded));
     assert_eq!(recorder.handle().render().trim(), "");
+}
+
+const GUARDED: &str = "\
+retry.max_attempts = 2
+repeat = 'never'
+[idempotency]
+scope = 'none'
+required = true
+[governance]
+audit = 'all'
+restricted = ['sites']
+[operations.people]
+governance.require = ['consent']
+match.path = '/people/*'
+[operations.health]
+governance.enabled = false
+match.method = 'GET'
+match.path = '/health'
+";
+
+/// Watches `text`, with no service in use, so that it needs no store.
+fn watching_text(text: &str) -> (tempfile::TempDir, Reloader) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("api.toml");
+    fs::write(&file, text).unwrap();
+    let policies = Policies::from(PolicySet::load_with(file, &Environment::default()).unwrap());
+    (
+        folder,
+        Reloader::new(policies, Box::new(|_| Ok(()))).unwrap(),
+    )
+}
+
+fn rejected(events: &[EventKind], cause: &str) -> bool {
+    matches!(events, [EventKind::PolicyRejected { reason }] if reason.contains(cause))
+}
+
+#[test]
+fn wherever_a_writer_stalls_no_safeguard_is_lost() {
+    let (folder, mut reloader) = watching_text(GUARDED);
+    // Without all of the last operation, which relaxes, the policy is only stricter.
+    let stricter =
+        GUARDED.find("\n[operations.health]").unwrap()..GUARDED.find("\nmatch.method").unwrap() + 2;
+    for cut in (0..GUARDED.len() - 1).filter(|cut| !stricter.contains(cut)) {
+        fs::write(folder.path().join("api.toml"), &GUARDED[..cut]).unwrap();
+        assert!(rejected(&reloader.settle(), ""), "{}", &GUARDED[..cut]);
+    }
+}
+
+#[test]
+fn a_safeguard_goes_when_the_file_says_so_or_a_reload_is_asked_for() {
+    for (old, new) in [
+        ("'never'", "'auto'"),
+        ("['consent']", "[]"),
+        ("required = true", "enabled = false"),
+        ("audit = 'all'", "enabled = false"),
+        ("operations.people", "operations.persons"),
+        ("retry.max_attempts = 2", ""),
+    ] {
+        let (folder, mut reloader) = watching_text(GUARDED);
+        fs::write(folder.path().join("api.toml"), GUARDED.replace(old, new)).unwrap();
+        assert_eq!(reloader.settle(), [EventKind::PolicyReloaded], "{old}");
+    }
+
+    let (folder, mut reloader) = watching_text(GUARDED);
+    // What the defaults say was there all along, and is no decision.
+    fs::write(folder.path().join("defaults.toml"), "repeat = 'safe'").unwrap();
+    fs::write(
+        folder.path().join("api.toml"),
+        GUARDED.replace("repeat = 'never'", ""),
+    )
+    .unwrap();
+    assert!(rejected(&reloader.settle(), "repeat"));
+    let mut events = reloader.policies.subscribe();
+    reloader.reload_as_asked();
+    assert_eq!(
+        *events.try_recv().unwrap().kind(),
+        EventKind::PolicyReloaded
+    );
+    assert_eq!(reloader.settle(), []);
+}
+
+#[test]
+fn a_rules_file_that_is_cut_before_a_forbid_is_rejected() {
+    let (folder, mut reloader) = watching_text("governance.rules = 'rules.cedar'");
+    let rules = folder.path().join("rules.cedar");
+    let permit = "permit (principal, action, resource);\n";
+    fs::write(
+        &rules,
+        format!("{permit}forbid (principal, action, resource);"),
+    )
+    .unwrap();
+    assert_eq!(reloader.settle(), [EventKind::PolicyReloaded]);
+    fs::write(&rules, permit).unwrap();
+    assert!(rejected(&reloader.settle(), "lost a `forbid`"));
+}
+
+#[tokio::test]
+async fn a_reload_that_is_asked_for_still_meets_the_programs_own_check() {
+    let (_folder, reloader) = watching_text("");
+    let mut events = reloader.policies.subscribe();
+    let watch = reloader
+        .policies
+        .watch_with(|_| Err("not here".into()))
+        .unwrap();
+    watch.reload();
+    assert!(rejected(
+        &[events.recv().await.unwrap().kind().clone()],
+        "not here"
+    ));
 }
