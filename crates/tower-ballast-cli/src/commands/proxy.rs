@@ -133,7 +133,13 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let forwarder = Forwarder::new(&service, transport, upstream, args.preserve_host);
     // A pipe cannot be read a second time.
     let _watch = (!args.no_reload && args.file.is_file())
-        .then(|| policies.watch())
+        .then(|| {
+            policies.watch_with(|set| {
+                set.iter().try_for_each(|policy| {
+                    Ok(check_scopes(&serde_json::to_value(policy.explain())?)?)
+                })
+            })
+        })
         .transpose()?;
 
     if let Some(addr) = &args.admin {
