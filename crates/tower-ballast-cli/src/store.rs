@@ -1,8 +1,17 @@
 //! `--store`, for every command that uses the database.
 
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
 use tower_ballast_store::{Database, Error, ErrorKind};
 
 use crate::output::WrongCall;
+
+/// The longest wait for connections that are still in use at the exit.
+const CLOSE_LIMIT: Duration = Duration::from_secs(3);
+
+/// Kept here so that every command closes its store, by whichever path it ends.
+static OPENED: Mutex<Vec<Database>> = Mutex::new(Vec::new());
 
 /// Add it to a command's arguments with `#[command(flatten)]`.
 #[derive(clap::Args)]
@@ -22,13 +31,43 @@ pub(crate) struct StoreArg {
 impl StoreArg {
     /// Opens the store, and creates a missing SQLite file.
     pub(crate) async fn open(&self) -> anyhow::Result<Database> {
-        Database::open(&self.store).await.map_err(explain)
+        Database::open(&self.store)
+            .await
+            .inspect(remember)
+            .map_err(explain)
     }
 
     /// For commands that inspect: a mistyped path must not pass for an empty store.
     pub(crate) async fn open_existing(&self) -> anyhow::Result<Database> {
-        Database::open_existing(&self.store).await.map_err(explain)
+        Database::open_existing(&self.store)
+            .await
+            .inspect(remember)
+            .map_err(explain)
     }
+}
+
+fn remember(database: &Database) {
+    OPENED
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .push(database.clone());
+}
+
+/// Runs a command and then closes its store, which leaves a SQLite file whole without its log.
+pub(crate) async fn closing<T>(command: impl Future<Output = T>) -> T {
+    let result = command.await;
+    let opened = std::mem::take(&mut *OPENED.lock().unwrap_or_else(PoisonError::into_inner));
+    for database in opened {
+        if tokio::time::timeout(CLOSE_LIMIT, database.close())
+            .await
+            .is_err()
+        {
+            tracing::warn!(
+                "the store was still in use, so a SQLite file is whole only together with its log"
+            );
+        }
+    }
+    result
 }
 
 fn explain(error: Error) -> anyhow::Error {

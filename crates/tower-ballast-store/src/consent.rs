@@ -12,10 +12,12 @@ use crate::{
     Database,
     db::{Conn, millis, sql, time},
     error::{Error, ErrorKind, Result},
-    keys, ledger,
+    keys, ledger, outbox,
 };
 
 const EVERY_PURPOSE: &str = "*";
+/// The purpose of a message that asks its receiver to forget the subject.
+const ERASURE: &str = "erasure";
 const MAX_NAME_CHARS: usize = 255;
 
 /// The [`Consents`] in a [`Database`]. Each change is committed together with its ledger entry.
@@ -24,6 +26,16 @@ const MAX_NAME_CHARS: usize = 255;
 /// withdrawal holds in every process as soon as it returns.
 #[derive(Clone, Debug)]
 pub struct ConsentStore(Database);
+
+/// What a withdrawal of consent deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Purged {
+    /// Stored results, whose keys stay blocked.
+    pub results: u64,
+    /// Undelivered messages of the outbox.
+    pub messages: u64,
+}
 
 impl ConsentStore {
     /// The consent records in `database`.
@@ -49,11 +61,21 @@ impl ConsentStore {
         Ok(expires_at.map(time))
     }
 
+    /// [`withdraw`](Self::withdraw), giving only the number of results that it purged.
+    pub async fn revoke(&self, subject: &str, purpose: Option<&str>) -> Result<u64> {
+        Ok(self.withdraw(subject, purpose).await?.results)
+    }
+
     /// Withdraws consent to `purpose`, or with `None` to everything.
     ///
-    /// Either way it purges all of the subject's stored results, whose keys stay blocked, and gives
-    /// their number.
-    pub async fn revoke(&self, subject: &str, purpose: Option<&str>) -> Result<u64> {
+    /// Either way it purges all of the subject's stored results, and their undelivered messages.
+    /// A message is spared if its metadata gives a `purpose` that is not withdrawn here, or is
+    /// `erasure`.
+    ///
+    /// # Errors
+    ///
+    /// Also if the withdrawal holds but SQLite's log could not be emptied. It is safe to repeat.
+    pub async fn withdraw(&self, subject: &str, purpose: Option<&str>) -> Result<Purged> {
         let purpose = purpose.unwrap_or(EVERY_PURPOSE);
         let mut conn = self.begin_change(subject, purpose).await?;
         if purpose == EVERY_PURPOSE {
@@ -63,12 +85,19 @@ impl ConsentStore {
                 .await?;
         }
         set(&mut conn, subject, purpose, false, None).await?;
-        let purged = keys::purge(&mut conn, subject).await?;
+        let results = keys::purge(&mut conn, subject).await?;
+        let is_spared =
+            |stated: &str| stated == ERASURE || ![EVERY_PURPOSE, stated].contains(&purpose);
+        let messages = outbox::purge(&mut conn, subject, is_spared).await?;
         let mut entry = entry("consent-revoked", subject, purpose);
-        entry.detail = Some(format!("stored results purged: {purged}"));
+        entry.detail = Some(match messages {
+            0 => format!("stored results purged: {results}"),
+            _ => format!("stored results purged: {results}; messages purged: {messages}"),
+        });
         ledger::append(&mut conn, &[&entry]).await?;
         conn.commit().await?;
-        Ok(purged)
+        self.0.erase_deleted().await?;
+        Ok(Purged { results, messages })
     }
 
     /// Whether anything was ever granted or withdrawn under this exact name.

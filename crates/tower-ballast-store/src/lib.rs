@@ -12,7 +12,7 @@ pub mod outbox;
 #[doc(hidden)]
 pub mod runs;
 
-pub use consent::ConsentStore;
+pub use consent::{ConsentStore, Purged};
 pub use db::Database;
 pub use error::{Error, ErrorKind};
 pub use keys::KeyStore;

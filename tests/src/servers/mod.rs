@@ -23,6 +23,7 @@ mod llama;
 mod minio;
 mod neo4j;
 mod nginx;
+mod pgbouncer;
 mod postgres;
 mod telemetry;
 
@@ -30,5 +31,6 @@ pub use llama::Llama;
 pub use minio::Minio;
 pub use neo4j::Neo4j;
 pub use nginx::Nginx;
+pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
 pub use telemetry::{Prometheus, Rotel};

@@ -6,8 +6,8 @@ use rustix::process::{Signal, geteuid};
 use crate::Server;
 use crate::process::{Recipe, installed};
 
-/// PostgreSQL refuses to run as root.
-const NOBODY: u32 = 65534;
+/// PostgreSQL and PgBouncer refuse to run as root.
+pub(super) const NOBODY: u32 = 65534;
 
 /// PostgreSQL with an empty database. It detects a deadlock after 100 ms.
 #[derive(Debug)]

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use serde::Serialize;
 use tower_ballast::governance::Digest;
+use tower_ballast::policy::reading::parse_duration;
 use tower_ballast_store::LedgerStore;
-use tower_ballast_store::ledger::{Damage, Head, Record};
+use tower_ballast_store::ledger::{Damage, Fault, Head, Record};
 
 use crate::output;
 use crate::store::StoreArg;
@@ -30,6 +32,15 @@ enum Action {
     /// Check the hash chain, and name the first entry that was changed, removed or reordered
     Verify {
         /// A head that an earlier verification printed. Without one, a cut tail goes unnoticed
+        #[arg(long, value_name = "NUMBER:HASH")]
+        head: Option<Head>,
+    },
+    /// Verify the ledger, then delete its old entries. The rest can still be verified
+    Prune {
+        /// Their least age, such as 365d
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        older_than: Duration,
+        /// A head that an earlier verification printed, to check before anything is deleted
         #[arg(long, value_name = "NUMBER:HASH")]
         head: Option<Head>,
     },
@@ -60,20 +71,39 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Action::Verify { head } => {
             let found = ledger.verify(head.as_ref()).await?;
-            let report = Verification {
-                ok: found.is_ok(),
-                entries: found.as_ref().ok().map(Head::entries),
-                head: found.as_ref().ok().map(Head::to_string),
-                damage: found.err(),
+            report(&ledger, found, None, args.json).await
+        }
+        Action::Prune { older_than, head } => {
+            let pruned = ledger.prune(older_than, head.as_ref()).await?;
+            let found = match pruned {
+                Ok(_) => ledger.verify(None).await?,
+                Err(damage) => Err(damage),
             };
-            output::print_report(&report, args.json)?;
-            Ok(if report.ok {
-                ExitCode::SUCCESS
-            } else {
-                ExitCode::FAILURE
-            })
+            report(&ledger, found, Some(pruned.unwrap_or(0)), args.json).await
         }
     }
+}
+
+async fn report(
+    ledger: &LedgerStore,
+    found: Result<Head, Damage>,
+    pruned: Option<u64>,
+    json: bool,
+) -> anyhow::Result<ExitCode> {
+    let report = Verification {
+        ok: found.is_ok(),
+        entries: found.as_ref().ok().map(Head::entries),
+        head: found.as_ref().ok().map(Head::to_string),
+        damage: found.err(),
+        pruned_through: ledger.pruned().await?.as_ref().map(Head::entries),
+        pruned,
+    };
+    output::print_report(&report, json)?;
+    Ok(if report.ok {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// One page at a time, because a ledger may be larger than memory.
@@ -144,17 +174,28 @@ struct Verification {
     entries: Option<i64>,
     head: Option<String>,
     damage: Option<Damage>,
+    /// The number of the last entry that was ever pruned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pruned_through: Option<i64>,
+    /// How many this command pruned.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pruned: Option<u64>,
 }
 
 impl fmt::Display for Verification {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.damage, &self.head) {
-            (Some(damage), _) => write!(f, "the ledger is damaged: {damage}"),
-            (None, head) => write!(
-                f,
-                "the ledger is intact\nhead {}",
-                head.as_deref().unwrap_or_default()
-            ),
+        if let Some(pruned) = self.pruned {
+            writeln!(f, "entries pruned: {pruned}")?;
         }
+        match (&self.damage, self.pruned_through) {
+            (Some(damage), _) if damage.fault == Fault::Pruned => return damage.fmt(f),
+            (Some(damage), _) => return write!(f, "the ledger is damaged: {damage}"),
+            (None, Some(last)) => writeln!(
+                f,
+                "the ledger is intact after entry {last}, up to which it was pruned"
+            )?,
+            (None, None) => writeln!(f, "the ledger is intact")?,
+        }
+        write!(f, "head {}", self.head.as_deref().unwrap_or_default())
     }
 }

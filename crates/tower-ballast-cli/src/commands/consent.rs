@@ -36,7 +36,7 @@ enum Action {
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         expires_in: Option<Duration>,
     },
-    /// Withdraw a subject's consent, and purge their stored results
+    /// Withdraw a subject's consent, and purge their stored results and undelivered messages
     Revoke {
         /// The person or community, as calls name them
         subject: String,
@@ -53,6 +53,7 @@ struct Change {
     granted: bool,
     expires: Option<String>,
     purged: u64,
+    purged_messages: u64,
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -73,6 +74,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 granted: true,
                 expires,
                 purged: 0,
+                purged_messages: 0,
             }
         }
         Action::Revoke { subject, purpose } => {
@@ -80,7 +82,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
             let consents = ConsentStore::new(&args.store.open_existing().await?);
             let known = consents.knows(&subject).await?;
             let purged = consents
-                .revoke(&subject, purpose.as_deref())
+                .withdraw(&subject, purpose.as_deref())
                 .await
                 .map_err(explain)?;
             if !known {
@@ -93,7 +95,8 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 purpose,
                 granted: false,
                 expires: None,
-                purged,
+                purged: purged.results,
+                purged_messages: purged.messages,
             }
         }
     };
@@ -111,7 +114,10 @@ fn explain(error: Error) -> anyhow::Error {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
-            subject, purged, ..
+            subject,
+            purged,
+            purged_messages,
+            ..
         } = self;
         let purpose = match (&self.purpose, self.granted) {
             (Some(purpose), _) => purpose,
@@ -124,7 +130,7 @@ impl fmt::Display for Change {
         } else {
             write!(
                 f,
-                "{subject}: consent withdrawn from {purpose}; stored results purged: {purged}"
+                "{subject}: consent withdrawn from {purpose}; stored results purged: {purged}; messages purged: {purged_messages}"
             )
         }
     }

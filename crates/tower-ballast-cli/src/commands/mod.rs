@@ -31,9 +31,9 @@ pub(crate) enum Command {
     Keys(keys::Args),
     /// Grant or withdraw a subject's consent
     Consent(consent::Args),
-    /// Export or verify the ledger
+    /// Export, verify or prune the ledger
     Audit(audit::Args),
-    /// List undelivered messages, and resend or discard dead ones
+    /// List undelivered messages, and resend, discard or prune dead ones
     Outbox(outbox::Args),
     #[cfg(unix)]
     #[command(flatten)]
@@ -64,5 +64,5 @@ impl Command {
 
 /// Runs an async command to its end.
 fn block_on(command: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    tokio::runtime::Runtime::new()?.block_on(command)
+    tokio::runtime::Runtime::new()?.block_on(crate::store::closing(command))
 }

@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use serde::Serialize;
+use tower_ballast::policy::reading::parse_duration;
 use tower_ballast_store::outbox::{Entry, Outbox};
 
 use crate::store::StoreArg;
@@ -55,6 +57,18 @@ enum Action {
         #[arg(required = true)]
         ids: Vec<i64>,
     },
+    /// Delete old dead messages for good
+    Prune {
+        /// How long ago they were committed, such as 30d
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        older_than: Duration,
+        /// Only this topic's messages
+        #[arg(long)]
+        topic: Option<String>,
+        /// Also messages that are still waiting, which are then never delivered
+        #[arg(long)]
+        waiting: bool,
+    },
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -72,6 +86,15 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
                 &Listing(entries.into_iter().map(Line::from).collect()),
                 args.json,
             )?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        Action::Prune {
+            older_than,
+            topic,
+            waiting,
+        } => {
+            let pruned = outbox.prune(topic.as_deref(), !waiting, older_than).await?;
+            output::print_report(&Pruning { pruned }, args.json)?;
             return Ok(ExitCode::SUCCESS);
         }
         Action::Resend {
@@ -113,6 +136,17 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
     } else {
         ExitCode::FAILURE
     })
+}
+
+#[derive(Serialize)]
+struct Pruning {
+    pruned: u64,
+}
+
+impl fmt::Display for Pruning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "messages pruned: {}", self.pruned)
+    }
 }
 
 #[derive(Default, Serialize)]

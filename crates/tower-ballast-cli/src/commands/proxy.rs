@@ -97,7 +97,7 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
         builder.worker_threads(threads.into());
     }
     let runtime = builder.enable_all().build()?;
-    let result = runtime.block_on(serve(args));
+    let result = runtime.block_on(crate::store::closing(serve(args)));
     // A name look-up that hangs must not hold up the exit.
     runtime.shutdown_background();
     result.map(|()| ExitCode::SUCCESS)

@@ -232,3 +232,37 @@ fn check_reports_a_bad_rules_file() {
     .unwrap();
     assert_eq!(ballast(&folder, &["check", "api.toml"]).code, 0);
 }
+
+#[test]
+fn a_pruned_ledger_verifies_and_each_command_leaves_one_file() {
+    let folder = folder(&[]);
+    let audit = |args: &[&str]| ballast(&folder, &[&["audit", "--json"], args].concat());
+    let grant = |subject| {
+        assert_eq!(ballast(&folder, &["consent", "grant", subject]).code, 0);
+        audit(&["verify"]).json()["head"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    let (first, second) = (grant("ann"), grant("bob"));
+    let pruned = audit(&["prune", "--older-than", "0s", "--head", &first]).json();
+    assert_eq!(
+        [
+            &pruned["pruned"],
+            &pruned["pruned_through"],
+            &pruned["entries"]
+        ],
+        [2, 2, 3]
+    );
+    assert_eq!(events(&audit(&["export"]).json()), ["ledger-pruned"]);
+    assert_eq!(audit(&["verify", "--head", &second]).code, 0);
+    let stale = audit(&["verify", "--head", &first]);
+    assert_eq!(
+        (stale.code, &stale.json()["damage"]["fault"]),
+        (1, &json!("pruned"))
+    );
+    assert_eq!(
+        folder.path().join(".ballast").read_dir().unwrap().count(),
+        1
+    );
+}

@@ -72,4 +72,10 @@ async fn dead_messages_are_listed_resent_and_discarded() {
         json!([1])
     );
     assert_eq!(run(&["list", "--dead", "--json"]).json(), json!([]));
+
+    let prune =
+        |flags: &[&str]| run(&[&["prune", "--json", "--older-than"], flags].concat()).json();
+    assert_eq!(prune(&["0s"]), json!({ "pruned": 0 }));
+    assert_eq!(prune(&["1d", "--waiting"]), json!({ "pruned": 0 }));
+    assert_eq!(prune(&["0s", "--waiting"]), json!({ "pruned": 2 }));
 }

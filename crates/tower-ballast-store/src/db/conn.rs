@@ -14,9 +14,9 @@ pub(crate) struct Conn {
 
 pub(super) enum Held {
     Sqlite(PoolConnection<Sqlite>),
-    SqliteWrite(Transaction<'static, Sqlite>),
+    SqliteTransaction(Transaction<'static, Sqlite>),
     Postgres(PoolConnection<Postgres>),
-    PostgresWrite(Transaction<'static, Postgres>),
+    PostgresTransaction(Transaction<'static, Postgres>),
 }
 
 /// The driver's own connection.
@@ -31,15 +31,15 @@ impl Conn {
     }
 
     pub(crate) fn is_postgres(&self) -> bool {
-        matches!(self.held, Held::Postgres(_) | Held::PostgresWrite(_))
+        matches!(self.held, Held::Postgres(_) | Held::PostgresTransaction(_))
     }
 
     pub(crate) fn parts(&mut self) -> (&Database, Driver<'_>) {
         let driver = match &mut self.held {
             Held::Sqlite(connection) => Driver::Sqlite(connection),
-            Held::SqliteWrite(transaction) => Driver::Sqlite(transaction),
+            Held::SqliteTransaction(transaction) => Driver::Sqlite(transaction),
             Held::Postgres(connection) => Driver::Postgres(connection),
-            Held::PostgresWrite(transaction) => Driver::Postgres(transaction),
+            Held::PostgresTransaction(transaction) => Driver::Postgres(transaction),
         };
         (&self.database, driver)
     }
@@ -72,8 +72,12 @@ impl Conn {
     /// Makes the transaction durable. After an error it may or may not have been applied.
     pub(crate) async fn commit(self) -> Result<()> {
         match self.held {
-            Held::SqliteWrite(transaction) => self.database.run(transaction.commit()).await,
-            Held::PostgresWrite(transaction) => self.database.run(transaction.commit()).await,
+            Held::SqliteTransaction(transaction) => {
+                self.database.run(transaction.commit()).await?;
+                // The transaction may have been open for long, and a deleted file takes writes gladly.
+                self.database.check_files().await
+            }
+            Held::PostgresTransaction(transaction) => self.database.run(transaction.commit()).await,
             Held::Sqlite(_) | Held::Postgres(_) => Ok(()),
         }
     }

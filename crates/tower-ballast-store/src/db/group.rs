@@ -4,11 +4,12 @@ use std::{
     collections::VecDeque,
     fmt,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
 };
 
 use tokio::sync::oneshot;
 
-use super::{Conn, Database};
+use super::{Conn, Database, STATEMENT_LIMIT};
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BATCH: usize = 256;
@@ -27,6 +28,13 @@ pub(crate) trait Write: Sized + Send + Sync + 'static {
     ) -> impl Future<Output = Result<Vec<Self::Output>>> + Send;
 }
 
+fn unavailable(why: &str) -> Error {
+    Error::new(
+        ErrorKind::Unavailable,
+        format_args!("the database is unavailable: {why}"),
+    )
+}
+
 /// Commits writes in groups. Clones share one queue. A lone write waits for nobody, and no task
 /// runs while the queue is empty.
 pub(crate) struct GroupWriter<W: Write> {
@@ -37,7 +45,7 @@ pub(crate) struct GroupWriter<W: Write> {
 type Reply<W> = oneshot::Sender<Result<<W as Write>::Output>>;
 
 struct Queue<W: Write> {
-    waiting: VecDeque<(W, Reply<W>)>,
+    waiting: VecDeque<(Instant, (W, Reply<W>))>,
     draining: bool,
 }
 
@@ -54,19 +62,13 @@ impl<W: Write> GroupWriter<W> {
 
     /// Returns once `write` is durable. Dropping the future does not withdraw the write.
     pub(crate) async fn write(&self, write: W) -> Result<W::Output> {
-        let unavailable = |why| {
-            Error::new(
-                ErrorKind::Unavailable,
-                format_args!("the database is unavailable: {why}"),
-            )
-        };
         let (reply, answer) = oneshot::channel();
         let was_draining = {
             let mut queue = self.queue();
             if queue.waiting.len() >= MAX_WAITING {
                 return Err(unavailable("too many writes are waiting"));
             }
-            queue.waiting.push_back((write, reply));
+            queue.waiting.push_back((Instant::now(), (write, reply)));
             std::mem::replace(&mut queue.draining, true)
         };
         if !was_draining {
@@ -90,7 +92,23 @@ impl<W: Write> GroupWriter<W> {
     fn take(&self, most: usize) -> (Vec<W>, Vec<Reply<W>>) {
         let mut queue = self.queue();
         let count = queue.waiting.len().min(most);
-        queue.waiting.drain(..count).unzip()
+        queue
+            .waiting
+            .drain(..count)
+            .map(|(_, waiting)| waiting)
+            .unzip()
+    }
+
+    /// When every batch waits out a lock, the end of a long queue would otherwise wait for hours.
+    fn refuse_overdue(&self) {
+        let is_overdue = |(since, _): &(Instant, _)| since.elapsed() > STATEMENT_LIMIT;
+        let overdue = self.queue().waiting.partition_point(is_overdue);
+        if overdue > 0 {
+            Self::answer(
+                self.take(overdue).1,
+                Err(unavailable("a write waited too long for its turn")),
+            );
+        }
     }
 
     async fn commit_next(&self) {
@@ -145,6 +163,7 @@ impl<W: Write> Drain<W> {
     async fn run(mut self) {
         while !self.finished {
             self.writer.commit_next().await;
+            self.writer.refuse_overdue();
             let mut queue = self.writer.queue();
             self.finished = queue.waiting.is_empty();
             queue.draining = !self.finished;

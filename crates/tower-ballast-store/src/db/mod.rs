@@ -5,17 +5,17 @@
 //! call's path go through a [`GroupWriter`], so that concurrent calls share a commit.
 
 mod conn;
+mod files;
 mod group;
 mod location;
 mod migrate;
-mod open;
+mod postgres;
 mod query;
+mod sqlite;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use sqlx::{PgPool, SqlitePool};
-
-use self::{conn::Held, location::Location, open::Faults};
+use self::{conn::Held, location::Location, postgres::Postgres, sqlite::Sqlite};
 pub(crate) use self::{
     conn::{Conn, Driver},
     group::{GroupWriter, Write},
@@ -25,32 +25,29 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// The longest wait for a connection.
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// The longest wait for SQLite's write lock.
+/// The longest wait for a lock.
 const LOCK_LIMIT: Duration = Duration::from_secs(10);
 /// The longest wait for one statement.
 const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
+/// Each batch size is a statement of its own.
+const CACHED_STATEMENTS: usize = 256;
 
 /// A SQLite file or a PostgreSQL database. Clones share their connections.
 ///
 /// Any number of processes may use one database at once. A write has reached the disk when it
-/// returns. After an outage the same handle works again.
+/// returns. After an outage the same handle works again, unless its SQLite file was deleted, moved
+/// or replaced.
 #[derive(Clone)]
 pub struct Database(Arc<Shared>);
 
 struct Shared {
     name: String,
-    pools: Pools,
-    faults: Faults,
+    backend: Backend,
 }
 
-enum Pools {
-    /// SQLite takes one writer at a time. A pool of one queues this process's writers fairly,
-    /// where the file lock would have them sleep and poll.
-    Sqlite {
-        writer: SqlitePool,
-        readers: SqlitePool,
-    },
-    Postgres(PgPool),
+enum Backend {
+    Sqlite(Box<Sqlite>),
+    Postgres(Postgres),
 }
 
 impl Database {
@@ -80,12 +77,17 @@ impl Database {
     async fn open_at(location: Location) -> Result<Self> {
         let name = location.to_string();
         let failed = |error: Error| error.context(format_args!("cannot open the store at {name}"));
-        let faults = Faults::default();
-        let pools = open::pools(location, &faults).await.map_err(failed)?;
+        let backend = match location {
+            Location::Sqlite(path) => {
+                Backend::Sqlite(Sqlite::open(&path).await.map_err(failed)?.into())
+            }
+            Location::Postgres(options) => {
+                Backend::Postgres(Postgres::open(*options).await.map_err(failed)?)
+            }
+        };
         let database = Self(Arc::new(Shared {
             name: name.clone(),
-            pools,
-            faults,
+            backend,
         }));
         migrate::run(&database, migrate::COMPONENTS)
             .await
@@ -94,21 +96,28 @@ impl Database {
     }
 
     /// Waits for the connections in use, and closes them all. Later calls fail.
+    ///
+    /// Call it before the program exits: a SQLite file is then whole without its log.
     pub async fn close(&self) {
-        match &self.0.pools {
-            Pools::Sqlite { writer, readers } => {
-                readers.close().await;
-                writer.close().await;
-            }
-            Pools::Postgres(pool) => pool.close().await,
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.close().await,
+            Backend::Postgres(postgres) => postgres.pool.close().await,
         }
     }
 
-    /// A connection for reading, outside any transaction.
+    /// A connection for reading. Each statement sees what was committed before it.
     pub(crate) async fn read(&self) -> Result<Conn> {
-        let held = match &self.0.pools {
-            Pools::Sqlite { readers, .. } => Held::Sqlite(self.run(readers.acquire()).await?),
-            Pools::Postgres(pool) => Held::Postgres(self.run(pool.acquire()).await?),
+        self.check_files().await?;
+        let held = match &self.0.backend {
+            Backend::Sqlite(sqlite) => Held::Sqlite(self.run(sqlite.readers.acquire()).await?),
+            // A statement takes two exchanges, and only a transaction keeps them in one session.
+            Backend::Postgres(Postgres {
+                pool,
+                is_pooled: true,
+            }) => Held::PostgresTransaction(self.run(pool.begin_with(postgres::BEGIN_READ)).await?),
+            Backend::Postgres(Postgres { pool, .. }) => {
+                Held::Postgres(self.run(pool.acquire()).await?)
+            }
         };
         Ok(Conn::new(self.clone(), held))
     }
@@ -118,15 +127,44 @@ impl Database {
     /// On SQLite it excludes every other writer. On PostgreSQL it is `READ COMMITTED`: take
     /// [`Conn::lock`] before reading something that you will then change.
     pub(crate) async fn begin(&self) -> Result<Conn> {
-        // The limit frees the locks of a process that froze in mid-transaction.
-        const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '30s'";
-        let held = match &self.0.pools {
-            Pools::Sqlite { writer, .. } => {
-                Held::SqliteWrite(self.run(writer.begin_with("BEGIN IMMEDIATE")).await?)
+        self.begin_with(postgres::BEGIN).await
+    }
+
+    /// Like [`begin`](Self::begin), for a transaction that also runs the user's statements.
+    pub(crate) async fn begin_for_user(&self) -> Result<Conn> {
+        self.begin_with(postgres::BEGIN_FOR_USER).await
+    }
+
+    async fn begin_with(&self, on_postgres: &'static str) -> Result<Conn> {
+        self.check_files().await?;
+        let held = match &self.0.backend {
+            Backend::Sqlite(sqlite) => Held::SqliteTransaction(
+                self.run(sqlite.writer.begin_with("BEGIN IMMEDIATE"))
+                    .await?,
+            ),
+            Backend::Postgres(Postgres { pool, .. }) => {
+                Held::PostgresTransaction(self.run(pool.begin_with(on_postgres)).await?)
             }
-            Pools::Postgres(pool) => Held::PostgresWrite(self.run(pool.begin_with(BEGIN)).await?),
         };
         Ok(Conn::new(self.clone(), held))
+    }
+
+    /// Takes the rows that were deleted off the disk. PostgreSQL has no way to.
+    pub(crate) async fn erase_deleted(&self) -> Result<()> {
+        let Backend::Sqlite(sqlite) = &self.0.backend else {
+            return Ok(());
+        };
+        let emptied = sqlite.files.empty_log(LOCK_LIMIT).await;
+        emptied.map_err(|error| {
+            error.context("the change is made, but what it deleted is still in the log")
+        })
+    }
+
+    async fn check_files(&self) -> Result<()> {
+        match &self.0.backend {
+            Backend::Sqlite(sqlite) => sqlite.files.check().await,
+            Backend::Postgres(_) => Ok(()),
+        }
     }
 
     /// Bounds one exchange with the database, and notes a fault that calls for new connections.
@@ -139,8 +177,8 @@ impl Database {
                 format_args!("the database is unavailable: no answer within {STATEMENT_LIMIT:?}"),
             ),
         };
-        if !error.is_busy() {
-            self.0.faults.note();
+        if let Backend::Sqlite(sqlite) = &self.0.backend {
+            sqlite.note(&error);
         }
         Err(error)
     }

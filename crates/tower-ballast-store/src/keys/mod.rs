@@ -99,6 +99,7 @@ impl Store for KeyStore {
         let mut conn = self.database.begin().await?;
         let removed = purge(&mut conn, subject).await?;
         conn.commit().await?;
+        self.database.erase_deleted().await?;
         Ok(removed)
     }
 

@@ -3,6 +3,7 @@
 //! An entry is stored as compact JSON with sorted keys. It holds its own number and the hash of the
 //! entry before it, and its hash is the SHA-256 of that text.
 
+mod prune;
 mod verify;
 
 use std::collections::BTreeMap;

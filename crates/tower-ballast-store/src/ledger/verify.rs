@@ -14,15 +14,15 @@ use crate::error::{Error, ErrorKind, Result};
 /// is kept somewhere else shows both.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Head {
-    seq: i64,
-    hash: String,
+    pub(super) seq: i64,
+    pub(super) hash: String,
 }
 
 impl Head {
     pub(super) const EMPTY_HASH: &str =
         "0000000000000000000000000000000000000000000000000000000000000000";
 
-    /// How many entries the ledger had.
+    /// How many entries the ledger had, counting pruned ones.
     pub fn entries(&self) -> i64 {
         self.seq
     }
@@ -79,6 +79,8 @@ pub enum Fault {
     Cut,
     /// The chain is whole, but does not lead to the earlier head: this entry or one before it differs.
     Rewritten,
+    /// The earlier head ends at this entry, which has since been pruned, so it proves nothing.
+    Pruned,
 }
 
 impl fmt::Display for Damage {
@@ -91,21 +93,49 @@ impl fmt::Display for Damage {
             Fault::Rewritten => {
                 "does not match the given head: the ledger was rewritten at or before it"
             }
+            Fault::Pruned => "was pruned, so the given head cannot be checked",
         };
         write!(f, "entry {} {what}", self.seq)
     }
 }
 
 impl LedgerStore {
-    /// Checks the whole chain, and that it passes through `earlier`. Gives its present head, or the
-    /// first damage. Appends may go on meanwhile.
+    /// Checks the whole chain from where it was [pruned](Self::prune), and that it passes through
+    /// `earlier`. Gives its present head, or the first damage. Appends may go on meanwhile.
     pub async fn verify(&self, earlier: Option<&Head>) -> Result<Result<Head, Damage>> {
+        loop {
+            let pruned = self.pruned().await?;
+            let found = self.verify_after(pruned.as_ref(), earlier).await;
+            // A pruning that overtook this walk looks like damage.
+            if matches!(found, Ok(Ok(_))) || self.pruned().await? == pruned {
+                return found;
+            }
+        }
+    }
+
+    async fn verify_after(
+        &self,
+        pruned: Option<&Head>,
+        earlier: Option<&Head>,
+    ) -> Result<Result<Head, Damage>> {
         let damage = |seq, fault| Ok(Err(Damage { seq, fault }));
-        let mut head = Head {
+        let mut head = pruned.cloned().unwrap_or_else(|| Head {
             seq: 0,
             hash: Head::EMPTY_HASH.to_owned(),
-        };
-        let mut rows = self.rows(i64::MIN).await?;
+        });
+        match earlier {
+            Some(earlier) if (1..head.seq).contains(&earlier.seq) => {
+                return damage(earlier.seq, Fault::Pruned);
+            }
+            Some(earlier) if earlier.seq == head.seq && *earlier != head => {
+                return damage(head.seq, Fault::Rewritten);
+            }
+            _ => {}
+        }
+        let mut unvouched = pruned;
+        let mut rows = self
+            .rows(pruned.map_or(i64::MIN, |pruned| pruned.seq))
+            .await?;
         while !rows.is_empty() {
             for row in rows {
                 let due = head.seq + 1;
@@ -121,6 +151,7 @@ impl LedgerStore {
                         if record.prev != head.hash {
                             return damage(head.seq.max(1), Fault::Changed);
                         }
+                        unvouched = unvouched.filter(|pruned| !record.vouches_for(pruned));
                     }
                     _ if self.holds(due).await? => return damage(due, Fault::Reordered),
                     _ => return damage(due, Fault::Removed),
@@ -137,6 +168,9 @@ impl LedgerStore {
         }
         if earlier.is_some_and(|earlier| earlier.seq > head.seq) {
             return damage(head.seq + 1, Fault::Cut);
+        }
+        if unvouched.is_some() {
+            return damage(1, Fault::Removed);
         }
         Ok(Ok(head))
     }

@@ -44,6 +44,7 @@ impl Message {
     }
 
     /// Adds lineage or other metadata, such as the dataset and version that the message came from.
+    /// A `purpose` decides which [withdrawals of consent](crate::ConsentStore::withdraw) purge it.
     #[must_use]
     pub fn with_metadata(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.metadata.insert(name.into(), value.into());

@@ -29,11 +29,13 @@
 mod message;
 #[cfg(feature = "http")]
 mod post;
+mod purge;
 mod queue;
 mod relay;
 mod transaction;
 
 pub use message::{Entry, Message};
+pub(crate) use purge::purge;
 pub use queue::Outbox;
 pub use relay::Relay;
 pub use transaction::Transaction;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Request, Response, Uri, header::CONTENT_TYPE};
+use http::{Request, Response, StatusCode, Uri, header::CONTENT_TYPE};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tower::{Layer, Service, ServiceExt};
 use tower_ballast::{BoxError, Failure, Repeat, Report, ServicePolicy, http::Body};
@@ -78,6 +78,15 @@ fn request(message: &Message, url: Uri) -> http::Result<Request<Body>> {
         .body(message.payload().to_vec().into())
 }
 
+/// A receiver that is still working on an earlier copy answers 409, with a body of its own choice.
+fn is_in_flight(response: &Response<Body>) -> bool {
+    let is_final = response
+        .headers()
+        .get("x-should-retry")
+        .is_some_and(|value| value == "false");
+    response.status() == StatusCode::CONFLICT && !is_final
+}
+
 fn delivered(response: Response<Body>) -> Result<(), Setback> {
     let why = format!("the receiver answered {}", response.status());
     match response
@@ -85,6 +94,9 @@ fn delivered(response: Response<Body>) -> Result<(), Setback> {
         .get::<Report>()
         .filter(|report| report.stop().is_some())
     {
+        Some(report) if is_in_flight(&response) => {
+            Err(Setback::new(report.failure(), why).passing())
+        }
         Some(report) => Err(Setback::new(report.failure(), why)),
         None if response.status().is_success() => Ok(()),
         None => Err(Setback::new(&Failure::permanent("NotAccepted"), why)),

@@ -32,23 +32,24 @@ pub(super) async fn append(conn: &mut Conn, message: &Message) -> Result<()> {
     .map(drop)
 }
 
-/// Deletes the first message of a partition if it still has `token`, and makes the next one due.
-async fn remove(
+/// Deletes a message, unless it no longer has `token`, and has its partition move on.
+pub(super) async fn remove(
     conn: &mut Conn,
     topic: &str,
     partition: &str,
     id: i64,
-    token: i64,
+    token: Option<i64>,
 ) -> Result<bool> {
     lock(conn, topic, partition).await?;
-    let delete = sql("DELETE FROM ballast_outbox WHERE id = $1 AND token = $2")
+    let delete = sql("DELETE FROM ballast_outbox WHERE id = $1 AND token = coalesce($2, token)")
         .bind(id)
         .bind(token);
     if delete.execute(conn).await? == 0 {
         return Ok(false);
     }
     let promote = sql("UPDATE ballast_outbox SET due_at = {now}
-         WHERE id = (SELECT min(id) FROM ballast_outbox WHERE topic = $1 AND part = $2)");
+         WHERE id = (SELECT min(id) FROM ballast_outbox WHERE topic = $1 AND part = $2)
+           AND due_at IS NULL AND dead = 0");
     promote.bind(topic).bind(partition).execute(conn).await?;
     Ok(true)
 }
@@ -119,6 +120,15 @@ impl Lease {
         conn.commit().await.map(|()| renewed > 0)
     }
 
+    /// Whether the message has been deleted.
+    pub(super) async fn is_gone(&self) -> Result<bool> {
+        let row = sql("SELECT id FROM ballast_outbox WHERE id = $1").bind(self.id);
+        Ok(row
+            .optional(&mut self.database.read().await?)
+            .await?
+            .is_none())
+    }
+
     pub(super) async fn delivered(&self) -> Result<()> {
         let mut conn = self.database.begin().await?;
         remove(
@@ -126,7 +136,7 @@ impl Lease {
             self.message.topic(),
             self.message.partition(),
             self.id,
-            self.token,
+            Some(self.token),
         )
         .await?;
         conn.commit().await
@@ -157,7 +167,7 @@ impl Lease {
 /// Inspects the outbox, and deals with dead messages.
 #[derive(Clone, Debug)]
 pub struct Outbox {
-    database: Database,
+    pub(super) database: Database,
 }
 
 impl Outbox {
@@ -213,6 +223,7 @@ impl Outbox {
             row.get("token")?,
         )
         .await?;
-        conn.commit().await.map(|()| removed)
+        conn.commit().await?;
+        self.database.erase_deleted().await.map(|()| removed)
     }
 }

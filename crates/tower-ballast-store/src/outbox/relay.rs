@@ -61,6 +61,15 @@ impl Setback {
             why: why.into(),
         }
     }
+
+    /// For an answer that looks like a rejection, but may pass.
+    #[cfg(feature = "http")]
+    pub(super) fn passing(self) -> Self {
+        Self {
+            verdict: Verdict::Failed,
+            ..self
+        }
+    }
 }
 
 impl From<tower_ballast::Error> for Setback {
@@ -225,9 +234,19 @@ impl Relay {
                 }
             }
         };
+        // A withdrawal of consent deletes the message, and must stop its retries too.
+        let purged = async {
+            loop {
+                sleep(self.poll).await;
+                if matches!(lease.is_gone().await, Ok(true)) {
+                    break;
+                }
+            }
+        };
         let ended = tokio::select! {
             Some(ended) = task.join_next() => ended,
             () = held => return,
+            () = purged, if lease.message.subject().is_some() => return,
         };
         let panicked = |_| {
             Err(Setback::new(

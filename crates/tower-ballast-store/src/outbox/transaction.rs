@@ -25,7 +25,7 @@ impl Database {
     /// Starts a [`Transaction`].
     pub async fn transaction(&self) -> Result<Transaction> {
         Ok(Transaction {
-            conn: self.begin().await?,
+            conn: self.begin_for_user().await?,
             messages: Vec::new(),
         })
     }

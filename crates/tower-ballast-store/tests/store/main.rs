@@ -1,5 +1,7 @@
 //! The store on SQLite files.
 
+#[cfg(unix)]
+mod files;
 mod keys;
 mod opening;
 mod outbox;

@@ -20,7 +20,9 @@ on_sqlite!(
     a_dead_message_holds_its_partition_until_dealt_with,
     a_denied_message_is_dead_at_once_but_a_failed_gate_is_asked_again,
     a_damaged_message_stops_only_its_own_partition,
-    a_lost_relays_message_is_sent_again_with_its_key
+    a_lost_relays_message_is_sent_again_with_its_key,
+    a_withdrawal_stops_and_purges_the_subjects_messages,
+    pruning_deletes_old_messages_and_their_partitions_move_on
 );
 
 #[cfg(feature = "http")]
@@ -41,8 +43,8 @@ async fn a_post_carries_one_key_and_the_lineage_through_retries() {
     promises::send(&database, [message.clone()]).await;
 
     let (seen, mut requests) = tokio::sync::mpsc::unbounded_channel();
-    // A retry, then a redirect, which is no delivery, and then success.
-    let statuses = std::sync::Arc::new(std::sync::Mutex::new(vec![204, 302, 500]));
+    // A retry, then a redirect and an earlier copy still in flight, which are no deliveries.
+    let statuses = std::sync::Arc::new(std::sync::Mutex::new(vec![204, 409, 302, 500]));
     let client = tower::service_fn(move |request: http::Request<Body>| {
         seen.send(request.headers().clone()).unwrap();
         let status = statuses.lock().unwrap().pop().unwrap();
@@ -52,8 +54,8 @@ async fn a_post_carries_one_key_and_the_lineage_through_retries() {
         .unwrap()
         .service("mail")
         .unwrap();
-    let three_requests = async {
-        for _ in 0..3 {
+    let four_requests = async {
+        for _ in 0..4 {
             let headers = requests.recv().await.unwrap();
             assert_eq!(headers["idempotency-key"], message.key());
             assert_eq!(
@@ -64,7 +66,7 @@ async fn a_post_carries_one_key_and_the_lineage_through_retries() {
     };
     let relay = Relay::new(&database, "mail").pause(std::time::Duration::ZERO);
     relay
-        .post(&policy, client, "/mail".parse().unwrap(), three_requests)
+        .post(&policy, client, "/mail".parse().unwrap(), four_requests)
         .await;
     assert!(
         Outbox::new(&database)

@@ -359,3 +359,93 @@ pub(crate) async fn a_damaged_message_stops_only_its_own_partition(location: &st
     assert!(left.iter().all(|entry| entry.partition == "a"), "{left:?}");
     assert!(left[0].last_error.as_ref().unwrap().contains("damaged"));
 }
+
+pub(crate) async fn a_withdrawal_stops_and_purges_the_subjects_messages(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    let of = |subject, payload: &'static str| {
+        Context::current()
+            .with_subject(subject)
+            .scope(async move { Message::new("mail", "p", payload) })
+    };
+    let messages = [
+        of("ann", "hangs").await,
+        of("ann", "offer").await.with_metadata("purpose", "ads"),
+        of("bob", "bob's").await,
+        of("ann", "bill").await.with_metadata("purpose", "billing"),
+    ];
+    send(&database, messages).await;
+
+    let (seen, mut inbox) = mpsc::unbounded_channel();
+    let deliver = move |message: Arc<Message>| {
+        let sent = seen.send(String::from_utf8_lossy(message.payload()).into_owned());
+        async move {
+            if message.payload() == b"hangs" {
+                pending::<()>().await;
+            }
+            sent
+        }
+    };
+    let consents = ConsentStore::new(&database);
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    // The relay returns only once the hanging delivery is stopped, which so long a lease never does.
+    let (relay, policy) = (
+        relay(&database).lease(Duration::from_secs(36_000)),
+        policy(),
+    );
+    let relaying = relay.run(&policy, deliver, async { drop(stopped.await) });
+    let withdrawing = async {
+        assert_eq!(inbox.recv().await.unwrap(), "hangs");
+        assert_eq!(
+            consents
+                .withdraw("ann", Some("ads"))
+                .await
+                .unwrap()
+                .messages,
+            2
+        );
+        for payload in ["bob's", "bill"] {
+            assert_eq!(inbox.recv().await.unwrap(), payload);
+        }
+        drop(stop);
+    };
+    let both = async { tokio::join!(relaying, withdrawing) };
+    tokio::time::timeout(Duration::from_secs(120), both)
+        .await
+        .unwrap();
+
+    let forget = of("ann", "forget")
+        .await
+        .with_metadata("purpose", "erasure");
+    let bill = of("ann", "bill").await.with_metadata("purpose", "billing");
+    send(&database, [bill, forget.clone()]).await;
+    assert_eq!(consents.withdraw("ann", None).await.unwrap().messages, 1);
+    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(left.iter().map(|entry| &entry.key)),
+        [forget.key()]
+    );
+}
+
+pub(crate) async fn pruning_deletes_old_messages_and_their_partitions_move_on(location: &str) {
+    let database = Database::open(location).await.unwrap();
+    let (outbox, day) = (Outbox::new(&database), Duration::from_secs(86_400));
+    let unread = (0..250).map(|_| Message::new("unread", "p", ""));
+    let mail = ["p", "p", "young"].map(|partition| Message::new("mail", partition, ""));
+    send(&database, unread.chain(mail)).await;
+    let mut transaction = database.transaction().await.unwrap();
+    for change in [
+        "UPDATE ballast_outbox SET dead = 1, due_at = NULL WHERE topic = 'mail' AND due_at IS NOT NULL",
+        "UPDATE ballast_outbox SET created_at = created_at - 172800000 WHERE part = 'p'",
+    ] {
+        execute(&mut transaction, change).await;
+    }
+    transaction.commit().await.unwrap();
+
+    assert_eq!(outbox.prune(None, true, day).await.unwrap(), 1);
+    assert_eq!(outbox.prune(Some("unread"), false, day).await.unwrap(), 250);
+    let (relay, policy) = (relay(&database), policy());
+    let delivered = until_left(&database, 1, 1);
+    relay
+        .run(&policy, |_| ready(io::Result::Ok(())), delivered)
+        .await;
+}
