@@ -13,7 +13,7 @@ from typing import Any
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,7 +94,7 @@ def add_weights(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -
 
 
 def convert(output: Path) -> None:
-    folder = Path(snapshot_download(MODEL, allow_patterns=FILES))
+    folder = [Path(hf_hub_download(MODEL, name)) for name in FILES][0].parent
     config = read_json(folder / "config.json")
     writer = gguf.GGUFWriter(output, "llama")
     add_shape(writer, config)
