@@ -13,24 +13,27 @@ use tokio::time::{Instant, Sleep, sleep};
 use tower::{Layer, Service};
 
 use super::body::Upload;
-use super::classify::is_failure;
 use super::error_body::Rules;
-use super::headers::is_live_stream;
+use super::headers::{is_failure, is_live_stream};
+use super::resend::{Resend, is_numbered_retry};
+use super::transport::ConnectionWatch;
 use super::{Body, Http, labels};
 use crate::context::{self, Call, CallId};
-use crate::outcome::{BoxError, Category, Error, ErrorKind, Failure};
+use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
 use crate::telemetry;
 
-/// How long an error body is waited for. After that the status alone decides.
+/// How long an error body, or a stream's first event, is waited for. After that the status alone decides.
 const ERROR_BODY_WAIT: Duration = Duration::from_secs(1);
 
 /// The layer that [`Http::adapter`] makes.
 #[derive(Clone, Debug)]
 pub struct AdapterLayer(Http);
 
-impl AdapterLayer {
-    pub(super) fn new(http: Http) -> Self {
-        Self(http)
+impl Http {
+    /// The layer that goes last, next to the client. It gives the layers above a response [`Body`]
+    /// that they can classify and bound in time.
+    pub fn adapter(&self) -> AdapterLayer {
+        AdapterLayer(self.clone())
     }
 }
 
@@ -73,19 +76,36 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let call = Call::join();
-        let buffer_limit = self.http.limits(labels::operation(&request)).buffer;
-        let rules = Rules::of(&request);
+        let settings = self.http.settings(labels::operation(&request));
+        let repeat = match Repeat::stated(request.extensions().get().copied(), settings.repeat) {
+            Some(stated) => stated,
+            None if request.method().is_idempotent() => Repeat::Safe,
+            None => Repeat::Never,
+        };
+        let rules = Rules::of(&request, repeat);
+        let resend = if call.attempt() > 1 {
+            (rules.has_key && settings.honors_key).then_some(Resend::WithKey)
+        } else {
+            is_numbered_retry(request.headers()).then_some(Resend::ByCaller)
+        };
         let upload = request.extensions_mut().remove();
         labels::Matched::reclaim(request.extensions_mut());
         telemetry::http::note_request(&mut request, call.attempt());
+        // Watching allocates, and a safe request is sent again whatever became of it.
+        let connection = match repeat {
+            Repeat::Never => ConnectionWatch::start::<S::Future, B>(&mut request),
+            Repeat::Safe => None,
+        };
         let head = call.hand_down(|| self.inner.call(request));
         AdapterFuture {
             head,
             reading: None,
             call: call.id,
-            buffer_limit,
+            buffer_limit: settings.buffer,
             rules,
             upload,
+            connection,
+            resend,
         }
     }
 }
@@ -101,6 +121,8 @@ pub struct AdapterFuture<F> {
     buffer_limit: usize,
     rules: Rules,
     upload: Option<Upload>,
+    connection: Option<ConnectionWatch>,
+    resend: Option<Resend>,
 }
 
 /// A response whose body is being read ahead.
@@ -111,7 +133,7 @@ struct Reading {
     rules: Rules,
     /// The policy wants the whole body, whatever is in it.
     buffering: bool,
-    /// Set for an error body, which is only advice and is not waited for long.
+    /// Set for a body that is only advice, and is not waited for long.
     patience: Option<Pin<Box<Sleep>>>,
 }
 
@@ -124,20 +146,73 @@ where
 {
     type Output = Result<Response<Body>, Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let mut result = match self.as_mut().poll_reply(cx) {
+            Poll::Ready(result) => result,
+            Poll::Pending => match self.as_mut().own_timeout() {
+                Some(timeout) => Err(timeout),
+                None => return Poll::Pending,
+            },
+        };
+        match (self.resend, &mut result) {
+            (Some(resend), Ok(response)) => drop(response.extensions_mut().insert(resend)),
+            (Some(Resend::ByCaller), Err(error)) => {
+                error.report_mut().failure = error.failure().clone().exhausted();
+            }
+            _ => {}
+        }
+        Poll::Ready(result)
+    }
+}
+
+impl<F> AdapterFuture<F> {
+    /// The error at the deadline, if more is known here than the timeout above would say.
+    fn own_timeout(self: Pin<&mut Self>) -> Option<Error> {
+        let this = self.project();
+        let by_caller = *this.resend == Some(Resend::ByCaller);
+        if !((by_caller || this.upload.is_some() || this.connection.is_some()) && is_overdue()) {
+            return None;
+        }
+        let timeout = Failure::from_code(Failure::TIMEOUT);
+        let (failure, message) = if this
+            .connection
+            .as_mut()
+            .is_some_and(ConnectionWatch::is_connecting)
+        {
+            (
+                timeout.with_effect(Effect::NotApplied),
+                "the call timed out while connecting",
+            )
+        } else if this.reading.is_none() && this.upload.as_ref().is_some_and(Upload::is_starved) {
+            // The sender's fault, so that one slow upload cannot open everyone's breaker. Unlike
+            // the backend's rejection of a request, it leaves the outcome unknown.
+            (
+                timeout.with_category(Category::Client).nested(),
+                "the call timed out waiting for its own request body",
+            )
+        } else {
+            by_caller.then_some((timeout, "the call timed out"))?
+        };
+        Some(Error::new(ErrorKind::Timeout, *this.call, failure, message))
+    }
+
+    #[inline]
+    fn poll_reply<R, E>(
+        self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<Response<Body>, Error>>
+    where
+        F: Future<Output = Result<Response<R>, E>>,
+        E: Into<BoxError> + 'static,
+        R: http_body::Body<Error: Into<BoxError>> + Send + 'static,
+    {
         let this = self.project();
         let finish = |reading: Reading| reading.finish().map_err(|error| error.in_call(*this.call));
         if let Some(reading) = this.reading {
             ready!(reading.poll(cx));
             return Poll::Ready(finish(*this.reading.take().expect("matched above")));
         }
-        let Poll::Ready(head) = this.head.poll(cx) else {
-            return match this.upload {
-                Some(upload) if is_too_slow(upload) => Poll::Ready(Err(too_slow(*this.call))),
-                _ => Poll::Pending,
-            };
-        };
-        let mut response = head
+        let mut response = ready!(this.head.poll(cx))
             .map_err(|e| Error::from_inner(e, *this.call))?
             .map(Body::new);
         telemetry::http::note_status(response.status());
@@ -149,14 +224,14 @@ where
             }
             return Poll::Ready(Ok(response));
         };
-        let failed = is_failure(response.status());
+        let is_advice = this.rules.is_only_advice(&response);
         let mut reading = Reading {
             response,
             read: BytesMut::new(),
             limit,
             rules: *this.rules,
             buffering: buffer.is_some(),
-            patience: failed.then(|| Box::pin(sleep(ERROR_BODY_WAIT))),
+            patience: is_advice.then(|| Box::pin(sleep(ERROR_BODY_WAIT))),
         };
         // A short body mostly comes with its head.
         if reading.poll(cx).is_ready() {
@@ -168,19 +243,8 @@ where
 }
 
 /// The timeout above polls this layer once more before it expires, so no timer is needed here.
-fn is_too_slow(upload: &Upload) -> bool {
-    context::deadline().is_some_and(|deadline| deadline <= Instant::now()) && upload.is_starved()
-}
-
-/// A timeout that is the sender's fault, so that one slow upload cannot open everyone's breaker.
-#[cold]
-fn too_slow(call: CallId) -> Error {
-    // Unlike the backend's rejection of a request, it leaves the outcome unknown.
-    let failure = Failure::from_code(Failure::TIMEOUT)
-        .with_category(Category::Client)
-        .nested();
-    let message = "the call timed out waiting for its own request body";
-    Error::new(ErrorKind::Timeout, call, failure, message)
+fn is_overdue() -> bool {
+    context::deadline().is_some_and(|deadline| deadline <= Instant::now())
 }
 
 /// How much of a successful body the policy's `buffer_limit` reads within the attempt, if any.
@@ -199,12 +263,15 @@ impl Reading {
             .response
             .body_mut()
             .poll_read_ahead(cx, &mut self.read, self.limit);
+        if read.is_ready()
+            || (!self.buffering && self.rules.has_seen_enough(&self.response, &self.read))
+        {
+            return Poll::Ready(());
+        }
         match &mut self.patience {
-            Some(patience) if read.is_pending() => patience.as_mut().poll(cx),
-            None if !self.buffering && self.rules.is_mistaken(&self.response, &self.read) => {
-                Poll::Ready(())
-            }
-            _ => read,
+            Some(_) if is_overdue() => Poll::Ready(()),
+            Some(patience) => patience.as_mut().poll(cx),
+            None => Poll::Pending,
         }
     }
 

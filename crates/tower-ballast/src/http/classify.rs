@@ -1,37 +1,74 @@
 //! What an HTTP response says about a call.
 
-use http::{Response, StatusCode};
+use http::{HeaderValue, Response, StatusCode};
 
 use super::error_body::BodyVerdict;
 use super::grpc::{self, Pushback};
+pub(super) use super::headers::is_failure;
 use super::headers::{EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
-use crate::outcome::{Effect, Failure, Report};
-
-pub(super) fn is_failure(status: StatusCode) -> bool {
-    status.is_client_error() || status.is_server_error()
-}
+use super::resend::Resend;
+use crate::outcome::{Category, Effect, Failure, Report, Stop};
 
 #[inline]
 pub(super) fn response<B>(response: &Response<B>) -> Option<Failure> {
+    let failure = as_sent(response)?;
+    // A report that is already there is a nested call's, relayed by the code around it.
+    Some(match response.extensions().get::<Report>() {
+        Some(nested) if nested.failure().is_exhausted() => failure.nested().exhausted(),
+        Some(_) => failure.nested(),
+        None => failure,
+    })
+}
+
+/// What the backend said, whichever call it was said to.
+#[inline]
+pub(super) fn as_sent<B>(response: &Response<B>) -> Option<Failure> {
     let from_body = response.extensions().get::<BodyVerdict>();
     let failed = is_failure(response.status()) || grpc::is_failure(response.headers());
     (failed || from_body.is_some()).then(|| failure(response, from_body))
 }
 
+/// SDKs retry these statuses whatever the body says, unless they are told not to.
+pub(super) fn mark_permanent<B>(response: &mut Response<B>, report: &Report) {
+    let retried_by_sdks = matches!(response.status().as_u16(), 408 | 429 | 500..);
+    if retried_by_sdks && report.stop() == Some(Stop::Permanent) {
+        let never = HeaderValue::from_static("false");
+        let _ = response.headers_mut().try_insert(&SHOULD_RETRY, never);
+    }
+}
+
 fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failure {
     let (status, headers) = (response.status(), response.headers());
-    let mut failure = match from_body {
-        Some(BodyVerdict(failure)) => failure.clone(),
-        None => grpc::failure(headers)
-            .unwrap_or_else(|| Failure::from_code(format!("HTTP_{}", status.as_u16()))),
-    };
-    if let Some(wait) = hint::read(headers) {
+    let named = from_body.map(|verdict| verdict.0.clone());
+    let invited_back = hint::read(headers);
+    let mut failure = named.or_else(|| grpc::failure(headers)).unwrap_or_else(|| {
+        let failure = Failure::from_code(format!("HTTP_{}", status.as_u16()));
+        // Only where nothing more exact is said: MinIO names a wait on every 503.
+        match status.as_u16() {
+            413 | 503 if invited_back.is_some() => failure.with_effect(Effect::NotApplied),
+            _ => failure,
+        }
+    });
+    let asked = invited_back.or_else(|| hint::quota_reset(headers));
+    if let Some(wait) = asked.max(failure.hint()) {
         failure = failure.with_hint(wait);
-        if status == StatusCode::SERVICE_UNAVAILABLE {
-            failure = failure.with_effect(Effect::NotApplied);
+        // A refusal that says when to come back is temporary.
+        let refused = failure.effect() == Effect::NotApplied;
+        if refused && matches!(failure.code(), "HTTP_403" | "HTTP_413") {
+            failure = failure
+                .with_category(Category::Throttled)
+                .with_transient(true);
         }
     }
+    failure = match response.extensions().get() {
+        Some(Resend::ByCaller) => failure.exhausted(),
+        // The IETF draft's "this key is in flight" has no fixed body.
+        Some(Resend::WithKey) if status == StatusCode::CONFLICT => failure
+            .with_category(Category::Contention)
+            .with_transient(true),
+        _ => failure,
+    };
     failure = match grpc::pushback(headers) {
         Some(Pushback::Wait(wait)) => failure.with_hint(wait),
         Some(Pushback::DoNotRetry) => failure.exhausted(),
@@ -51,13 +88,6 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
     // The next hop knows of an earlier attempt, or of a handler's work, that the status hides.
     if text(headers, &EFFECT) == Some(Effect::Unknown.as_str()) {
         failure = failure.with_effect(Effect::Unknown);
-    }
-    // A report that is already there is a nested call's, relayed by the code around it.
-    if let Some(nested) = response.extensions().get::<Report>() {
-        failure = failure.nested();
-        if nested.failure().is_exhausted() {
-            failure = failure.exhausted();
-        }
     }
     failure
 }

@@ -1,6 +1,6 @@
-//! The names of the headers that the layers read and write.
+//! The headers that the layers read and write, and what a message's head plainly says.
 
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, StatusCode};
 
 pub(super) static REQUEST_TIMEOUT: HeaderName = HeaderName::from_static("x-request-timeout-ms");
 pub(super) static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -13,6 +13,10 @@ pub(super) static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempot
 pub(super) static REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 pub(super) static ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
 pub(super) static EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+
+pub(super) fn is_failure(status: StatusCode) -> bool {
+    status.is_client_error() || status.is_server_error()
+}
 
 /// A header's first value, trimmed, if it is text.
 pub(super) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {

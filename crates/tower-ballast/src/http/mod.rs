@@ -39,6 +39,7 @@ mod labels;
 mod packed;
 mod problem;
 mod protocol;
+mod resend;
 mod server;
 mod slab;
 mod transport;

@@ -3,17 +3,11 @@
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
 
+use super::Body;
+use super::grpc::{self, Problem};
 use super::headers::{EFFECT, SHOULD_RETRY};
-use super::{Body, grpc};
 use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
-
-/// Marks a response as a problem document of ours, so that it can be said again in gRPC.
-#[derive(Clone, Debug)]
-pub(super) struct Problem {
-    pub(super) title: String,
-    pub(super) code: String,
-}
 
 impl Error {
     /// This error as an `application/problem+json` response, for a proxy to answer with. If

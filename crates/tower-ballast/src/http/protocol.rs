@@ -7,10 +7,9 @@ use http::{Extensions, HeaderName, HeaderValue, Method, Request, Response, Uri, 
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::labels::Matched;
 use super::packed::PackedHeaders;
-use super::{
-    AdapterLayer, Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport,
-};
+use super::{Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport};
 use crate::outcome::{Error, Failure, Repeat, Report};
+use crate::policy::RepeatSetting;
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamLimit};
 use crate::stack::ServicePolicy;
 
@@ -39,21 +38,29 @@ pub struct Http(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
-    ByHand(Arc<Limits>),
+    ByHand(Arc<HttpSettings>),
     Policy(ServicePolicy),
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
+pub(super) struct HttpSettings {
     pub(super) replay: usize,
     pub(super) buffer: usize,
+    /// What the policy says of repeating.
+    pub(super) repeat: Option<Repeat>,
+    pub(super) honors_key: bool,
+    quote_key: bool,
 }
 
-impl Default for Limits {
+impl Default for HttpSettings {
     fn default() -> Self {
         Self {
             replay: 16 << 20,
             buffer: 0,
+            repeat: None,
+            // Only the retry layer is told. That it resent a keyed request is the best sign there is.
+            honors_key: true,
+            quote_key: false,
         }
     }
 }
@@ -72,9 +79,9 @@ impl Http {
     /// once, whole. Default: 16 MiB.
     #[must_use]
     pub fn replay_limit(self, bytes: usize) -> Self {
-        Self(Source::ByHand(Arc::new(Limits {
+        Self(Source::ByHand(Arc::new(HttpSettings {
             replay: bytes,
-            ..self.limits("")
+            ..self.settings("")
         })))
     }
 
@@ -82,28 +89,39 @@ impl Http {
     /// Default: 0.
     #[must_use]
     pub fn buffer_limit(self, bytes: usize) -> Self {
-        Self(Source::ByHand(Arc::new(Limits {
+        Self(Source::ByHand(Arc::new(HttpSettings {
             buffer: bytes,
-            ..self.limits("")
+            ..self.settings("")
         })))
     }
 
-    /// The layer that goes last, next to the client. It gives the layers above a response [`Body`]
-    /// that they can classify and bound in time.
-    pub fn adapter(&self) -> AdapterLayer {
-        AdapterLayer::new(self.clone())
+    /// Writes a generated `Idempotency-Key` in quotes, as the IETF draft requires. Default: bare, as
+    /// Stripe has it.
+    #[must_use]
+    pub fn quote_key(self, quote: bool) -> Self {
+        Self(Source::ByHand(Arc::new(HttpSettings {
+            quote_key: quote,
+            ..self.settings("")
+        })))
     }
 
     #[inline]
-    pub(super) fn limits(&self, operation: &str) -> Limits {
+    pub(super) fn settings(&self, operation: &str) -> HttpSettings {
         match &self.0 {
-            Source::ByHand(limits) => **limits,
+            Source::ByHand(settings) => **settings,
             Source::Policy(service) => {
                 let current = service.current();
-                let http = &current.operation(operation).settings.http;
-                Limits {
-                    replay: http.replay_limit,
-                    buffer: http.buffer_limit,
+                let settings = &current.operation(operation).settings;
+                HttpSettings {
+                    replay: settings.http.replay_limit,
+                    buffer: settings.http.buffer_limit,
+                    repeat: match settings.repeat {
+                        RepeatSetting::Auto => None,
+                        RepeatSetting::Safe => Some(Repeat::Safe),
+                        RepeatSetting::Never => Some(Repeat::Never),
+                    },
+                    honors_key: settings.retry.upstream_honors_key,
+                    quote_key: settings.retry.quote_key,
                 }
             }
         }
@@ -166,7 +184,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     type Saved = SavedRequest;
 
     fn save(&self, request: &mut Request<B>) -> SavedRequest {
-        let limit = self.limits(labels::operation(request)).replay;
+        let limit = self.settings(labels::operation(request)).replay;
         let body = request.body_mut().save(limit);
         if let Some(upload) = body.upload() {
             request.extensions_mut().insert(upload);
@@ -227,7 +245,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn digest(&self, request: &mut Request<B>) -> Option<DigestFuture> {
-        let limit = self.limits(labels::operation(request)).replay;
+        let limit = self.settings(labels::operation(request)).replay;
         super::body::digest(request.body_mut(), limit)
     }
 
@@ -239,9 +257,11 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
             Stamp::Key(key) => {
+                let quote = self.settings(labels::operation(request)).quote_key;
+                let quoted = quote.then(|| format!("{key:?}"));
                 // A request that cannot take the key has none, and so is not repeated.
                 if let (Ok(value), Ok(entry)) = (
-                    HeaderValue::from_str(key),
+                    HeaderValue::from_str(quoted.as_deref().unwrap_or(key)),
                     request.headers_mut().try_entry(&IDEMPOTENCY_KEY),
                 ) {
                     let _ = entry.or_try_insert(value);
@@ -253,6 +273,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn annotate(&self, response: &mut Response<Body>, report: Report) {
         grpc::annotate(response.headers_mut(), &report);
+        classify::mark_permanent(response, &report);
         response.extensions_mut().insert(report);
     }
 

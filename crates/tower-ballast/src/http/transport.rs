@@ -3,9 +3,36 @@
 use std::error::Error as StdError;
 use std::io;
 
+use futures_util::FutureExt;
+use http::Request;
 use hyper_util::client::legacy;
+use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
+use tokio::task::coop::unconstrained;
 
 use crate::outcome::{Category, Effect, Error, Failure, causes};
+
+/// Shows whether hyper-util's client has found a connection for a request.
+pub(super) struct ConnectionWatch(CaptureConnection);
+
+impl ConnectionWatch {
+    /// `F` is the future of the client. Any but hyper-util's own may send what this cannot see.
+    #[inline]
+    pub(super) fn start<F, B>(request: &mut Request<B>) -> Option<Self> {
+        (typeid::of::<F>() == typeid::of::<legacy::ResponseFuture>()).then(|| {
+            // A capture of the caller's own takes the place of this one.
+            let callers = std::mem::take(request.extensions_mut());
+            let capture = capture_connection(request);
+            request.extensions_mut().extend(callers);
+            Self(capture)
+        })
+    }
+
+    /// Whether the request is certainly unsent. The wait also ends if the capture was dropped.
+    pub(super) fn is_connecting(&mut self) -> bool {
+        let connected = unconstrained(self.0.wait_for_connection_metadata());
+        connected.now_or_never().is_none()
+    }
+}
 
 /// `None` leaves the default, which knows I/O errors and nested calls.
 pub(super) fn classify(error: &Error) -> Option<Failure> {
@@ -22,6 +49,9 @@ pub(super) fn classify(error: &Error) -> Option<Failure> {
         } else if let Some(client) = cause.downcast_ref::<legacy::Error>() {
             if client.is_connect() {
                 return Some(connecting(source));
+            } else if client.to_string().ends_with("(Canceled)") {
+                // The connection closed first, and gave the request back unwritten.
+                return Some(Failure::from_code("ConnectError"));
             } else if client.source().is_none() {
                 return Some(invalid_request().with_effect(Effect::NotApplied));
             }
@@ -72,9 +102,8 @@ fn was_not_processed(error: &hyper::Error) -> bool {
     let http2 = causes(error).find_map(|cause| cause.downcast_ref::<h2::Error>());
     http2.is_some_and(|error| {
         let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
-        // A graceful shutdown fails only the streams that it has not taken.
-        let too_late = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
-        error.is_remote() && (refused || too_late)
+        // h2 gives a `GOAWAY`, whatever its code, only to the streams that the server has not taken.
+        error.is_remote() && (refused || error.is_go_away())
     })
 }
 

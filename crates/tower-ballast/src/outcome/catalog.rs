@@ -16,6 +16,9 @@ pub(super) struct Entry {
     /// The failure itself shows that the backend will not do the work twice.
     #[serde(default)]
     pub(super) repeatable: bool,
+    /// Although it is the client's error, it does not say how the work ended.
+    #[serde(default)]
+    pub(super) inconclusive: bool,
     #[serde(skip)]
     pub(super) transient: bool,
 }

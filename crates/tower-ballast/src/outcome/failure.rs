@@ -67,7 +67,7 @@ pub struct Failure {
     hint: Option<Duration>,
     exhausted: bool,
     repeatable: bool,
-    nested: bool,
+    inconclusive: bool,
 }
 
 impl Failure {
@@ -91,6 +91,7 @@ impl Failure {
             transient: entry.transient,
             effect: entry.effect,
             repeatable: entry.repeatable,
+            inconclusive: entry.inconclusive,
             ..Self::permanent(code)
         })
     }
@@ -132,7 +133,7 @@ impl Failure {
             hint: None,
             exhausted: false,
             repeatable: false,
-            nested: false,
+            inconclusive: false,
         }
     }
 
@@ -214,7 +215,7 @@ impl Failure {
     pub(crate) fn nested(self) -> Self {
         Self {
             effect: Effect::Unknown,
-            nested: true,
+            inconclusive: true,
             repeatable: false,
             ..self
         }
@@ -222,7 +223,7 @@ impl Failure {
 
     /// Whether this is the backend's plain rejection of the very request that was made.
     pub(crate) fn is_rejection(&self) -> bool {
-        self.category == Category::Client && !self.nested
+        self.category == Category::Client && !self.inconclusive
     }
 
     /// Whether the backend has just shown that it will not do this request's work twice.

@@ -61,6 +61,8 @@ section! {
         only_retry: Option<Vec<String>> = Kind::List(&Kind::Code),
         /// The backend runs a request once for each Idempotency-Key, which makes POST safe to repeat.
         upstream_honors_key: bool = Kind::Flag => "false",
+        /// Writes a generated Idempotency-Key in quotes, as the IETF draft requires.
+        quote_key: bool = Kind::Flag => "false",
         /// One call's Retry-After holds back every call to that node.
         pause_on_throttle: bool = Kind::Flag => "false",
         /// Retries to a node never exceed burst + ratio * calls + per_second * seconds.

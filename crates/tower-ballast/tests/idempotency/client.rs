@@ -42,6 +42,9 @@ fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
                     (0..128).map(|n| Ok(vec![n; 256 << 10].into())).collect(),
                 )),
                 "503 later" => head.status(503).header("retry-after", "1").body(body),
+                "500 quota" => head
+                    .status(500)
+                    .body(r#"{"code":"insufficient_quota"}"#.into()),
                 status => head.status(status).body(body),
             };
             Ok(response.unwrap())
@@ -88,6 +91,16 @@ async fn a_repeat_runs_only_if_nothing_was_applied() {
         (&["500"], "409 OutcomeUnknown"),
         (&["503"], "409 OutcomeUnknown"),
         (&["hang"], "409 OutcomeUnknown"),
+        (&["307"], "200 run 2"),
+        (&["308"], "200 run 2"),
+        (&["415"], "200 run 2"),
+        (&["421"], "200 run 2"),
+        (&["428"], "200 run 2"),
+        (&["408"], "409 OutcomeUnknown"),
+        (&["424"], "409 OutcomeUnknown"),
+        (&["499"], "409 OutcomeUnknown"),
+        (&["500 quota"], "409 OutcomeUnknown"),
+        (&["303"], "303 replayed run 1"),
         (&["402"], "402 replayed run 1"),
         (&["201"], "201 replayed run 1"),
     ] {
@@ -97,6 +110,13 @@ async fn a_repeat_runs_only_if_nothing_was_applied() {
             assert_eq!(send(&client, post("k")).await, repeat, "after {first:?}");
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_call_can_follow_a_307_to_another_path() {
+    let (client, ..) = client("", &["307"]);
+    assert_eq!(send(&client, post("k")).await, "307 run 1");
+    assert_eq!(send(&client, post("k").uri("/v2/pay")).await, "200 run 2");
 }
 
 #[tokio::test(start_paused = true)]
@@ -112,6 +132,7 @@ async fn a_refusal_after_a_timeout_neither_frees_the_key_nor_becomes_its_result(
     for (more, script) in [
         ("", &["hang", "429"]),
         ("", &["hang", "401"]),
+        ("", &["hang", "307"]),
         ("[breaker]\nfailure_threshold = 1", &["hang", "200"]),
     ] {
         let (client, _, store) = client(&format!("{honored}{more}"), script);
@@ -215,7 +236,10 @@ async fn a_credential_is_never_a_scope() {
 
 #[tokio::test(start_paused = true)]
 async fn a_conflict_with_its_own_earlier_attempt_does_not_become_the_result() {
-    let (honored, ..) = client("[retry]\nupstream_honors_key = true", &["hang", "409"]);
+    let (honored, ..) = client(
+        "[retry]\nupstream_honors_key = true\nmax_attempts = 2",
+        &["hang", "409"],
+    );
     for answer in ["409 run 2", "200 run 3", "200 replayed run 3"] {
         assert_eq!(send(&honored, post("k")).await, answer);
     }

@@ -41,7 +41,7 @@ async fn a_keyless_post_that_may_have_been_applied_is_sent_once() {
 async fn a_post_is_retried_only_on_a_status_that_proves_it_was_not_applied() {
     let retry_after: &[_] = &[("retry-after", "1")];
     for (code, headers, attempts, effect) in [
-        (408, &[][..], 5, Effect::NotApplied),
+        (408, &[][..], 1, Effect::Unknown),
         (429, &[], 5, Effect::NotApplied),
         (503, retry_after, 5, Effect::NotApplied),
         (401, &[], 1, Effect::NotApplied),

@@ -105,7 +105,7 @@ async fn only_the_start_of_a_long_body_is_read() {
 async fn storage_codes_outrank_the_status() {
     for (status, code, expected) in [
         (503, "SlowDown", "S3_SlowDown x5"),
-        (503, "SlowDownWrite", "S3_SlowDownWrite x5"),
+        (503, "SlowDownWrite", "S3_SlowDownWrite x1"),
         (429, "TooManyRequests", "S3_TooManyRequests x5"),
         (503, "ErrTooManyRequest", "S3_ErrTooManyRequest x5"),
         (400, "RequestTimeout", "S3_RequestTimeout x5"),

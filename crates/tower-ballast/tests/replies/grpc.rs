@@ -172,6 +172,26 @@ async fn the_status_and_its_pushback_decide_what_is_retried() {
 }
 
 #[tokio::test]
+async fn a_call_that_gives_up_tells_its_caller_not_to_retry() {
+    for (policy, code, pushback, told) in [
+        (SAFE, Code::Unavailable, None, "-1"),
+        (SAFE, Code::Unavailable, Some("1"), "-1"),
+        (QUICK, Code::Unavailable, None, "-1"),
+        (SAFE, Code::NotFound, None, ""),
+        ("retry.enabled = false", Code::Unavailable, Some("7"), "7"),
+    ] {
+        let server = Scripted::new(move |_| ready(Err(status(code, pushback))));
+        let mut client = client(server.serve(None).await, policy);
+        let status = client.check(question()).await.unwrap_err();
+        assert_eq!(
+            metadata(&status, "grpc-retry-pushback-ms"),
+            told,
+            "{policy} {code:?}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_policy_can_name_a_method() {
     let server = Scripted::new(|_| ready(Err(Status::unavailable(""))));
     let policy = format!("{QUICK}operations.Check.repeat = 'safe'");

@@ -3,4 +3,6 @@
 mod error_bodies;
 mod grpc;
 mod script;
+mod transport;
+mod verdicts;
 mod warmup;

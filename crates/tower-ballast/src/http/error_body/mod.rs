@@ -7,15 +7,15 @@ mod decode;
 mod json;
 mod models;
 mod neo4j;
+mod rpc;
 mod storage;
 
 use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
-use super::classify::is_failure;
 use super::grpc;
-use super::headers::IDEMPOTENCY_KEY;
-use crate::outcome::{Effect, Failure};
+use super::headers::{IDEMPOTENCY_KEY, is_failure};
+use crate::outcome::{Category, Failure, Repeat};
 
 /// The most of an error body that is read, and the most that it is decompressed to.
 const PREFIX_LIMIT: usize = 16 * 1024;
@@ -29,7 +29,7 @@ pub(super) struct BodyVerdict(pub(super) Failure);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Rules {
     api: Option<Api>,
-    has_key: bool,
+    pub(super) has_key: bool,
 }
 
 /// A request that can fail under a successful status.
@@ -37,18 +37,22 @@ pub(super) struct Rules {
 enum Api {
     Storage(storage::LongCall),
     Neo4j(neo4j::Endpoint),
+    /// Any other POST that could be sent again, if its reply proves to be a stream of events.
+    Model,
 }
 
 impl Rules {
     #[inline]
-    pub(super) fn of<B>(request: &Request<B>) -> Self {
+    pub(super) fn of<B>(request: &Request<B>, repeat: Repeat) -> Self {
+        let has_key = request.headers().contains_key(&IDEMPOTENCY_KEY);
+        let may_be_model = request.method() == Method::POST && (has_key || repeat == Repeat::Safe);
         let api = match *request.method() {
             Method::POST | Method::PUT => storage::LongCall::of(request)
                 .map(Api::Storage)
-                .or_else(|| neo4j::Endpoint::of(request).map(Api::Neo4j)),
+                .or_else(|| neo4j::Endpoint::of(request).map(Api::Neo4j))
+                .or(may_be_model.then_some(Api::Model)),
             _ => None,
         };
-        let has_key = request.headers().contains_key(&IDEMPOTENCY_KEY);
         Self { api, has_key }
     }
 
@@ -66,13 +70,25 @@ impl Rules {
         match self.api {
             Some(Api::Neo4j(_)) if !is_failure(status) => neo4j::limit(response),
             Some(Api::Storage(_)) if status == StatusCode::OK => Some(PREFIX_LIMIT),
-            _ => is_failure(status).then_some(PREFIX_LIMIT),
+            _ => self.is_only_advice(response).then_some(PREFIX_LIMIT),
         }
     }
 
-    /// Whether a successful reply that starts so is of another API, and must not be held back.
-    pub(super) fn is_mistaken<B>(self, response: &Response<B>, start: &[u8]) -> bool {
+    /// Whether the reply can be judged without its body, which is then not waited for long.
+    #[inline]
+    pub(super) fn is_only_advice<B>(self, response: &Response<B>) -> bool {
+        is_failure(response.status())
+            || (matches!(self.api, Some(Api::Model)) && models::is_stream(response))
+    }
+
+    /// Whether a reply that starts so has no more to say, and must not be held back.
+    pub(super) fn has_seen_enough<B>(self, response: &Response<B>, start: &[u8]) -> bool {
         let opening = match self.api {
+            _ if is_failure(response.status()) => return false,
+            Some(Api::Model) => {
+                let plain = decode::prefix(response.headers(), start, PREFIX_LIMIT);
+                return plain.is_none_or(|plain| models::first_event(&plain).is_some());
+            }
             Some(Api::Storage(_)) => b'<',
             Some(Api::Neo4j(_)) => b'{',
             None => return false,
@@ -98,6 +114,7 @@ impl Rules {
                 self.failure(status, text).map(|failure| call.mark(failure))
             }
             _ if is_failure(status) => self.failure(status, text),
+            Some(Api::Model) => models::stream_failure(&plain),
             _ => None,
         };
         failure.map(BodyVerdict)
@@ -105,22 +122,32 @@ impl Rules {
 
     /// The rules for a failing status, whatever the request was.
     fn failure(self, status: StatusCode, text: &str) -> Option<Failure> {
+        let by_status = || Failure::from_code(format!("HTTP_{}", status.as_u16()));
         let failure = if text.starts_with('<') {
-            storage::from_xml(text)
+            // An error that is not listed must not pass for a bare 503, which a wait makes a refusal.
+            let unlisted = status == StatusCode::SERVICE_UNAVAILABLE && storage::is_error(text);
+            storage::from_xml(text).or_else(|| unlisted.then(by_status))?
         } else {
             // A plain text reads as a bare message.
             let body = json::parse_prefix(text).unwrap_or_else(|| text.into());
-            self.key_in_use(status, &body)
-                .or_else(|| models::failure(status, &body))
+            let named = self
+                .key_in_use(status, &body)
+                .or_else(|| models::failure(status.as_u16(), &body))
                 .or_else(|| storage::from_json(&body))
                 .or_else(|| neo4j::relayed(&body))
-        }?;
-        // A 500, 502 or 504 that quotes a refusal is telling of some other request's fate.
-        let can_refuse = status.is_client_error() || matches!(status.as_u16(), 503 | 529);
+                .or_else(|| rpc::failure(status, &body));
+            match rpc::retry_delay(&body) {
+                Some(wait) => named.unwrap_or_else(by_status).with_hint(wait),
+                None => named?,
+            }
+        };
+        // A server's fault that quotes a refusal or a rejection is telling of some other request's fate.
+        let can_refuse = status.is_client_error()
+            || (matches!(status.as_u16(), 503 | 529) && failure.category() != Category::Client);
         Some(if can_refuse {
             failure
         } else {
-            failure.with_effect(Effect::Unknown)
+            failure.nested()
         })
     }
 

@@ -1,9 +1,11 @@
 //! The replies of model servers and hosted model APIs.
 
-use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use http::{Response, StatusCode};
 use serde_json::Value;
 
 use super::json;
+use crate::http::headers::text;
 use crate::outcome::Failure;
 
 const LOADING: &str = "model_loading";
@@ -52,8 +54,7 @@ const BY_MESSAGE: [(&[u16], &str, &str); 10] = [
     (&[503], "is currently overloaded", OVERLOADED),
 ];
 
-pub(super) fn failure(status: StatusCode, body: &Value) -> Option<Failure> {
-    let status = status.as_u16();
+pub(super) fn failure(status: u16, body: &Value) -> Option<Failure> {
     let names = |code: &str| json::codes(body).any(|named| named.eq_ignore_ascii_case(code));
     let says = |part: &str| json::messages(body).any(|m| m.to_ascii_lowercase().contains(part));
     let first = |rules: &[(&[u16], &str, &'static str)], holds: &dyn Fn(&str) -> bool| {
@@ -68,6 +69,33 @@ pub(super) fn failure(status: StatusCode, body: &Value) -> Option<Failure> {
         .or_else(|| first(&BY_MESSAGE, &says))
         .or_else(|| is_triton_loading(status, body).then_some(LOADING))
         .map(Failure::from_code)
+}
+
+/// Whether the reply is server-sent events or lines of JSON.
+pub(super) fn is_stream<B>(response: &Response<B>) -> bool {
+    let kind = text(response.headers(), CONTENT_TYPE).unwrap_or_default();
+    let kind = kind.split(';').next().unwrap_or_default().trim_end();
+    let kinds = ["text/event-stream", "application/x-ndjson"];
+    response.status() == StatusCode::OK
+        && kinds.iter().any(|known| known.eq_ignore_ascii_case(kind))
+}
+
+/// The first whole line of data in a stream.
+pub(super) fn first_event(start: &[u8]) -> Option<&[u8]> {
+    let lines = start.split_inclusive(|byte| *byte == b'\n');
+    lines.filter(|line| line.ends_with(b"\n")).find_map(|line| {
+        line.strip_prefix(b"data:")
+            .or(line.starts_with(b"{").then_some(line))
+    })
+}
+
+/// The error that opens a stream, if it is one that the server could have given a status.
+pub(super) fn stream_failure(start: &[u8]) -> Option<Failure> {
+    let event: Value = serde_json::from_slice(first_event(start)?).ok()?;
+    event.get("error").filter(|error| !error.is_null())?;
+    let refusal = failure(429, &event).or_else(|| failure(503, &event))?;
+    // The server had taken the request, so this does not prove that it did nothing.
+    Some(refusal.nested())
 }
 
 /// Other servers quote a caller's input under these statuses, and a match holds back every call to

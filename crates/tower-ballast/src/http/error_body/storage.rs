@@ -65,8 +65,7 @@ impl LongCall {
 }
 
 pub(super) fn from_xml(text: &str) -> Option<Failure> {
-    let root = Some(after_declaration(text)).filter(|root| is_error(root))?;
-    let (_, from_code) = root.split_once("<Code>")?;
+    let (_, from_code) = text.split_once("<Code>").filter(|_| is_error(text))?;
     let (code, _) = from_code.split_once("</Code>")?;
     s3_code(code.trim())
 }
@@ -99,8 +98,10 @@ fn after_declaration(text: &str) -> &str {
     }
 }
 
-fn is_error(root: &str) -> bool {
-    let name = root.strip_prefix('<').unwrap_or_default();
+pub(super) fn is_error(text: &str) -> bool {
+    let name = after_declaration(text)
+        .strip_prefix('<')
+        .unwrap_or_default();
     let name = name.split(|c: char| !c.is_ascii_alphabetic()).next();
     matches!(name, Some("Error" | "ErrorResponse"))
 }

@@ -12,7 +12,6 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
 use super::headers::{ATTEMPTS, EFFECT, SHOULD_RETRY, flag, is_grpc, text};
-use super::problem::Problem;
 use super::{Body, hint};
 use crate::outcome::{Category, Effect, Error, Failure, Report};
 
@@ -22,6 +21,8 @@ static PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 static PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 /// What a problem document has as its `code`.
 static CODE: HeaderName = HeaderName::from_static("ballast-code");
+
+const NO_RETRY: HeaderValue = HeaderValue::from_static("-1");
 
 const UNKNOWN: usize = 2;
 const INVALID_ARGUMENT: usize = 3;
@@ -133,18 +134,32 @@ pub(super) fn invites_retry(headers: &HeaderMap) -> bool {
 /// Says "do not retry" in the way that every gRPC client knows.
 pub(super) fn forbid_retry(headers: &mut HeaderMap) {
     if is_failure(headers) {
-        headers.insert(&PUSHBACK, HeaderValue::from_static("-1"));
+        headers.insert(&PUSHBACK, NO_RETRY);
     }
 }
 
 /// Gives the result of a client's call the form that a gRPC caller can read.
 pub(super) fn finish_call(result: Result<Response<Body>, Error>) -> Result<Response<Body>, Error> {
-    let result = result.map(translate).map_err(Error::of_grpc);
+    let mut result = result.map(translate).map_err(Error::of_grpc);
+    // Also on a gateway's plain 502, which a gRPC client takes for `UNAVAILABLE`.
+    if let Ok(response) = &mut result
+        && let Some(report) = response.extensions().get::<Report>()
+        && report.failure().is_exhausted()
+    {
+        let _ = response.headers_mut().try_insert(&PUSHBACK, NO_RETRY);
+    }
     #[cfg(feature = "tonic-014")]
     let result = result
         .map(|response| response.map(tonic::with_statuses))
         .map_err(tonic::with_status);
     result
+}
+
+/// Marks a response as a problem document of ours, so that it can be said again in gRPC.
+#[derive(Clone, Debug)]
+pub(super) struct Problem {
+    pub(super) title: String,
+    pub(super) code: String,
 }
 
 /// Turns one of our problem documents into a trailers-only reply. Any other response stays as it is.

@@ -14,9 +14,8 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 
-use super::classify::{self, is_failure};
-use super::headers::{EFFECT, REPLAYED, flag, text};
-use super::{Body, Http, ReplayBody, labels};
+use super::headers::{EFFECT, REPLAYED, flag, is_failure, text};
+use super::{Body, Http, ReplayBody, classify, labels};
 use crate::idempotency::{Claim, Codec, Ending, Fingerprint, TooLong};
 use crate::outcome::{BoxError, Effect, Report};
 
@@ -37,7 +36,7 @@ pub struct HttpCodec {
 
 impl Http {
     /// The codec for a client. It stores successes and plain rejections, frees the key when the call
-    /// was not applied, and otherwise leaves it unknown.
+    /// was not applied or was sent elsewhere, and otherwise leaves it unknown.
     pub fn client_codec(&self) -> HttpCodec {
         HttpCodec {
             http: self.clone(),
@@ -94,7 +93,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
         &self,
         request: Request<B>,
     ) -> Result<(Request<B>, Fingerprint), BoxError> {
-        let limit = self.http.limits(labels::operation(&request)).replay;
+        let limit = self.http.settings(labels::operation(&request)).replay;
         let (head, mut body) = request.into_parts();
         let saved = body.save(limit);
         drop(body);
@@ -134,18 +133,27 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
         if self.is_server {
             return extensions.get::<Effect>().copied().map_or(Ok(()), Err);
         }
+        let report = extensions.get::<Report>();
+        let replayed = flag(headers, &REPLAYED) == Some(true);
+        let unknown_upstream =
+            text(headers, &EFFECT) == Some(Effect::Unknown.as_str()) && !replayed;
+        // These ask for the same request elsewhere, or answer a header, which no fingerprint covers.
+        if matches!(response.status().as_u16(), 304 | 307 | 308) && !replayed {
+            let earlier = report.map_or(Effect::NotApplied, Report::effect);
+            return Err(if unknown_upstream {
+                Effect::Unknown
+            } else {
+                earlier
+            });
+        }
         // A refusal that follows an unknown attempt does not say how that attempt ended.
-        let refused = extensions
-            .get::<Report>()
-            .is_some_and(|report| report.failure().effect() == Effect::NotApplied);
-        let unknown_upstream = text(headers, &EFFECT) == Some(Effect::Unknown.as_str())
-            && flag(headers, &REPLAYED) != Some(true);
+        let refused = report.is_some_and(|report| report.failure().effect() == Effect::NotApplied);
         // The IETF draft's "this key is in flight" has no fixed body. Where the work may have been sent
         // before, any 409 could be that, and storing it would hide a success for good.
         let perhaps_in_flight = response.status() == StatusCode::CONFLICT
             && Claim::current().is_some_and(|claim| claim.rerun);
         if perhaps_in_flight
-            || (refused && classify::response(response).is_some())
+            || classify::as_sent(response).is_some_and(|failure| refused || !failure.is_rejection())
             || (unknown_upstream && is_failure(response.status()))
         {
             judged.and(Err(Effect::Unknown))

@@ -5,8 +5,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 
 use crate::http::Body;
-use crate::http::classify::is_failure;
-use crate::http::headers::{REPLAYED, SHOULD_RETRY};
+use crate::http::headers::{REPLAYED, SHOULD_RETRY, is_failure};
 use crate::idempotency::{Ending, after_format};
 use crate::outcome::BoxError;
 
