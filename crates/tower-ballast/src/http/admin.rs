@@ -109,13 +109,11 @@ impl Admin {
         match (name, &services[..]) {
             (None, [only]) => Ok(only.clone()),
             (None, _) => Err(Refusal::bad_query(format!("name a service: {known}"))),
-            (Some(name), _) => services
-                .iter()
-                .find(|s| s.name() == name)
-                .cloned()
-                .ok_or_else(|| {
-                    Refusal::not_found(format!("no service `{name}` is in use; these are: {known}"))
-                }),
+            (Some(name), _) => {
+                let found = services.iter().find(|s| s.name() == name).cloned();
+                let why = || format!("no service `{name}` is in use; these are: {known}");
+                found.ok_or_else(|| Refusal::not_found(why()))
+            }
         }
     }
 }
@@ -147,9 +145,8 @@ impl Selection {
         let Query(this) = query.map_err(|error| Refusal::bad_query(error.body_text()))?;
         let names = [&this.node, &this.transport, &this.stage, &this.operation];
         if names.into_iter().flatten().any(String::is_empty) {
-            return Err(Refusal::bad_query(
-                "a name is empty; leave it out to select every key",
-            ));
+            let why = "a name is empty; leave it out to select every key";
+            return Err(Refusal::bad_query(why));
         }
         Ok(this)
     }
@@ -195,16 +192,11 @@ async fn list(State(admin): State<Admin>, query: Selected) -> Result<Response, R
 }
 
 fn selected(admin: &Admin, wanted: &Selection) -> Vec<Status> {
+    let fits = |wanted: &Option<String>, name: &str| wanted.as_ref().is_none_or(|w| w == name);
     let mut summary = admin.registry.summary();
     summary.retain(|status| {
-        wanted
-            .service
-            .as_deref()
-            .is_none_or(|name| name == status.service())
-            && wanted
-                .breaker
-                .as_deref()
-                .is_none_or(|name| name == status.key().breaker())
+        fits(&wanted.service, status.service())
+            && fits(&wanted.breaker, status.key().breaker())
             && status.key().names().includes(wanted.names())
     });
     summary
@@ -215,9 +207,8 @@ async fn check(State(admin): State<Admin>, query: Selected) -> Result<Response, 
     // A call with no names would be admitted, whatever has become of the named ones.
     let is_keyed = |status: &Status| status.key().names() != Names::new();
     if wanted.names() == Names::new() && selected(&admin, &wanted).iter().any(is_keyed) {
-        return Err(Refusal::bad_query(
-            "name the node, transport, stage or operation to check",
-        ));
+        let why = "name the node, transport, stage or operation to check";
+        return Err(Refusal::bad_query(why));
     }
     let verdict = match wanted.breaker {
         Some(_) => wanted.breaker(&admin)?.would_admit(wanted.names()),
@@ -245,9 +236,8 @@ fn change(
             let wanted = Selection::read(query)?;
             let changed = apply(&wanted.breaker(&admin)?, wanted.names());
             let Some(first) = changed.first() else {
-                return Err(Refusal::not_found(
-                    "the breaker has no key with those names",
-                ));
+                let why = "the breaker has no key with those names";
+                return Err(Refusal::not_found(why));
             };
             let (service, breaker, keys) = (first.service(), first.key().breaker(), changed.len());
             tracing::warn!(
@@ -283,9 +273,8 @@ impl IntoResponse for Refusal {
         let Self(status, code, why) = self;
         let mut response = problem(status, &why, code).map(axum::body::Body::new);
         if status == StatusCode::UNAUTHORIZED {
-            response
-                .headers_mut()
-                .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            let scheme = HeaderValue::from_static("Bearer");
+            response.headers_mut().insert(WWW_AUTHENTICATE, scheme);
         }
         response
     }

@@ -8,7 +8,9 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use super::settings::Settings;
+pub(super) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
+pub(super) const DEFAULT_MAX_RESULT: usize = 1 << 20;
 
 /// The full name of one piece of work. Equal names in different services or scopes are unrelated.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -121,22 +123,15 @@ pub struct Claim {
 impl Claim {
     /// A claim with a fresh token and the default settings, for work that must not run again.
     pub fn new(key: Key, fingerprint: Fingerprint) -> Self {
-        let Settings {
-            lease,
-            ttl,
-            max_result,
-            ..
-        } = Settings::default();
-        let token = rand::random_range(1..=i64::MAX);
         Self {
             key,
             fingerprint,
-            token,
+            token: rand::random_range(1..=i64::MAX),
             rerun: false,
             subject: None,
-            lease,
-            ttl,
-            max_result,
+            lease: DEFAULT_LEASE,
+            ttl: DEFAULT_TTL,
+            max_result: DEFAULT_MAX_RESULT,
         }
     }
 

@@ -1,22 +1,50 @@
-//! `[breakers.NAME]`: the keys of `[breaker]`, with built-in values that depend on a `kind`.
+//! `[breaker]`, and `[breakers.NAME]`: the same keys, with built-in values that depend on a `kind`.
 
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::document::Raw;
 use super::files;
-use super::key::{Key, join, section, words};
-use super::kind::{DAY, Kind, MILLISECOND};
-use super::overlay::{Overlay, assign};
+use super::key::{DAY, Key, Kind, MILLISECOND, days, join, section, words};
+use super::parse::is_made_of;
 use super::problem::{Problem, Problems};
-use super::settings::BreakerSettings;
-use super::values::{Read, Source, Value, Values};
+use super::source::Source;
+use super::values::{Read, Value, Values};
 use crate::event::DEFAULT_BREAKER;
 
 const SECTION: &str = "breakers";
 const MAX_BREAKERS: usize = 64;
 const MAX_NAME: usize = 64;
 
+section! {
+    /// `[breaker]`
+    BreakerSettings {
+        /// `false` never refuses a call.
+        enabled: bool = Kind::Flag => "true",
+        /// What gets a breaker of its own. An empty list is one breaker for the service.
+        key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
+        /// Opens after this many failures in a row.
+        failure_threshold: u32 = Kind::Count(1, 1_000_000) => "5",
+        /// Also opens when this share of the last `window` calls failed.
+        failure_rate: Option<f64> = Kind::Number(0.001, 1.0),
+        /// How many calls `failure_rate` looks back on.
+        window: u32 = Kind::Count(1, 100_000) => "100",
+        /// How long an open breaker refuses calls before it probes.
+        recovery_timeout: Duration = Kind::Duration(MILLISECOND, days(30)) => "300s",
+        /// Each wait is longer by a random part of this share of it, so that nodes do not probe together.
+        recovery_jitter: f64 = Kind::Number(0.0, 1.0) => "0",
+        /// How many probes are let through at once.
+        half_open_max_calls: u32 = Kind::Count(1, 10_000) => "3",
+        /// How many probes must succeed to close it.
+        success_threshold: u32 = Kind::Count(1, 10_000) => "2",
+        /// A timeout that the caller shortened counts only after this long. Built in: half of `timeout.attempt`.
+        slow_after: Duration = Kind::Duration(Duration::ZERO, days(30)),
+        /// The most breakers kept at once.
+        max_keys: usize = Kind::Count(1, 10_000_000) => "10000",
+    }
+}
+
+words!(BreakerKeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
 words!(BreakerKind {
     Node = "node",
     Operation = "operation",
@@ -181,10 +209,9 @@ pub(super) fn section() -> &'static Key {
 
 /// A name goes into paths, variables and metric labels, so it is kept plain.
 pub(super) fn bad_name(name: &str) -> Option<Problem> {
-    let plain = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     if name.eq_ignore_ascii_case(DEFAULT_BREAKER) {
         Some(Problem::error("is the name of [breaker]").suggesting(Some("choose another name")))
-    } else if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(plain) {
+    } else if name.len() > MAX_NAME || !is_made_of(name, "-_") {
         let allowed = format!("up to {MAX_NAME} letters, digits, `-` and `_`");
         Some(Problem::error("is not a valid name for a breaker").allowing(allowed))
     } else {
@@ -206,14 +233,14 @@ fn names(values: &Values) -> impl Iterator<Item = &str> {
 }
 
 /// `variables`, with each breaker's name spelled as in `so_far`, since a variable has neither `-`
-/// nor letter case. One for a breaker that only other operations of `file` have is left out.
-pub(super) fn respell(variables: &Values, so_far: &Values, file: &Overlay) -> Values {
+/// nor letter case. One for a breaker that only other `operations` have is left out.
+pub(super) fn respell(variables: &Values, so_far: &Values, operations: &[&Values]) -> Values {
     let mut respelled = Values::default();
     for (path, entry) in variables.iter() {
         let mut path = path.to_owned();
         if let Some((name, key)) = split(&path) {
             let same = |known: &&str| known.replace('-', "_").eq_ignore_ascii_case(name);
-            let mut elsewhere = file.operations.iter().flat_map(|op| names(&op.values));
+            let mut elsewhere = operations.iter().copied().flat_map(names);
             match names(so_far).find(same) {
                 Some(known) if key.is_empty() => path = join(SECTION, known),
                 Some(known) => path = format!("{SECTION}.{known}.{key}"),
@@ -236,20 +263,16 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
             }
         };
         if index == MAX_BREAKERS {
-            return report(
-                path,
-                Problem::error(format!("more than {MAX_BREAKERS} breakers")),
-            );
+            let message = format!("more than {MAX_BREAKERS} breakers");
+            return report(path, Problem::error(message));
         }
         // A variable can name a breaker too.
         if let Some(problem) = bad_name(&path[SECTION.len() + 1..]) {
             report(path, problem);
         }
         if values.entry(&join(path, "kind")).is_none() {
-            report(
-                path,
-                Problem::error("needs `kind`").allowing(BreakerKind::KIND.allowed()),
-            );
+            let kinds = BreakerKind::KIND.allowed();
+            report(path, Problem::error("needs `kind`").allowing(kinds));
         }
         let Some(Identity { kind }) = values.get(path) else {
             continue;
@@ -258,10 +281,8 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
         for key in section().kind.keys().unwrap_or_default() {
             if !allowed.contains(&key.name) {
                 let message = format!("has no effect on a breaker of kind \"{}\"", kind.as_str());
-                report(
-                    &join(path, key.name),
-                    Problem::error(message).allowing(allowed.join(", ")),
-                );
+                let problem = Problem::error(message).allowing(allowed.join(", "));
+                report(&join(path, key.name), problem);
             }
         }
         fill(values, path, kind, problems);
@@ -269,19 +290,16 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
 }
 
 fn fill(values: &mut Values, path: &str, kind: BreakerKind, problems: &mut Problems) {
-    let general = BreakerSettings::KEYS.iter().chain(kind.own_keys());
-    let general = general.filter_map(|key| Some((key.name, key.default?)));
-    for (name, text) in kind.built_in().iter().copied().chain(general) {
-        let path = join(path, name);
-        if values.entry(&path).is_none() {
-            assign(
-                values,
-                &path,
-                &path,
-                &Raw::text(text),
-                Source::BuiltIn,
-                problems,
-            );
+    for key in BreakerSettings::KEYS.iter().chain(kind.own_keys()) {
+        let path = join(path, key.name);
+        let of_kind = kind.built_in().iter().find(|(name, _)| *name == key.name);
+        if values.entry(&path).is_none()
+            && let Some(raw) = of_kind
+                .map(|(_, text)| *text)
+                .or(key.default)
+                .map(Raw::text)
+        {
+            key.assign(values, &path, &path, &raw, Source::BuiltIn, problems);
         }
     }
     let degraded = join(path, "degraded_threshold");
@@ -290,11 +308,8 @@ fn fill(values: &mut Values, path: &str, kind: BreakerKind, problems: &mut Probl
         && let Some(healthy) = values.get::<u32>(&join(path, "failure_threshold"))
     {
         let half = Value::Count(healthy.div_ceil(2).into());
-        values.set(
-            &degraded,
-            half,
-            Source::Derived("half of failure_threshold"),
-        );
+        let source = Source::Derived("half of failure_threshold");
+        values.set(&degraded, half, source);
     }
 }
 

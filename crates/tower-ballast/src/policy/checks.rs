@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::key::{Key, join};
 use super::overlay::OperationOverlay;
 use super::problem::{Problem, Problems};
-use super::values::{Source, Values};
+use super::source::Source;
+use super::table;
+use super::values::Values;
 
 /// Checks the effective `values` of a service, or of the operation whose table `prefix` gave `own`.
 pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &mut Problems) {
@@ -103,7 +105,7 @@ impl Check<'_> {
     }
 
     fn required_keys(&mut self) {
-        for (path, key) in Key::all() {
+        for (path, key) in table::all() {
             if let Some((section, _)) = path.rsplit_once('.')
                 && key.is_required(&path)
                 && self.values.is_on(section)

@@ -1,15 +1,16 @@
 //! Overrides from environment variables.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fmt;
 
 use super::document::Raw;
-use super::key::Key;
-use super::overlay::assign;
 use super::problem::{Problem, Problems};
+use super::source::Source;
 use super::suggest::did_you_mean;
+use super::table::{self, assign};
 use super::template::in_seconds;
-use super::values::{Source, Values};
+use super::values::Values;
 
 const PREFIX: &str = "BALLAST_";
 const SHARED_PREFIX: &str = "BALLAST_CIRCUIT_";
@@ -38,13 +39,9 @@ pub struct Environment(BTreeMap<String, String>);
 impl Environment {
     /// This process's variables, as they are now.
     pub fn process() -> Self {
+        let lossy = |text: OsString| text.to_string_lossy().into_owned();
         std::env::vars_os()
-            .map(|(name, value)| {
-                (
-                    name.to_string_lossy().into_owned(),
-                    value.to_string_lossy().into_owned(),
-                )
-            })
+            .map(|(name, value)| (lossy(name), lossy(value)))
             .collect()
     }
 
@@ -52,10 +49,8 @@ impl Environment {
     #[must_use]
     pub fn with_override(mut self, service: &str, key: &str, value: &str) -> Self {
         let key = key.to_ascii_uppercase().replace('.', "__");
-        self.0.insert(
-            format!("{}__{key}", variable_stem(service)),
-            value.to_owned(),
-        );
+        let name = format!("{}__{key}", variable_stem(service));
+        self.0.insert(name, value.to_owned());
         self
     }
 
@@ -65,12 +60,10 @@ impl Environment {
         for (name, text) in self.0.iter().filter(|(name, _)| !name.contains("__")) {
             let source = Source::Variable(name.clone());
             if let Some((_, path)) = SHARED.iter().find(|(known, _)| known == name) {
-                let raw = Raw::text(text);
-                let raw = if name.ends_with("TIMEOUT") {
-                    in_seconds(&raw)
-                } else {
-                    raw
-                };
+                let mut raw = Raw::text(text);
+                if name.ends_with("TIMEOUT") {
+                    raw = in_seconds(&raw);
+                }
                 assign(&mut values, path, path, &raw, source, problems);
             } else {
                 let meant =
@@ -79,11 +72,8 @@ impl Environment {
                     Some(meant) => Some(format!("did you mean `{meant}`?")),
                     None => did_you_mean(name, SHARED.map(|(known, _)| known)),
                 };
-                problems.push(
-                    Problem::warning("overrides nothing")
-                        .at(&source)
-                        .suggesting(suggestion),
-                );
+                let problem = Problem::warning("overrides nothing").suggesting(suggestion);
+                problems.push(problem.at(&source));
             }
         }
         values
@@ -95,14 +85,8 @@ impl Environment {
         for (name, text) in &self.0 {
             if let Some(rest) = name.strip_prefix(&prefix) {
                 let path = rest.to_ascii_lowercase().replace("__", ".");
-                assign(
-                    &mut values,
-                    &path,
-                    &path,
-                    &Raw::text(text),
-                    Source::Variable(name.clone()),
-                    problems,
-                );
+                let (raw, source) = (Raw::text(text), Source::Variable(name.clone()));
+                assign(&mut values, &path, &path, &raw, source, problems);
             }
         }
         values
@@ -139,7 +123,7 @@ fn variable_stem(service: &str) -> String {
 
 /// The override that `name` would be, if its parts were not joined by single underscores.
 fn with_double_underscores(name: &str) -> Option<String> {
-    let paths = Key::all()
+    let paths = table::all()
         .into_iter()
         .map(|(path, _)| path.to_ascii_uppercase());
     paths.filter(|path| path.contains('.')).find_map(|path| {

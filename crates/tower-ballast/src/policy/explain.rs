@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-use super::breakers;
-use super::key::Key;
-use super::kind::Kind;
+use super::key::Kind;
 use super::matcher::Matcher;
 use super::quantity::format_duration;
-use super::resolve::Policy;
+use super::resolve::{Operation, Policy};
 use super::settings::{BudgetSettings, Settings};
-use super::values::{Entry, Source, Value, Values};
+use super::source::Source;
+use super::values::{Entry, Value, Values};
+use super::{breakers, table};
 
 /// What a policy comes to. It prints as a table, and serializes with durations in milliseconds
 /// and sizes in bytes.
@@ -34,33 +34,28 @@ struct OperationExplanation {
     worst_case: WorstCase,
 }
 
-impl Explanation {
-    pub(super) fn of(policy: &Policy) -> Self {
-        let operations = policy
-            .operations
-            .iter()
-            .map(|operation| OperationExplanation {
-                name: operation.name.clone(),
-                matcher: operation.matcher.clone(),
-                settings: Rows::of(&operation.values),
-                worst_case: WorstCase::of(&operation.settings),
-            });
+impl Policy {
+    /// Each effective setting with its source, and the worst case in time and load.
+    pub fn explain(&self) -> Explanation {
+        let explain = |operation: &Operation| OperationExplanation {
+            name: operation.name.clone(),
+            matcher: operation.matcher.clone(),
+            settings: Rows::of(&operation.values),
+            worst_case: WorstCase::of(&operation.settings),
+        };
         Explanation {
-            service: policy.name.clone(),
-            settings: Rows::of(&policy.values),
-            worst_case: WorstCase::of(&policy.base),
-            operations: operations.collect(),
+            service: self.name.clone(),
+            settings: Rows::of(&self.values),
+            worst_case: WorstCase::of(&self.base),
+            operations: self.operations.iter().map(explain).collect(),
         }
     }
 }
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "service {}\n{}\n{}",
-            self.service, self.settings, self.worst_case
-        )?;
+        writeln!(f, "service {}", self.service)?;
+        write!(f, "{}\n{}", self.settings, self.worst_case)?;
         for operation in &self.operations {
             let applies = operation
                 .matcher
@@ -87,7 +82,7 @@ impl Rows {
             source: Source::BuiltIn,
         };
         let mut rows = Vec::new();
-        for (path, key) in Key::all() {
+        for (path, key) in table::all() {
             let in_use = path
                 .rsplit_once('.')
                 .is_none_or(|(section, _)| values.entry(section).is_some());
@@ -114,28 +109,18 @@ impl Rows {
 impl Serialize for Rows {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(path, entry)| {
-            (
-                path,
-                json!({ "value": entry.value.to_json(), "source": entry.source.to_string() }),
-            )
+            let (value, source) = (entry.value.to_json(), entry.source.to_string());
+            (path, json!({ "value": value, "source": source }))
         }))
     }
 }
 
 impl fmt::Display for Rows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self
-            .0
-            .iter()
-            .map(|(path, _)| path.len())
-            .fold(28, usize::max);
-        for (path, entry) in &self.0 {
-            writeln!(
-                f,
-                "  {path:<width$} {:<24} {}",
-                entry.value.to_string(),
-                entry.source
-            )?;
+        let lengths = self.0.iter().map(|(path, _)| path.len());
+        let width = lengths.fold(28, usize::max);
+        for (path, Entry { value, source }) in &self.0 {
+            writeln!(f, "  {path:<width$} {:<24} {source}", value.to_string())?;
         }
         Ok(())
     }

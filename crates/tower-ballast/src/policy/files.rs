@@ -46,6 +46,16 @@ pub(crate) fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// `file` after the defaults beside it, so that it means the same alone as it does in its folder.
+pub(super) fn with_defaults(file: &Path) -> Vec<PathBuf> {
+    // A pipe has no folder to list.
+    let siblings = file.parent().and_then(|folder| list(folder).ok());
+    let mut paths = siblings.unwrap_or_default();
+    paths.retain(|path| is_defaults(path) && !is_defaults(file));
+    paths.push(file.to_owned());
+    paths
+}
+
 pub(crate) fn unreadable(path: &Path, error: &io::Error) -> Problem {
     Problem::error(format!("cannot be read: {error}")).in_file(path, None)
 }

@@ -1,8 +1,18 @@
 //! The description of a key, and the macros that derive it and a typed struct from one listing.
 
-use super::breakers;
-use super::kind::Kind;
-use super::settings::Settings;
+use std::time::Duration;
+
+use super::quantity::{format_duration, format_size};
+
+pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
+pub(crate) const SECOND: Duration = Duration::from_secs(1);
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
+pub(crate) const MAX_LIST_ITEMS: usize = 1_000;
+pub(super) const MAX_SIZE: u64 = 1 << 30;
+
+pub(super) const fn days(count: u32) -> Duration {
+    DAY.saturating_mul(count)
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Key {
@@ -15,35 +25,83 @@ pub(crate) struct Key {
     pub(crate) optional: bool,
 }
 
-impl Key {
-    /// The key or section at a dotted path.
-    pub(crate) fn find(path: &str) -> Option<&'static Key> {
-        let (keys, name) = match path.rsplit_once('.') {
-            Some(("breakers", _)) => return Some(breakers::section()),
-            Some((parent, name)) => (Key::find(parent)?.kind.keys()?, name),
-            None => (Settings::KEYS, path),
-        };
-        keys.iter().find(|key| key.name == name)
-    }
+/// What a key may hold. Ranges include both ends.
+#[derive(Clone, Debug)]
+pub(crate) enum Kind {
+    Flag,
+    Count(u64, u64),
+    Number(f64, f64),
+    Duration(Duration, Duration),
+    Size,
+    /// One of these, in any letter case.
+    Word(&'static [&'static str]),
+    /// A failure code, or a glob over codes.
+    Code,
+    HeaderName,
+    Method,
+    PathGlob,
+    Scope,
+    /// Any text that is not empty.
+    Name,
+    /// `DATASET -> DESTINATION`
+    Route,
+    /// A path, which is resolved against the file that gives it.
+    File,
+    List(&'static Kind),
+    Section(&'static [Key]),
+    /// A section that is off until something names it.
+    OptionalSection(&'static [Key]),
+    /// Sections that the user names, which `breakers.rs` describes.
+    Breakers,
+}
 
-    /// Every key and section with its dotted path, each section before its keys.
-    pub(crate) fn all() -> Vec<(String, &'static Key)> {
-        fn visit(parent: &str, keys: &'static [Key], all: &mut Vec<(String, &'static Key)>) {
-            for key in keys {
-                let path = join(parent, key.name);
-                all.push((path.clone(), key));
-                visit(&path, key.kind.keys().unwrap_or_default(), all);
-            }
+impl Kind {
+    pub(crate) fn keys(&self) -> Option<&'static [Key]> {
+        match self {
+            Kind::Section(keys) | Kind::OptionalSection(keys) => Some(keys),
+            _ => None,
         }
-        let mut all = Vec::new();
-        visit("", Settings::KEYS, &mut all);
-        all
     }
 
+    pub(crate) fn allowed(&self) -> String {
+        match self {
+            Kind::Flag => "true or false".to_owned(),
+            Kind::Count(min, max) => format!("a whole number from {min} to {max}"),
+            Kind::Number(min, max) => format!("a number from {min} to {max}"),
+            Kind::Duration(min, max) => format!(
+                "a duration from {} to {}, in ms, s, m, h or d",
+                format_duration(*min),
+                format_duration(*max)
+            ),
+            Kind::Size => format!(
+                "a size up to {}, in B, KiB, MiB, kB or MB",
+                format_size(MAX_SIZE)
+            ),
+            Kind::Word(words) => format!("\"{}\"", words.join("\", \"")),
+            Kind::Code => "a failure code or glob, such as \"HTTP_425\" or \"S3_*\"".to_owned(),
+            Kind::HeaderName => "an HTTP header name".to_owned(),
+            Kind::Method => "an HTTP method".to_owned(),
+            Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
+            Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),
+            Kind::Name => "a name".to_owned(),
+            Kind::Route => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
+            Kind::File => "the path of a file".to_owned(),
+            Kind::Breakers => "[breakers.NAME] for each breaker".to_owned(),
+            Kind::List(item) => format!("a list, each item being {}", item.allowed()),
+            Kind::Section(keys) | Kind::OptionalSection(keys) => names(keys).join(", "),
+        }
+    }
+}
+
+impl Key {
     pub(crate) fn allowed(&self) -> String {
         let off = if self.optional { ", or \"off\"" } else { "" };
         format!("{}{off}", self.kind.allowed())
     }
+}
+
+pub(super) fn names(keys: &[Key]) -> Vec<&'static str> {
+    keys.iter().map(|key| key.name).collect()
 }
 
 pub(crate) fn join(parent: &str, name: &str) -> String {
@@ -98,8 +156,8 @@ macro_rules! words {
         }
 
         impl $name {
-            pub(crate) const KIND: $crate::policy::kind::Kind =
-                $crate::policy::kind::Kind::Word(&[$($word),+]);
+            pub(crate) const KIND: $crate::policy::key::Kind =
+                $crate::policy::key::Kind::Word(&[$($word),+]);
         }
 
         impl $crate::policy::values::Field for $name {

@@ -8,8 +8,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use super::key::Key;
-use super::kind::Kind;
+use super::key::{Key, Kind};
 use super::problem::Problem;
 use super::suggest::did_you_mean;
 use super::values::Values;

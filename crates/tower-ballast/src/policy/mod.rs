@@ -22,10 +22,10 @@ mod environment;
 mod explain;
 mod files;
 mod key;
-mod kind;
 mod matcher;
 mod origin;
 mod overlay;
+mod parse;
 mod presets;
 mod problem;
 mod quantity;
@@ -35,22 +35,26 @@ mod safeguards;
 mod schema;
 mod set;
 pub(crate) mod settings;
+mod source;
 mod suggest;
+mod table;
 mod template;
 mod values;
 
 #[cfg(test)]
 mod tests;
 
+pub(crate) use breakers::{BreakerKeyPart, BreakerSettings};
 pub use environment::Environment;
 pub use explain::Explanation;
 #[cfg(feature = "cedar")]
 pub(crate) use files::read as read_file;
-pub(crate) use origin::{Origin, Snapshot};
+pub(crate) use origin::Snapshot;
 pub(crate) use problem::Problems;
 pub use problem::{PolicyError, Problem, Severity};
 pub use resolve::Policy;
 pub use schema::json_schema;
+pub(crate) use set::Origin;
 pub use set::PolicySet;
 pub(crate) use settings::*;
 
@@ -59,7 +63,8 @@ pub(crate) use settings::*;
 pub mod reading {
     pub use super::document::{Member, Raw, parse_toml};
     pub use super::files::read;
+    pub use super::parse::parse_duration;
     pub use super::problem::Problems;
-    pub use super::quantity::{format_duration, parse_duration};
+    pub use super::quantity::format_duration;
     pub use super::suggest::did_you_mean;
 }

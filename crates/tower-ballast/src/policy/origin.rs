@@ -1,19 +1,12 @@
-//! Where a set was loaded from, and whether anything there has changed.
+//! Whether anything has changed where a set was loaded from.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
-use super::environment::Environment;
 use super::files;
 use super::problem::{PolicyError, Problem, Problems};
-use super::set::{PolicySet, file_paths};
-
-#[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    pub(crate) path: PathBuf,
-    pub(super) environment: Environment,
-}
+use super::set::{Origin, PolicySet};
 
 /// What each file held at one moment. Contents are compared, not times or inodes, so it makes no
 /// difference how a file came to change.
@@ -38,7 +31,7 @@ impl Origin {
 
     /// The files that loading would read now, and the rules files that `set` names.
     pub(crate) fn snapshot(&self, set: &PolicySet) -> Snapshot {
-        let policies = files::list(&self.path).unwrap_or_else(|_| file_paths(&self.path));
+        let policies = files::list(&self.path).unwrap_or_else(|_| files::with_defaults(&self.path));
         let settings = set.iter().flat_map(|policy| {
             policy
                 .operations

@@ -1,17 +1,18 @@
-//! Checks one file, or the environment, against the table of keys.
+//! Checks one file against the table of keys.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use super::document::{self, Member, Raw};
 use super::files::has_suffix;
-use super::key::{Key, join};
-use super::kind::Kind;
+use super::key::{Key, Kind, join, names};
 use super::matcher::{MATCH_KEYS, Matcher};
 use super::problem::{Problem, Problems};
 use super::settings::Settings;
-use super::values::{Source, Value, Values};
-use super::{breakers, suggest, template};
+use super::source::Source;
+use super::table::{assign, unknown_key};
+use super::values::{Value, Values};
+use super::{breakers, template};
 
 const MAX_OPERATIONS: usize = 1_000;
 
@@ -49,28 +50,21 @@ impl Overlay {
             path: path.into(),
             problems,
         };
-        let mut overlay = Overlay::default();
+        let (mut values, mut operations) = (Values::default(), Vec::new());
         let mut extra = vec!["operations"];
         extra.extend(template::names().filter(|_| json));
         for member in &members {
             let flat = template::translate(&member.name, &member.raw).filter(|_| json);
             if let Some((path, raw)) = flat {
-                let source = file.source(member);
-                assign(
-                    &mut overlay.values,
-                    path,
-                    &member.name,
-                    &raw,
-                    source,
-                    file.problems,
-                );
+                let (written, source) = (&member.name, file.source(member));
+                assign(&mut values, path, written, &raw, source, file.problems);
             } else if member.name == "operations" {
-                file.operations(member, &mut overlay.operations);
+                file.operations(member, &mut operations);
             } else if member.name != "$schema" {
-                file.member(member, "", "", Settings::KEYS, &extra, &mut overlay.values);
+                file.member(member, "", "", Settings::KEYS, &extra, &mut values);
             }
         }
-        overlay
+        Overlay { values, operations }
     }
 }
 
@@ -98,11 +92,9 @@ impl FileReader<'_> {
             Raw::Table(members) => return members,
             Raw::Broken => {}
             other => {
-                let problem = Problem::error(format!("{other} stands where a table belongs"))
-                    .suggesting(Some(format!(
-                        "write [{key}], with its keys on the lines below"
-                    )));
-                self.report(member, key, problem.allowing(allowed));
+                let problem = Problem::error(format!("{other} stands where a table belongs"));
+                let fix = format!("write [{key}], with its keys on the lines below");
+                self.report(member, key, problem.suggesting(Some(fix)).allowing(allowed));
             }
         }
         &[]
@@ -123,11 +115,7 @@ impl FileReader<'_> {
         let written = join(prefix, &path);
         let Some(key) = keys.iter().find(|key| key.name == member.name) else {
             if !matches!(member.raw, Raw::Broken) && !self.problems.is_full() {
-                let known: Vec<_> = keys
-                    .iter()
-                    .map(|key| key.name)
-                    .chain(extra.iter().copied())
-                    .collect();
+                let known = [&names(keys), extra].concat();
                 self.report(member, &written, unknown_key(parent, &member.name, &known));
             }
             return;
@@ -156,16 +144,8 @@ impl FileReader<'_> {
         let path = join(parent, &member.name);
         let written = join(prefix, &path);
         let Some(keys) = key.kind.keys() else {
-            let source = self.source(member);
-            return assign_key(
-                values,
-                key,
-                &path,
-                &written,
-                &member.raw,
-                source,
-                self.problems,
-            );
+            let (raw, source) = (&member.raw, self.source(member));
+            return key.assign(values, &path, &written, raw, source, self.problems);
         };
         if matches!(member.raw, Raw::Table(_)) {
             values.set(&path, Value::Section, self.source(member));
@@ -183,11 +163,8 @@ impl FileReader<'_> {
                 return self.report(member, &prefix, problem);
             }
             if member.name.is_empty() || operations.iter().any(|known| known.name == member.name) {
-                self.report(
-                    member,
-                    &prefix,
-                    Problem::error("an operation needs a name of its own"),
-                );
+                let problem = Problem::error("an operation needs a name of its own");
+                self.report(member, &prefix, problem);
             }
             let (mut matcher, mut values) = (None, Values::default());
             for inner in self.table(member, &prefix, "match, and any section of a policy") {
@@ -232,93 +209,4 @@ impl FileReader<'_> {
         }
         matcher
     }
-}
-
-pub(crate) fn unknown_key(parent: &str, name: &str, known: &[&str]) -> Problem {
-    Problem::error("unknown key")
-        .allowing(known.join(", "))
-        .suggesting(suggest::for_unknown_key(parent, name, known))
-}
-
-/// Checks `raw` for the key at `path`, which the user wrote as `written`, and sets it.
-pub(crate) fn assign(
-    values: &mut Values,
-    path: &str,
-    written: &str,
-    raw: &Raw,
-    source: Source,
-    problems: &mut Problems,
-) {
-    if let Some(key) = Key::find(path) {
-        return assign_key(values, key, path, written, raw, source, problems);
-    }
-    let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
-    let problem = match Key::find(parent).and_then(|section| section.kind.keys()) {
-        Some(keys) => unknown_key(
-            parent,
-            name,
-            &keys.iter().map(|key| key.name).collect::<Vec<_>>(),
-        ),
-        None if parent.is_empty() => unknown_key(
-            "",
-            name,
-            &Settings::KEYS
-                .iter()
-                .map(|key| key.name)
-                .collect::<Vec<_>>(),
-        ),
-        // The value must not fall to that key: `repeat.search` was never meant for every call.
-        None if Key::find(parent).is_some() => Problem::error("unknown key")
-            .suggesting(Some(format!("`{parent}` has no keys below it"))),
-        None => return assign(values, parent, written, raw, source, problems),
-    };
-    problems.push(problem.at(&source).for_key(written));
-}
-
-fn assign_key(
-    values: &mut Values,
-    key: &Key,
-    path: &str,
-    written: &str,
-    raw: &Raw,
-    source: Source,
-    problems: &mut Problems,
-) {
-    let mut report = |problem: Problem| problems.push(problem.at(&source).for_key(written));
-    // JSON allows what TOML's own parser refuses.
-    if let Some(Source::File { line, .. }) = values.entry(path).map(|entry| &entry.source) {
-        report(Problem::error(format!("is already set on line {line}")));
-    }
-    let off = match raw {
-        Raw::Text(text) | Raw::Bare(text) => ["off", "false"]
-            .iter()
-            .any(|off| text.trim().eq_ignore_ascii_case(off)),
-        other => matches!(other, Raw::Null),
-    };
-    let value = match key.kind.parse(raw) {
-        _ if matches!(raw, Raw::Broken) => Value::Invalid,
-        _ if off && key.optional && key.kind.keys().is_none() => Value::Off,
-        Ok(value) => match (&key.kind, value, &source) {
-            (Kind::File, Value::Text(file), Source::File { path, .. }) => Value::Text(
-                path.parent()
-                    .unwrap_or(path)
-                    .join(file)
-                    .to_string_lossy()
-                    .into_owned(),
-            ),
-            (_, value, _) => value,
-        },
-        Err(refusal) => {
-            let help = refusal
-                .suggestion
-                .or(suggest::reason(path, raw).map(str::to_owned));
-            report(
-                Problem::error(refusal.message)
-                    .allowing(key.allowed())
-                    .suggesting(help),
-            );
-            Value::Invalid
-        }
-    };
-    values.set(path, value, source);
 }

@@ -1,10 +1,5 @@
 //! Starting values for each kind of backend.
 
-use super::document::Raw;
-use super::overlay::assign;
-use super::problem::Problems;
-use super::values::{Source, Values};
-
 pub(crate) const NAMES: &[&str] = &[
     "http-api",
     "s3-metadata",
@@ -14,27 +9,21 @@ pub(crate) const NAMES: &[&str] = &[
     "model",
 ];
 
-pub(crate) fn values(name: &str, problems: &mut Problems) -> Values {
-    let mut values = Values::default();
-    let Some(name) = NAMES.iter().copied().find(|known| *known == name) else {
-        return values;
-    };
+const MODEL: &[(&str, &str)] = &[
+    ("repeat", "safe"),
+    ("timeout.idle", "30s"),
+    ("warmup.max", "5m"),
+];
+
+/// Each path that the preset `name`, one of [`NAMES`], sets, with its value as text.
+pub(super) fn settings(name: &str) -> Vec<(&'static str, &'static str)> {
     let (attempt, total, recovery, also): (_, _, _, &[_]) = match name {
         "http-api" => ("5s", "2m", "60s", &[]),
         "s3-metadata" => ("3s", "2m", "60s", &[("http.buffer_limit", "1MiB")]),
         "raster-download" => ("60s", "10m", "300s", &[]),
         "vector-ingest" => ("15s", "2m", "300s", &[]),
         "neo4j-write" => ("10s", "2m", "60s", &[]),
-        _ => (
-            "90s",
-            "10m",
-            "60s",
-            &[
-                ("repeat", "safe"),
-                ("timeout.idle", "30s"),
-                ("warmup.max", "5m"),
-            ],
-        ),
+        _ => ("90s", "10m", "60s", MODEL),
     };
     let common = [
         ("timeout.attempt", attempt),
@@ -45,15 +34,5 @@ pub(crate) fn values(name: &str, problems: &mut Problems) -> Values {
         ("breaker.failure_rate", "0.5"),
         ("breaker.window", "100"),
     ];
-    for (path, text) in common.iter().chain(also) {
-        assign(
-            &mut values,
-            path,
-            path,
-            &Raw::text(text),
-            Source::Preset(name),
-            problems,
-        );
-    }
-    values
+    [&common, also].concat()
 }

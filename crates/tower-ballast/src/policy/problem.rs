@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::values::Source;
+use super::source::Source;
 
 /// Beyond this many, a file is not a policy at all, and more lines would not help.
 const MAX_PROBLEMS: usize = 200;

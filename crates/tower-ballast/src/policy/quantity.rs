@@ -2,11 +2,6 @@
 
 use std::time::Duration;
 
-use super::document::Raw;
-use super::kind::{DAY, Kind};
-use super::problem::{PolicyError, Problem};
-use super::values::Field;
-
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum QuantityError {
     NoUnit,
@@ -38,19 +33,6 @@ const BYTES: Units = &[
     (&["kB"], 1_000),
     (&["B", "byte", "bytes"], 1),
 ];
-
-/// Reads a duration as a policy file does, such as `500ms`, `1.5 s` or `1m30s`, up to ten years.
-#[doc(hidden)]
-pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
-    let kind = Kind::Duration(Duration::ZERO, DAY * 3_650);
-    match kind.parse(&Raw::text(text)) {
-        Ok(value) => Ok(Duration::from_value(&value).unwrap_or_default()),
-        Err(refusal) => Err(Problem::error(refusal.message)
-            .suggesting(refusal.suggestion)
-            .allowing(kind.allowed())
-            .into()),
-    }
-}
 
 pub(crate) fn duration(text: &str) -> Result<Duration, QuantityError> {
     parse(text, NANOSECONDS).map(Duration::from_nanos)
@@ -103,10 +85,9 @@ pub fn format_duration(time: Duration) -> String {
 }
 
 pub(crate) fn format_size(bytes: u64) -> String {
-    if bytes == 0 {
-        "0B".to_owned()
-    } else {
-        format(bytes.into(), BYTES)
+    match bytes {
+        0 => "0B".to_owned(),
+        _ => format(bytes.into(), BYTES),
     }
 }
 

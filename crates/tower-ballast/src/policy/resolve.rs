@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use super::document::Raw;
 use super::environment::Environment;
-use super::explain::Explanation;
-use super::key::Key;
-use super::kind::Kind;
+use super::key::{Kind, join};
 use super::matcher::Matcher;
-use super::overlay::{Overlay, assign};
+use super::overlay::Overlay;
 use super::problem::{Problem, Problems};
 use super::settings::Settings;
-use super::values::{Source, Value, Values};
-use super::{breakers, checks, presets};
+use super::source::Source;
+use super::values::{Value, Values};
+use super::{breakers, checks, presets, table};
 
 /// The effective settings of one service and its operations.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,11 +41,6 @@ impl Policy {
     pub fn name(&self) -> &str {
         &self.name
     }
-
-    /// Each effective setting with its source, and the worst case in time and load.
-    pub fn explain(&self) -> Explanation {
-        Explanation::of(self)
-    }
 }
 
 /// What the services of one set have in common.
@@ -65,11 +59,8 @@ impl<'a> Resolver<'a> {
     ) -> Self {
         for operation in &defaults.operations {
             let problem = Problem::error("an operation belongs in its service's file");
-            problems.push(
-                problem
-                    .at(&operation.source)
-                    .for_key(&format!("operations.{}", operation.name)),
-            );
+            let written = join("operations", &operation.name);
+            problems.push(problem.at(&operation.source).for_key(&written));
         }
         Resolver {
             built_in: built_in(problems),
@@ -87,15 +78,8 @@ impl<'a> Resolver<'a> {
         problems: &mut Problems,
     ) -> Option<Policy> {
         let variables = self.environment.for_service(&name, problems);
-        let preset = [&variables, &file.values, self.defaults]
-            .into_iter()
-            .find_map(|values| values.entry("preset"));
-        let preset = presets::values(
-            preset
-                .and_then(|entry| entry.value.as_text())
-                .unwrap_or_default(),
-            problems,
-        );
+        let preset = preset([&variables, &file.values, self.defaults], problems);
+        let all_operations: Vec<_> = file.operations.iter().map(|op| &op.values).collect();
         checks::operations(&file.operations, problems);
 
         let effective = |operation: &Values, prefix: &str, problems: &mut Problems| {
@@ -109,7 +93,7 @@ impl<'a> Resolver<'a> {
             ] {
                 values.apply(layer);
             }
-            values.apply(&breakers::respell(&variables, &values, &file));
+            values.apply(&breakers::respell(&variables, &values, &all_operations));
             breakers::complete(&mut values, problems);
             self.complete(&mut values);
             checks::settings(&values, operation, prefix, problems);
@@ -124,7 +108,7 @@ impl<'a> Resolver<'a> {
 
         let mut operations = Vec::new();
         for operation in &file.operations {
-            let prefix = format!("operations.{}", operation.name);
+            let prefix = join("operations", &operation.name);
             let (values, asks_for_breaker) = effective(&operation.values, &prefix, problems);
             operations.push(values.get("").map(|settings| Operation {
                 name: operation.name.clone(),
@@ -146,14 +130,12 @@ impl<'a> Resolver<'a> {
 
     /// Fills in what no source gave.
     fn complete(&self, values: &mut Values) {
-        let is_absent = |values: &Values, section: &str| {
-            let optional =
-                Key::find(section).is_some_and(|key| matches!(key.kind, Kind::OptionalSection(_)));
-            optional && values.entry(section).is_none()
-        };
         for (path, entry) in self.built_in.iter() {
             let section = path.split('.').next().unwrap_or(path);
-            if values.entry(path).is_none() && !is_absent(values, section) {
+            let kind = table::find(section).map(|key| &key.kind);
+            let is_off =
+                matches!(kind, Some(Kind::OptionalSection(_))) && values.entry(section).is_none();
+            if values.entry(path).is_none() && !is_off {
                 values.set(path, entry.value.clone(), Source::BuiltIn);
             }
         }
@@ -168,11 +150,8 @@ impl<'a> Resolver<'a> {
         }
         if !values.is_on("http") {
             for path in ["http.replay_limit", "http.buffer_limit"] {
-                values.set(
-                    path,
-                    Value::Size(0),
-                    Source::Derived("http.enabled = false"),
-                );
+                let source = Source::Derived("http.enabled = false");
+                values.set(path, Value::Size(0), source);
             }
         }
     }
@@ -180,16 +159,23 @@ impl<'a> Resolver<'a> {
 
 fn built_in(problems: &mut Problems) -> Values {
     let mut values = Values::default();
-    for (path, key) in Key::all() {
-        if let Some(text) = key.default {
-            assign(
-                &mut values,
-                &path,
-                &path,
-                &Raw::text(text),
-                Source::BuiltIn,
-                problems,
-            );
+    for (path, key) in table::all() {
+        if let Some(raw) = key.default.map(Raw::text) {
+            key.assign(&mut values, &path, &path, &raw, Source::BuiltIn, problems);
+        }
+    }
+    values
+}
+
+/// The values of the preset that the first of `layers` to have a `preset` names.
+fn preset(layers: [&Values; 3], problems: &mut Problems) -> Values {
+    let entry = layers.into_iter().find_map(|layer| layer.entry("preset"));
+    let named = entry.and_then(|entry| entry.value.as_text());
+    let mut values = Values::default();
+    if let Some(name) = presets::NAMES.iter().find(|name| named == Some(name)) {
+        for (path, text) in presets::settings(name) {
+            let (raw, source) = (Raw::text(text), Source::Preset(name));
+            table::assign(&mut values, path, path, &raw, source, problems);
         }
     }
     values

@@ -7,7 +7,8 @@ use super::resolve::Policy;
 use super::route::Route;
 use super::set::PolicySet;
 use super::settings::{AuditSetting, OnUnknownSetting, RepeatSetting, Requirement, Settings};
-use super::values::{Source, Value, Values};
+use super::source::Source;
+use super::values::{Value, Values};
 
 /// The keys or sections in which `new` allows something that `old` does not.
 pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {

@@ -4,8 +4,7 @@ use serde_json::{Map, Value as Json, json};
 
 use super::breakers;
 use super::document::Raw;
-use super::key::Key;
-use super::kind::{Kind, MAX_LIST_ITEMS};
+use super::key::{Key, Kind, MAX_LIST_ITEMS};
 use super::matcher::MATCH_KEYS;
 use super::settings::Settings;
 use super::values::Value;
@@ -19,15 +18,9 @@ const QUANTITY: &str = r"^\s*([0-9]*\.?[0-9]+\s*[A-Za-zµ]+\s*)+$";
 /// letter case, and also checks the ranges of durations and the rules that span several keys.
 pub fn json_schema() -> String {
     let definitions = properties(Settings::KEYS);
-    let mut service: Map<_, _> = definitions
-        .keys()
-        .map(|name| {
-            (
-                name.clone(),
-                json!({ "$ref": format!("#/definitions/{name}") }),
-            )
-        })
-        .collect();
+    let reference = |name: &String| json!({ "$ref": format!("#/definitions/{name}") });
+    let names = definitions.keys();
+    let mut service: Map<_, _> = names.map(|name| (name.clone(), reference(name))).collect();
 
     let mut operation = service.clone();
     operation.retain(|name, _| name != "preset");

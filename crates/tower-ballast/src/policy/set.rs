@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::environment::Environment;
 use super::files;
-use super::origin::Origin;
 use super::overlay::Overlay;
 use super::problem::{PolicyError, Problem, Problems, excerpt};
 use super::resolve::{Policy, Resolver};
@@ -18,6 +17,13 @@ pub struct PolicySet {
     warnings: Vec<Problem>,
     /// `None` for a set that was read from text.
     pub(crate) origin: Option<Origin>,
+}
+
+/// Where a set was loaded from.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub(crate) path: PathBuf,
+    pub(super) environment: Environment,
 }
 
 impl PolicySet {
@@ -33,14 +39,12 @@ impl PolicySet {
         environment: &Environment,
     ) -> Result<Self, PolicyError> {
         let path = path.as_ref();
-        let is_folder = path
-            .metadata()
-            .map_err(|error| files::unreadable(path, &error))?
-            .is_dir();
+        let metadata = path.metadata().map_err(|e| files::unreadable(path, &e))?;
+        let is_folder = metadata.is_dir();
         let paths = if is_folder {
             folder_paths(path)?
         } else {
-            file_paths(path)
+            files::with_defaults(path)
         };
 
         let mut problems = Problems::default();
@@ -64,20 +68,15 @@ impl PolicySet {
             }
         }
         if is_folder {
-            environment.check_services(
-                services.iter().map(|(name, _)| name.as_str()),
-                &mut problems,
-            );
+            let names = services.iter().map(|(name, _)| name.as_str());
+            environment.check_services(names, &mut problems);
         }
-        let set = Self::resolve(&defaults, services, environment, problems)?;
-        let origin = Origin {
+        let mut set = Self::resolve(&defaults, services, environment, problems)?;
+        set.origin = Some(Origin {
             path: path.to_owned(),
             environment: environment.clone(),
-        };
-        Ok(PolicySet {
-            origin: Some(origin),
-            ..set
-        })
+        });
+        Ok(set)
     }
 
     /// Reads the policy of the service `name` from TOML text, and applies this process's environment.
@@ -124,11 +123,8 @@ impl PolicySet {
     pub fn get(&self, name: &str) -> Result<&Policy, PolicyError> {
         self.policies.get(name).ok_or_else(|| {
             let known: Vec<_> = self.policies.keys().map(String::as_str).collect();
-            let problem = Problem::error(format!(
-                "there is no policy for the service `{}`",
-                excerpt(name)
-            ));
-            problem
+            let message = format!("there is no policy for the service `{}`", excerpt(name));
+            Problem::error(message)
                 .allowing(known.join(", "))
                 .suggesting(did_you_mean(name, known))
                 .into()
@@ -161,16 +157,4 @@ fn folder_paths(folder: &Path) -> Result<Vec<PathBuf>, PolicyError> {
         return Err(problem.in_file(folder, None).into());
     }
     Ok(paths)
-}
-
-/// A file means the same alone as it does in its folder.
-pub(super) fn file_paths(file: &Path) -> Vec<PathBuf> {
-    // A pipe has no folder to list.
-    let mut paths = file
-        .parent()
-        .and_then(|folder| files::list(folder).ok())
-        .unwrap_or_default();
-    paths.retain(|path| files::is_defaults(path) && !files::is_defaults(file));
-    paths.push(file.to_owned());
-    paths
 }

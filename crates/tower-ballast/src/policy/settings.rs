@@ -1,13 +1,12 @@
 //! Every policy key, described once: `name: Type = what is allowed => "built-in value"`.
 //!
-//! The doc comments are shown to users, through the JSON Schema.
+//! The doc comments are shown to users, through the JSON Schema. Breakers are in `breakers.rs`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::breakers::NamedBreakers;
-use super::key::{section, words};
-use super::kind::{DAY, Kind, MILLISECOND, SECOND};
+use super::breakers::{BreakerSettings, NamedBreakers};
+use super::key::{DAY, Kind, MILLISECOND, SECOND, days, section, words};
 use super::presets;
 use super::route::Route;
 use super::values::{Field, Value};
@@ -113,34 +112,6 @@ section! {
 }
 
 section! {
-    /// `[breaker]`
-    BreakerSettings {
-        /// `false` never refuses a call.
-        enabled: bool = Kind::Flag => "true",
-        /// What gets a breaker of its own. An empty list is one breaker for the service.
-        key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
-        /// Opens after this many failures in a row.
-        failure_threshold: u32 = Kind::Count(1, 1_000_000) => "5",
-        /// Also opens when this share of the last `window` calls failed.
-        failure_rate: Option<f64> = Kind::Number(0.001, 1.0),
-        /// How many calls `failure_rate` looks back on.
-        window: u32 = Kind::Count(1, 100_000) => "100",
-        /// How long an open breaker refuses calls before it probes.
-        recovery_timeout: Duration = Kind::Duration(MILLISECOND, days(30)) => "300s",
-        /// Each wait is longer by a random part of this share of it, so that nodes do not probe together.
-        recovery_jitter: f64 = Kind::Number(0.0, 1.0) => "0",
-        /// How many probes are let through at once.
-        half_open_max_calls: u32 = Kind::Count(1, 10_000) => "3",
-        /// How many probes must succeed to close it.
-        success_threshold: u32 = Kind::Count(1, 10_000) => "2",
-        /// A timeout that the caller shortened counts only after this long. Built in: half of `timeout.attempt`.
-        slow_after: Duration = Kind::Duration(Duration::ZERO, days(30)),
-        /// The most breakers kept at once.
-        max_keys: usize = Kind::Count(1, 10_000_000) => "10000",
-    }
-}
-
-section! {
     /// `[http]`
     HttpSettings {
         /// `false` sets both limits to zero.
@@ -197,7 +168,6 @@ section! {
 }
 
 words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
-words!(BreakerKeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
 words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
 words!(AuditSetting { Retries = "retries", All = "all", None = "none" });
 words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" });
@@ -219,8 +189,4 @@ impl Field for ScopeSetting {
             other => Some(Self::Header(other.strip_prefix("header:")?.to_owned())),
         }
     }
-}
-
-const fn days(count: u32) -> Duration {
-    DAY.saturating_mul(count)
 }

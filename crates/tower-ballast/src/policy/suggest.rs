@@ -28,34 +28,33 @@ pub fn did_you_mean<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -
 }
 
 fn closest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let plain = |name: &str| {
-        name.to_lowercase()
-            .replace('-', "_")
-            .chars()
-            .take(100)
-            .collect::<String>()
+    let plain = |name: &str| -> String {
+        let name = name.to_lowercase().replace('-', "_");
+        name.chars().take(100).collect()
     };
     let given = plain(given);
-    let synonym = SYNONYMS
-        .iter()
-        .find(|(theirs, _)| *theirs == given)
-        .map(|(_, ours)| *ours);
+    let likeness = |name: &str| {
+        if SYNONYMS.contains(&(&given, name)) {
+            return 1.0;
+        }
+        strsim::normalized_damerau_levenshtein(&given, &plain(name))
+    };
     known
         .into_iter()
-        .map(|name| match synonym {
-            Some(ours) if ours == name => (1.0, name),
-            _ => (
-                strsim::normalized_damerau_levenshtein(&given, &plain(name)),
-                name,
-            ),
-        })
+        .map(|name| (likeness(name), name))
         .filter(|(likeness, _)| *likeness >= 0.6)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }
 
-/// Advice on `name`, which is none of the keys `known` in the section `parent`.
-pub(crate) fn for_unknown_key(parent: &str, name: &str, known: &[&str]) -> Option<String> {
+/// Advice on `name`, which is none of the keys `known` in the section `parent`. `all` is every key
+/// of every section, by path.
+pub(crate) fn for_unknown_key(
+    parent: &str,
+    name: &str,
+    known: &[&str],
+    all: &[(String, &Key)],
+) -> Option<String> {
     let sleeps = [
         "delay",
         "sleep",
@@ -68,21 +67,14 @@ pub(crate) fn for_unknown_key(parent: &str, name: &str, known: &[&str]) -> Optio
     if parent == "retry" && sleeps.contains(&name) {
         return Some(FIXED_SLEEP.to_owned());
     }
-    let all = Key::all();
-    let homes_of = |name: &str| -> Vec<String> {
-        let paths = all.iter().filter(|(_, key)| key.name == name);
-        paths
-            .map(
-                |(path, key)| match (path.rsplit_once('.'), key.kind.keys()) {
-                    (Some((section, _)), _) => format!("under [{section}]"),
-                    (None, Some(_)) => format!("in a section of its own, [{path}]"),
-                    (None, None) => "at the top of the file, before any [section]".to_owned(),
-                },
-            )
-            .collect()
+    let home = |(path, key): &(String, &Key)| match (path.rsplit_once('.'), key.kind.keys()) {
+        (Some((section, _)), _) => format!("under [{section}]"),
+        (None, Some(_)) => format!("in a section of its own, [{path}]"),
+        (None, None) => "at the top of the file, before any [section]".to_owned(),
     };
     let belongs = |name: &str| {
-        let homes = homes_of(name);
+        let namesakes = all.iter().filter(|(_, key)| key.name == name);
+        let homes: Vec<_> = namesakes.map(home).collect();
         (!homes.is_empty()).then(|| format!("`{name}` belongs {}", homes.join(" or ")))
     };
     belongs(name)

@@ -18,14 +18,10 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
 /// Our path and value for a key of the template.
 pub(crate) fn translate(name: &str, raw: &Raw) -> Option<(&'static str, Raw)> {
     let (_, path) = KEYS.iter().find(|(known, _)| *known == name)?;
-    Some((
-        path,
-        if name.ends_with("_sec") {
-            in_seconds(raw)
-        } else {
-            raw.clone()
-        },
-    ))
+    if name.ends_with("_sec") {
+        return Some((path, in_seconds(raw)));
+    }
+    Some((path, raw.clone()))
 }
 
 /// Gives a bare number the unit that its name implies.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::quantity;
+use super::source::Source;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
@@ -62,32 +62,6 @@ impl fmt::Display for Value {
             }
             Value::Section | Value::Off | Value::Invalid => f.write_str("off"),
             Value::Flag(_) | Value::Count(_) | Value::Number(_) => self.to_json().fmt(f),
-        }
-    }
-}
-
-/// Where a value came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
-    BuiltIn,
-    /// Worked out from another key, as the text says.
-    Derived(&'static str),
-    Preset(&'static str),
-    File {
-        path: Arc<Path>,
-        line: usize,
-    },
-    Variable(String),
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Source::BuiltIn => f.write_str("built-in"),
-            Source::Derived(how) => f.write_str(how),
-            Source::Preset(name) => write!(f, "preset {name}"),
-            Source::File { path, line } => write!(f, "{}:{line}", path.display()),
-            Source::Variable(name) => write!(f, "environment {name}"),
         }
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{folder, load, parse, parse_in};
-use crate::policy::settings::{BreakerKeyPart, RepeatSetting};
-use crate::policy::{Environment, PolicySet, presets};
+use crate::policy::settings::RepeatSetting;
+use crate::policy::{BreakerKeyPart, Environment, PolicySet, presets};
 
 #[test]
 fn an_empty_file_has_the_built_in_values() {

@@ -1,52 +1,20 @@
-//! What a key may hold: how it is checked, and how that is put into words.
+//! Checks what was written for a key, and makes a value of it.
 
 use std::time::Duration;
 
 use super::document::Raw;
-use super::key::Key;
-use super::quantity::{self, QuantityError, format_duration, format_size};
-use super::suggest::did_you_mean;
-use super::values::Value;
+use super::key::{Key, Kind, MAX_LIST_ITEMS, MAX_SIZE, days};
+use super::problem::{PolicyError, Problem, Problems};
+use super::quantity::{self, QuantityError};
+use super::route::Route;
+use super::source::Source;
+use super::suggest::{self, did_you_mean};
+use super::values::{Field, Value, Values};
 
-pub(crate) const MILLISECOND: Duration = Duration::from_millis(1);
-pub(crate) const SECOND: Duration = Duration::from_secs(1);
-pub(crate) const DAY: Duration = Duration::from_secs(86_400);
-pub(crate) const MAX_LIST_ITEMS: usize = 1_000;
-const MAX_SIZE: u64 = 1 << 30;
 const MAX_TEXT_BYTES: usize = 4_096;
 
 /// Headers that frame or route a request. A deadline written into one would break it.
 const RESERVED_HEADERS: &[&str] = &["host", "content-length", "transfer-encoding", "connection"];
-
-/// Ranges include both ends.
-#[derive(Clone, Debug)]
-pub(crate) enum Kind {
-    Flag,
-    Count(u64, u64),
-    Number(f64, f64),
-    Duration(Duration, Duration),
-    Size,
-    /// One of these, in any letter case.
-    Word(&'static [&'static str]),
-    /// A failure code, or a glob over codes.
-    Code,
-    HeaderName,
-    Method,
-    PathGlob,
-    Scope,
-    /// Any text that is not empty.
-    Name,
-    /// `DATASET -> DESTINATION`
-    Route,
-    /// A path, which is resolved against the file that gives it.
-    File,
-    List(&'static Kind),
-    Section(&'static [Key]),
-    /// A section that is off until something names it.
-    OptionalSection(&'static [Key]),
-    /// Sections that the user names, which `breakers.rs` describes.
-    Breakers,
-}
 
 /// Why a value was refused.
 #[derive(Debug)]
@@ -71,47 +39,64 @@ impl Refusal {
     }
 }
 
+/// Reads a duration as a policy file does, such as `500ms`, `1.5 s` or `1m30s`, up to ten years.
+#[doc(hidden)]
+pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
+    let kind = Kind::Duration(Duration::ZERO, days(3_650));
+    match kind.parse(&Raw::text(text)) {
+        Ok(value) => Ok(Duration::from_value(&value).unwrap_or_default()),
+        Err(refusal) => Err(Problem::error(refusal.message)
+            .suggesting(refusal.suggestion)
+            .allowing(kind.allowed())
+            .into()),
+    }
+}
+
+impl Key {
+    /// Checks `raw`, and sets it at `path`, which the user wrote as `written`.
+    pub(super) fn assign(
+        &self,
+        values: &mut Values,
+        path: &str,
+        written: &str,
+        raw: &Raw,
+        source: Source,
+        problems: &mut Problems,
+    ) {
+        let mut report = |problem: Problem| problems.push(problem.at(&source).for_key(written));
+        // JSON allows what TOML's own parser refuses.
+        if let Some(Source::File { line, .. }) = values.entry(path).map(|entry| &entry.source) {
+            report(Problem::error(format!("is already set on line {line}")));
+        }
+        let value = match (self.kind.parse(raw), &source) {
+            _ if matches!(raw, Raw::Broken) => Value::Invalid,
+            _ if says_off(raw) && self.optional && self.kind.keys().is_none() => Value::Off,
+            (Ok(Value::Text(file)), Source::File { path, .. })
+                if matches!(self.kind, Kind::File) =>
+            {
+                let file = path.parent().unwrap_or(path).join(file);
+                Value::Text(file.to_string_lossy().into_owned())
+            }
+            (Ok(value), _) => value,
+            (Err(refusal), _) => {
+                let reason = suggest::reason(path, raw).map(str::to_owned);
+                let problem = Problem::error(refusal.message).allowing(self.allowed());
+                report(problem.suggesting(refusal.suggestion.or(reason)));
+                Value::Invalid
+            }
+        };
+        values.set(path, value, source);
+    }
+}
+
+fn says_off(raw: &Raw) -> bool {
+    let (Raw::Text(text) | Raw::Bare(text)) = raw else {
+        return matches!(raw, Raw::Null);
+    };
+    matches!(text.trim().to_ascii_lowercase().as_str(), "off" | "false")
+}
+
 impl Kind {
-    pub(crate) fn keys(&self) -> Option<&'static [Key]> {
-        match self {
-            Kind::Section(keys) | Kind::OptionalSection(keys) => Some(keys),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn allowed(&self) -> String {
-        match self {
-            Kind::Flag => "true or false".to_owned(),
-            Kind::Count(min, max) => format!("a whole number from {min} to {max}"),
-            Kind::Number(min, max) => format!("a number from {min} to {max}"),
-            Kind::Duration(min, max) => format!(
-                "a duration from {} to {}, in ms, s, m, h or d",
-                format_duration(*min),
-                format_duration(*max)
-            ),
-            Kind::Size => format!(
-                "a size up to {}, in B, KiB, MiB, kB or MB",
-                format_size(MAX_SIZE)
-            ),
-            Kind::Word(words) => format!("\"{}\"", words.join("\", \"")),
-            Kind::Code => "a failure code or glob, such as \"HTTP_425\" or \"S3_*\"".to_owned(),
-            Kind::HeaderName => "an HTTP header name".to_owned(),
-            Kind::Method => "an HTTP method".to_owned(),
-            Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
-            Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),
-            Kind::Name => "a name".to_owned(),
-            Kind::Route => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
-            Kind::File => "the path of a file".to_owned(),
-            Kind::Breakers => "[breakers.NAME] for each breaker".to_owned(),
-            Kind::List(item) => format!("a list, each item being {}", item.allowed()),
-            Kind::Section(keys) | Kind::OptionalSection(keys) => keys
-                .iter()
-                .map(|key| key.name)
-                .collect::<Vec<_>>()
-                .join(", "),
-        }
-    }
-
     /// Every kind can be given as text, which is all that an environment variable has.
     pub(crate) fn parse(&self, raw: &Raw) -> Result<Value, Refusal> {
         let text = match (self, raw) {
@@ -120,10 +105,8 @@ impl Kind {
             _ => return Err(refuse(raw, "is not allowed here")),
         };
         if text.len() > MAX_TEXT_BYTES {
-            return Err(refuse(
-                raw,
-                &format!("is longer than {MAX_TEXT_BYTES} bytes"),
-            ));
+            let why = format!("is longer than {MAX_TEXT_BYTES} bytes");
+            return Err(refuse(raw, &why));
         }
         let lower = text.to_ascii_lowercase();
         let within = |fits: bool, value| {
@@ -192,12 +175,11 @@ impl Kind {
                 None if lower == "none" || lower == "code" => Ok(Value::Text(lower)),
                 _ => Err(refuse(raw, "is not a scope")),
             },
-            Kind::Name if !text.is_empty() => Ok(Value::Text(text.to_owned())),
+            Kind::Name | Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
             Kind::Name => Err(refuse(raw, "is not a name")),
-            Kind::Route if super::route::Route::parse(text).is_some() => Ok(Value::Text(text.to_owned())),
+            Kind::Route if Route::parse(text).is_some() => Ok(Value::Text(text.to_owned())),
             Kind::Route => Err(refuse(raw, "is not a dataset and one destination")
                 .suggest("give each destination its own item, with no scheme, path or wildcard".to_owned())),
-            Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
             Kind::File => Err(refuse(raw, "names no file")),
             Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) | Kind::Breakers => {
                 Err(refuse(raw, "stands where a table of keys belongs"))
@@ -212,25 +194,16 @@ fn list(item: &Kind, raw: &Raw) -> Result<Value, Refusal> {
         Raw::List(items) => items.as_slice(),
         // A comma is an ordinary character in a path.
         Raw::Text(text) if !matches!(item, Kind::PathGlob) => {
-            let items = text
-                .trim()
-                .trim_start_matches('[')
-                .trim_end_matches(']')
-                .split(',');
-            let items = items.map(|item| item.trim().trim_matches(['"', '\'']));
-            split = items
-                .filter(|item| !item.is_empty())
-                .map(Raw::text)
-                .collect::<Vec<_>>();
+            let items = text.trim().trim_start_matches('[').trim_end_matches(']');
+            let unquoted = items.split(',').map(|s| s.trim().trim_matches(['"', '\'']));
+            split = Vec::from_iter(unquoted.filter(|item| !item.is_empty()).map(Raw::text));
             &split
         }
         single => std::slice::from_ref(single),
     };
     if items.len() > MAX_LIST_ITEMS {
-        return Err(refuse(
-            raw,
-            &format!("has more than {MAX_LIST_ITEMS} items"),
-        ));
+        let why = format!("has more than {MAX_LIST_ITEMS} items");
+        return Err(refuse(raw, &why));
     }
     let (mut values, mut refusal) = (Vec::new(), None::<Refusal>);
     for raw in items {
@@ -275,11 +248,7 @@ fn code(raw: &Raw, text: &str) -> Result<Value, Refusal> {
             refuse(raw, "is not a failure code").suggest(format!("write \"{}\"", spelled()))
         );
     }
-    if text.is_empty()
-        || !text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "_.-:/*".contains(c))
-    {
+    if !is_made_of(text, "_.-:/*") {
         return Err(refuse(raw, "is not a failure code"));
     }
     Ok(Value::Text(text.to_owned()))
@@ -308,8 +277,11 @@ fn path_glob(raw: &Raw, text: &str) -> Result<Value, Refusal> {
 
 /// RFC 9110's `token`.
 fn is_token(text: &str) -> bool {
-    !text.is_empty()
-        && text
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c))
+    is_made_of(text, "!#$%&'*+-.^_`|~")
+}
+
+/// Whether `text` is one or more ASCII letters, digits and `marks`.
+pub(super) fn is_made_of(text: &str, marks: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || marks.contains(c);
+    !text.is_empty() && text.chars().all(allowed)
 }
