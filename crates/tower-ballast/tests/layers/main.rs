@@ -5,6 +5,7 @@ mod closure;
 mod composition;
 mod cost;
 mod domains;
+mod foreign;
 mod hops;
 mod http_bodies;
 mod http_client;

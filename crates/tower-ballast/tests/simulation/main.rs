@@ -1,9 +1,12 @@
 //! Drives whole stacks through seeded faults on paused time, and checks each promise against what
 //! really happened. `docs/testing.md` describes it.
 
+#[macro_use]
+mod promises;
+
+mod arrangements;
 mod backend;
 mod parsers;
-mod promises;
 mod run;
 mod scenario;
 mod services;
@@ -12,26 +15,48 @@ mod trace;
 mod wires;
 mod world;
 
+use std::fmt::{Debug, Display};
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
-use promises::PROMISES;
+use promises::Promise;
 use scenario::{CALLS, Scenario};
 
 const REPLAY: &str = "SIMULATION_SEED";
 
+const STACKS: Simulation<Scenario, trace::Trace> = Simulation {
+    draw: Scenario::new,
+    run: run::run,
+    promises: &promises::PROMISES,
+};
+
+const ARRANGEMENTS: Simulation<arrangements::Plan, arrangements::Facts> = Simulation {
+    draw: arrangements::Plan::new,
+    run: arrangements::run,
+    promises: &arrangements::PROMISES,
+};
+
 #[test]
 fn the_promises_hold() {
-    match std::env::var(REPLAY) {
-        Ok(seed) => replay(seed.parse().expect("the seed is a whole number")),
-        Err(_) => explore(0..40),
-    }
+    STACKS.explore_or_replay(0..40);
+}
+
+#[test]
+fn the_promises_hold_among_foreign_services() {
+    ARRANGEMENTS.explore_or_replay(0..400);
+}
+
+#[test]
+#[ignore = "takes ten times as long"]
+fn the_promises_hold_among_foreign_services_in_many_arrangements() {
+    ARRANGEMENTS.explore(1_000..5_000);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn the_promises_hold_over_a_million_calls() {
-    explore(1_000..1_000 + 1_000_000 / CALLS);
+    STACKS.explore(1_000..1_000 + 1_000_000 / CALLS);
 }
 
 #[test]
@@ -39,6 +64,8 @@ fn a_seed_gives_the_same_trace_each_time() {
     for seed in 0..8 {
         let [first, second] = [(); 2].map(|()| run::run(&Scenario::new(seed)));
         assert!(first == second, "seed {seed} does not replay");
+        let [first, second] = [(); 2].map(|()| arrangements::run(&arrangements::Plan::new(seed)));
+        assert!(first == second, "arrangement {seed} does not replay");
     }
 }
 
@@ -55,43 +82,60 @@ fn a_seed_gives_the_same_trace_when_its_calls_are_watched() {
     assert!(recorder.handle().render().contains("ballast_attempts"));
 }
 
-/// Runs every seed, and then names the first to break each promise.
-fn explore(seeds: Range<u64>) {
-    let mut cases = [0; PROMISES.len()];
-    let mut breaches = PROMISES.map(|_| Vec::new());
-    for seed in seeds {
-        let scenario = Scenario::new(seed);
-        let trace = std::panic::catch_unwind(|| run::run(&scenario))
-            .unwrap_or_else(|_| panic!("replay the panic above with {REPLAY}={seed}"));
-        for (index, (_, check)) in PROMISES.iter().enumerate() {
-            match check(&scenario, &trace) {
-                Ok(checked) => cases[index] += checked,
-                Err(breach) => breaches[index].push((seed, breach)),
-            }
-        }
-    }
-    for (((promise, _), cases), breaches) in PROMISES.iter().zip(cases).zip(&breaches) {
-        match breaches.first() {
-            None => println!("held in {cases} cases: {promise}"),
-            Some((seed, breach)) => println!(
-                "BROKEN by {} seeds: {promise}\n  {REPLAY}={seed}: {breach}",
-                breaches.len()
-            ),
-        }
-    }
-    assert!(breaches.iter().all(Vec::is_empty), "a promise was broken");
-    assert!(!cases.contains(&0), "a promise was never put to the test");
+/// A kind of scenario: how a seed draws it, how it runs, and what must hold afterwards.
+struct Simulation<S: 'static, T: 'static> {
+    draw: fn(u64) -> S,
+    run: fn(&S) -> T,
+    promises: &'static [Promise<S, T>],
 }
 
-/// Prints one seed's scenario and all that happened in it.
-fn replay(seed: u64) {
-    let scenario = Scenario::new(seed);
-    println!("{scenario:?}");
-    let trace = run::run(&scenario);
-    println!("{trace}");
-    let breaches: Vec<_> = PROMISES
-        .iter()
-        .filter_map(|(promise, check)| Some((promise, check(&scenario, &trace).err()?)))
-        .collect();
-    assert!(breaches.is_empty(), "{breaches:#?}");
+impl<S: Debug + RefUnwindSafe, T: Display> Simulation<S, T> {
+    fn explore_or_replay(&self, seeds: Range<u64>) {
+        match std::env::var(REPLAY) {
+            Ok(seed) => self.replay(seed.parse().expect("the seed is a whole number")),
+            Err(_) => self.explore(seeds),
+        }
+    }
+
+    /// Runs every seed, and then names the first to break each promise.
+    fn explore(&self, seeds: Range<u64>) {
+        let mut cases = vec![0; self.promises.len()];
+        let mut breaches = vec![Vec::new(); self.promises.len()];
+        for seed in seeds {
+            let (scenario, run) = ((self.draw)(seed), self.run);
+            let trace = std::panic::catch_unwind(|| run(&scenario))
+                .unwrap_or_else(|_| panic!("replay the panic above with {REPLAY}={seed}"));
+            for (index, (_, check)) in self.promises.iter().enumerate() {
+                match check(&scenario, &trace) {
+                    Ok(checked) => cases[index] += checked,
+                    Err(breach) => breaches[index].push((seed, breach)),
+                }
+            }
+        }
+        for (((promise, _), cases), breaches) in self.promises.iter().zip(&cases).zip(&breaches) {
+            match breaches.first() {
+                None => println!("held in {cases} cases: {promise}"),
+                Some((seed, breach)) => println!(
+                    "BROKEN by {} seeds: {promise}\n  {REPLAY}={seed}: {breach}",
+                    breaches.len()
+                ),
+            }
+        }
+        assert!(breaches.iter().all(Vec::is_empty), "a promise was broken");
+        assert!(!cases.contains(&0), "a promise was never put to the test");
+    }
+
+    /// Prints one seed's scenario and all that happened in it.
+    fn replay(&self, seed: u64) {
+        let scenario = (self.draw)(seed);
+        println!("{scenario:?}");
+        let trace = (self.run)(&scenario);
+        println!("{trace}");
+        let breaches: Vec<_> = self
+            .promises
+            .iter()
+            .filter_map(|(promise, check)| Some((promise, check(&scenario, &trace).err()?)))
+            .collect();
+        assert!(breaches.is_empty(), "{breaches:#?}");
+    }
 }

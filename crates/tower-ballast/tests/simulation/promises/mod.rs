@@ -20,10 +20,11 @@ use crate::scenario::{Layer, Scenario};
 use crate::trace::{CallId, Trace};
 
 /// How many cases were checked, or the first breach.
-type Verdict = Result<usize, String>;
-type Check = fn(&Scenario, &Trace) -> Verdict;
+pub(crate) type Verdict = Result<usize, String>;
+/// Its wording, and its check of what was drawn and what then happened.
+pub(crate) type Promise<S, T> = (&'static str, fn(&S, &T) -> Verdict);
 
-pub(crate) const PROMISES: [(&str, Check); 16] = [
+pub(crate) const PROMISES: [Promise<Scenario, Trace>; 16] = [
     ("unsafe work is never applied twice", effects::applied_once),
     (
         "applied work is never reported as not applied",
