@@ -38,11 +38,14 @@
 mod bounds;
 pub mod breaker;
 mod context;
+mod endpoint;
+mod engine;
 mod event;
 pub mod governance;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod idempotency;
+mod local;
 #[cfg(ballast_loom)]
 mod models;
 mod outcome;
@@ -54,15 +57,15 @@ mod support;
 mod sync;
 pub mod telemetry;
 pub mod timeout;
-mod tuning;
 
 pub use breaker::CircuitBreakerLayer;
 pub use context::{Context, Scoped};
-pub use event::{Event, EventKind, Events, Subscription};
+pub use event::{Event, EventKind};
 pub use governance::GovernanceLayer;
 pub use idempotency::IdempotencyLayer;
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
-pub use protocol::{FnProtocol, Names, Opaque, Protocol, Stamp, StreamLimit};
+pub use protocol::{FnProtocol, Names, Opaque, Protocol, Stamp, StreamEnd, StreamLimit};
 pub use retry::RetryLayer;
 pub use stack::{Policies, ServicePolicy};
+pub use telemetry::sink::{Events, Subscription};
 pub use timeout::TimeoutLayer;

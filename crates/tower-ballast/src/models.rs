@@ -1,4 +1,4 @@
-//! What the loom models of `breaker` and `retry` share.
+//! What the loom models of `breaker` and `engine` share.
 
 use std::sync::Arc;
 use std::time::Duration;

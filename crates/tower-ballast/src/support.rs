@@ -8,6 +8,24 @@ pub(crate) fn release_readiness<S: Clone>(service: &mut S) {
     *service = service.clone();
 }
 
+/// Takes the very service that was readied, and leaves a clone in its place.
+pub(crate) fn take_readied<S: Clone>(service: &mut S) -> S {
+    let fresh = service.clone();
+    std::mem::replace(service, fresh)
+}
+
+/// `Debug` for a type whose fields are nobody's business.
+macro_rules! opaque_debug {
+    ($name:ident $(<$($parameter:ident),+>)?) => {
+        impl $(<$($parameter),+>)? std::fmt::Debug for $name $(<$($parameter),+>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use opaque_debug;
+
 /// The accessors of tower's services, for one that wraps its `S` in a field `inner`.
 macro_rules! inner_accessors {
     () => {
@@ -20,9 +38,6 @@ macro_rules! inner_accessors {
         pub fn into_inner(self) -> S {
             self.inner
         }
-    };
-    (with get_mut) => {
-        $crate::support::inner_accessors!();
 
         /// The inner service, to change. Calls that have begun are not affected.
         pub fn get_mut(&mut self) -> &mut S {
@@ -50,4 +65,12 @@ pub(crate) fn is_credential(header: &str) -> bool {
         "x-amz-security-token",
     ];
     NAMES.iter().any(|name| name.eq_ignore_ascii_case(header))
+}
+
+/// Stands for a name that cannot be shown. The spelling is OpenTelemetry's.
+pub(crate) const OTHER: &str = "_OTHER";
+
+/// Cuts a name that comes from outside to 256 bytes.
+pub(crate) fn clip(text: &str) -> &str {
+    &text[..text.floor_char_boundary(256)]
 }

@@ -1,15 +1,11 @@
 //! One breaker, shared between threads.
 
-use std::time::Duration;
-
-use tokio::time::Instant;
-
-use super::Plan;
-use super::health::Member;
-use super::machine::{Evidence, Machine, Ticket};
+use super::BreakerSettings;
+use super::machine::{Machine, Ticket};
+use super::open_nodes::OpenNodesEntry;
 use crate::event::{BreakerKey, BreakerState, EventKind};
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
-use crate::telemetry::CountedOpen;
+use crate::telemetry::{CountedOpen, Events};
 
 const NOT_CLOSED: u64 = 0b01;
 const NOT_CLEAN: u64 = 0b10;
@@ -22,18 +18,18 @@ pub(super) struct Circuit {
     summary: AtomicU64,
     machine: Mutex<Machine>,
     /// Set when this breaker stands for a whole node.
-    member: Option<Member>,
+    entry: Option<OpenNodesEntry>,
     /// Changed under the machine's lock, which keeps the changes in order.
     counted: Mutex<Option<CountedOpen>>,
 }
 
 impl Circuit {
-    pub(super) fn new(key: BreakerKey, seed: u64, member: Option<Member>) -> Self {
+    pub(super) fn new(key: BreakerKey, seed: u64, entry: Option<OpenNodesEntry>) -> Self {
         Self {
             key,
             summary: AtomicU64::new(0),
             machine: Mutex::new(Machine::new(seed)),
-            member,
+            entry,
             counted: Mutex::default(),
         }
     }
@@ -48,30 +44,6 @@ impl Circuit {
         })
     }
 
-    pub(super) fn admit(&self, plan: &Plan, now: Instant) -> Result<Ticket, Duration> {
-        self.change(plan, |machine| machine.admit(&plan.settings, now))
-    }
-
-    #[inline]
-    pub(super) fn settle(&self, plan: &Plan, ticket: Ticket, evidence: Evidence) {
-        if evidence == Evidence::Unhealthy || !self.is_clean() {
-            self.record(plan, ticket, evidence);
-        }
-    }
-
-    #[cold]
-    fn record(&self, plan: &Plan, ticket: Ticket, evidence: Evidence) {
-        // A brake follows the share of open nodes, and not the results of calls.
-        let evidence = match plan.settings.brake {
-            Some(_) => Evidence::None,
-            None => evidence,
-        };
-        let (threshold, now) = (plan.threshold(), Instant::now());
-        self.change(plan, |machine| {
-            machine.settle(ticket, evidence, &plan.settings, threshold, now)
-        });
-    }
-
     #[inline]
     pub(super) fn is_clean(&self) -> bool {
         self.summary.load(Ordering::Acquire) & NOT_CLEAN == 0
@@ -81,7 +53,12 @@ impl Circuit {
         f(&lock(&self.machine))
     }
 
-    pub(super) fn change<R>(&self, plan: &Plan, f: impl FnOnce(&mut Machine) -> R) -> R {
+    pub(super) fn change<R>(
+        &self,
+        settings: &BreakerSettings,
+        events: &Events,
+        f: impl FnOnce(&mut Machine) -> R,
+    ) -> R {
         let mut machine = lock(&self.machine);
         let before = machine.state();
         let result = f(&mut machine);
@@ -96,24 +73,22 @@ impl Circuit {
         if state == before {
             return result;
         }
-        if let Some(member) = &self.member {
-            member.set_open(!closed);
+        if let Some(entry) = &self.entry {
+            entry.set_open(!closed);
         }
         if closed || before == BreakerState::Closed {
-            let count = || {
-                plan.events
-                    .count_as_open(self.key.breaker(), plan.settings.kind)
-            };
+            let count =
+                || events.with_meters(|m| m.count_as_open(self.key.breaker(), settings.kind));
             *lock(&self.counted) = if closed { None } else { count() };
         }
         drop(machine);
 
-        plan.events.emit(EventKind::Breaker {
+        events.emit(EventKind::Breaker {
             key: self.key.clone(),
             state,
         });
-        if self.member.is_some() {
-            plan.table.review_brakes();
+        if let Some(entry) = &self.entry {
+            entry.open_nodes.review();
         }
         result
     }

@@ -1,57 +1,26 @@
-use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
 
 use pin_project::pin_project;
 
-use super::Admission;
-use crate::context::CallId;
+use super::BreakerPermit;
+use crate::context::Link;
 use crate::outcome::{BoxError, Error};
-use crate::protocol::{Protocol, judge};
+use crate::protocol::{Protocol, StreamEnd, judge};
 
 /// The future of [`CircuitBreaker`](super::CircuitBreaker).
 #[pin_project]
 #[must_use = "futures do nothing unless polled"]
 pub struct ResponseFuture<F, P, Req> {
+    /// Set unless `refusal` is.
     #[pin]
-    state: State<F, P>,
-    request: PhantomData<fn(Req)>,
-}
-
-#[pin_project(project = StateProjection)]
-enum State<F, P> {
-    Admitted {
-        #[pin]
-        inner: F,
-        protocol: P,
-        call: CallId,
-        permit: Option<Admission>,
-    },
-    Refused(Option<Error>),
-}
-
-impl<F, P, Req> ResponseFuture<F, P, Req> {
-    #[inline]
-    pub(super) fn new(inner: F, protocol: P, call: CallId, permit: Option<Admission>) -> Self {
-        Self {
-            state: State::Admitted {
-                inner,
-                protocol,
-                call,
-                permit,
-            },
-            request: PhantomData,
-        }
-    }
-
-    #[inline]
-    pub(super) fn refused(error: Error) -> Self {
-        Self {
-            state: State::Refused(Some(error)),
-            request: PhantomData,
-        }
-    }
+    pub(super) inner: Option<F>,
+    pub(super) refusal: Option<Error>,
+    pub(super) permit: Option<BreakerPermit>,
+    pub(super) link: Link,
+    pub(super) protocol: P,
+    pub(super) request: PhantomData<fn(Req)>,
 }
 
 impl<F, P, Req, Res, E> Future for ResponseFuture<F, P, Req>
@@ -64,29 +33,24 @@ where
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        Poll::Ready(match self.project().state.project() {
-            StateProjection::Admitted {
-                inner,
-                protocol,
-                call,
-                permit,
-            } => {
-                let mut result = ready!(inner.poll(cx)).map_err(|e| Error::from_inner(e, *call));
-                if let Some(permit) = permit {
-                    match judge(protocol, &mut result) {
-                        None => permit.settle(None, None),
-                        Some(failure) => permit.settle(Some(&failure), result.as_ref().err()),
-                    }
+        let this = self.project();
+        let mut result = match this.inner.as_pin_mut() {
+            Some(inner) => ready!(this.link.poll(inner, cx)),
+            None => Err(this.refusal.take().expect("polled after completion")),
+        };
+        if let Some(permit) = this.permit {
+            match (judge(this.protocol, &mut result), &mut result) {
+                (None, Ok(response)) if this.protocol.is_streaming(response) => {
+                    let mut permit = this.permit.take().expect("matched above");
+                    permit.settle_probes();
+                    let end = StreamEnd::new(move |failure| permit.settle(failure, None));
+                    this.protocol.on_stream_end(response, end);
                 }
-                result
+                (failure, result) => permit.settle(failure.as_ref(), result.as_ref().err()),
             }
-            StateProjection::Refused(error) => Err(error.take().expect("polled after completion")),
-        })
+        }
+        Poll::Ready(this.link.finish(result))
     }
 }
 
-impl<F, P, Req> fmt::Debug for ResponseFuture<F, P, Req> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
+crate::support::opaque_debug!(ResponseFuture<F, P, Req>);

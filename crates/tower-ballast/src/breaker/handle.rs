@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::machine::Command;
-use super::{Admission, Plan, Status};
-use crate::context::{Call, CallId};
-use crate::outcome::{Error, Failure};
+use super::{BreakerPermit, Chain, Status};
+use crate::context::{self, Offer};
+use crate::outcome::{CallId, Error, Failure};
 use crate::protocol::Names;
 
 /// One section of a policy, or one layer's breakers, with a state for each key. Clones share it.
@@ -31,40 +31,43 @@ use crate::protocol::Names;
 /// # Ok::<(), tower_ballast::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Breaker(Arc<PlanOfOperation>);
+pub struct Breaker(Arc<ChainOfOperation>);
 
-type PlanOfOperation = dyn Fn(&str) -> Option<Arc<Plan>> + Send + Sync;
+type ChainOfOperation = dyn Fn(&str) -> Option<Arc<Chain>> + Send + Sync;
 
 impl Breaker {
-    pub(crate) fn new(plan: impl Fn(&str) -> Option<Arc<Plan>> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(plan))
+    pub(crate) fn new(chain: impl Fn(&str) -> Option<Arc<Chain>> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(chain))
     }
 
-    pub(crate) fn of(plan: Arc<Plan>) -> Self {
-        Self::new(move |_| Some(plan.clone()))
+    pub(crate) fn of(chain: Arc<Chain>) -> Self {
+        Self::new(move |_| Some(chain.clone()))
     }
 
     /// `None` where a policy has turned the breaker off.
-    pub(super) fn plan(&self, names: Names<'_>) -> Option<Arc<Plan>> {
+    pub(super) fn chain(&self, names: Names<'_>) -> Option<Arc<Chain>> {
         self.0(names.operation)
     }
 
     /// Admits one piece of work, or refuses it with [`ErrorKind::BreakerOpen`](crate::ErrorKind)
     /// and the time to wait.
     pub fn acquire(&self, names: Names<'_>) -> Result<Permit, Error> {
-        Admission::acquire(self.plan(names).as_ref(), names, &mut Call::new()).map(Permit)
+        let (chain, deadline) = (self.chain(names), context::deadline());
+        BreakerPermit::acquire(chain.as_ref(), names, &mut Offer::new(), deadline).map(Permit)
     }
 
     /// What [`acquire`](Self::acquire) would answer now. It changes nothing, and reserves nothing.
     pub fn would_admit(&self, names: Names<'_>) -> Result<(), Error> {
-        let check = |plan: Arc<Plan>| plan.check(names, CallId::NONE, Instant::now());
-        self.plan(names).map_or(Ok(()), check)
+        let check = |chain: Arc<Chain>| chain.check(names, CallId::NONE, Instant::now());
+        self.chain(names).map_or(Ok(()), check)
     }
 
     /// The state of each key that has been used, in the order of the keys.
     pub fn summary(&self) -> Vec<Status> {
-        let plan = self.plan(Names::new());
-        plan.map_or_else(Vec::new, |plan| Status::all(&plan, &plan.table.circuits()))
+        let chain = self.chain(Names::new());
+        chain.map_or_else(Vec::new, |chain| {
+            Status::all(&chain, &chain.table.circuits())
+        })
     }
 
     /// Refuses calls until [`reset`](Self::reset), and returns what it changed.
@@ -87,18 +90,18 @@ impl Breaker {
     }
 
     fn command(&self, names: Names<'_>, command: Command) -> Vec<Status> {
-        let Some(plan) = self.plan(names) else {
+        let Some(chain) = self.chain(names) else {
             return Vec::new();
         };
         let now = Instant::now();
-        let _made = (command != Command::Reset && plan.settings.is_whole_key(names))
-            .then(|| plan.table.circuit(names, &plan, now));
-        let circuits = plan.table.having(names);
+        let _made = (command != Command::Reset && chain.settings.is_whole_key(names))
+            .then(|| chain.table.circuit(names, &chain.settings, now));
+        let circuits = chain.table.having(names);
         for circuit in &circuits {
-            circuit.change(&plan, |machine| machine.obey(command, now));
+            chain.change(circuit, |machine| machine.obey(command, now));
         }
-        plan.table.review_brakes();
-        Status::all(&plan, &circuits)
+        chain.table.open_nodes.review();
+        Status::all(&chain, &circuits)
     }
 }
 
@@ -113,25 +116,25 @@ impl fmt::Debug for Breaker {
 /// Dropping it frees a probe's slot. That counts as a failure only if the permit was held for
 /// [`slow_after`](super::CircuitBreakerLayer::slow_after), as with a call that hangs.
 #[must_use = "say how the work ended, with `succeed` or `fail`"]
-pub struct Permit(Option<Admission>);
+pub struct Permit(Option<BreakerPermit>);
 
 impl Permit {
     /// Records a success.
     pub fn succeed(self) {
-        if let Some(mut admission) = self.0 {
-            admission.settle(None, None);
+        if let Some(mut permit) = self.0 {
+            permit.settle(None, None);
         }
     }
 
     /// Records a failure. It counts if its [`Category`](crate::Category) says so.
     pub fn fail(self, failure: &Failure) {
-        if let Some(mut admission) = self.0 {
-            admission.settle(Some(failure), None);
+        if let Some(mut permit) = self.0 {
+            permit.settle(Some(failure), None);
         }
     }
 
     pub(super) fn ignoring_drop(self) -> Self {
-        Self(self.0.map(Admission::ignoring_drop))
+        Self(self.0.map(BreakerPermit::ignoring_drop))
     }
 }
 

@@ -3,10 +3,9 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Breaker, CircuitBreaker, KeyPart, Plan, Settings, Table};
+use super::{Breaker, BreakerSettings, Chain, CircuitBreaker, KeyPart, Table};
 use crate::bounds::IsClone;
-use crate::event::Events;
-use crate::tuning::Tuning;
+use crate::telemetry::Events;
 
 /// Stops calling a backend that keeps failing. See the [module](crate::breaker).
 ///
@@ -14,7 +13,7 @@ use crate::tuning::Tuning;
 #[derive(Clone, Debug)]
 pub struct CircuitBreakerLayer<P> {
     protocol: P,
-    settings: Settings,
+    settings: BreakerSettings,
     table: Arc<Table>,
     events: Events,
 }
@@ -111,12 +110,12 @@ impl<P> CircuitBreakerLayer<P> {
 
     /// This layer's breakers, to inspect and force, or to guard code that is not a `Service`.
     pub fn breaker(&self) -> Breaker {
-        Breaker::of(self.plan())
+        Breaker::of(self.chain())
     }
 
-    fn plan(&self) -> Arc<Plan> {
+    fn chain(&self) -> Arc<Chain> {
         let (settings, table) = (self.settings.clone(), self.table.clone());
-        Arc::new(Plan::new(settings, table, self.events.clone()))
+        Arc::new(Chain::new(settings, table, self.events.clone()))
     }
 }
 
@@ -124,10 +123,10 @@ impl<S: IsClone, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CircuitBreaker::new(
+        CircuitBreaker {
             inner,
-            self.protocol.clone(),
-            Tuning::fixed(Some(self.plan())),
-        )
+            protocol: self.protocol.clone(),
+            chain: self.chain(),
+        }
     }
 }

@@ -6,8 +6,8 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
-use super::Settings;
-use super::tally::Tally;
+use super::BreakerSettings;
+use super::counts::FailureCounts;
 use crate::event::BreakerState;
 
 /// What a caller is told to wait while all the probe slots are taken.
@@ -28,6 +28,12 @@ pub(super) enum Evidence {
     None,
 }
 
+impl Evidence {
+    pub(super) fn unhealthy_if(shown: bool) -> Self {
+        if shown { Self::Unhealthy } else { Self::None }
+    }
+}
+
 /// What an operator can do to a breaker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Command {
@@ -38,7 +44,7 @@ pub(super) enum Command {
 
 #[derive(Debug)]
 enum Phase {
-    Closed(Tally),
+    Closed(FailureCounts),
     Open {
         since: Instant,
     },
@@ -63,7 +69,7 @@ pub(super) struct Machine {
 impl Machine {
     pub(super) fn new(seed: u64) -> Self {
         Self {
-            phase: Phase::Closed(Tally::default()),
+            phase: Phase::Closed(FailureCounts::default()),
             epoch: 0,
             forced: false,
             seed,
@@ -71,7 +77,11 @@ impl Machine {
     }
 
     /// Admits a call, or says how long to wait.
-    pub(super) fn admit(&mut self, settings: &Settings, now: Instant) -> Result<Ticket, Duration> {
+    pub(super) fn admit(
+        &mut self,
+        settings: &BreakerSettings,
+        now: Instant,
+    ) -> Result<Ticket, Duration> {
         if let Some(wait) = self.refusal(settings, now) {
             return Err(wait);
         }
@@ -101,7 +111,7 @@ impl Machine {
         &mut self,
         ticket: Ticket,
         evidence: Evidence,
-        settings: &Settings,
+        settings: &BreakerSettings,
         threshold: u32,
         now: Instant,
     ) {
@@ -110,9 +120,9 @@ impl Machine {
         }
         let open = Phase::Open { since: now };
         match (&mut self.phase, evidence) {
-            (Phase::Closed(tally), Evidence::Healthy) => tally.succeed(settings),
-            (Phase::Closed(tally), Evidence::Unhealthy) => {
-                if tally.fail(settings, threshold) {
+            (Phase::Closed(counts), Evidence::Healthy) => counts.succeed(settings),
+            (Phase::Closed(counts), Evidence::Unhealthy) => {
+                if counts.fail(settings, threshold) {
                     self.enter(open);
                 }
             }
@@ -126,7 +136,7 @@ impl Machine {
                 probes.retain(|(id, _)| Some(*id) != ticket.probe);
                 *successes += u32::from(evidence == Evidence::Healthy);
                 if *successes >= settings.success_threshold {
-                    self.enter(Phase::Closed(Tally::default()));
+                    self.enter(Phase::Closed(FailureCounts::default()));
                 }
             }
             (Phase::Closed(_) | Phase::Open { .. }, _) => {}
@@ -139,7 +149,7 @@ impl Machine {
             _ if self.forced => {}
             (BreakerState::Closed, true) => self.enter(Phase::Open { since: now }),
             (BreakerState::Closed, false) | (_, true) => {}
-            (_, false) => self.enter(Phase::Closed(Tally::default())),
+            (_, false) => self.enter(Phase::Closed(FailureCounts::default())),
         }
     }
 
@@ -147,12 +157,12 @@ impl Machine {
         self.forced = command != Command::Reset;
         self.enter(match command {
             Command::ForceOpen => Phase::Open { since: now },
-            Command::ForceClosed | Command::Reset => Phase::Closed(Tally::default()),
+            Command::ForceClosed | Command::Reset => Phase::Closed(FailureCounts::default()),
         });
     }
 
     /// What a call would be told to wait, or `None` if it would be admitted.
-    pub(super) fn refusal(&self, settings: &Settings, now: Instant) -> Option<Duration> {
+    pub(super) fn refusal(&self, settings: &BreakerSettings, now: Instant) -> Option<Duration> {
         match &self.phase {
             Phase::Closed(_) => None,
             Phase::Open { .. } if self.forced || settings.only_signals() => {
@@ -173,7 +183,7 @@ impl Machine {
     }
 
     /// How long the present opening lasts. Jitter only adds to it.
-    fn recovery(&self, settings: &Settings) -> Duration {
+    fn recovery(&self, settings: &BreakerSettings) -> Duration {
         let draw: f64 = SmallRng::seed_from_u64(self.seed.wrapping_add(self.epoch)).random();
         let extra = settings.recovery_timeout.as_secs_f64() * settings.recovery_jitter * draw;
         let extra = Duration::try_from_secs_f64(extra).unwrap_or_default();
@@ -182,7 +192,7 @@ impl Machine {
 
     /// Whether forgetting this breaker would undo an operator's choice, or let through calls that it
     /// is holding back.
-    pub(super) fn must_be_kept(&self, settings: &Settings, now: Instant) -> bool {
+    pub(super) fn must_be_kept(&self, settings: &BreakerSettings, now: Instant) -> bool {
         self.forced || (self.state() == BreakerState::Open && self.refusal(settings, now).is_some())
     }
 
@@ -192,7 +202,7 @@ impl Machine {
 
     pub(super) fn failures(&self) -> u32 {
         match &self.phase {
-            Phase::Closed(tally) => tally.in_a_row(),
+            Phase::Closed(counts) => counts.in_a_row(),
             _ => 0,
         }
     }
@@ -211,7 +221,7 @@ impl Machine {
 
     /// Closed, and remembering no failure: as good as new.
     pub(super) fn is_clean(&self) -> bool {
-        matches!(&self.phase, Phase::Closed(tally) if tally.is_clean())
+        matches!(&self.phase, Phase::Closed(counts) if counts.is_clean())
     }
 
     fn enter(&mut self, phase: Phase) {

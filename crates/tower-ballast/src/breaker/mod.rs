@@ -38,32 +38,31 @@
 //! code that is not a `Service` and supervises tasks, and
 //! [`Policies::breakers`](crate::Policies::breakers) inspects and forces them all.
 
-mod admission;
+mod chain;
 mod circuit;
+mod counts;
 mod future;
 mod handle;
-mod health;
 mod layer;
 mod machine;
 #[cfg(ballast_loom)]
 mod models;
-mod plan;
+mod open_nodes;
+mod permit;
 mod service;
 mod settings;
 mod status;
 mod supervise;
 mod table;
-mod tally;
 
-pub(crate) use admission::Admission;
-use future::ResponseFuture;
+pub(crate) use chain::Chain;
 pub use handle::{Breaker, Permit};
-pub(crate) use health::Health;
 pub use layer::CircuitBreakerLayer;
-pub(crate) use plan::Plan;
+pub(crate) use open_nodes::OpenNodes;
+pub(crate) use permit::BreakerPermit;
 pub use service::CircuitBreaker;
 pub use settings::KeyPart;
-pub(crate) use settings::{Brake, Restarts, Settings};
+pub(crate) use settings::{Brake, BreakerSettings, Restarts};
 pub use status::Status;
 pub(crate) use table::Table;
 

@@ -4,28 +4,29 @@ use std::sync::Arc;
 
 use super::circuit::Circuit;
 use super::machine::Machine;
-use super::{Brake, Breaker, BreakerState, Health, Permit, Plan, Settings, Table};
-use crate::event::{DEFAULT_BREAKER, Events};
+use super::{Brake, Breaker, BreakerSettings, BreakerState, Chain, OpenNodes, Permit, Table};
+use crate::event::DEFAULT_BREAKER;
 use crate::models::{explore, long_ago, race, spawn};
 use crate::outcome::Failure;
 use crate::protocol::Names;
+use crate::telemetry::Events;
 
 /// One section's breakers, of which most models use only the one for node `a`.
 #[derive(Clone)]
 struct Rig {
-    plan: Arc<Plan>,
+    chain: Arc<Chain>,
     breaker: Breaker,
 }
 
 impl Rig {
-    fn new(settings: Settings) -> Self {
+    fn new(settings: BreakerSettings) -> Self {
         Self::with_table(settings, Table::default())
     }
 
-    fn with_table(settings: Settings, table: Table) -> Self {
-        let plan = Arc::new(Plan::new(settings, Arc::new(table), Events::default()));
-        let breaker = Breaker::of(plan.clone());
-        Self { plan, breaker }
+    fn with_table(settings: BreakerSettings, table: Table) -> Self {
+        let chain = Arc::new(Chain::new(settings, Arc::new(table), Events::default()));
+        let breaker = Breaker::of(chain.clone());
+        Self { chain, breaker }
     }
 
     fn acquire(&self) -> Option<Permit> {
@@ -48,11 +49,13 @@ impl Rig {
     fn make_probe_due(&self) {
         self.succeed();
         self.circuit()
-            .change(&self.plan, |machine| machine.follow(true, long_ago()));
+            .change(&self.chain.settings, &self.chain.events, |machine| {
+                machine.follow(true, long_ago())
+            });
     }
 
     fn circuit(&self) -> Arc<Circuit> {
-        self.plan.table.find(node("a")).unwrap()
+        self.chain.table.find(node("a")).unwrap()
     }
 
     fn state(&self) -> BreakerState {
@@ -69,19 +72,19 @@ fn fail(permit: Permit) {
 }
 
 /// One probe at a time, and one success closes.
-fn opening_after(failure_threshold: u32) -> Settings {
-    Settings {
+fn opening_after(failure_threshold: u32) -> BreakerSettings {
+    BreakerSettings {
         failure_threshold,
         half_open_max_calls: 1,
         success_threshold: 1,
-        ..Settings::default()
+        ..BreakerSettings::default()
     }
 }
 
 #[test]
 fn there_are_never_more_probes_than_allowed() {
     explore(|| {
-        let rig = Rig::new(Settings {
+        let rig = Rig::new(BreakerSettings {
             half_open_max_calls: 2,
             ..opening_after(1)
         });
@@ -209,20 +212,20 @@ fn the_summary_agrees_with_the_machine_after_any_two_moves() {
 
 /// Breakers for nodes `a` and `b`, and a brake that trips when all nodes are open.
 fn cluster(max_keys: usize) -> (Rig, Rig) {
-    let health = Arc::<Health>::default();
-    let table = |holds_nodes| Table::new(DEFAULT_BREAKER, 0, health.clone(), holds_nodes);
-    let brake = Settings {
+    let open_nodes = Arc::<OpenNodes>::default();
+    let table = |holds_nodes| Table::new(DEFAULT_BREAKER, 0, open_nodes.clone(), holds_nodes);
+    let brake = BreakerSettings {
         key: Default::default(),
         brake: Some(Brake {
             open_share: 1.0,
             min_nodes: 1,
             blocks: true,
         }),
-        ..Settings::default()
+        ..BreakerSettings::default()
     };
     let brake = Rig::with_table(brake, table(false));
-    health.watch(std::slice::from_ref(&brake.plan));
-    let nodes = Settings {
+    Chain::install_brakes(&open_nodes, std::slice::from_ref(&brake.chain));
+    let nodes = BreakerSettings {
         max_keys,
         ..opening_after(1)
     };
@@ -236,9 +239,9 @@ fn cluster(max_keys: usize) -> (Rig, Rig) {
 fn assert_census_and_brake_are_true(nodes: &Rig, brake: &Rig) {
     let all = nodes.breaker.summary();
     let open = all.iter().filter(|s| s.state() != BreakerState::Closed);
-    let census = nodes.plan.table.census();
-    assert_eq!((census.open, census.nodes), (open.count(), all.len()));
-    assert_eq!(brake.acquire().is_none(), census.open == census.nodes);
+    let count = nodes.chain.table.open_nodes.count();
+    assert_eq!((count.open, count.nodes), (open.count(), all.len()));
+    assert_eq!(brake.acquire().is_none(), count.open == count.nodes);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::health::Census;
+use super::open_nodes::OpenNodeCount;
 use crate::protocol::Names;
 
 /// One of a request's [`Names`] that breakers can be keyed by.
@@ -40,7 +40,7 @@ impl FromIterator<KeyPart> for KeyParts {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Settings {
+pub(crate) struct BreakerSettings {
     /// The policy's word for it, which is only shown.
     pub(crate) kind: &'static str,
     pub(crate) key: KeyParts,
@@ -69,13 +69,13 @@ pub(crate) struct Brake {
 
 impl Brake {
     /// Compares shares, because a share turned into a count of nodes would have to be rounded.
-    pub(super) fn trips(self, census: Census) -> bool {
-        census.nodes >= self.min_nodes && census.open_share() >= self.open_share
+    pub(super) fn trips(self, count: OpenNodeCount) -> bool {
+        count.nodes >= self.min_nodes && count.open_share() >= self.open_share
     }
 
-    pub(super) fn nodes_to_trip(self, census: Census) -> u32 {
-        let nodes = census.nodes.max(self.min_nodes);
-        let trips = |open: &usize| self.trips(Census { open: *open, nodes });
+    pub(super) fn nodes_to_trip(self, count: OpenNodeCount) -> u32 {
+        let nodes = count.nodes.max(self.min_nodes);
+        let trips = |open: &usize| self.trips(OpenNodeCount { open: *open, nodes });
         (1..nodes).find(trips).unwrap_or(nodes) as u32
     }
 }
@@ -96,7 +96,7 @@ impl Default for Restarts {
     }
 }
 
-impl Default for Settings {
+impl Default for BreakerSettings {
     fn default() -> Self {
         Self {
             kind: "node",
@@ -117,7 +117,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl BreakerSettings {
     /// Those of `names` that the breakers are keyed by.
     #[inline]
     pub(super) fn key_of<'a>(&self, names: Names<'a>) -> Names<'a> {

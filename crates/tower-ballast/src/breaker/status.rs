@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
 
-use super::Plan;
+use super::Chain;
 use super::circuit::Circuit;
 use crate::event::{BreakerKey, BreakerState};
 
@@ -23,23 +23,23 @@ pub struct Status {
 
 impl Status {
     /// In the order of the keys.
-    pub(super) fn all(plan: &Plan, circuits: &[Arc<Circuit>]) -> Vec<Status> {
-        let (now, service) = (Instant::now(), Arc::<str>::from(plan.events.service()));
-        let census = plan.table.census();
-        let brake = plan.settings.brake;
-        let threshold = brake.map_or_else(|| plan.threshold(), |b| b.nodes_to_trip(census));
+    pub(super) fn all(chain: &Chain, circuits: &[Arc<Circuit>]) -> Vec<Status> {
+        let (now, service) = (Instant::now(), Arc::<str>::from(chain.events.service()));
+        let count = chain.table.open_nodes.count();
+        let brake = chain.settings.brake;
+        let threshold = brake.map_or_else(|| chain.threshold(), |b| b.nodes_to_trip(count));
         let of = |circuit: &Arc<Circuit>| {
             circuit.read(|machine| Status {
                 service: service.clone(),
-                kind: plan.settings.kind,
+                kind: chain.settings.kind,
                 key: circuit.key.clone(),
                 state: machine.state(),
                 forced: machine.is_forced(),
-                failures: brake.map_or(machine.failures(), |_| census.open as u32),
+                failures: brake.map_or(machine.failures(), |_| count.open as u32),
                 threshold,
                 retry_after: machine
-                    .refusal(&plan.settings, now)
-                    .filter(|_| !plan.settings.only_signals()),
+                    .refusal(&chain.settings, now)
+                    .filter(|_| !chain.settings.only_signals()),
             })
         };
         let mut all: Vec<_> = circuits.iter().map(of).collect();

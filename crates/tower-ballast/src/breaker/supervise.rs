@@ -30,8 +30,8 @@ impl Breaker {
     {
         loop {
             let permit = self.permit_to_start().await;
-            let plan = self.plan(Names::new());
-            let restarts = plan.as_ref().map(|plan| plan.settings.restarts);
+            let chain = self.chain(Names::new());
+            let restarts = chain.as_ref().map(|chain| chain.settings.restarts);
             let restarts = restarts.unwrap_or_default();
 
             let mut run = JoinSet::new();
@@ -51,7 +51,7 @@ impl Breaker {
                 Ok(Err(error)) => error.into(),
                 Err(panic) => panic.into(),
             };
-            let breaker = plan.as_ref().map(|plan| plan.table.name());
+            let breaker = chain.as_ref().map(|chain| chain.table.name());
             tracing::warn!(breaker, %error, "a supervised task failed");
             if let Some(permit) = permit {
                 permit.fail(&Failure::transient("TaskFailed"));

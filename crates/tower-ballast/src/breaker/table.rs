@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock, PoisonError};
 use indexmap::{Equivalent, IndexMap};
 use tokio::time::Instant;
 
-use super::Plan;
+use super::BreakerSettings;
 use super::circuit::Circuit;
-use super::health::{Census, Health, Member};
+use super::open_nodes::{OpenNodes, OpenNodesEntry};
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::protocol::Names;
 use crate::sync::{RwLock, RwLockReadGuard};
@@ -26,8 +26,8 @@ pub(crate) struct Table {
     named: RwLock<Named>,
     /// For the jitter.
     seed: u64,
-    health: Arc<Health>,
-    /// Whether a key that is a node alone counts towards the health.
+    pub(super) open_nodes: Arc<OpenNodes>,
+    /// Whether a key that is a node alone counts among the open nodes.
     holds_nodes: bool,
 }
 
@@ -55,13 +55,18 @@ impl Default for Table {
 }
 
 impl Table {
-    pub(crate) fn new(name: &str, seed: u64, health: Arc<Health>, holds_nodes: bool) -> Self {
+    pub(crate) fn new(
+        name: &str,
+        seed: u64,
+        open_nodes: Arc<OpenNodes>,
+        holds_nodes: bool,
+    ) -> Self {
         Self {
             name: name.into(),
             unnamed: OnceLock::new(),
             named: RwLock::default(),
             seed,
-            health,
+            open_nodes,
             holds_nodes,
         }
     }
@@ -76,10 +81,10 @@ impl Table {
     pub(super) fn circuit(
         &self,
         key: Names<'_>,
-        plan: &Plan,
+        settings: &BreakerSettings,
         now: Instant,
     ) -> Option<Arc<Circuit>> {
-        self.find(key).or_else(|| self.add(key, plan, now))
+        self.find(key).or_else(|| self.add(key, settings, now))
     }
 
     /// The breaker for `key`, if it has one yet.
@@ -119,33 +124,35 @@ impl Table {
         all.filter(has_names).cloned().collect()
     }
 
-    pub(super) fn census(&self) -> Census {
-        self.health.census()
-    }
-
-    pub(super) fn review_brakes(&self) {
-        self.health.review();
-    }
-
     #[cold]
-    fn add(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
+    fn add(
+        &self,
+        key: Names<'_>,
+        settings: &BreakerSettings,
+        now: Instant,
+    ) -> Option<Arc<Circuit>> {
         if key.is_empty() {
             return Some(self.unnamed().clone());
         }
-        let circuit = self.insert(shorten(key), plan, now);
+        let circuit = self.insert(shorten(key), settings, now);
         if self.holds_nodes {
-            self.review_brakes();
+            self.open_nodes.review();
         }
         circuit
     }
 
-    fn insert(&self, key: Names<'_>, plan: &Plan, now: Instant) -> Option<Arc<Circuit>> {
+    fn insert(
+        &self,
+        key: Names<'_>,
+        settings: &BreakerSettings,
+        now: Instant,
+    ) -> Option<Arc<Circuit>> {
         let mut named = self.named.write().unwrap_or_else(PoisonError::into_inner);
         if let Some(raced) = named.circuits.get(&key) {
             return Some(raced.clone());
         }
-        while named.circuits.len() >= plan.settings.max_keys {
-            let victim = named.least_needed(plan, now)?;
+        while named.circuits.len() >= settings.max_keys {
+            let victim = named.least_needed(settings, now)?;
             named.circuits.swap_remove_index(victim);
         }
         let circuit = self.make(key);
@@ -156,8 +163,8 @@ impl Table {
     fn make(&self, key: Names<'_>) -> Arc<Circuit> {
         let seed = foldhash::quality::FixedState::with_seed(self.seed).hash_one(key);
         let is_node = self.holds_nodes && key.is_node();
-        let member = is_node.then(|| Member::new(&self.health, key.node));
-        Arc::new(Circuit::new(BreakerKey::new(&self.name, key), seed, member))
+        let entry = is_node.then(|| OpenNodesEntry::new(&self.open_nodes, key.node));
+        Arc::new(Circuit::new(BreakerKey::new(&self.name, key), seed, entry))
     }
 
     #[inline]
@@ -172,12 +179,12 @@ impl Table {
 
 impl Named {
     /// An idle, healthy breaker if one is near the hand; else any that is not open.
-    fn least_needed(&mut self, plan: &Plan, now: Instant) -> Option<usize> {
+    fn least_needed(&mut self, settings: &BreakerSettings, now: Instant) -> Option<usize> {
         let mut second_best = None;
         for _ in 0..EVICTION_SCAN.min(self.circuits.len()) {
             self.hand = (self.hand + 1) % self.circuits.len();
             let circuit = &self.circuits[self.hand];
-            if circuit.read(|machine| machine.must_be_kept(&plan.settings, now)) {
+            if circuit.read(|machine| machine.must_be_kept(settings, now)) {
                 continue;
             }
             if circuit.is_clean() && Arc::strong_count(circuit) == 1 {
@@ -210,27 +217,31 @@ impl fmt::Debug for Table {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::breaker::Settings;
+    use crate::breaker::Chain;
     use crate::breaker::machine::Evidence;
-    use crate::event::Events;
+    use crate::telemetry::Events;
 
     #[test]
     fn a_million_keys_leave_the_table_bounded_and_open_breakers_open() {
-        let settings = Settings {
+        let settings = BreakerSettings {
             failure_threshold: 1,
             max_keys: 1_000,
-            ..Settings::default()
+            ..BreakerSettings::default()
         };
-        let plan = Plan::new(settings, Arc::default(), Events::default());
+        let chain = Chain::new(settings, Arc::default(), Events::default());
         let now = Instant::now();
-        let circuit = |node: &str| plan.table.circuit(Names::new().with_node(node), &plan, now);
+        let circuit = |node: &str| {
+            chain
+                .table
+                .circuit(Names::new().with_node(node), &chain.settings, now)
+        };
 
         let dead: Vec<_> = (0..100).map(|n| format!("dead-{n}")).collect();
         for node in &dead {
             let circuit = circuit(node).unwrap();
-            circuit.settle(
-                &plan,
-                circuit.admit(&plan, now).unwrap(),
+            chain.settle(
+                &circuit,
+                chain.admit(&circuit, now).unwrap(),
                 Evidence::Unhealthy,
             );
         }
@@ -238,10 +249,10 @@ mod tests {
             circuit(&n.to_string());
         }
 
-        assert_eq!(plan.table.len(), 1_000);
+        assert_eq!(chain.table.len(), 1_000);
         for node in &dead {
             assert!(
-                circuit(node).unwrap().admit(&plan, now).is_err(),
+                chain.admit(&circuit(node).unwrap(), now).is_err(),
                 "{node} was forgotten"
             );
         }

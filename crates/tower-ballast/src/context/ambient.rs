@@ -10,7 +10,7 @@ use std::time::Duration;
 use pin_project::pin_project;
 use tokio::time::Instant;
 
-use super::local;
+use crate::local;
 
 thread_local! {
     // Two cells, so that a timeout can narrow the deadline without touching a reference count.
@@ -26,7 +26,7 @@ struct Facts {
     subject: Option<Arc<str>>,
     tier: Option<u8>,
     /// What governance keeps from a call's admission for its attempts.
-    trail: Option<Arc<dyn Any + Send + Sync>>,
+    audit: Option<Arc<dyn Any + Send + Sync>>,
     /// Set when a call made in this context gives up, so that a server can tell its own caller.
     gave_up: Option<Arc<AtomicBool>>,
 }
@@ -124,6 +124,12 @@ impl Context {
         self
     }
 
+    /// Replaces the deadline with one that has already taken it into account.
+    #[inline]
+    pub(crate) fn until(self, deadline: Option<Instant>) -> Self {
+        Self { deadline, ..self }
+    }
+
     pub(crate) fn tier(&self) -> u8 {
         self.facts
             .as_ref()
@@ -160,15 +166,15 @@ impl Context {
     /// Makes this the ambient context while `f` runs.
     #[inline(always)]
     pub(crate) fn enter<R>(&mut self, f: impl FnOnce() -> R) -> R {
-        struct Leave<'a>(&'a mut Option<Arc<Facts>>);
-        impl Drop for Leave<'_> {
+        struct Exit<'a>(&'a mut Option<Arc<Facts>>);
+        impl Drop for Exit<'_> {
             #[inline(always)]
             fn drop(&mut self) {
                 swap_with_ambient(self.0);
             }
         }
         swap_with_ambient(&mut self.facts);
-        let _leave = Leave(&mut self.facts);
+        let _exit = Exit(&mut self.facts);
         within_deadline(self.deadline, f)
     }
 
@@ -202,12 +208,12 @@ impl Context {
         self.facts.as_ref()?.gave_up.as_deref()
     }
 
-    pub(crate) fn set_trail(&mut self, trail: Arc<dyn Any + Send + Sync>) {
-        self.facts_mut().trail = Some(trail);
+    pub(crate) fn set_audit(&mut self, audit: Arc<dyn Any + Send + Sync>) {
+        self.facts_mut().audit = Some(audit);
     }
 
-    pub(crate) fn trail<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        self.facts.as_ref()?.trail.clone()?.downcast().ok()
+    pub(crate) fn audit<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.facts.as_ref()?.audit.clone()?.downcast().ok()
     }
 
     fn facts_mut(&mut self) -> &mut Facts {
@@ -260,6 +266,11 @@ fn swap_with_ambient(facts: &mut Option<Arc<Facts>>) {
 #[inline]
 pub(crate) fn deadline() -> Option<Instant> {
     local::get(&DEADLINE)
+}
+
+/// Whether `deadline` has come. A drop from then on is a timeout, whoever does the dropping.
+pub(crate) fn has_expired(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| deadline <= Instant::now())
 }
 
 /// Makes `deadline` the ambient one while `f` runs.

@@ -1,9 +1,10 @@
-//! What travels with a call: the ambient [`Context`], and the hand-over between our own layers.
+//! What travels with a call: the ambient [`Context`], and the link between our own layers.
 
 mod ambient;
-mod call;
-pub(crate) mod local;
+mod link;
 
 pub use ambient::{Context, Scoped};
-pub(crate) use ambient::{deadline, earliest, within_deadline};
-pub(crate) use call::{Call, CallId, Expiry, Progress};
+pub(crate) use ambient::{deadline, earliest, has_expired, within_deadline};
+#[cfg(feature = "http")]
+pub(crate) use link::is_lending;
+pub(crate) use link::{Link, Offer, poll_ready, withdraw_offer};

@@ -3,17 +3,16 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Consents, Gate, Governance, Ledger, Place, Plan};
+use super::{Consents, Gate, Governance, GovernanceSettings, Ledger, Position};
 use crate::bounds::IsClone;
-use crate::event::Events;
-use crate::tuning::Tuning;
+use crate::telemetry::Events;
 
 /// Checks each attempt before it is sent, and records it. See the [module](crate::governance).
 #[derive(Clone, Debug)]
 pub struct GovernanceLayer<P> {
     protocol: P,
-    plan: Plan,
-    place: Place,
+    settings: GovernanceSettings,
+    position: Position,
 }
 
 impl<P> GovernanceLayer<P> {
@@ -21,8 +20,8 @@ impl<P> GovernanceLayer<P> {
     pub fn new(protocol: P) -> Self {
         Self {
             protocol,
-            plan: Plan::default(),
-            place: Place::Attempt,
+            settings: GovernanceSettings::default(),
+            position: Position::Attempt,
         }
     }
 
@@ -34,7 +33,7 @@ impl<P> GovernanceLayer<P> {
         P: Clone,
     {
         Self {
-            place: Place::Admission,
+            position: Position::Admission,
             ..self.clone()
         }
     }
@@ -43,8 +42,8 @@ impl<P> GovernanceLayer<P> {
     /// purpose or is an erasure.
     #[must_use]
     pub fn require_consent(mut self, consents: impl Consents, purpose: impl Into<String>) -> Self {
-        self.plan.consents = Some(Arc::new(consents));
-        self.plan.purpose = Some(purpose.into());
+        self.settings.consents = Some(Arc::new(consents));
+        self.settings.purpose = Some(purpose.into());
         self
     }
 
@@ -52,7 +51,7 @@ impl<P> GovernanceLayer<P> {
     /// [`masked`](super::Declaration::masked). The payload is read once more for each attempt.
     #[must_use]
     pub fn require_masked(mut self) -> Self {
-        self.plan.masked = true;
+        self.settings.masked = true;
         self
     }
 
@@ -60,7 +59,7 @@ impl<P> GovernanceLayer<P> {
     /// [`validated`](super::Declaration::validated). The payload is read once more for each attempt.
     #[must_use]
     pub fn require_validated(mut self) -> Self {
-        self.plan.validated = true;
+        self.settings.validated = true;
         self
     }
 
@@ -68,7 +67,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn restrict(mut self, dataset: &str, destinations: &[&str]) -> Self {
         let listed = destinations.iter().map(|to| Some((*to).to_owned()));
-        self.plan
+        self.settings
             .restricted
             .extend(listed.chain([None]).map(|to| (dataset.to_owned(), to)));
         self
@@ -77,35 +76,35 @@ impl<P> GovernanceLayer<P> {
     /// Adds a rule. Every gate must allow an attempt.
     #[must_use]
     pub fn gate(mut self, gate: impl Gate) -> Self {
-        self.plan.gates.push(Arc::new(gate));
+        self.settings.gates.push(Arc::new(gate));
         self
     }
 
     /// Records retries, denials and give-ups in `ledger`.
     #[must_use]
     pub fn ledger(mut self, ledger: impl Ledger) -> Self {
-        self.plan.ledger = Some(Arc::new(ledger));
+        self.settings.ledger = Some(Arc::new(ledger));
         self
     }
 
     /// Also records first attempts and successes, so that every call waits for the ledger.
     #[must_use]
     pub fn audit_all(mut self) -> Self {
-        self.plan.audit_all = true;
+        self.settings.audit_all = true;
         self
     }
 
     /// How long a gate, the consent records or the ledger may take to answer. Default: 5 s.
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
-        self.plan.timeout = limit;
+        self.settings.timeout = limit;
         self
     }
 
     /// Sends this layer's events to `events`, whose name is the service's in gates and entries.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.plan.events = events;
+        self.settings.events = events;
         self
     }
 }
@@ -114,7 +113,11 @@ impl<S: IsClone, P: Clone> Layer<S> for GovernanceLayer<P> {
     type Service = Governance<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let tuning = Tuning::fixed(Some(Arc::new(self.plan.clone())));
-        Governance::new(inner, self.protocol.clone(), tuning, self.place)
+        Governance {
+            inner,
+            protocol: self.protocol.clone(),
+            settings: Arc::new(self.settings.clone()),
+            position: self.position,
+        }
     }
 }

@@ -31,7 +31,7 @@ impl<L: Ledger + ?Sized> Ledger for Arc<L> {
     }
 }
 
-/// One thing that happened, in names and digests. The ledger adds its time and place.
+/// One thing that happened, in names and digests. The ledger adds its time and position.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Entry {

@@ -32,25 +32,26 @@
 //! spends no retry budget and counts against no breaker. In a stack made from a policy, supply the
 //! backends with [`Policies::with_ledger`](crate::Policies::with_ledger) and its neighbours.
 
-mod case;
 #[cfg(feature = "cedar")]
 mod cedar;
+mod check;
 mod future;
 mod gate;
+mod governed;
 mod layer;
 mod ledger;
-mod plan;
 mod rules;
 mod service;
+mod settings;
 
-pub(crate) use case::Place;
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
-use future::ResponseFuture;
+pub(crate) use check::Position;
 pub use gate::{Attempt, Consents, Gate, Verdict};
+pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
-pub(crate) use plan::{Plan, Plans};
 pub use service::Governance;
+pub(crate) use settings::GovernanceSettings;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

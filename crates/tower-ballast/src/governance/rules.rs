@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::task::Poll;
 
-use super::{Attempt, Digest, DigestFuture, Plan, Verdict};
+use super::{Attempt, Digest, DigestFuture, GovernanceSettings, Verdict};
 use crate::outcome::BoxError;
 
 pub(super) const GATE_FAILED: &str = "GateFailed";
@@ -40,7 +40,7 @@ impl Denial {
     }
 }
 
-impl Plan {
+impl GovernanceSettings {
     pub(super) fn needs_digest(&self) -> bool {
         self.masked || self.validated
     }

@@ -1,43 +1,27 @@
-use std::hint::cold_path;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
 use tower::Service;
 
-use super::case::Case;
-use super::future::Governed;
-use super::{Place, Plan, ResponseFuture};
+use super::future::ResponseFuture;
+use super::{GovernanceSettings, Governed, Position};
 use crate::bounds::{ErrorOf, ResponseOf};
-use crate::context::{Call, Context};
+use crate::context::{self, Context, Link};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
-use crate::tuning::Tuning;
+use crate::support::take_readied;
 
 /// The service that [`GovernanceLayer`](super::GovernanceLayer) makes.
 #[derive(Clone, Debug)]
 pub struct Governance<S, P> {
-    inner: S,
-    protocol: P,
-    tuning: Tuning<Option<Arc<Plan>>>,
-    place: Place,
+    pub(super) inner: S,
+    pub(super) protocol: P,
+    pub(super) settings: Arc<GovernanceSettings>,
+    pub(super) position: Position,
 }
 
 impl<S, P> Governance<S, P> {
-    crate::support::inner_accessors!(with get_mut);
-
-    pub(crate) fn new(
-        inner: S,
-        protocol: P,
-        tuning: Tuning<Option<Arc<Plan>>>,
-        place: Place,
-    ) -> Self {
-        Self {
-            inner,
-            protocol,
-            tuning,
-            place,
-        }
-    }
+    crate::support::inner_accessors!();
 }
 
 impl<S, P, Req> Service<Req> for Governance<S, P>
@@ -52,53 +36,28 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+        context::poll_ready(&mut self.inner, cx)
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
-    fn call(&mut self, request: Req) -> Self::Future {
-        match self.tuning.get(|| self.protocol.names(&request).operation) {
-            None => {
-                let (future, call) = Call::pass_on(|| self.inner.call(request));
-                ResponseFuture::ungoverned(future, call)
-            }
-            Some(plan) => {
-                cold_path();
-                let (plan, call) = (plan.clone(), Call::join());
-                ResponseFuture::governed(self.govern(plan, request, call), call.id)
-            }
+    fn call(&mut self, mut request: Req) -> Self::Future {
+        let (link, offer) = Link::join::<Self>();
+        let (protocol, mut context) = (self.protocol.clone(), Context::current());
+        let (settings, position) = (&self.settings, self.position);
+        ResponseFuture {
+            governed: Governed::open(
+                settings,
+                position,
+                offer,
+                &protocol,
+                &mut request,
+                &mut context,
+            ),
+            unsent: Some((take_readied(&mut self.inner), request, offer)),
+            inner: None,
+            result: None,
+            context,
+            link,
+            protocol,
         }
-    }
-}
-
-impl<S: Clone, P> Governance<S, P> {
-    #[inline(never)]
-    fn govern<Req, Res>(
-        &mut self,
-        plan: Arc<Plan>,
-        mut request: Req,
-        call: Call,
-    ) -> Box<Governed<S, P, Req, Res>>
-    where
-        P: Protocol<Req, Res>,
-    {
-        let protocol = self.protocol.clone();
-        let mut context = Context::current();
-        let declared = protocol.declaration(&request).cloned().unwrap_or_default();
-        let case = Case::open(
-            plan,
-            self.place,
-            call,
-            protocol.names(&request),
-            declared,
-            &mut context,
-        );
-        let digest = case
-            .needs_digest()
-            .then(|| protocol.digest(&mut request))
-            .flatten();
-        let spare = self.inner.clone();
-        let readied = std::mem::replace(&mut self.inner, spare);
-        Governed::checking(case, digest, context, protocol, readied, request, call)
     }
 }

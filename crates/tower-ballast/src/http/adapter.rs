@@ -18,7 +18,7 @@ use super::headers::{is_failure, is_live_stream};
 use super::resend::{Resend, is_numbered_retry};
 use super::transport::ConnectionWatch;
 use super::{Body, Http, labels};
-use crate::context::{self, Call, CallId};
+use crate::context::{self, Link};
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
 use crate::telemetry;
 
@@ -56,7 +56,7 @@ pub struct Adapter<S> {
 }
 
 impl<S> Adapter<S> {
-    crate::support::inner_accessors!(with get_mut);
+    crate::support::inner_accessors!();
 }
 
 impl<S, B, R> Service<Request<B>> for Adapter<S>
@@ -71,11 +71,11 @@ where
     type Future = AdapterFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx).map_err(Error::from_readiness)
+        context::poll_ready(&mut self.inner, cx)
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let call = Call::join();
+        let (link, offer) = Link::join::<Self>();
         let settings = self.http.settings(labels::operation(&request));
         let repeat = match Repeat::stated(request.extensions().get().copied(), settings.repeat) {
             Some(stated) => stated,
@@ -83,24 +83,24 @@ where
             None => Repeat::Never,
         };
         let rules = Rules::of(&request, repeat);
-        let resend = if call.attempt() > 1 {
+        let resend = if offer.attempt > 1 {
             (rules.has_key && settings.honors_key).then_some(Resend::WithKey)
         } else {
             is_numbered_retry(request.headers()).then_some(Resend::ByCaller)
         };
         let upload = request.extensions_mut().remove();
         labels::Matched::reclaim(request.extensions_mut());
-        telemetry::http::note_request(&mut request, call.attempt());
+        telemetry::http::note_request(&mut request, offer.attempt);
         // Watching allocates, and a safe request is sent again whatever became of it.
         let connection = match repeat {
             Repeat::Never => ConnectionWatch::start::<S::Future, B>(&mut request),
             Repeat::Safe => None,
         };
-        let head = call.hand_down(|| self.inner.call(request));
+        let head = offer.call(&mut self.inner, request);
         AdapterFuture {
             head,
             reading: None,
-            call: call.id,
+            link,
             buffer_limit: settings.buffer,
             rules,
             upload,
@@ -117,7 +117,7 @@ pub struct AdapterFuture<F> {
     #[pin]
     head: F,
     reading: Option<Box<Reading>>,
-    call: CallId,
+    link: Link,
     buffer_limit: usize,
     rules: Rules,
     upload: Option<Upload>,
@@ -161,7 +161,7 @@ where
             }
             _ => {}
         }
-        Poll::Ready(result)
+        Poll::Ready(self.link.finish(result))
     }
 }
 
@@ -193,7 +193,12 @@ impl<F> AdapterFuture<F> {
         } else {
             by_caller.then_some((timeout, "the call timed out"))?
         };
-        Some(Error::new(ErrorKind::Timeout, *this.call, failure, message))
+        Some(Error::new(
+            ErrorKind::Timeout,
+            this.link.call,
+            failure,
+            message,
+        ))
     }
 
     #[inline]
@@ -207,14 +212,13 @@ impl<F> AdapterFuture<F> {
         R: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
         let this = self.project();
-        let finish = |reading: Reading| reading.finish().map_err(|error| error.in_call(*this.call));
+        let call = this.link.call;
+        let finish = |reading: Reading| reading.finish().map_err(|error| error.in_call(call));
         if let Some(reading) = this.reading {
             ready!(reading.poll(cx));
             return Poll::Ready(finish(*this.reading.take().expect("matched above")));
         }
-        let mut response = ready!(this.head.poll(cx))
-            .map_err(|e| Error::from_inner(e, *this.call))?
-            .map(Body::new);
+        let mut response = ready!(this.link.poll(this.head, cx))?.map(Body::new);
         telemetry::http::note_status(response.status());
         let buffer = buffer_ahead(&response, *this.buffer_limit);
         let limit = buffer.max(this.rules.limit(&response));

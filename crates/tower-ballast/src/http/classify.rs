@@ -8,16 +8,25 @@ pub(super) use super::headers::is_failure;
 use super::headers::{EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
 use super::resend::Resend;
+use crate::context;
 use crate::outcome::{Category, Effect, Failure, Report, Stop};
 
 #[inline]
 pub(super) fn response<B>(response: &Response<B>) -> Option<Failure> {
     let failure = as_sent(response)?;
-    // A report that is already there is a nested call's, relayed by the code around it.
-    Some(match response.extensions().get::<Report>() {
-        Some(nested) if nested.failure().is_exhausted() => failure.nested().exhausted(),
-        Some(_) => failure.nested(),
-        None => failure,
+    let Some(report) = response.extensions().get::<Report>() else {
+        return Some(failure);
+    };
+    // Another call's report was relayed by the code around it, which may have done anything.
+    let failure = match context::is_lending(report.author.0) {
+        true if report.effect() == Effect::Unknown => failure.with_effect(Effect::Unknown),
+        true => failure,
+        false => failure.nested(),
+    };
+    Some(if report.failure().is_exhausted() {
+        failure.exhausted()
+    } else {
+        failure
     })
 }
 

@@ -10,7 +10,7 @@ use super::packed::PackedHeaders;
 use super::{Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport};
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::RepeatSetting;
-use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamLimit};
+use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
 use crate::stack::ServicePolicy;
 
 /// The [`Protocol`] of HTTP, for layers that are built by hand.
@@ -279,5 +279,16 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn limit_stream(&self, response: &mut Response<Body>, limit: StreamLimit) {
         response.body_mut().limit(limit);
+    }
+
+    fn is_streaming(&self, response: &Response<Body>) -> bool {
+        response.body().is_streaming()
+    }
+
+    fn on_stream_end(&self, response: &mut Response<Body>, end: StreamEnd) {
+        response.body_mut().on_end(end, |last| match last {
+            Ok(trailers) => grpc::failure(trailers),
+            Err(error) => transport::classify(error).or_else(|| Some(error.failure().clone())),
+        });
     }
 }

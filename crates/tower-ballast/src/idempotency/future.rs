@@ -1,41 +1,37 @@
-use std::fmt;
 use std::pin::Pin;
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use pin_project::pin_project;
 
-use crate::context::CallId;
+use crate::context::Link;
 use crate::outcome::{BoxError, Error};
 
 /// The future of [`Idempotency`](super::Idempotency).
 #[pin_project]
 #[must_use = "futures do nothing unless polled"]
-pub struct ResponseFuture<F, Res>(#[pin] State<F, Res>);
+pub struct ResponseFuture<F, Res>(#[pin] State<F, Res>, Link);
 
 #[pin_project(project = StateProjection)]
 enum State<F, Res> {
     /// A call with no key.
-    Passed(#[pin] F, CallId),
+    Passed(#[pin] F),
     // Boxed because the store and the codec are async. Only keyed calls pay for it.
     Keyed(BoxFuture<'static, Result<Res, Error>>),
     Refused(Option<Error>),
 }
 
 impl<F, Res> ResponseFuture<F, Res> {
-    #[inline]
-    pub(super) fn passed(inner: F, call: CallId) -> Self {
-        Self(State::Passed(inner, call))
+    pub(super) fn passed(inner: F, link: Link) -> Self {
+        Self(State::Passed(inner), link)
     }
 
-    #[inline]
-    pub(super) fn keyed(call: BoxFuture<'static, Result<Res, Error>>) -> Self {
-        Self(State::Keyed(call))
+    pub(super) fn keyed(call: BoxFuture<'static, Result<Res, Error>>, link: Link) -> Self {
+        Self(State::Keyed(call), link)
     }
 
-    #[inline]
-    pub(super) fn refused(error: Error) -> Self {
-        Self(State::Refused(Some(error)))
+    pub(super) fn refused(error: Error, link: Link) -> Self {
+        Self(State::Refused(Some(error)), link)
     }
 }
 
@@ -46,22 +42,15 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        match self.project().0.project() {
-            StateProjection::Passed(inner, call) => inner
-                .poll(cx)
-                .map_err(|error| Error::from_inner(error, *call)),
-            StateProjection::Keyed(call) => call.as_mut().poll(cx),
-            StateProjection::Refused(error) => {
-                Poll::Ready(Err(error.take().expect("polled after completion")))
-            }
-        }
+        let this = self.project();
+        let result = match this.0.project() {
+            StateProjection::Passed(inner) => ready!(this.1.poll(inner, cx)),
+            StateProjection::Keyed(call) => ready!(this.1.poll(Pin::new(call), cx)),
+            StateProjection::Refused(error) => Err(error.take().expect("polled after completion")),
+        };
+        Poll::Ready(this.1.finish(result))
     }
 }
 
-impl<F, Res> fmt::Debug for ResponseFuture<F, Res> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
+crate::support::opaque_debug!(ResponseFuture<F, Res>);

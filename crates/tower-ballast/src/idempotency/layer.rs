@@ -3,31 +3,30 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Ending, Idempotency, Keyed, Plan, Record, Scope, Store};
+use super::{Ending, Idempotency, KeyPlan, Keyed, Record, Scope, Store};
 use crate::bounds::IsClone;
-use crate::event::Events;
 use crate::outcome::BoxError;
-use crate::tuning::Tuning;
+use crate::telemetry::Events;
 
 /// Runs keyed work once. See the [module](crate::idempotency).
 #[derive(Clone, Debug)]
 pub struct IdempotencyLayer<P, C> {
     protocol: P,
     codec: C,
-    plan: Plan,
+    plan: KeyPlan,
 }
 
 impl<P, C> IdempotencyLayer<P, C> {
     /// A layer that keeps the keys of `service` in `store`. The protocol says which results are
     /// failures and which requests are safe to repeat; the codec finds keys and stores results.
     pub fn new(service: &str, scope: Scope, store: impl Store, protocol: P, codec: C) -> Self {
-        let (settings, keeper, events) = Default::default();
-        let plan = Plan {
+        let (settings, tasks, events) = Default::default();
+        let plan = KeyPlan {
             service: service.into(),
             scope,
             settings,
             store: Arc::new(store),
-            keeper,
+            tasks,
             events,
         };
         Self {
@@ -88,7 +87,7 @@ impl<P, C> IdempotencyLayer<P, C> {
     where
         F: Future<Output = Result<Ending, BoxError>> + Send + 'static,
     {
-        self.plan.keeper.set_reconcile(hook);
+        self.plan.tasks.set_reconcile(hook);
         self
     }
 
@@ -102,7 +101,7 @@ impl<P, C> IdempotencyLayer<P, C> {
     /// Refuses new keyed calls through this layer and its clones, and waits until those that are
     /// running have stored their results.
     pub async fn shutdown(&self) {
-        self.plan.keeper.shutdown().await;
+        self.plan.tasks.shutdown().await;
     }
 }
 
@@ -110,12 +109,11 @@ impl<S: IsClone, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
     type Service = Idempotency<S, P, Keyed<C>>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let tuning = Tuning::fixed(Some(Arc::new(self.plan.clone())));
-        Idempotency::new(
+        Idempotency {
             inner,
-            self.protocol.clone(),
-            Keyed(self.codec.clone()),
-            tuning,
-        )
+            protocol: self.protocol.clone(),
+            keys: Keyed(self.codec.clone()),
+            plan: Arc::new(self.plan.clone()),
+        }
     }
 }

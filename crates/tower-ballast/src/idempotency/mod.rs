@@ -30,35 +30,36 @@
 //!
 //! A [`MemoryStore`] forgets on restart. `tower-ballast-store` has SQLite and PostgreSQL.
 
+mod call;
+mod claiming;
 mod codec;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
 mod future;
 mod json;
-mod keeper;
 mod layer;
 mod memory;
 mod owner;
+mod plan;
 mod record;
 mod refusal;
 mod service;
-mod settings;
 mod store;
-mod work;
+mod tasks;
 
+pub(crate) use call::KeyedCall;
 pub use codec::Codec;
 pub(crate) use codec::after_format;
-use future::ResponseFuture;
 pub use json::JsonCodec;
 pub(crate) use json::from_json;
-pub(crate) use keeper::Keeper;
 pub use layer::IdempotencyLayer;
 pub use memory::MemoryStore;
+pub use plan::Scope;
+pub(crate) use plan::{KeyPlan, KeySettings};
 pub use record::{Claim, Ending, Filter, Fingerprint, Key, Record, State};
 pub(crate) use refusal::Refusal;
 #[cfg(feature = "http")]
 pub(crate) use refusal::TooLong;
 pub use service::{Idempotency, Keyed, Unkeyed};
-pub use settings::Scope;
-pub(crate) use settings::{Plan, Settings};
 pub use store::{Claimed, Store};
+pub(crate) use tasks::KeyedTasks;

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::refusal::Refusal;
-use super::{Claim, Claimed, Ending, Plan, State};
-use crate::context::CallId;
+use super::{Claim, Claimed, Ending, KeyPlan, State};
 use crate::event::EventKind;
 use crate::outcome::BoxError;
+use crate::outcome::CallId;
 use crate::outcome::Error;
 
 /// The longest wait for one answer from a store, or from the reconcile hook.
@@ -24,12 +24,12 @@ async fn ask<T>(question: impl Future<Output = Result<T, BoxError>>) -> Result<T
         .unwrap_or_else(|_| Err("the store did not answer in time".into()))
 }
 
-impl Plan {
+impl KeyPlan {
     pub(super) fn report(&self, outcome: &'static str) {
         self.events.emit(EventKind::Key { outcome });
     }
 
-    pub(super) fn refuse(&self, refusal: Refusal, call: CallId) -> Error {
+    pub(crate) fn refuse(&self, refusal: Refusal, call: CallId) -> Error {
         if let Refusal::StoreDown(error) = &refusal {
             tracing::error!(service = &*self.service, error, "a keyed call was refused");
         }
@@ -44,7 +44,7 @@ impl Plan {
             .map_err(Refusal::StoreDown)?;
         if let Claimed::Taken(record, _) = &found
             && (record.state, record.fingerprint) == (State::Unknown, claim.fingerprint)
-            && let Ok(verdict) = timeout(ANSWER_LIMIT, self.keeper.reconcile(record)).await
+            && let Ok(verdict) = timeout(ANSWER_LIMIT, self.tasks.reconcile(record)).await
             && verdict != Ending::Unknown
         {
             // Whether this verdict or another's won, the record now says what holds.
@@ -57,7 +57,7 @@ impl Plan {
         }
         match found {
             Claimed::Yours => {
-                self.keeper.sweep_if_due(&self.store, claim.ttl);
+                self.tasks.sweep_if_due(&self.store, claim.ttl);
                 Ok(None)
             }
             Claimed::Taken(record, result) => {
@@ -115,7 +115,7 @@ impl Plan {
                 "the end of a keyed call could not be stored"
             );
             let waited = started.elapsed();
-            if waited >= claim.lease && (self.keeper.is_shutting_down() || waited >= SETTLE_LIMIT) {
+            if waited >= claim.lease && (self.tasks.is_shutting_down() || waited >= SETTLE_LIMIT) {
                 break "lost";
             }
             sleep(pause).await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Claim, Record, State};
-use crate::context::CallId;
+use crate::outcome::CallId;
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
 
 const COME_BACK: Duration = Duration::from_secs(1);

@@ -3,7 +3,7 @@
 use std::error::Error as StdError;
 use std::io;
 
-use super::{BoxError, Error, Failure};
+use super::{BoxError, Failure};
 
 /// A longer chain of causes is taken for a cycle.
 const MAX_CAUSES: usize = 64;
@@ -43,11 +43,7 @@ pub(crate) fn into_cause<E: Into<BoxError> + 'static>(error: E) -> BoxError {
 }
 
 /// The classification of an error that no protocol recognises.
-pub(super) fn default_failure(error: &(dyn StdError + 'static)) -> Failure {
-    // The code around a nested call may have done anything before that call failed.
-    if let Some(nested) = causes(error).find_map(|cause| cause.downcast_ref::<Error>()) {
-        return nested.failure().clone().nested();
-    }
+pub(super) fn io_failure(error: &(dyn StdError + 'static)) -> Failure {
     causes(error)
         .filter_map(|cause| cause.downcast_ref::<io::Error>())
         .find_map(|error| io_code(error.kind()))

@@ -3,9 +3,8 @@ use std::error::Error as StdError;
 use std::fmt;
 use std::time::Duration;
 
-use super::cause::default_failure;
-use super::{BoxError, Category, Effect, Failure, Report, Stop, causes, into_cause};
-use crate::context::CallId;
+use super::cause::io_failure;
+use super::{BoxError, CallId, Category, Effect, Failure, Report, Stop, causes, into_cause};
 
 /// What ended a call with an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,13 +95,16 @@ impl Error {
         Self::refusal(ErrorKind::Timeout, call, Failure::DEADLINE_EXPIRED, message)
     }
 
-    /// Takes over the error of an inner future. One of ours stays as it is only within its own call.
+    /// `Ok` for an error that is already `call`'s own. Any other is wrapped in one that is.
     #[cold]
-    pub(crate) fn from_inner<E: Into<BoxError> + 'static>(error: E, call: CallId) -> Self {
+    pub(crate) fn of_call<E: Into<BoxError> + 'static>(
+        error: E,
+        call: CallId,
+    ) -> Result<Self, Self> {
         match into_cause(error).downcast::<Error>() {
-            Ok(ours) if ours.0.call == call => *ours,
-            Ok(nested) => Self::wrap(nested, call),
-            Err(foreign) => Self::wrap(foreign, call),
+            Ok(ours) if ours.0.call == call => Ok(*ours),
+            Ok(nested) => Err(Self::wrap(nested, call)),
+            Err(foreign) => Err(Self::wrap(foreign, call)),
         }
     }
 
@@ -119,9 +121,14 @@ impl Error {
         )
     }
 
-    fn wrap(source: BoxError, call: CallId) -> Self {
-        let mut failure = default_failure(&*source);
-        if failure.category() == Category::Refused {
+    pub(crate) fn wrap(source: BoxError, call: CallId) -> Self {
+        // The code around a nested call may have done anything before that call failed.
+        let nested = causes(&*source).find_map(|cause| cause.downcast_ref::<Error>());
+        let mut failure = nested.map_or_else(
+            || io_failure(&*source),
+            |nested| nested.failure().clone().nested(),
+        );
+        if failure.is_refusal() {
             // The refusal was a nested call's. This call's own attempt did run.
             failure = failure.with_category(Category::Client).exhausted();
         }

@@ -1,16 +1,22 @@
 //! What every layer knows about a result: whether it failed, whether the work may have happened,
 //! and whether it may be done again.
 
+mod account;
+mod call_id;
 mod catalog;
+mod category;
 mod cause;
 mod error;
 mod failure;
 mod report;
 
+pub(crate) use account::Account;
+pub(crate) use call_id::CallId;
 pub(crate) use catalog::code_matches;
+pub use category::Category;
 pub(crate) use cause::{causes, into_cause};
 pub use error::{Error, ErrorKind};
-pub use failure::{Category, Failure};
+pub use failure::Failure;
 pub use report::{Report, Stop};
 
 /// Any error, as tower passes it between layers.

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Category, Effect, Failure, Repeat};
+use super::{CallId, Effect, Failure, Repeat};
 
 /// Why a failed call was not tried again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,17 +68,36 @@ pub struct Report {
     pub(crate) repeat: Repeat,
     pub(crate) stop: Option<Stop>,
     pub(crate) failure: Failure,
+    pub(crate) author: Author,
+}
+
+/// The call that put a report on a response. Reports of different calls may be equal.
+#[derive(Clone, Copy, Debug, Eq)]
+pub(crate) struct Author(pub(crate) CallId);
+
+impl PartialEq for Author {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Report {
     /// The report of a call that ended with its first failure.
     pub(crate) fn of(failure: Failure) -> Self {
         Self {
-            attempts: u32::from(failure.category() != Category::Refused),
+            attempts: u32::from(!failure.is_refusal()),
             effect: failure.effect(),
             repeat: Repeat::Never,
             stop: None,
             failure,
+            author: Author(CallId::NONE),
+        }
+    }
+
+    pub(crate) fn by(self, call: CallId) -> Self {
+        Self {
+            author: Author(call),
+            ..self
         }
     }
 

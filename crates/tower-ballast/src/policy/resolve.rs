@@ -41,6 +41,12 @@ impl Policy {
     pub fn name(&self) -> &str {
         &self.name
     }
+
+    /// The service's own settings, then each operation's.
+    pub(crate) fn all_settings(&self) -> impl Iterator<Item = &Settings> {
+        let operations = self.operations.iter().map(|operation| &operation.settings);
+        std::iter::once(&self.base).chain(operations)
+    }
 }
 
 /// What the services of one set have in common.

@@ -3,17 +3,18 @@
 mod closures;
 mod declaration;
 mod digest;
+mod names;
+mod stream;
 
-use std::hash::{Hash, Hasher};
 use std::time::Duration;
-
-use tokio::time::Instant;
 
 pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
+pub use names::Names;
+pub use stream::{StreamEnd, StreamLimit};
 
-use crate::outcome::{Category, Error, ErrorKind, Failure, Repeat, Report};
+use crate::outcome::{Error, ErrorKind, Failure, Repeat, Report};
 
 /// Describes a family of requests and their responses: which results are failures, which requests
 /// may be repeated, and how to send one again.
@@ -111,6 +112,14 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Bounds the part of a response that is still to be streamed.
     fn limit_stream(&self, response: &mut Res, limit: StreamLimit) {}
+
+    /// Whether part of a response is still to come. Its attempt is then judged when that part ends.
+    fn is_streaming(&self, response: &Res) -> bool {
+        false
+    }
+
+    /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
+    fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
 }
 
 /// A fact that a layer asks a [`Protocol`] to write into a request.
@@ -123,111 +132,6 @@ pub enum Stamp<'a> {
     Attempt(u32),
     /// An idempotency key for a request that has none. Every attempt will carry it.
     Key(&'a str),
-}
-
-/// The bound on a response that is still streaming when its call returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum StreamLimit {
-    /// The stream must end by this time.
-    Deadline(Instant),
-    /// The stream may go on while no gap is longer than this.
-    Idle(Duration),
-}
-
-/// Where a request goes and what it does. Breakers and budgets are keyed by these names, and the
-/// operation chooses a policy's overrides. An empty name is no name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Names<'a> {
-    pub(crate) node: &'a str,
-    pub(crate) transport: &'a str,
-    pub(crate) stage: &'a str,
-    pub(crate) operation: &'a str,
-}
-
-impl Hash for Names<'_> {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        // Most are empty, and a breaker hashes them on every call.
-        for name in self.parts() {
-            if !name.is_empty() {
-                state.write(name.as_bytes());
-            }
-            state.write_u8(0xff);
-        }
-    }
-}
-
-impl<'a> Names<'a> {
-    /// No names.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Sets the machine or endpoint, such as `db-3:7687`.
-    #[must_use]
-    pub fn with_node(self, node: &'a str) -> Self {
-        Self { node, ..self }
-    }
-
-    /// Sets the way to the node, such as `https` or `ssh`.
-    #[must_use]
-    pub fn with_transport(self, transport: &'a str) -> Self {
-        Self { transport, ..self }
-    }
-
-    /// Sets the pipeline stage, such as `export`.
-    #[must_use]
-    pub fn with_stage(self, stage: &'a str) -> Self {
-        Self { stage, ..self }
-    }
-
-    /// Sets the kind of work, such as `upload`.
-    #[must_use]
-    pub fn with_operation(self, operation: &'a str) -> Self {
-        Self { operation, ..self }
-    }
-
-    /// The machine or endpoint.
-    pub fn node(&self) -> &'a str {
-        self.node
-    }
-
-    /// The way to the node.
-    pub fn transport(&self) -> &'a str {
-        self.transport
-    }
-
-    /// The pipeline stage.
-    pub fn stage(&self) -> &'a str {
-        self.stage
-    }
-
-    /// The kind of work.
-    pub fn operation(&self) -> &'a str {
-        self.operation
-    }
-
-    #[inline]
-    pub(crate) fn parts(&self) -> [&'a str; 4] {
-        [self.node, self.transport, self.stage, self.operation]
-    }
-
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.parts().iter().all(|name| name.is_empty())
-    }
-
-    /// Whether each name that `wanted` gives is the same here.
-    pub(crate) fn includes(&self, wanted: Names<'_>) -> bool {
-        let mut pairs = self.parts().into_iter().zip(wanted.parts());
-        pairs.all(|(own, wanted)| wanted.is_empty() || wanted == own)
-    }
-
-    /// Whether a node is the only name.
-    pub(crate) fn is_node(&self) -> bool {
-        !self.node.is_empty() && *self == Names::new().with_node(self.node)
-    }
 }
 
 /// The protocol that knows nothing about its requests: they have no names and are never sent twice.
@@ -260,7 +164,7 @@ pub(crate) fn judge<P: Protocol<Req, Res>, Req, Res>(
 fn judge_error<P: Protocol<Req, Res>, Req, Res>(protocol: &P, error: &mut Error) -> Failure {
     let open_to_judgement = error.kind() == ErrorKind::Service
         && error.stop().is_none()
-        && error.failure().category() != Category::Refused;
+        && !error.failure().is_refusal();
     if open_to_judgement && let Some(failure) = protocol.classify(Err(error)) {
         let exhausted = error.failure().is_exhausted();
         *error.report_mut() = Report::of(if exhausted {

@@ -3,53 +3,50 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Budget, Nodes, Plan, Retry, Settings, Warmup};
+use super::Retry;
 use crate::bounds::IsClone;
-use crate::event::Events;
-use crate::tuning::Tuning;
+use crate::endpoint::{Budget, Endpoints, Warmup};
+use crate::engine::{CurrentPlans, Engine, Plan, RetrySettings};
+use crate::telemetry::Events;
 
 /// Tries a failed call again, when that is safe and may help. See the [module](crate::retry).
 #[derive(Clone, Debug)]
 pub struct RetryLayer<P> {
     protocol: P,
-    settings: Settings,
+    plan: Plan,
     wait_for_ready: bool,
-    nodes: Arc<Nodes>,
-    events: Events,
 }
 
 impl<P> RetryLayer<P> {
     /// Retries the requests that `protocol` describes, with the defaults given below.
     pub fn new(protocol: P) -> Self {
-        let (settings, wait_for_ready, nodes, events) = Default::default();
+        let endpoints = Arc::new(Endpoints::new(None));
         Self {
             protocol,
-            settings,
-            wait_for_ready,
-            nodes,
-            events,
+            plan: Plan::new(RetrySettings::default(), endpoints, Events::default()),
+            wait_for_ready: false,
         }
     }
 
     /// The most attempts, counting the first, which is always made. Default: 5.
     #[must_use]
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.settings.max_attempts = attempts;
+        self.plan.retry.max_attempts = attempts;
         self
     }
 
     /// The longest first sleep, and the longest of any. Default: 500 ms and 30 s.
     #[must_use]
     pub fn backoff(mut self, base_delay: Duration, max_delay: Duration) -> Self {
-        self.settings.base_delay = base_delay;
-        self.settings.max_delay = max_delay;
+        self.plan.retry.base_delay = base_delay;
+        self.plan.retry.max_delay = max_delay;
         self
     }
 
     /// The longest wait that a backend may ask for. A longer one ends the call. Default: 2 min.
     #[must_use]
     pub fn max_hint(mut self, wait: Duration) -> Self {
-        self.settings.max_hint = wait;
+        self.plan.retry.max_hint = wait;
         self
     }
 
@@ -59,7 +56,7 @@ impl<P> RetryLayer<P> {
     pub fn budget(mut self, ratio: f64, per_second: f64, burst: u32) -> Self {
         let [ratio, per_second] =
             [ratio, per_second].map(|rate| if rate.is_finite() { rate.max(0.0) } else { 0.0 });
-        self.settings.budget = Budget {
+        self.plan.retry.budget = Budget {
             ratio,
             per_second,
             burst,
@@ -70,14 +67,14 @@ impl<P> RetryLayer<P> {
     /// Takes these failure codes as transient too. `*` stands for any text.
     #[must_use]
     pub fn also_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.also_retry = codes.into_iter().map(Into::into).collect();
+        self.plan.retry.also_retry = codes.into_iter().map(Into::into).collect();
         self
     }
 
     /// Takes these failure codes as permanent. `*` stands for any text.
     #[must_use]
     pub fn never_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.settings.never_retry = codes.into_iter().map(Into::into).collect();
+        self.plan.retry.never_retry = codes.into_iter().map(Into::into).collect();
         self
     }
 
@@ -85,14 +82,14 @@ impl<P> RetryLayer<P> {
     /// otherwise safe is then given a key, unless it has one, and may be repeated. Default: off.
     #[must_use]
     pub fn upstream_honors_key(mut self, honors: bool) -> Self {
-        self.settings.upstream_honors_key = honors;
+        self.plan.retry.upstream_honors_key = honors;
         self
     }
 
     /// Makes one call's `Retry-After` hold back every call to that node. Default: off.
     #[must_use]
     pub fn pause_on_throttle(mut self, pause: bool) -> Self {
-        self.settings.pause_on_throttle = pause;
+        self.plan.retry.pause_on_throttle = pause;
         self
     }
 
@@ -101,7 +98,7 @@ impl<P> RetryLayer<P> {
     /// "starting". Default: unset.
     #[must_use]
     pub fn warmup(mut self, max: Duration, refused: bool) -> Self {
-        self.settings.warmup = Some(Warmup { max, refused });
+        self.plan.retry.warmup = Some(Warmup { max, refused });
         self
     }
 
@@ -117,14 +114,14 @@ impl<P> RetryLayer<P> {
     /// step. The layer starts a new budget, apart from any earlier clone's.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
-        self.nodes = Arc::new(Nodes::seeded(seed));
+        self.plan.endpoints = Arc::new(Endpoints::new(Some(seed)));
         self
     }
 
     /// Sends this layer's events to `events`.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.events = events;
+        self.plan.events = events;
         self
     }
 }
@@ -133,18 +130,16 @@ impl<S: IsClone, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let Self {
+        let (protocol, plans) = (
+            self.protocol.clone(),
+            CurrentPlans::fixed(self.plan.clone()),
+        );
+        Retry(Engine::new(
+            inner,
             protocol,
-            settings,
-            wait_for_ready,
-            nodes,
-            events,
-        } = self.clone();
-        let plan = Arc::new(Plan {
-            settings,
-            nodes,
-            events,
-        });
-        Retry::new(inner, protocol, Tuning::fixed(plan), wait_for_ready)
+            plans,
+            None,
+            self.wait_for_ready,
+        ))
     }
 }

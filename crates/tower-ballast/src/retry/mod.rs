@@ -36,23 +36,8 @@
 //! Each node has a budget, shared by every service made from the layer or its clones. And retries do
 //! not multiply: a failure on which one layer gave up is marked, and no layer further out retries it.
 
-mod backoff;
-mod budget;
-mod course;
-mod future;
-mod hold;
 mod layer;
-#[cfg(ballast_loom)]
-mod models;
-mod nodes;
-mod run;
-mod safety;
 mod service;
-mod settings;
-mod spare;
 
 pub use layer::RetryLayer;
-pub(crate) use nodes::Nodes;
-pub(crate) use safety::Safety;
 pub use service::Retry;
-pub(crate) use settings::{Budget, Plan, Settings, Warmup};

@@ -1,4 +1,4 @@
-//! The order of the layers.
+//! The stack as a tower layer and service.
 
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -6,16 +6,19 @@ use std::task::{self, Poll};
 use tower::{Layer, Service};
 
 use super::ServicePolicy;
-use super::plans::Side;
 use crate::bounds::{ErrorOf, IsClone, ResponseOf};
-use crate::breaker::CircuitBreaker;
-use crate::governance::{Governance, Place};
-use crate::idempotency::{Codec, Idempotency, Keyed, Unkeyed};
+use crate::engine::{self, CallFuture, Engine};
+use crate::event::Side;
+use crate::idempotency::{Codec, Keyed, KeyedCall, Unkeyed};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
-use crate::retry::Retry;
-use crate::telemetry::Observed;
-use crate::timeout::Timeout;
+
+impl ServicePolicy {
+    /// The whole stack, for any `Service` whose requests `protocol` describes.
+    pub fn stack<P>(&self, protocol: P) -> StackLayer<P> {
+        StackLayer::new(self.clone(), Side::Client, protocol)
+    }
+}
 
 /// All the layers, set by one service's policy. Made by [`ServicePolicy::stack`].
 #[derive(Clone, Debug)]
@@ -62,32 +65,17 @@ impl<S: IsClone, P: Clone, K: Clone> Layer<S> for StackLayer<P, K> {
     type Service = Stack<S, P, K>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let dials = self.service.dials(self.side);
-        let protocol = || self.protocol.clone();
-        let governance = || self.service.governance().tuning();
-        let wait_for_ready = self.service.current().policy.base.timeout.wait_for_ready;
-
-        let stack = Timeout::new(inner, protocol(), dials.attempt.tuning());
-        let stack = CircuitBreaker::new(stack, protocol(), dials.breaker.tuning())
-            .on_transport(self.transport.clone());
-        let stack = Governance::new(stack, protocol(), governance(), Place::Attempt);
-        let stack = Retry::new(stack, protocol(), dials.retry.tuning(), wait_for_ready);
-        let stack = Idempotency::new(stack, protocol(), self.keys.clone(), dials.keys.tuning());
-        let stack = Governance::new(stack, protocol(), governance(), Place::Admission);
-        let stack = Timeout::new(stack, protocol(), dials.total.tuning());
-        Stack(Observed::new(stack, protocol(), dials.events.clone()))
+        let (protocol, plans) = (self.protocol.clone(), self.service.plans(self.side).clone());
+        let waits = self.service.current().policy.base.timeout.wait_for_ready;
+        let engine = Engine::new(inner, protocol, plans, self.transport.clone(), waits);
+        Stack(engine, self.keys.clone())
     }
 }
 
-type Attempt<S, P> = Governance<CircuitBreaker<Timeout<S, P>, P>, P>;
-type Admitted<S, P, K> = Governance<Idempotency<Retry<Attempt<S, P>, P>, P, K>, P>;
-type Layers<S, P, K> = Observed<Timeout<Admitted<S, P, K>, P>, P>;
-
 /// The service that [`StackLayer`] makes.
 #[derive(Clone, Debug)]
-pub struct Stack<S, P, K = Unkeyed>(Layers<S, P, K>);
+pub struct Stack<S, P, K = Unkeyed>(Engine<S, P>, K);
 
-// The bounds are spelled out, so that neither the API nor a compile error names the layers inside.
 impl<S, P, Req> Service<Req> for Stack<S, P, Unkeyed>
 where
     S: Service<Req> + Clone,
@@ -96,7 +84,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = <Layers<S, P, Unkeyed> as Service<Req>>::Future;
+    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
@@ -105,7 +93,9 @@ where
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
-        self.0.call(request)
+        self.0.call::<Self, _>(request, |keys, protocol, request| {
+            keys.refusal_without_codec(protocol, request).map(Err)
+        })
     }
 }
 
@@ -119,7 +109,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = <Layers<S, P, Keyed<C>> as Service<Req>>::Future;
+    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
@@ -128,6 +118,9 @@ where
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
-        self.0.call(request)
+        let codec = &self.1.0;
+        self.0.call::<Self, _>(request, |keys, protocol, request| {
+            Some(KeyedCall::of(keys, protocol, codec, request)?.map(engine::keyed))
+        })
     }
 }

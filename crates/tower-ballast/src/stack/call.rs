@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex};
 use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::ServicePolicy;
-use super::failover::Cascade;
+use super::failover::FailoverCall;
 use crate::context;
-use crate::outcome::{BoxError, Effect, Error, Failure, Repeat};
+use crate::outcome::{BoxError, CallId, Effect, Error, Failure, Repeat};
 use crate::protocol::{Declaration, Digest, DigestFuture, Names, Protocol};
 use crate::support::lock;
 
@@ -37,8 +37,15 @@ pub struct Call<T> {
     classifier: Option<Box<Classifier<T>>>,
 }
 
+impl ServicePolicy {
+    /// Starts describing one call of an async closure through the whole stack.
+    pub fn call<T>(&self) -> Call<T> {
+        Call::new(self.clone())
+    }
+}
+
 impl<T> Call<T> {
-    pub(super) fn new(service: ServicePolicy) -> Self {
+    fn new(service: ServicePolicy) -> Self {
         let [node, transport, stage, operation] = Default::default();
         Self {
             service,
@@ -141,11 +148,10 @@ impl<T> Call<T> {
     {
         let attempt = Mutex::new(attempt);
         let closure = service_fn(|()| {
-            // Ends the hand-over, so that a stack called inside the closure starts its own call.
-            context::Call::join();
+            context::withdraw_offer();
             lock(&attempt)()
         });
-        let layers = self.service.clone().stack(Described(Arc::new(self)));
+        let layers = self.service.clone().stack(ClosureProtocol(Arc::new(self)));
         // Not `oneshot`: with a boxed error, rustc cannot prove that future `Send`.
         let mut stack = layers.layer(closure);
         stack.ready().await?.call(()).await
@@ -163,11 +169,11 @@ impl<T> Call<T> {
         E: Into<BoxError> + 'static,
     {
         let (service, attempt) = (self.service.clone(), &Mutex::new(attempt));
-        let protocol = Described(Arc::new(self));
+        let protocol = ClosureProtocol(Arc::new(self));
         let mut stacks = Vec::new();
         for &name in transports {
             let closure = service_fn(move |()| {
-                context::Call::join();
+                context::withdraw_offer();
                 lock(attempt)(name)
             });
             stacks.push(
@@ -177,21 +183,26 @@ impl<T> Call<T> {
                     .layer(closure),
             );
         }
-        let cascade = Cascade::admit(&service, protocol, &mut (), context::Call::new())?;
-        cascade.run((), stacks).await
+        let call = FailoverCall::admit(
+            &service,
+            protocol,
+            &mut (),
+            context::Link::new(CallId::next()),
+        )?;
+        call.run((), stacks).await
     }
 }
 
 /// The protocol of one [`Call`], whose requests are `()`.
-struct Described<T>(Arc<Call<T>>);
+struct ClosureProtocol<T>(Arc<Call<T>>);
 
-impl<T> Clone for Described<T> {
+impl<T> Clone for ClosureProtocol<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<T> Protocol<(), T> for Described<T> {
+impl<T> Protocol<(), T> for ClosureProtocol<T> {
     type Saved = ();
 
     fn save(&self, (): &mut ()) {}

@@ -1,15 +1,15 @@
-//! From `[governance]` and the backends that were supplied to the layer's plans.
+//! From `[governance]` and the backends that were supplied to the rules that calls are checked by.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::event::Events;
-use crate::governance::{Consents, Gate, Ledger, Plan, Plans};
+use crate::governance::{self, Consents, Gate, Ledger};
 use crate::policy::{
     self, AuditSetting, GovernanceSettings, Policy, PolicyError, Problem, Requirement,
 };
+use crate::telemetry::Events;
 
 /// What a program has supplied for its governed services.
 #[derive(Clone, Default)]
@@ -21,29 +21,27 @@ pub(super) struct Backends {
 
 type RuleFiles<'a> = BTreeMap<&'a Path, Arc<dyn Gate>>;
 
+/// The service's own rules, then each operation's. `None` is for calls that are not governed.
+pub(super) type Rules = Vec<Option<Arc<governance::GovernanceSettings>>>;
+
 impl Backends {
-    pub(super) fn plans(&self, policy: &Policy, events: &Events) -> Result<Plans, PolicyError> {
-        let rules = load_rules(policy)?;
-        let plan = |settings: &policy::Settings| {
-            let section = settings.governance.as_ref();
-            section
-                .map(|section| self.plan(section, &rules, events).map(Arc::new))
-                .transpose()
-        };
-        let operations = policy
-            .operations
-            .iter()
-            .map(|operation| Ok((operation.name.as_str().into(), plan(&operation.settings)?)))
-            .collect::<Result<_, PolicyError>>()?;
-        Ok(Plans::new(plan(&policy.base)?, operations))
+    pub(super) fn rules(&self, policy: &Policy, events: &Events) -> Result<Rules, PolicyError> {
+        let files = load_rules(policy)?;
+        let compile = |section| self.compile(section, &files, events).map(Arc::new);
+        let sections = policy
+            .all_settings()
+            .map(|settings| settings.governance.as_ref());
+        sections
+            .map(|section| section.map(compile).transpose())
+            .collect()
     }
 
-    fn plan(
+    fn compile(
         &self,
         section: &GovernanceSettings,
         rules: &RuleFiles<'_>,
         events: &Events,
-    ) -> Result<Plan, PolicyError> {
+    ) -> Result<governance::GovernanceSettings, PolicyError> {
         let missing = |key: &str, what: &str, method: &str| {
             let message = format!(
                 "the service `{}` needs {what}, and none was supplied",
@@ -68,7 +66,7 @@ impl Backends {
         }
         let rules = section.rules.as_deref().and_then(|path| rules.get(path));
         let restricted = section.restricted.iter();
-        Ok(Plan {
+        Ok(governance::GovernanceSettings {
             purpose: section.purpose.clone(),
             dataset: section.dataset.clone(),
             erasure: section.erasure,
@@ -103,9 +101,7 @@ impl Policy {
     }
 
     fn governance_sections(&self) -> impl Iterator<Item = &GovernanceSettings> {
-        let operations = self.operations.iter().map(|operation| &operation.settings);
-        operations
-            .chain([&self.base])
+        self.all_settings()
             .filter_map(|settings| settings.governance.as_ref())
     }
 }

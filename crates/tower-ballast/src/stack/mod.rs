@@ -1,26 +1,24 @@
 //! The layers assembled from a policy file.
 //!
-//! Outermost first: the total timeout, governance, idempotency, retry, governance again, the
-//! circuit breaker and the attempt timeout.
+//! One future runs each call. It applies, outermost first: the total timeout, governance,
+//! idempotency, retry, governance again, the circuit breaker and the attempt timeout.
 
 mod assembly;
+mod breakers;
 mod call;
-mod dials;
-mod domains;
 mod failover;
 mod governance;
 mod keys;
-mod plans;
 mod policies;
 mod registry;
 mod reload;
 mod service_policy;
+mod state;
+mod version;
 
 pub use assembly::{Stack, StackLayer};
 pub use call::Call;
 pub use failover::Failover;
-#[cfg(feature = "http")]
-pub(crate) use plans::Side;
 pub use policies::Policies;
 pub use registry::BreakerRegistry;
 pub use reload::Watch;

@@ -3,16 +3,18 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
-use super::domains::Tables;
+use super::breakers::Tables;
 use super::governance::Backends;
 use super::keys::Keys;
-use super::plans::State;
-use crate::event::{EventKind, Events, Subscription};
+use super::state::State;
+use crate::endpoint::Endpoints;
+use crate::event::EventKind;
 use crate::governance::{Consents, Gate, Ledger};
+use crate::idempotency::{Ending, Record, Store};
+use crate::outcome::BoxError;
 use crate::policy::{PolicyError, PolicySet};
-use crate::retry::Nodes;
 use crate::support::lock;
-use crate::telemetry::Tally;
+use crate::telemetry::{Events, Subscription, Tally};
 
 /// The policies of a program's services, and all the state that their calls share.
 ///
@@ -36,7 +38,7 @@ pub struct Policies {
     registry: Arc<Mutex<Registry>>,
     events: Events,
     seed: Option<u64>,
-    pub(super) keys: Keys,
+    keys: Keys,
 }
 
 #[derive(Debug)]
@@ -99,12 +101,12 @@ impl Policies {
         let state = State {
             keys: self.keys.clone(),
             events: self.events.for_service(name),
-            nodes: Arc::new(self.seed.map_or_else(Nodes::default, Nodes::seeded)),
+            endpoints: Arc::new(Endpoints::new(self.seed)),
             breakers: Tables::new(self.seed),
         };
         let governance = registry
             .governance
-            .plans(registry.set.get(name)?, &state.events)?;
+            .rules(registry.set.get(name)?, &state.events)?;
         let service = ServicePolicy::new(registry.set.get(name)?, state, governance);
         registry.services.insert(name.to_owned(), service.clone());
         Ok(service)
@@ -124,7 +126,7 @@ impl Policies {
         for (_, policy) in &updates {
             self.keys.check(policy)?;
             let events = self.events.for_service(policy.name());
-            governance.push(registry.governance.plans(policy, &events)?);
+            governance.push(registry.governance.rules(policy, &events)?);
         }
         for ((service, policy), governance) in updates.into_iter().zip(governance) {
             service.replace(policy, governance);
@@ -157,6 +159,36 @@ impl Policies {
     /// Starts listening to the events of every service.
     pub fn subscribe(&self) -> Subscription {
         self.events.subscribe()
+    }
+}
+
+impl Policies {
+    /// Keeps idempotency records in `store`. Call it before [`service`](Self::service), which fails
+    /// for a policy that has `[idempotency]` and no store.
+    #[must_use]
+    pub fn with_store(mut self, store: impl Store) -> Self {
+        self.keys.store = Some(Arc::new(store));
+        self
+    }
+
+    /// Asks `hook` what became of unknown work, as
+    /// [`IdempotencyLayer::reconcile`](crate::IdempotencyLayer::reconcile) does, for every service.
+    /// Call it before [`service`](Self::service).
+    #[must_use]
+    pub fn with_reconcile<F>(mut self, hook: impl Fn(Record) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Ending, BoxError>> + Send + 'static,
+    {
+        self.keys.tasks.set_reconcile(hook);
+        self
+    }
+
+    /// Refuses new keyed calls, and waits until those that are running have stored their results.
+    ///
+    /// Keyed work outlives its caller, so a server's own graceful shutdown does not wait for it. Call
+    /// this after that; work that an exit cuts short is left unknown.
+    pub async fn shutdown(&self) {
+        self.keys.tasks.shutdown().await;
     }
 }
 

@@ -1,17 +1,15 @@
 //! Finds a program's breakers by name.
 
-use std::sync::Arc;
-
 use tokio::time::Instant;
 
-use super::plans::{Compiled, Operation, Side};
+use super::version::Operation;
 use super::{Policies, ServicePolicy};
-use crate::breaker::{Breaker, Plan, Status};
-use crate::context::CallId;
-use crate::event::Subscription;
-use crate::outcome::Error;
+use crate::breaker::{Breaker, Status};
+use crate::event::Side;
+use crate::outcome::{CallId, Error};
 use crate::policy::{PolicyError, Problem};
 use crate::protocol::Names;
+use crate::telemetry::Subscription;
 
 /// Every breaker of every service in use. Made by [`Policies::breakers`].
 ///
@@ -75,10 +73,7 @@ impl ServicePolicy {
     /// not, the refusal with the longest wait. It changes nothing, and reserves nothing.
     pub fn would_admit(&self, names: Names<'_>) -> Result<(), Error> {
         let current = self.current();
-        let chains = &current
-            .operation(names.operation)
-            .plans(Side::Client)
-            .breakers;
+        let (_, chains) = current.operation(names.operation).on(Side::Client);
         let on_transport = chains
             .attempt
             .as_ref()
@@ -92,22 +87,5 @@ impl ServicePolicy {
         let refusals = plans.into_iter().flatten();
         let refusals = refusals.filter_map(|plan| plan.check(names, CallId::NONE, now).err());
         refusals.max_by_key(Error::retry_after).map_or(Ok(()), Err)
-    }
-}
-
-impl Compiled {
-    /// Each breaker once, by name, with the service's own settings or else the first operation's.
-    pub(super) fn breakers(&self) -> Vec<Arc<Plan>> {
-        let mut plans: Vec<_> = self.all().flat_map(Operation::breakers).cloned().collect();
-        plans.sort_by(|a, b| a.table.name().cmp(b.table.name()));
-        plans.dedup_by(|a, b| Arc::ptr_eq(&a.table, &b.table));
-        plans
-    }
-}
-
-impl Operation {
-    fn breakers(&self) -> impl Iterator<Item = &Arc<Plan>> {
-        let sides = [Side::Client, Side::Server].into_iter();
-        sides.flat_map(|side| &self.plans(side).breakers.each)
     }
 }

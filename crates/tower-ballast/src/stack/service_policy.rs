@@ -3,12 +3,13 @@ use std::sync::Arc;
 
 use arc_swap::{ArcSwap, Guard};
 
-use super::dials::Dials;
-use super::plans::{Compiled, Side, State};
-use super::{Call, StackLayer};
-use crate::governance;
+use super::governance::Rules;
+use super::state::State;
+use super::version::{PolicyVersion, SIDES};
+use crate::breaker::Chain;
+use crate::engine::CurrentPlans;
+use crate::event::Side;
 use crate::policy::Policy;
-use crate::tuning::Dial;
 
 /// One service's policy and shared state. It makes that service's stacks, and is cheap to clone.
 #[derive(Clone)]
@@ -16,62 +17,45 @@ pub struct ServicePolicy(Arc<Shared>);
 
 struct Shared {
     state: State,
-    compiled: ArcSwap<Compiled>,
-    /// One for each [`Side`].
-    dials: [Dials; 2],
-    governance: Dial<Option<Arc<governance::Plan>>>,
+    version: ArcSwap<PolicyVersion>,
+    /// For each of [`SIDES`].
+    plans: [CurrentPlans; 2],
 }
 
 impl ServicePolicy {
-    pub(super) fn new(policy: &Policy, state: State, governance: governance::Plans) -> Self {
-        let compiled = Compiled::new(policy, &state);
-        state.breakers.health.watch(&compiled.breakers());
+    pub(super) fn new(policy: &Policy, state: State, governance: Rules) -> Self {
+        let version = PolicyVersion::new(policy, &state, governance);
+        Chain::install_brakes(&state.breakers.open_nodes, &version.breakers());
         Self(Arc::new(Shared {
             state,
-            dials: [Side::Client, Side::Server].map(|side| Dials::new(&compiled, side)),
-            governance: Dial::new(governance),
-            compiled: ArcSwap::from_pointee(compiled),
+            plans: SIDES.map(|side| CurrentPlans::new(version.plans(side))),
+            version: ArcSwap::from_pointee(version),
         }))
     }
 
-    pub(super) fn replace(&self, policy: &Policy, governance: governance::Plans) {
+    pub(super) fn replace(&self, policy: &Policy, governance: Rules) {
         let shared = &*self.0;
-        let compiled = Arc::new(Compiled::new(policy, &shared.state));
-        shared.governance.set(governance);
-        for side in [Side::Client, Side::Server] {
-            self.dials(side).set(&compiled, side);
+        let version = Arc::new(PolicyVersion::new(policy, &shared.state, governance));
+        for side in SIDES {
+            self.plans(side).set(version.plans(side));
         }
-        shared.compiled.store(compiled.clone());
-        shared.state.breakers.health.watch(&compiled.breakers());
+        shared.version.store(version.clone());
+        Chain::install_brakes(&shared.state.breakers.open_nodes, &version.breakers());
     }
 
     /// The settings now in force. Not to be held across an `await`.
     #[inline]
-    pub(crate) fn current(&self) -> Guard<Arc<Compiled>> {
-        self.0.compiled.load()
+    pub(crate) fn current(&self) -> Guard<Arc<PolicyVersion>> {
+        self.0.version.load()
     }
 
-    pub(super) fn governance(&self) -> &Dial<Option<Arc<governance::Plan>>> {
-        &self.0.governance
-    }
-
-    pub(super) fn dials(&self, side: Side) -> &Dials {
-        &self.0.dials[side as usize]
+    pub(super) fn plans(&self, side: Side) -> &CurrentPlans {
+        &self.0.plans[side as usize]
     }
 
     /// The service's name.
     pub fn name(&self) -> &str {
         self.0.state.events.service()
-    }
-
-    /// The whole stack, for any `Service` whose requests `protocol` describes.
-    pub fn stack<P>(&self, protocol: P) -> StackLayer<P> {
-        StackLayer::new(self.clone(), Side::Client, protocol)
-    }
-
-    /// Starts describing one call of an async closure through the whole stack.
-    pub fn call<T>(&self) -> Call<T> {
-        Call::new(self.clone())
     }
 }
 

@@ -4,127 +4,81 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use tracing::Span;
+use tracing::span::EnteredSpan;
 
-use super::meters::{CallSeries, Meters};
-use super::spans;
-use crate::context::Expiry;
-use crate::event::{Events, Role};
-use crate::outcome::{Category, Failure};
+use super::meters::CallSeries;
+use super::outcome::Outcome;
+use super::{Events, spans};
+use crate::context::Offer;
+use crate::event::Side;
+use crate::outcome::Failure;
 use crate::protocol::Names;
 
-/// How a call or an attempt ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
-    Ok,
-    /// The request was at fault.
-    Rejected,
-    Failed,
-    Timeout,
-    /// A layer in this process did not send it.
-    Refused,
-    Cancelled,
+/// Empty unless somebody listens. It ends the call when it is dropped, if nothing did before.
+#[derive(Default)]
+pub(crate) struct CallTelemetry {
+    span: Option<Box<Span>>,
+    meters: Option<(Arc<CallSeries>, Instant)>,
 }
 
-impl Outcome {
-    pub(super) const ALL: [Self; 6] = [
-        Self::Ok,
-        Self::Rejected,
-        Self::Failed,
-        Self::Timeout,
-        Self::Refused,
-        Self::Cancelled,
-    ];
-
-    pub(super) fn of(failure: Option<&Failure>) -> Self {
-        match failure.map(Failure::category) {
-            None => Self::Ok,
-            Some(Category::Client) => Self::Rejected,
-            Some(Category::Timeout) => Self::Timeout,
-            Some(Category::Refused) => Self::Refused,
-            Some(_) => Self::Failed,
+impl CallTelemetry {
+    #[inline(always)]
+    pub(crate) fn begin(events: &Events, names: Names<'_>, offer: &mut Offer) -> Self {
+        let series = events.with_meters(|meters| meters.begin_call(events.side(), names.operation));
+        Self {
+            // A server's span is made further out, where the request's headers are known.
+            span: spans::wanted(|| {
+                (events.side() != Side::Server).then(|| spans::call(events.service(), names))
+            }),
+            meters: series.map(|series| (series, offer.now())),
         }
     }
 
-    /// The end of a future that is being dropped before it has a result.
-    pub(super) fn of_drop() -> (Self, Option<Failure>) {
-        if Expiry::current().is_some() {
-            (Self::Timeout, Some(Failure::from_code(Failure::TIMEOUT)))
-        } else if std::thread::panicking() {
-            (Self::Failed, Some(Failure::permanent("Panic")))
-        } else {
-            (Self::Cancelled, None)
-        }
+    #[inline]
+    pub(crate) fn is_on(&self) -> bool {
+        self.span.is_some() || self.meters.is_some()
     }
 
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Rejected => "rejected",
-            Self::Failed => "failed",
-            Self::Timeout => "timeout",
-            Self::Refused => "refused",
-            Self::Cancelled => "cancelled",
-        }
+    #[inline]
+    pub(crate) fn enter(&self) -> Option<EnteredSpan> {
+        spans::enter(&self.span)
     }
 
-    pub(super) fn write(self, span: &Span, failure: Option<&Failure>) {
-        // An exported span ends when it was last left.
-        let _entered = span.enter();
-        span.record("ballast.outcome", self.as_str());
-        if let Some(failure) = failure {
-            spans::note_failure(span, failure);
-        }
-    }
-}
-
-/// Ends the call when it is dropped, if nothing did before.
-pub(super) struct CallWatch {
-    pub(super) span: Span,
-    meters: Option<(Arc<Meters>, Arc<CallSeries>, Instant)>,
-    ended: bool,
-}
-
-impl CallWatch {
-    /// `None` if nobody listens.
-    pub(super) fn begin(events: &Events, names: Names<'_>) -> Option<Self> {
-        let role = events.role();
-        // A server's span is made further out, where the request's headers are known.
-        let has_span = role != Role::Server && spans::may_be_enabled();
-        let span = if has_span {
-            spans::call(events.service(), names)
-        } else {
-            Span::none()
-        };
-        let meters = events.meters().map(|meters| {
-            let series = meters.begin_call(role, names.operation);
-            (meters, series, Instant::now())
-        });
-        (meters.is_some() || !span.is_disabled()).then(|| Self {
-            span,
-            meters,
-            ended: false,
-        })
-    }
-
-    pub(super) fn end(mut self, failure: Option<&Failure>) {
+    pub(crate) fn end(&mut self, failure: Option<&Failure>) {
         self.record(Outcome::of(failure), failure);
     }
 
-    fn record(&mut self, outcome: Outcome, failure: Option<&Failure>) {
-        self.ended = true;
-        outcome.write(&self.span, failure);
-        if let Some((meters, series, started)) = &self.meters {
-            series.end(outcome, started.elapsed());
-            if let (Outcome::Refused, Some(failure)) = (outcome, failure) {
-                meters.count_refusal(failure.code());
-            }
+    /// Ends the span and the time of a call whose good head has come. What this gives counts the
+    /// outcome, when the body has ended.
+    pub(crate) fn end_at_head(&mut self) -> impl FnOnce(Option<&Failure>) + use<> {
+        let series = self.stop(Outcome::Ok, None);
+        |failure| {
+            series
+                .into_iter()
+                .for_each(|series| series.count_stream(failure))
         }
+    }
+
+    fn record(&mut self, outcome: Outcome, failure: Option<&Failure>) {
+        if let Some(series) = self.stop(outcome, failure) {
+            series.count(outcome, failure);
+        }
+    }
+
+    fn stop(&mut self, outcome: Outcome, failure: Option<&Failure>) -> Option<Arc<CallSeries>> {
+        if let Some(span) = self.span.take() {
+            outcome.write(&span, failure);
+        }
+        let (series, started) = self.meters.take()?;
+        series.stop(started.elapsed());
+        Some(series)
     }
 }
 
-impl Drop for CallWatch {
+impl Drop for CallTelemetry {
+    #[inline]
     fn drop(&mut self) {
-        if !self.ended {
+        if self.is_on() {
             let (outcome, failure) = Outcome::of_drop();
             self.record(outcome, failure.as_ref());
         }

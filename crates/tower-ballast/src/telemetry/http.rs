@@ -8,9 +8,9 @@ use tracing::field::Empty;
 use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
 
-use super::labels::{OTHER, clip};
 use super::propagation::propagator;
 use super::spans::{self, ATTEMPT, TARGET};
+use crate::support::{OTHER, clip};
 
 static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
@@ -111,13 +111,12 @@ pub(crate) struct ServerSpan(Option<Box<Span>>);
 impl ServerSpan {
     #[inline]
     pub(crate) fn new<B>(service: &str, request: &Request<B>) -> Self {
-        let span = spans::may_be_enabled().then(|| server_span(service, request));
-        Self(span.filter(|span| !span.is_disabled()).map(Box::new))
+        Self(spans::wanted(|| Some(server_span(service, request))))
     }
 
     #[inline]
     pub(crate) fn enter(&self) -> Option<EnteredSpan> {
-        self.0.as_deref().map(|span| span.clone().entered())
+        spans::enter(&self.0)
     }
 
     #[inline]
@@ -157,7 +156,8 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
         ballast.service = service,
         http.request.method = method.unwrap_or(OTHER),
         http.route = route,
-        url.scheme = request.uri().scheme_str(),
+        // An HTTP/1.1 target names no scheme, and TLS, if there is any, has ended before this layer.
+        url.scheme = request.uri().scheme_str().unwrap_or("http"),
         url.path = clip(request.uri().path()),
         http.response.status_code = Empty,
         "error.type" = Empty,

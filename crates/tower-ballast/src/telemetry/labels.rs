@@ -1,53 +1,49 @@
-//! Keeps names that come from outside short, few and free of credentials.
+//! Keeps the values of a label few and short.
 
 use std::collections::HashMap;
-use std::sync::{PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+
+use crate::support::{OTHER, clip, lock};
 
 /// How many values one label of one metric takes for one service, besides [`OTHER`].
 const MAX_VALUES: usize = 100;
-const MAX_BYTES: usize = 256;
-/// Stands for every value past the limit. The spelling is OpenTelemetry's.
-pub(super) const OTHER: &str = "_OTHER";
 
-pub(super) fn clip(text: &str) -> &str {
-    &text[..text.floor_char_boundary(MAX_BYTES)]
-}
+type Handles<T> = HashMap<Box<str>, T, foldhash::fast::RandomState>;
 
-/// A node's name without user, password or query, in case it was given as a URL.
-pub(crate) fn public_node(node: &str) -> &str {
-    let end = node.find(['?', '#']).unwrap_or(node.len());
-    let start = node.rfind('@').map_or(0, |at| at + 1);
-    // With an `@` after a `?`, there is no telling the password from the query.
-    clip(node.get(start..end).unwrap_or(OTHER))
-}
-
-/// The handles of a metric, by the value of one label.
+/// The handles of a metric, by the value of one label. Finding one takes no lock.
 #[derive(Debug)]
-pub(super) struct ByLabel<T>(RwLock<HashMap<Box<str>, T, foldhash::fast::RandomState>>);
+pub(super) struct ByLabel<T> {
+    known: ArcSwap<Handles<T>>,
+    adding: Mutex<()>,
+}
 
 impl<T> Default for ByLabel<T> {
     fn default() -> Self {
-        Self(RwLock::default())
+        let (known, adding) = Default::default();
+        Self { known, adding }
     }
 }
 
 impl<T: Clone> ByLabel<T> {
     /// The handle for `value`. `register` makes a missing one, for the label value that it is given.
     pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> T {
-        let value = clip(value);
-        let admitted = |known: &HashMap<Box<str>, T, _>| {
-            let fits = known.len() < MAX_VALUES || known.contains_key(value);
-            if fits { value } else { OTHER }
-        };
-        let known = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        if let Some(handle) = known.get(admitted(&known)) {
+        let (value, known) = (clip(value), self.known.load());
+        if let Some(handle) = known
+            .get(value)
+            .or_else(|| known.get(OTHER).filter(|_| known.len() >= MAX_VALUES))
+        {
             return handle.clone();
         }
-        drop(known);
-        let mut known = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        let value = admitted(&known);
+        let _adding = lock(&self.adding);
+        let mut known = Handles::clone(&self.known.load());
+        let fits = known.len() < MAX_VALUES || known.contains_key(value);
+        let value = if fits { value } else { OTHER };
         let handle = known.entry(value.into());
-        handle.or_insert_with(|| register(value.to_owned())).clone()
+        let handle = handle.or_insert_with(|| register(value.to_owned())).clone();
+        self.known.store(Arc::new(known));
+        handle
     }
 }
 
@@ -71,6 +67,7 @@ mod tests {
 
     #[test]
     fn a_node_given_as_a_url_loses_its_credentials() {
+        let public_node = |node| crate::Names::new().with_node(node).public_node();
         assert_eq!(public_node("db:5432"), "db:5432");
         assert_eq!(public_node("postgres://me:p@ss@db/x?key=1"), "db/x");
         assert_eq!(public_node("postgres://me:p?ss@db/x"), OTHER);

@@ -1,13 +1,14 @@
 //! One service's metrics.
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
 
-use super::call::Outcome;
-use super::labels::{ByLabel, public_node};
-use crate::event::{BreakerKey, BreakerState, EventKind, Role};
+use super::labels::ByLabel;
+use super::outcome::Outcome;
+use crate::event::{BreakerKey, BreakerState, EventKind, Side};
 use crate::outcome::Failure;
 
 const CALLS: &str = "ballast_calls_total";
@@ -54,7 +55,7 @@ fn describe() {
 
 /// Tells the recorder in force from any other, or `None` if there is none.
 #[inline]
-pub(super) fn recorder_id() -> Option<usize> {
+fn recorder_id() -> Option<usize> {
     // The facade has no way to ask. Its stand-in for a missing recorder has no state, and so no size.
     metrics::with_recorder(|recorder| {
         (size_of_val(recorder) > 0).then(|| std::ptr::from_ref(recorder).addr())
@@ -64,40 +65,28 @@ pub(super) fn recorder_id() -> Option<usize> {
 /// Keeps a service's handles for as long as the recorder stays the same, so that a recorder may be
 /// installed after the layers are built.
 #[derive(Debug, Default)]
-pub(crate) struct MeterCache(RwLock<Option<Arc<Meters>>>);
+pub(super) struct MeterCache(ArcSwapOption<Meters>);
 
 impl MeterCache {
-    pub(crate) const fn new() -> Self {
-        Self(RwLock::new(None))
+    pub(super) const fn new() -> Self {
+        Self(ArcSwapOption::const_empty())
     }
 
-    fn get(&self, service: &str) -> Option<Arc<Meters>> {
+    #[inline(always)]
+    pub(super) fn with<'a, R>(
+        &self,
+        service: impl FnOnce() -> &'a str,
+        f: impl FnOnce(&Arc<Meters>) -> R,
+    ) -> Option<R> {
         let recorder = recorder_id()?;
-        let fresh =
-            |cached: &Option<Arc<Meters>>| cached.clone().filter(|m| m.recorder == recorder);
-        let cached = fresh(&self.0.read().unwrap_or_else(PoisonError::into_inner));
-        cached.or_else(|| {
-            let mut cached = self.0.write().unwrap_or_else(PoisonError::into_inner);
-            let meters = fresh(&cached).unwrap_or_else(|| Arc::new(Meters::new(recorder, service)));
-            Some(cached.insert(meters).clone())
-        })
-    }
-}
-
-impl crate::event::Events {
-    pub(super) fn meters(&self) -> Option<Arc<Meters>> {
-        self.meter_cache().get(self.service())
-    }
-
-    /// Counts one more open key of a section, or gives `None` if there is no recorder.
-    pub(crate) fn count_as_open(&self, breaker: &str, kind: &str) -> Option<CountedOpen> {
-        // Both labels come from the policy, which bounds them.
-        let labels = self
-            .meters()?
-            .labels([("breaker", breaker), ("kind", kind)]);
-        let gauge = gauge!(OPEN, labels);
-        gauge.increment(1);
-        Some(CountedOpen(gauge))
+        std::hint::cold_path();
+        let mut cached = self.0.load();
+        if cached.as_ref().is_none_or(|m| m.recorder != recorder) {
+            let fresh = Some(Arc::new(Meters::new(recorder, service())));
+            self.0.compare_and_swap(&cached, fresh.clone());
+            cached = arc_swap::Guard::from_inner(fresh);
+        }
+        cached.as_ref().map(f)
     }
 }
 
@@ -113,7 +102,7 @@ impl Drop for CountedOpen {
 }
 
 #[derive(Debug)]
-pub(super) struct Meters {
+pub(crate) struct Meters {
     recorder: usize,
     service: String,
     client_calls: ByLabel<Arc<CallSeries>>,
@@ -149,16 +138,36 @@ impl<T> Group<T> {
 /// The handles for the calls of one operation.
 #[derive(Debug)]
 pub(super) struct CallSeries {
+    service: Weak<Meters>,
+    side: Side,
     in_flight: Gauge,
     duration: Histogram,
     outcomes: [Counter; Outcome::ALL.len()],
 }
 
 impl CallSeries {
-    pub(super) fn end(&self, outcome: Outcome, took: Duration) {
+    pub(super) fn stop(&self, took: Duration) {
         self.in_flight.decrement(1);
         self.duration.record(took);
+    }
+
+    /// Counts a call by the end of its body, which is also the end of its last attempt.
+    pub(super) fn count_stream(&self, failure: Option<&Failure>) {
+        self.count(Outcome::of(failure), None);
+        if let Some(failure) = failure.filter(|_| self.side != Side::Server)
+            && let Some(meters) = self.service.upgrade()
+        {
+            meters.count_failure(failure);
+        }
+    }
+
+    pub(super) fn count(&self, outcome: Outcome, failure: Option<&Failure>) {
         self.outcomes[outcome as usize].increment(1);
+        if let Some(refusal) = failure.filter(|failure| failure.is_refusal())
+            && let Some(meters) = self.service.upgrade()
+        {
+            meters.count(&meters.refusals, REFUSALS, ("code", refusal.code()));
+        }
     }
 }
 
@@ -191,20 +200,22 @@ impl Meters {
             .collect()
     }
 
-    pub(super) fn begin_call(&self, role: Role, operation: &str) -> Arc<CallSeries> {
-        let (calls, side) = match role {
-            Role::Server => (&self.server_calls, ("side", "server")),
-            Role::Client | Role::ByHand => (&self.client_calls, ("side", "client")),
+    pub(super) fn begin_call(self: &Arc<Self>, side: Side, operation: &str) -> Arc<CallSeries> {
+        let (calls, label) = match side {
+            Side::Server => (&self.server_calls, ("side", "server")),
+            Side::Client | Side::ByHand => (&self.client_calls, ("side", "client")),
         };
         let series = calls.get(operation, |operation| {
             let operation = ("operation", &*operation);
             Arc::new(CallSeries {
-                in_flight: gauge!(IN_FLIGHT, self.labels([side])),
-                duration: histogram!(DURATION, self.labels([side, operation])),
+                service: Arc::downgrade(self),
+                side,
+                in_flight: gauge!(IN_FLIGHT, self.labels([label])),
+                duration: histogram!(DURATION, self.labels([label, operation])),
                 outcomes: Outcome::ALL.map(|outcome| {
                     counter!(
                         CALLS,
-                        self.labels([side, operation, ("outcome", outcome.as_str())])
+                        self.labels([label, operation, ("outcome", outcome.as_str())])
                     )
                 }),
             })
@@ -218,22 +229,27 @@ impl Meters {
         if number > 1 {
             self.retries.increment(1);
         }
-        if let Some(failure) = failure {
-            let code = self.failures.get(failure.code(), Group::new);
-            let category = failure.category().as_str();
-            let labels = [("code", &*code.value), ("category", category)];
-            let register = |_| counter!(FAILURES, self.labels(labels));
-            code.counters.get(category, register).increment(1);
-        }
+        failure.inspect(|failure| self.count_failure(failure));
     }
 
-    pub(super) fn count_refusal(&self, code: &str) {
-        self.count(&self.refusals, REFUSALS, ("code", code));
+    fn count_failure(&self, failure: &Failure) {
+        let code = self.failures.get(failure.code(), Group::new);
+        let category = failure.category().as_str();
+        let labels = [("code", &*code.value), ("category", category)];
+        let register = |_| counter!(FAILURES, self.labels(labels));
+        code.counters.get(category, register).increment(1);
     }
 
-    pub(super) fn count_event(&self, kind: &EventKind, role: Role) {
+    /// Counts one more open key of a section. Both labels come from the policy, which bounds them.
+    pub(crate) fn count_as_open(&self, breaker: &str, kind: &str) -> CountedOpen {
+        let gauge = gauge!(OPEN, self.labels([("breaker", breaker), ("kind", kind)]));
+        gauge.increment(1);
+        CountedOpen(gauge)
+    }
+
+    pub(super) fn count_event(&self, kind: &EventKind, side: Side) {
         match kind {
-            EventKind::Failed { report } if role != Role::Server => {
+            EventKind::Failed { report } if side != Side::Server => {
                 if let Some(stop) = report.stop() {
                     self.count(&self.give_ups, GIVE_UPS, ("reason", stop.as_str()));
                 }
@@ -253,9 +269,7 @@ impl Meters {
     }
 
     fn count_transition(&self, key: &BreakerKey, state: BreakerState) {
-        let node = self
-            .transitions
-            .get(public_node(key.names().node), Group::new);
+        let node = self.transitions.get(key.names().public_node(), Group::new);
         let counters = node.counters.get(key.breaker(), |breaker| {
             STATES.map(|state| {
                 let labels = [

@@ -24,66 +24,25 @@
 //! # Ok(()) }
 //! ```
 
-mod attempts;
+mod attempt;
 mod call;
 #[cfg(feature = "http")]
 pub(crate) mod http;
 mod labels;
 mod meters;
-mod observed;
+mod outcome;
 #[cfg(feature = "http")]
 mod propagation;
+pub(crate) mod sink;
 mod spans;
 mod summary;
 mod tally;
 
-pub(crate) use attempts::AttemptsWatch;
-pub(crate) use labels::public_node;
-pub(crate) use meters::{CountedOpen, MeterCache};
-pub(crate) use observed::Observed;
+pub(crate) use attempt::AttemptTelemetry;
+pub(crate) use call::CallTelemetry;
+pub(crate) use meters::CountedOpen;
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
-pub(crate) use spans::note_transport;
+pub(crate) use sink::{Events, Subscription};
 pub use summary::{BackoffParameters, RunSummary};
-pub(crate) use tally::Tallies;
 pub use tally::Tally;
-
-use crate::event::{EventKind, Events};
-use crate::outcome::Report;
-use crate::protocol::Names;
-
-/// Whether anything may be listening. This is all that a call pays when nothing is.
-#[inline]
-fn is_on() -> bool {
-    spans::may_be_enabled() || meters::recorder_id().is_some()
-}
-
-/// Passes an event to the metrics and to the span of its call.
-pub(crate) fn observe(events: &Events, kind: &EventKind) {
-    // These belong to no service, and would register the series of a nameless one.
-    if matches!(
-        kind,
-        EventKind::PolicyReloaded | EventKind::PolicyRejected { .. }
-    ) {
-        return;
-    }
-    if let Some(meters) = events.meters() {
-        meters.count_event(kind, events.role());
-    }
-    if let EventKind::Failed { report } = kind {
-        spans::note_give_up(report);
-    }
-}
-
-/// Gives a call that was refused before any stack saw it its span, its metrics and its event.
-pub(crate) fn observe_refusal(events: &Events, names: Names<'_>, report: &Report) {
-    let watch = call::CallWatch::begin(events, names);
-    let entered = watch.as_ref().map(|watch| watch.span.enter());
-    events.emit(EventKind::Failed {
-        report: report.clone(),
-    });
-    drop(entered);
-    if let Some(watch) = watch {
-        watch.end(Some(report.failure()));
-    }
-}

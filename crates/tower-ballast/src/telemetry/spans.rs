@@ -2,20 +2,36 @@
 
 use tracing::field::Empty;
 use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
+use tracing::span::EnteredSpan;
 use tracing::{Level, Span, info_span};
 
-use super::labels::{clip, public_node};
 use crate::context::Context;
 use crate::outcome::{Failure, Report};
 use crate::protocol::Names;
+use crate::support::clip;
 
 pub(super) const TARGET: &str = "tower_ballast";
 const CALL: &str = "ballast.call";
 pub(super) const ATTEMPT: &str = "ballast.attempt";
 
 #[inline]
-pub(super) fn may_be_enabled() -> bool {
+fn may_be_enabled() -> bool {
     Level::INFO <= STATIC_MAX_LEVEL && Level::INFO <= LevelFilter::current()
+}
+
+/// The span that `make` gives, if a subscriber takes it. Only then is it worth a box.
+#[inline(always)]
+pub(super) fn wanted(make: impl FnOnce() -> Option<Span>) -> Option<Box<Span>> {
+    if !may_be_enabled() {
+        return None;
+    }
+    std::hint::cold_path();
+    make().filter(|span| !span.is_disabled()).map(Box::new)
+}
+
+#[inline]
+pub(super) fn enter(span: &Option<Box<Span>>) -> Option<EnteredSpan> {
+    span.as_deref().map(|span| span.clone().entered())
 }
 
 fn named(name: &str) -> Option<&str> {
@@ -47,7 +63,7 @@ pub(super) fn attempt(number: u32, names: Names<'_>) -> Span {
         otel.kind = "client",
         retry.attempt_number = i64::from(number),
         retry.tier = i64::from(Context::current().tier()),
-        ballast.node = named(public_node(names.node)),
+        ballast.node = named(names.public_node()),
         ballast.transport = named(names.transport),
         ballast.outcome = Empty,
         ballast.effect = Empty,
@@ -79,11 +95,9 @@ pub(super) fn note_give_up(report: &Report) {
     }
 }
 
-/// Names the transport that a failover chose, on the span of the attempt in hand.
-pub(crate) fn note_transport(transport: &str) {
-    if let Some(span) = current(ATTEMPT) {
-        span.record("ballast.transport", named(transport));
-    }
+pub(super) fn note_verdict(span: &Span, failure: Option<&Failure>, is_transient: Option<bool>) {
+    span.record("error.transient", is_transient);
+    span.record("ballast.effect", failure.map(|f| f.effect().as_str()));
 }
 
 /// The current span, if it is ours and has that name.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::labels::clip;
-use crate::event::{BreakerState, EventKind, Role};
+use crate::event::{BreakerState, EventKind, Side};
 use crate::outcome::{Category, Failure, Report, Stop};
+use crate::support::clip;
 
 /// How many different backoff settings one summary lists.
 const MAX_BACKOFFS: usize = 100;
@@ -81,7 +81,7 @@ impl RunSummary {
         }
     }
 
-    pub(super) fn add(&mut self, service: &str, role: Role, kind: &EventKind) {
+    pub(super) fn add(&mut self, service: &str, side: Side, kind: &EventKind) {
         match kind {
             EventKind::Retrying {
                 failure,
@@ -102,7 +102,7 @@ impl RunSummary {
                 });
             }
             // What a server answers is for its callers to count.
-            EventKind::Failed { report } if role != Role::Server => self.add_failed_call(report),
+            EventKind::Failed { report } if side != Side::Server => self.add_failed_call(report),
             EventKind::Denied { .. } => self.governance_blocks += 1,
             EventKind::Recorded { ledger } => self.governance_ref = Some(ledger.clone()),
             EventKind::TimedOut { .. } => self.timeouts_total += 1,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::RunSummary;
-use crate::event::{EventKind, Role};
+use crate::event::{EventKind, Side};
 use crate::support::lock;
 
 const MAX_RUNS: usize = 10_000;
@@ -80,12 +80,12 @@ impl Tallies {
         Tally(counts)
     }
 
-    pub(crate) fn add(&self, service: &str, role: Role, run_id: Option<&str>, kind: &EventKind) {
+    pub(crate) fn add(&self, service: &str, side: Side, run_id: Option<&str>, kind: &EventKind) {
         for counts in lock(&self.0).iter().filter_map(Weak::upgrade) {
             let mut counts = lock(&counts);
-            counts.total.add(service, role, kind);
+            counts.total.add(service, side, kind);
             if let Some(run) = run_id.and_then(|run_id| counts.run_mut(run_id)) {
-                run.add(service, role, kind);
+                run.add(service, side, kind);
             }
         }
     }

@@ -2,45 +2,24 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::Timeout;
+use super::service::{Timeout, TimeoutSettings};
 use crate::bounds::IsClone;
-use crate::event::Events;
 use crate::protocol::Opaque;
-use crate::tuning::Tuning;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    /// `None` leaves only the caller's deadline.
-    pub(crate) limit: Option<Duration>,
-    pub(crate) idle: Option<Duration>,
-    /// Obey a deadline that the request carries.
-    pub(crate) reads_request: bool,
-    /// Write the time left into the request.
-    pub(crate) stamps_request: bool,
-    /// Carry the limit on through the response's stream.
-    pub(crate) limits_stream: bool,
-    /// Arm no timer while a timeout further in has one. Sound only with none but our layers between.
-    pub(crate) shares_timer: bool,
-    pub(crate) events: Events,
-}
+use crate::telemetry::Events;
 
 /// Bounds a call in time. See the [module](crate::timeout).
 #[derive(Clone, Debug)]
 pub struct TimeoutLayer<P = Opaque> {
     protocol: P,
-    settings: Settings,
+    settings: TimeoutSettings,
 }
 
 impl TimeoutLayer {
     /// Fails a call that has no response after `limit`.
     pub fn new(limit: Duration) -> Self {
-        let settings = Settings {
-            limit: Some(limit),
+        let settings = TimeoutSettings {
+            limit,
             idle: None,
-            reads_request: true,
-            stamps_request: true,
-            limits_stream: true,
-            shares_timer: false,
             events: Events::default(),
         };
         Self {
@@ -82,10 +61,11 @@ impl<S: IsClone, P: Clone> Layer<S> for TimeoutLayer<P> {
     type Service = Timeout<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Timeout::new(
+        let Self { protocol, settings } = self.clone();
+        Timeout {
             inner,
-            self.protocol.clone(),
-            Tuning::fixed(self.settings.clone()),
-        )
+            protocol,
+            settings,
+        }
     }
 }

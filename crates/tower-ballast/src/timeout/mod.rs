@@ -32,8 +32,9 @@
 
 mod future;
 mod layer;
+mod limit;
 mod service;
 
-pub(crate) use layer::Settings;
 pub use layer::TimeoutLayer;
+pub(crate) use limit::{TimeLimit, Timer};
 pub use service::Timeout;

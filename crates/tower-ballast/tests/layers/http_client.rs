@@ -241,10 +241,13 @@ async fn only_an_upstream_that_got_nothing_is_called_unreachable() {
 #[tokio::test(start_paused = true)]
 async fn a_password_in_the_url_stays_out_of_errors() {
     let (client, _) = client("breaker.failure_threshold = 1", |_| reply(500, &[], ""));
-    let request = Request::get("http://user:hunter2@node:81/")
-        .body(Body::empty())
-        .unwrap();
-    let error = client.oneshot(request).await.unwrap_err();
+    let request = || {
+        Request::get("http://user:hunter2@node:81/")
+            .body(Body::empty())
+            .unwrap()
+    };
+    client.clone().oneshot(request()).await.unwrap();
+    let error = client.oneshot(request()).await.unwrap_err();
     let printed = format!("{error:#} {error:?}");
     assert!(
         printed.contains("node:81") && !printed.contains("hunter2"),

@@ -17,18 +17,18 @@ const TOO_LONG: &str =
 /// Reads ahead of `body`, which must not be sent until the future has ended. A stream is kept in
 /// memory meanwhile, and so may be no longer than `limit`.
 pub(in crate::http) fn digest<B: ReplayBody>(body: &mut B, limit: usize) -> Option<DigestFuture> {
-    let tape = match body.save(limit).0 {
+    let buffer = match body.save(limit).0 {
         Saved::Bytes(bytes) => return Some(Box::pin(async move { Ok(Digest::of(bytes)) })),
         Saved::Reopen(reopen) => return Some(Box::pin(read((reopen.open)(), usize::MAX))),
-        Saved::Tape(tape) => Arc::new(tape),
+        Saved::ReplayBuffer(buffer) => Arc::new(buffer),
     };
-    let ahead = tape.replay()?;
-    let (length, recorded) = (ahead.size_hint().exact(), tape.clone());
+    let ahead = buffer.replay()?;
+    let (length, recorded) = (ahead.size_hint().exact(), buffer.clone());
     let open = Arc::new(move || recorded.replay().unwrap_or_else(unreplayable));
     *body = B::restore(&SavedBody(Saved::Reopen(Reopen { length, open })))?;
     Some(Box::pin(async move {
         let digest = read(ahead, limit).await?;
-        tape.replay().ok_or(TOO_LONG)?;
+        buffer.replay().ok_or(TOO_LONG)?;
         Ok(digest)
     }))
 }
@@ -48,6 +48,6 @@ async fn read(mut body: Body, limit: usize) -> Result<Digest, BoxError> {
 }
 
 fn unreplayable() -> Body {
-    let error = crate::Error::from_inner(TOO_LONG, crate::context::CallId::NONE);
+    let error = crate::Error::wrap(TOO_LONG.into(), crate::outcome::CallId::NONE);
     Body::of(Rest::Last(Box::new(Err(error))))
 }

@@ -8,7 +8,7 @@ use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 use hyper::body::Incoming;
 
-use super::tape::{Tape, Upload};
+use super::replay::{ReplayBuffer, Upload};
 use super::{Body, Reopen, Rest};
 use crate::outcome::BoxError;
 
@@ -64,18 +64,18 @@ pub struct SavedBody(pub(super) Saved);
 pub(super) enum Saved {
     Bytes(Bytes),
     Reopen(Reopen),
-    Tape(Tape),
+    ReplayBuffer(ReplayBuffer),
 }
 
 impl SavedBody {
     /// Whether too much of a stream has been read for it to be restored.
     pub(in crate::http) fn is_lost(&self) -> bool {
-        matches!(&self.0, Saved::Tape(tape) if tape.is_lost())
+        matches!(&self.0, Saved::ReplayBuffer(buffer) if buffer.is_lost())
     }
 
     pub(in crate::http) fn upload(&self) -> Option<Upload> {
         match &self.0 {
-            Saved::Tape(tape) => Some(tape.upload()),
+            Saved::ReplayBuffer(buffer) => Some(buffer.upload()),
             Saved::Bytes(_) | Saved::Reopen(_) => None,
         }
     }
@@ -83,7 +83,7 @@ impl SavedBody {
     fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Saved::Bytes(bytes) => Some(bytes),
-            Saved::Reopen(_) | Saved::Tape(_) => None,
+            Saved::Reopen(_) | Saved::ReplayBuffer(_) => None,
         }
     }
 }
@@ -100,9 +100,9 @@ impl ReplayBody for Body {
             Rest::End => Saved::Bytes(self.ready.clone()),
             Rest::Unopened(reopen) => Saved::Reopen(reopen.clone()),
             _ => {
-                let (tape, reader) = Tape::record(take(self), limit);
+                let (buffer, reader) = ReplayBuffer::record(take(self), limit);
                 *self = reader;
-                Saved::Tape(tape)
+                Saved::ReplayBuffer(buffer)
             }
         })
     }
@@ -111,7 +111,7 @@ impl ReplayBody for Body {
         match &saved.0 {
             Saved::Bytes(bytes) => Some(bytes.clone().into()),
             Saved::Reopen(reopen) => Some(Body::of(Rest::Unopened(reopen.clone()))),
-            Saved::Tape(tape) => tape.replay(),
+            Saved::ReplayBuffer(buffer) => buffer.replay(),
         }
     }
 }

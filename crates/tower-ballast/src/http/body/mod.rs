@@ -3,8 +3,8 @@
 mod digest;
 mod file;
 mod kinds;
-mod tape;
-mod watch;
+mod replay;
+mod timer;
 
 use std::any::Any;
 use std::fmt;
@@ -20,12 +20,11 @@ use hyper::body::Incoming;
 
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
-pub(super) use tape::Upload;
-use watch::Watch;
+pub(super) use replay::Upload;
+use timer::StreamTimer;
 
-use crate::context::CallId;
-use crate::outcome::{BoxError, Error};
-use crate::protocol::StreamLimit;
+use crate::outcome::{BoxError, CallId, Error, Failure};
+use crate::protocol::{StreamEnd, StreamLimit};
 use crate::support::lock;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Error>>>;
@@ -39,8 +38,13 @@ pub struct Body {
     /// Bytes in hand, which come before the rest.
     ready: Bytes,
     rest: Rest,
-    watch: Watch,
+    timer: StreamTimer,
+    /// Who waits to hear how the stream ends: one attempt, or each of several layers.
+    end: Option<(StreamEnd, Classify)>,
 }
+
+/// Says whether a stream's trailers, or its error, are a failure.
+type Classify = fn(Result<&http::HeaderMap, &Error>) -> Option<Failure>;
 
 #[derive(Default)]
 enum Rest {
@@ -123,7 +127,18 @@ impl Body {
     }
 
     pub(super) fn limit(&mut self, limit: StreamLimit) {
-        self.watch.add(limit);
+        self.timer.add(limit);
+    }
+
+    /// Whether the backend has more to send.
+    pub(super) fn is_streaming(&self) -> bool {
+        !matches!(self.rest, Rest::End)
+    }
+
+    pub(super) fn on_end(&mut self, end: StreamEnd, classify: Classify) {
+        self.timer.start_weighing();
+        let earlier = self.end.take().map(|(earlier, _)| earlier);
+        self.end = Some((earlier.into_iter().fold(end, StreamEnd::and), classify));
     }
 
     /// Moves data into `read` until the body ends or more than `limit` bytes are there.
@@ -175,7 +190,7 @@ impl Body {
     fn poll_rest(&mut self, cx: &mut task::Context<'_>) -> Polled {
         let failed = |error: BoxError| match error.downcast::<Error>() {
             Ok(ours) => *ours,
-            Err(other) => Error::from_inner(other, CallId::NONE),
+            Err(other) => Error::wrap(other, CallId::NONE),
         };
         match &mut self.rest {
             Rest::End | Rest::Failed => Poll::Ready(None),
@@ -207,19 +222,34 @@ impl http_body::Body for Body {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut this.ready)))));
         }
         let frame = match this.poll_rest(cx) {
-            Poll::Pending => Some(Err(ready!(this.watch.poll_waiting(cx)))),
+            Poll::Pending => Some(Err(ready!(this.timer.poll_waiting(cx)))),
             Poll::Ready(Some(Ok(frame))) if frame.is_data() && !this.is_end_stream() => {
-                Some(this.watch.note_data().map(|()| frame))
+                Some(this.timer.note_data().map(|()| frame))
             }
             Poll::Ready(last) => last,
         };
+        let last = match &frame {
+            Some(Ok(frame)) => frame.trailers_ref().map(Ok),
+            Some(Err(error)) => Some(Err(error)),
+            None => None,
+        };
+        // A reader that knows the length does not ask again after the last byte.
+        if this.end.is_some()
+            && (last.is_some() || frame.is_none() || this.is_end_stream())
+            && let Some((end, classify)) = this.end.take()
+            && let Some(failure) = last
+                .filter(|_| !this.timer.reader_was_slow)
+                .and_then(classify)
+        {
+            end.fail(&failure);
+        }
         match &frame {
             // Dropping the stream is what cancels the exchange.
             Some(Err(_)) => this.rest = Rest::Failed,
             None if !matches!(this.rest, Rest::Failed) => this.rest = Rest::End,
             _ => return Poll::Ready(frame),
         }
-        this.watch = Watch::default();
+        this.timer = StreamTimer::default();
         Poll::Ready(frame)
     }
 

@@ -7,7 +7,7 @@ use http::{Request, Response, StatusCode};
 use pin_project::pin_project;
 use tower::Service;
 
-use crate::context::Call;
+use crate::context;
 use crate::http::classify::is_failure;
 use crate::http::problem::{mark_effect_unknown, problem};
 use crate::http::{Body, grpc};
@@ -29,12 +29,11 @@ where
     type Future = HandlerFuture<S::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.0.poll_ready(cx).map_err(Error::from_readiness)
+        context::poll_ready(&mut self.0, cx)
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        // Ends the hand-over, so that a stack which the handler calls starts its own call.
-        Call::join();
+        context::withdraw_offer();
         HandlerFuture(self.0.call(request))
     }
 }

@@ -19,9 +19,10 @@ use super::problem::{mark_effect_unknown, problem};
 use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
 use crate::context::Context;
+use crate::event::Side;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
-use crate::stack::{ServicePolicy, Side, Stack, StackLayer};
+use crate::stack::{ServicePolicy, Stack, StackLayer};
 use crate::telemetry::http::ServerSpan;
 
 impl ServicePolicy {

@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::{Call, Described};
-use crate::context::{self, CallId};
+use super::{Call, ClosureProtocol};
+use crate::context;
 use crate::idempotency::{Codec, Ending, Fingerprint, Refusal};
-use crate::outcome::{BoxError, Error};
+use crate::outcome::{BoxError, CallId, Error};
 use crate::support::lock;
 
 /// What only [`Call::run_once`] needs.
@@ -78,14 +78,13 @@ impl<T> Call<T> {
 
         let attempt = Arc::new(std::sync::Mutex::new(attempt));
         let closure = service_fn(move |()| {
-            // Ends the hand-over, so that a stack called inside the closure starts its own call.
-            context::Call::join();
+            context::withdraw_offer();
             lock(&attempt)()
         });
         let layers = self
             .service
             .clone()
-            .stack(Described(Arc::new(self)))
+            .stack(ClosureProtocol(Arc::new(self)))
             .codec(codec);
         layers.layer(closure).oneshot(()).await
     }

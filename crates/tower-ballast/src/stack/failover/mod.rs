@@ -1,17 +1,17 @@
 //! One call over several transports, in order of preference.
 
-mod cascade;
+mod call;
 
 use std::pin::Pin;
 use std::task::{self, Poll};
 
 use tower::{Layer, Service};
 
-pub(super) use cascade::Cascade;
+pub(super) use call::FailoverCall;
 
 use super::{ServicePolicy, Stack};
 use crate::bounds::IsClone;
-use crate::context::{Call, Context};
+use crate::context::{self, Context, Link};
 use crate::outcome::Error;
 use crate::protocol::Protocol;
 
@@ -64,15 +64,19 @@ where
     type Future = Pin<Box<dyn Future<Output = Result<Res, Error>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        context::withdraw_offer();
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, mut request: Req) -> Self::Future {
         let protocol = self.protocol.clone();
-        match Cascade::admit(&self.service, protocol, &mut request, Call::join()) {
-            Ok(cascade) => {
-                Box::pin(Context::current().scope(cascade.run(request, self.stacks.clone())))
-            }
+        match FailoverCall::admit(
+            &self.service,
+            protocol,
+            &mut request,
+            Link::join::<Self>().0,
+        ) {
+            Ok(call) => Box::pin(Context::current().scope(call.run(request, self.stacks.clone()))),
             Err(refusal) => Box::pin(std::future::ready(Err(refusal))),
         }
     }

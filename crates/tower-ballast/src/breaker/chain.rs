@@ -1,0 +1,139 @@
+//! A breaker's settings joined to its state, and to the further breakers that a call must pass.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::circuit::Circuit;
+use super::machine::{Evidence, Machine, Ticket};
+use super::open_nodes::{FollowsNodes, OpenNodeCount, OpenNodes};
+use super::{BreakerSettings, Table};
+use crate::event::{BreakerKey, DEFAULT_BREAKER};
+use crate::outcome::{CallId, Error, ErrorKind};
+use crate::protocol::Names;
+use crate::telemetry::Events;
+
+/// All that a call needs, behind one reference count. The table outlives a change of settings.
+#[derive(Clone, Debug)]
+pub(crate) struct Chain {
+    pub(crate) settings: BreakerSettings,
+    pub(crate) table: Arc<Table>,
+    pub(crate) events: Events,
+    next: Option<Arc<Chain>>,
+    /// What stands in for this chain on one transport of a failover.
+    pub(crate) on_transport: Option<Arc<Chain>>,
+}
+
+impl Chain {
+    pub(crate) fn new(settings: BreakerSettings, table: Arc<Table>, events: Events) -> Self {
+        Self {
+            settings,
+            table,
+            events,
+            next: None,
+            on_transport: None,
+        }
+    }
+
+    /// Links `chains`, so that a call takes all of their permits or none.
+    pub(crate) fn link<'a>(
+        chains: impl DoubleEndedIterator<Item = &'a Chain>,
+        on_transport: Option<Arc<Chain>>,
+    ) -> Option<Arc<Chain>> {
+        chains.rfold(None, |next, chain| {
+            Some(Arc::new(Chain {
+                next,
+                on_transport: on_transport.clone(),
+                ..chain.clone()
+            }))
+        })
+    }
+
+    #[inline]
+    pub(super) fn next(&self) -> Option<&Arc<Chain>> {
+        self.next.as_ref()
+    }
+
+    /// This chain's breaker for a call, if it has one yet.
+    #[inline(always)]
+    pub(super) fn find(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
+        if names.is_empty() {
+            self.table.find_unnamed()
+        } else {
+            self.find_named(names)
+        }
+    }
+
+    fn find_named(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
+        self.table.find(self.settings.key_of(names))
+    }
+
+    /// Makes the brakes among `chains` follow `nodes`, in place of those that did.
+    pub(crate) fn install_brakes(nodes: &OpenNodes, chains: &[Arc<Chain>]) {
+        let brakes = chains.iter().filter(|chain| chain.settings.brake.is_some());
+        nodes.replace_brakes(brakes.map(|brake| Arc::downgrade(brake) as _).collect());
+    }
+
+    pub(super) fn change<R>(&self, circuit: &Circuit, f: impl FnOnce(&mut Machine) -> R) -> R {
+        circuit.change(&self.settings, &self.events, f)
+    }
+
+    pub(super) fn admit(&self, circuit: &Circuit, now: Instant) -> Result<Ticket, Duration> {
+        self.change(circuit, |machine| machine.admit(&self.settings, now))
+    }
+
+    #[cold]
+    pub(super) fn settle(&self, circuit: &Circuit, ticket: Ticket, evidence: Evidence) {
+        // A brake follows the share of open nodes, and not the results of calls.
+        let evidence = self.settings.brake.map_or(evidence, |_| Evidence::None);
+        let (threshold, now) = (self.threshold(), Instant::now());
+        self.change(circuit, |machine| {
+            machine.settle(ticket, evidence, &self.settings, threshold, now)
+        });
+    }
+
+    /// The failures in a row that open the breaker now.
+    pub(super) fn threshold(&self) -> u32 {
+        let healthy = self.settings.failure_threshold;
+        self.settings
+            .degraded_threshold
+            .map_or(healthy, |degraded| {
+                let span = f64::from(degraded) - f64::from(healthy);
+                (f64::from(healthy) + span * self.table.open_nodes.count().open_share()).round()
+                    as u32
+            })
+    }
+
+    /// The refusal that this chain would give, from the breaker with the longest wait. It changes
+    /// nothing.
+    pub(crate) fn check(&self, names: Names<'_>, call: CallId, now: Instant) -> Result<(), Error> {
+        let refusals =
+            std::iter::successors(Some(self), |chain| chain.next.as_deref()).filter_map(|chain| {
+                let circuit = chain.find(names)?;
+                let wait = circuit.read(|machine| machine.refusal(&chain.settings, now))?;
+                Some((circuit, wait))
+            });
+        match refusals.max_by_key(|(_, wait)| *wait) {
+            Some((circuit, wait)) => Err(refusal(&circuit.key, wait, call)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl FollowsNodes for Chain {
+    fn follow(&self, count: OpenNodeCount) {
+        let tripped = self.settings.brake.is_some_and(|brake| brake.trips(count));
+        self.change(self.table.unnamed(), |machine| {
+            machine.follow(tripped, Instant::now())
+        });
+    }
+}
+
+pub(super) fn refusal(key: &BreakerKey, wait: Duration, call: CallId) -> Error {
+    let message = match key.breaker() {
+        DEFAULT_BREAKER => format!("the circuit breaker for {key} is open"),
+        name => format!("the circuit breaker `{name}` for {key} is open"),
+    };
+    Error::refusal(ErrorKind::BreakerOpen, call, "BreakerOpen", message).with_retry_after(wait)
+}

@@ -1,0 +1,206 @@
+//! One admitted attempt, and what its end says about the backend.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::chain::{Chain, refusal};
+use super::circuit::Circuit;
+use super::machine::{Evidence, Ticket};
+use crate::context::{Offer, has_expired};
+use crate::outcome::{Category, Error, ErrorKind, Failure};
+use crate::protocol::Names;
+
+/// Settles when dropped, so that a cancelled or panicking probe frees its slot.
+pub(crate) struct BreakerPermit {
+    chain: Arc<Chain>,
+    circuit: Arc<Circuit>,
+    ticket: Ticket,
+    may_be_starting: bool,
+    started: Instant,
+    deadline: Option<Instant>,
+    /// The own limit of the timeout around the attempt.
+    limit: Option<Duration>,
+    on_drop: OnDrop,
+    /// The same attempt's permit from the next breaker of the chain.
+    next: Option<Box<BreakerPermit>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnDrop {
+    /// Counts as a failure if the attempt ran for long enough.
+    Weigh,
+    GiveBack,
+    Nothing,
+}
+
+impl BreakerPermit {
+    /// Admits an attempt by every breaker of a chain, or by none. `Ok(None)` is an attempt that no
+    /// breaker guards.
+    #[inline(always)]
+    pub(crate) fn acquire(
+        chain: Option<&Arc<Chain>>,
+        names: Names<'_>,
+        offer: &mut Offer,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Self>, Error> {
+        let Some(chain) = chain else { return Ok(None) };
+        if chain.next().is_none()
+            && let Some(circuit) = chain.find(names)
+            && let Some(ticket) = circuit.admit_if_closed()
+        {
+            return Ok(Some(Self::new(chain, circuit, ticket, offer, deadline)));
+        }
+        Ok(Self::acquire_each(Some(chain), names, *offer, deadline)?.map(|permit| *permit))
+    }
+
+    #[cold]
+    fn acquire_each(
+        chain: Option<&Arc<Chain>>,
+        names: Names<'_>,
+        mut offer: Offer,
+        deadline: Option<Instant>,
+    ) -> Result<Option<Box<Self>>, Error> {
+        let Some(chain) = chain else { return Ok(None) };
+        let (key, now) = (chain.settings.key_of(names), offer.now());
+        let Some(circuit) = chain.table.circuit(key, &chain.settings, now) else {
+            return Self::acquire_each(chain.next(), names, offer, deadline);
+        };
+        let ticket = match circuit.admit_if_closed() {
+            Some(ticket) => ticket,
+            None => {
+                // The whole chain is asked first, so that a refused call takes no probe's slot.
+                chain.check(names, offer.call, now)?;
+                let probe = chain.admit(&circuit, now);
+                probe.map_err(|wait| refusal(&circuit.key, wait, offer.call))?
+            }
+        };
+        let mut permit = Box::new(Self::new(chain, circuit, ticket, &mut offer, deadline));
+        // If a later breaker refuses, the ticket goes back unused.
+        permit.on_drop = OnDrop::GiveBack;
+        permit.next = Self::acquire_each(chain.next(), names, offer, deadline)?;
+        permit.on_drop = OnDrop::Weigh;
+        Ok(Some(permit))
+    }
+
+    #[inline(always)]
+    fn new(
+        chain: &Arc<Chain>,
+        circuit: Arc<Circuit>,
+        ticket: Ticket,
+        offer: &mut Offer,
+        deadline: Option<Instant>,
+    ) -> Self {
+        Self {
+            started: offer.now(),
+            chain: chain.clone(),
+            circuit,
+            ticket,
+            may_be_starting: offer.may_be_starting,
+            deadline,
+            limit: offer.limit,
+            on_drop: OnDrop::Weigh,
+            next: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) {
+        match failure {
+            None if self.next.is_none() => self.record(Evidence::Healthy),
+            _ => self.conclude(&|each| failure.map_or(Evidence::Healthy, |f| each.weigh(f, error))),
+        }
+    }
+
+    /// For a good head whose body is still to come. A probe is settled now, so that a long stream
+    /// cannot delay recovery.
+    pub(crate) fn settle_probes(&mut self) {
+        self.for_each(&mut |each| {
+            if each.ticket.probe.is_some() {
+                each.record(Evidence::Healthy);
+            }
+        });
+    }
+
+    /// Ends a failover in which every transport failed or had an open breaker.
+    pub(crate) fn settle_unreachable(mut self, anything_sent: bool) {
+        self.conclude(&|each| {
+            // Open transports show that their node is down, though they cannot fail its probe.
+            let shown = each.circuit.key.names().is_node() && each.ticket.probe.is_none();
+            Evidence::unhealthy_if(anything_sent || shown)
+        });
+    }
+
+    /// Makes a drop count for nothing, however late it comes.
+    pub(crate) fn ignoring_drop(mut self) -> Self {
+        self.for_each(&mut |each| each.on_drop = OnDrop::GiveBack);
+        self
+    }
+
+    fn conclude(&mut self, weigh: &dyn Fn(&Self) -> Evidence) {
+        self.for_each(&mut |each| each.record(weigh(each)));
+    }
+
+    fn for_each(&mut self, f: &mut dyn FnMut(&mut Self)) {
+        f(self);
+        if let Some(next) = &mut self.next {
+            next.for_each(f);
+        }
+    }
+
+    #[inline]
+    fn record(&mut self, evidence: Evidence) {
+        if std::mem::replace(&mut self.on_drop, OnDrop::Nothing) != OnDrop::Nothing
+            && (evidence == Evidence::Unhealthy || !self.circuit.is_clean())
+        {
+            self.chain.settle(&self.circuit, self.ticket, evidence);
+        }
+    }
+
+    fn weigh(&self, failure: &Failure, error: Option<&Error>) -> Evidence {
+        match failure.category() {
+            Category::Client | Category::Contention => Evidence::Healthy,
+            _ if self.may_be_starting && failure.code() == Failure::CONNECTION_REFUSED => {
+                Evidence::None
+            }
+            Category::Timeout if self.was_cut_short(error) => self.weigh_cut_short(),
+            _ => Evidence::unhealthy_if(failure.counts_against_backend()),
+        }
+    }
+
+    fn was_cut_short(&self, error: Option<&Error>) -> bool {
+        match error {
+            Some(ours) if ours.kind() == ErrorKind::Timeout => !ours.is_full_timeout(),
+            // The backend's own timeout may be only its obedience to a short deadline that we sent.
+            _ => self
+                .deadline
+                .is_some_and(|at| at - self.started < self.chain.settings.slow_after),
+        }
+    }
+
+    /// An attempt starts a little after its timeout does, so most of the limit stands for all of it.
+    fn weigh_cut_short(&self) -> Evidence {
+        let limit = self.limit.filter(|_| has_expired(self.deadline));
+        let most_of_limit = limit.map_or(Duration::MAX, |limit| limit - limit / 10);
+        let enough = most_of_limit.min(self.chain.settings.slow_after);
+        Evidence::unhealthy_if(self.started.elapsed() >= enough)
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        self.record(match self.on_drop {
+            OnDrop::Weigh if !std::thread::panicking() => self.weigh_cut_short(),
+            _ => Evidence::None,
+        });
+    }
+}
+
+impl Drop for BreakerPermit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.on_drop != OnDrop::Nothing {
+            self.abandon();
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The one cell between layers that are built by hand.
+//!
+//! Facts travel on the result where they can, but a `u16` response or a dropped future carries
+//! none. So a layer makes an [`Offer`] while it calls its inner service, and lends an [`Account`]
+//! while it polls or drops the future. Both end with that scope, and the account only adds caution:
+//! that nothing was applied is believed from the result alone.
+
+use std::cell::Cell;
+use std::hint::cold_path;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tower::Service;
+use typeid::ConstTypeId;
+
+use crate::outcome::{Account, BoxError, CallId, Error};
+
+struct Cells {
+    offer: Cell<Offer>,
+    loan: Cell<(CallId, Account)>,
+    /// Saves a copy of `offer` where there is none to take.
+    is_offered: Cell<bool>,
+}
+
+thread_local! {
+    static LINK: Cells = const {
+        Cells {
+            offer: Cell::new(Offer::first(CallId::NONE)),
+            loan: Cell::new((CallId::NONE, Account::EMPTY)),
+            is_offered: Cell::new(false),
+        }
+    };
+}
+
+/// See [`crate::local`] for why this is not `with`.
+#[inline(always)]
+fn cells<R>(f: impl FnOnce(&Cells) -> R) -> Option<R> {
+    LINK.try_with(f).ok()
+}
+
+/// What a layer tells the next one, during the synchronous `inner.call`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Offer {
+    pub(crate) call: CallId,
+    /// From 1.
+    pub(crate) attempt: u32,
+    /// A refused connection means "starting" for this attempt, so no breaker counts it.
+    pub(crate) may_be_starting: bool,
+    /// The deadline is a caller's, shorter than the limit of the timeout above.
+    pub(crate) has_callers_deadline: bool,
+    /// The own limit of the timeout that will end this attempt.
+    pub(crate) limit: Option<Duration>,
+    now: Option<Instant>,
+    /// Set under a stack: the one type of service that may take the offer.
+    only_for: Option<ConstTypeId>,
+}
+
+impl Offer {
+    const fn first(call: CallId) -> Self {
+        Self {
+            call,
+            attempt: 1,
+            may_be_starting: false,
+            has_callers_deadline: false,
+            limit: None,
+            now: None,
+            only_for: None,
+        }
+    }
+
+    /// A call of its own, whatever is on offer.
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self::first(CallId::next())
+    }
+
+    /// The time, read once for all the layers that one `inner.call` passes through.
+    #[inline]
+    pub(crate) fn now(&mut self) -> Instant {
+        *self.now.get_or_insert_with(Instant::now)
+    }
+
+    /// The same call at a later moment. A layer that has waited makes this offer.
+    #[inline]
+    pub(crate) fn resumed(self) -> Self {
+        Self { now: None, ..self }
+    }
+
+    /// From here on, a layer of ours behind any foreign service is a nested call.
+    #[inline]
+    pub(crate) fn restrict(&mut self) {
+        self.only_for = Some(ConstTypeId::of::<Self>());
+    }
+
+    /// Calls `inner`, in which the first of our layers to be reached joins this call.
+    #[inline(always)]
+    pub(crate) fn call<S: Service<Req>, Req>(mut self, inner: &mut S, request: Req) -> S::Future {
+        struct Withdraw;
+        impl Drop for Withdraw {
+            #[inline(always)]
+            fn drop(&mut self) {
+                withdraw_offer();
+            }
+        }
+        self.only_for = self.only_for.map(|_| ConstTypeId::of::<S>());
+        cells(|cells| (cells.offer.set(self), cells.is_offered.set(true)));
+        let _withdraw = Withdraw;
+        inner.call(request)
+    }
+}
+
+/// Makes any layer that is reached from here start a call of its own.
+#[inline(always)]
+pub(crate) fn withdraw_offer() {
+    cells(|cells| cells.is_offered.set(false));
+}
+
+/// Whether the layer that is now lending its account belongs to `call`.
+#[cfg(feature = "http")]
+pub(crate) fn is_lending(call: CallId) -> bool {
+    call != CallId::NONE && cells(|cells| cells.loan.get().0) == Some(call)
+}
+
+/// The `poll_ready` of each of our services. Middleware forwards it before a call, so a service that
+/// is readied during an offer is somebody's client.
+#[inline]
+pub(crate) fn poll_ready<S: Service<Req, Error: Into<BoxError> + 'static>, Req>(
+    inner: &mut S,
+    cx: &mut task::Context<'_>,
+) -> Poll<Result<(), Error>> {
+    withdraw_offer();
+    inner.poll_ready(cx).map_err(Error::from_readiness)
+}
+
+/// One layer's place in a call: whom it reports to, and what the layers inside have reported.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Link {
+    pub(crate) call: CallId,
+    /// The same call, unless this one is nested in a stack's.
+    reports_to: CallId,
+    pub(crate) below: Account,
+}
+
+impl Link {
+    #[inline]
+    pub(crate) fn new(call: CallId) -> Self {
+        Self {
+            call,
+            reports_to: call,
+            below: Account::EMPTY,
+        }
+    }
+
+    /// Joins the call that is on offer to the service `S`, or else starts a new one.
+    #[inline(always)]
+    pub(crate) fn join<S>() -> (Self, Offer) {
+        let offered = cells(|cells| cells.is_offered.replace(false).then(|| cells.offer.get()));
+        let Some(offer) = offered.flatten() else {
+            let offer = Offer::new();
+            return (Self::new(offer.call), offer);
+        };
+        let mut link = Self::new(offer.call);
+        if offer.only_for.is_none_or(|only| only == typeid::of::<S>()) {
+            return (link, offer);
+        }
+        cold_path();
+        link.call = CallId::next();
+        (link, Offer::first(link.call))
+    }
+
+    /// Lets the layers inside add to [`below`](Self::below) while `f` polls or drops their future.
+    #[inline(always)]
+    pub(crate) fn lend<R>(&mut self, f: impl FnOnce() -> R) -> R {
+        struct TakeBack<'a>(&'a mut Account, Option<(CallId, Account)>);
+        impl Drop for TakeBack<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                if let Some(outer) = self.1 {
+                    cells(|cells| *self.0 = cells.loan.replace(outer).1);
+                }
+            }
+        }
+        let outer = cells(|cells| cells.loan.replace((self.call, self.below)));
+        let _take_back = TakeBack(&mut self.below, outer);
+        f()
+    }
+
+    /// Polls the inner future, and takes over its error.
+    #[inline(always)]
+    pub(crate) fn poll<Res, E: Into<BoxError> + 'static>(
+        &mut self,
+        inner: Pin<&mut impl Future<Output = Result<Res, E>>>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<Res, Error>> {
+        Poll::Ready(match ready!(self.lend(|| inner.poll(cx))) {
+            Ok(response) => {
+                self.below.may_be_applied |= self.below.ended_in_error;
+                Ok(response)
+            }
+            Err(error) => Err(self.adopt(error)),
+        })
+    }
+
+    #[cold]
+    fn adopt<E: Into<BoxError> + 'static>(&mut self, error: E) -> Error {
+        let mut error = match Error::of_call(error, self.call) {
+            Ok(own) => {
+                // The future may have run in another task, where no account was lent.
+                self.below.may_be_applied |= own.effect() != own.failure().effect();
+                if own.stop().is_some() {
+                    self.below.attempts = self.below.attempts.max(own.attempts());
+                }
+                own
+            }
+            Err(wrapped) => {
+                // Whatever changed an inner layer's ending may have done work of its own.
+                self.below.may_be_applied |= self.below.ended_in_error;
+                wrapped
+            }
+        };
+        self.add_caution(&mut error);
+        error
+    }
+
+    fn add_caution(&self, error: &mut Error) {
+        error.report_mut().effect = error.effect().and(self.below.effect());
+    }
+
+    /// Ends a layer that counts no attempts: it passes on what it has heard.
+    #[inline(always)]
+    pub(crate) fn finish<Res>(&self, mut result: Result<Res, Error>) -> Result<Res, Error> {
+        if let Err(error) = &mut result {
+            self.add_caution(error);
+        }
+        if result.is_err() || self.below != Account::EMPTY {
+            self.report(Account {
+                ended_in_error: result.is_err(),
+                ..self.below
+            });
+        }
+        result
+    }
+
+    /// Adds to the account that the layer above has lent, if it has.
+    #[cold]
+    pub(crate) fn report(&self, mut account: Account) {
+        if self.reports_to != self.call {
+            // These attempts are not those of the call around this one.
+            (account.attempts, account.repeat) = (0, None);
+        }
+        cells(|cells| {
+            let (lender, lent) = cells.loan.get();
+            if lender == self.reports_to {
+                cells.loan.set((lender, lent.merged(account)));
+            }
+        });
+    }
+}

@@ -1,0 +1,58 @@
+//! One node's retry budget: a bucket that calls and time fill, and retries drain.
+
+use tokio::time::Instant;
+
+use crate::sync::{AtomicU64, Mutex, Ordering, lock};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    pub(crate) ratio: f64,
+    pub(crate) per_second: f64,
+    pub(crate) burst: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Bucket {
+    /// An `f64`: the debt below a full bucket, so that a new `burst` needs no adjustment.
+    debt: AtomicU64,
+    refilled: Mutex<Instant>,
+}
+
+impl Bucket {
+    pub(super) fn full(now: Instant) -> Self {
+        Self {
+            debt: AtomicU64::new(0.0_f64.to_bits()),
+            refilled: Mutex::new(now),
+        }
+    }
+
+    pub(crate) fn deposit(&self, retries: f64) {
+        self.update(|debt| (debt > 0.0).then_some((debt - retries).max(0.0)));
+    }
+
+    /// Takes one retry, if there is one to take.
+    pub(crate) fn withdraw(&self, budget: Budget, now: Instant) -> bool {
+        // Five deposits of 0.2 must make one retry, whatever the rounding.
+        const SLACK: f64 = 1e-9;
+        self.refill(budget, now);
+        self.update(|debt| Some(debt + 1.0).filter(|debt| *debt <= f64::from(budget.burst) + SLACK))
+    }
+
+    pub(super) fn is_full(&self, budget: Budget, now: Instant) -> bool {
+        self.refill(budget, now);
+        f64::from_bits(self.debt.load(Ordering::Relaxed)) == 0.0
+    }
+
+    fn refill(&self, budget: Budget, now: Instant) {
+        let mut refilled = lock(&self.refilled);
+        self.deposit((now - *refilled).as_secs_f64() * budget.per_second);
+        *refilled = now.max(*refilled);
+    }
+
+    fn update(&self, f: impl Fn(f64) -> Option<f64>) -> bool {
+        let f = |debt| f(f64::from_bits(debt)).map(f64::to_bits);
+        self.debt
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, f)
+            .is_ok()
+    }
+}

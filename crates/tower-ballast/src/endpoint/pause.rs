@@ -1,0 +1,103 @@
+//! Holds every call to a node back while it starts, or while it has asked for a pause.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Warmup {
+    pub(crate) max: Duration,
+    /// A refused connection also means "starting".
+    pub(crate) refused: bool,
+}
+
+/// How often one of the waiting callers tries a node that is starting.
+pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A start that nobody has seen for this long has probably ended.
+const UNSEEN_START: Duration = Duration::from_secs(30);
+
+/// Whether a call may be sent now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PauseDecision {
+    Open,
+    /// Send it, and report back: its result says whether the node has started.
+    Probe,
+    /// Send it, and report back, but the time allowed for starting has run out.
+    Overdue,
+    /// The node is starting, and another caller has the probe.
+    Starting,
+    Paused(Duration),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Pause {
+    paused_until: Option<Instant>,
+    starting: Option<Starting>,
+}
+
+#[derive(Debug)]
+struct Starting {
+    since: Instant,
+    last_seen: Instant,
+    last_probe: Instant,
+    max: Duration,
+}
+
+impl Pause {
+    pub(crate) fn decide(&mut self, waits_for_warmup: bool, now: Instant) -> PauseDecision {
+        self.forget_the_past(now);
+        if let Some(until) = self.paused_until {
+            return PauseDecision::Paused(until - now);
+        }
+        match self.starting.as_mut().filter(|_| waits_for_warmup) {
+            None => PauseDecision::Open,
+            Some(starting) if now - starting.since >= starting.max => PauseDecision::Overdue,
+            Some(starting) if now - starting.last_probe < PROBE_INTERVAL => PauseDecision::Starting,
+            Some(starting) => {
+                starting.last_probe = now;
+                PauseDecision::Probe
+            }
+        }
+    }
+
+    pub(crate) fn extend(&mut self, wait: Duration, now: Instant) {
+        self.paused_until = self.paused_until.max(now.checked_add(wait));
+    }
+
+    /// Notes that the node is starting, and says whether it is still worth waiting for.
+    pub(crate) fn note_starting(&mut self, warmup: Warmup, now: Instant) -> bool {
+        self.forget_the_past(now);
+        let new = Starting {
+            since: now,
+            last_seen: now,
+            last_probe: now,
+            max: warmup.max,
+        };
+        let starting = self.starting.get_or_insert(new);
+        starting.last_seen = now;
+        now - starting.since < starting.max
+    }
+
+    pub(crate) fn note_started(&mut self) {
+        self.starting = None;
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.paused_until.is_none() && self.starting.is_none()
+    }
+
+    pub(super) fn forget_the_past(&mut self, now: Instant) {
+        self.paused_until.take_if(|until| *until <= now);
+        // After so long a silence, "starting" would be a new start that deserves its own wait.
+        self.starting.take_if(|starting| {
+            let was_overdue = starting.last_seen - starting.since >= starting.max;
+            let memory = if was_overdue {
+                starting.max
+            } else {
+                starting.max.min(UNSEEN_START)
+            };
+            now - starting.last_seen > memory.saturating_add(PROBE_INTERVAL)
+        });
+    }
+}

@@ -1,0 +1,280 @@
+//! The future of a stack: the total deadline, admission and the key, around the attempts.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, ready};
+
+use futures_util::future::{BoxFuture, Either};
+use pin_project::pin_project;
+use tower::Service;
+
+use super::attempts::Attempts;
+use super::form::Whole;
+use super::permits::Permits;
+use super::plan::Plan;
+use super::state::Start;
+use crate::context::{Context, Link};
+use crate::governance::{Governed, Position};
+use crate::idempotency::{Codec, KeyedCall, Refusal};
+use crate::outcome::{BoxError, Error};
+use crate::protocol::{Protocol, judge};
+use crate::support::take_readied;
+use crate::telemetry::CallTelemetry;
+use crate::timeout::{TimeLimit, Timer};
+
+type Boxed<Res> = BoxFuture<'static, Result<Res, Error>>;
+
+type Work<S, F, P, Req, Res, Saved> = Either<Attempts<S, F, P, Req, Saved, Whole>, Boxed<Res>>;
+
+/// Starts a keyed call. Boxed, so that only a stack with a codec needs its service to be `Send`.
+pub(crate) type Claimed<S, P, Req, Res> = Box<dyn FnOnce(Start<S, P>, S, Req) -> Boxed<Res> + Send>;
+
+/// Moves the attempts into the task of a keyed call.
+pub(crate) fn keyed<S, P, C, Req>(call: KeyedCall<P, C>) -> Claimed<S, P, Req, S::Response>
+where
+    S: Service<Req, Response: Send + 'static, Future: Send> + Clone + Send + 'static,
+    S::Error: Into<BoxError> + 'static,
+    P: Protocol<Req, S::Response, Saved: Send> + Send + 'static,
+    C: Codec<Req, S::Response>,
+    Req: Send + 'static,
+{
+    Box::new(|mut start, mut service, request| {
+        // The task has a deadline of its own.
+        start.offer.has_callers_deadline = false;
+        call.run(
+            request,
+            start.link.call,
+            Context::current(),
+            move |request| async move {
+                start.offer = start.offer.resumed();
+                let (context, telemetry) = (Context::current(), CallTelemetry::default());
+                Attempts::<_, _, _, _, _, Whole>::begin(
+                    start,
+                    context,
+                    telemetry,
+                    request,
+                    &mut service,
+                )
+                .await
+            },
+        )
+    })
+}
+
+/// The future of [`Stack`](crate::stack::Stack).
+#[pin_project]
+#[must_use = "futures do nothing unless polled"]
+pub struct CallFuture<S, F, P, Req, Res, Saved> {
+    /// A call with no key and no governance, which is only its attempts.
+    #[pin]
+    plain: Option<Attempts<S, F, P, Req, Saved, Whole>>,
+    guarded: Option<Pin<Box<Guarded<S, F, P, Req, Res, Saved>>>>,
+}
+
+#[pin_project]
+struct Guarded<S, F, P, Req, Res, Saved> {
+    /// Set until governance has admitted the call.
+    unsent: Option<Unsent<S, P, Req, Res>>,
+    #[pin]
+    work: Option<Work<S, F, P, Req, Res, Saved>>,
+    /// Kept while the call's last entry is written.
+    result: Option<Result<Res, Error>>,
+    governed: Option<Governed>,
+    #[pin]
+    timer: Timer,
+    limit: TimeLimit,
+    plan: Arc<Plan>,
+    protocol: P,
+    link: Link,
+    context: Context,
+    telemetry: CallTelemetry,
+}
+
+struct Unsent<S, P, Req, Res> {
+    start: Start<S, P>,
+    /// The very service that was readied.
+    service: S,
+    request: Req,
+    key: Option<Result<Claimed<S, P, Req, Res>, Refusal>>,
+}
+
+impl<S, P, Req> CallFuture<S, S::Future, P, Req, S::Response, P::Saved>
+where
+    S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
+    P: Protocol<Req, S::Response>,
+{
+    #[inline(always)]
+    pub(super) fn begin(
+        mut start: Start<S, P>,
+        telemetry: CallTelemetry,
+        key: Option<Result<Claimed<S, P, Req, S::Response>, Refusal>>,
+        request: Req,
+        inner: &mut S,
+    ) -> Self {
+        let asked = start.protocol.time_left(&request);
+        let limit = TimeLimit::start(start.plan.total, asked, &mut start.offer);
+        let context = Context::current().until(limit.deadline);
+        if key.is_none() && start.plan.governance.is_none() && !limit.is_over() {
+            let plain = Some(Attempts::begin(start, context, telemetry, request, inner));
+            return Self {
+                plain,
+                guarded: None,
+            };
+        }
+        let service = take_readied(inner);
+        let unsent = Unsent {
+            start,
+            service,
+            request,
+            key,
+        };
+        let guarded = Some(Guarded::new(unsent, limit, context, telemetry));
+        Self {
+            plain: None,
+            guarded,
+        }
+    }
+}
+
+impl<S, F, P, Req, Res, Saved> Future for CallFuture<S, F, P, Req, Res, Saved>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
+{
+    type Output = Result<Res, Error>;
+
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        match this.plain.as_pin_mut() {
+            Some(attempts) => attempts.poll(cx),
+            None => this
+                .guarded
+                .as_mut()
+                .expect("one of the two is set")
+                .as_mut()
+                .poll(cx),
+        }
+    }
+}
+
+impl<S, F, P, Req, Res, Saved> Guarded<S, F, P, Req, Res, Saved>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
+{
+    #[cold]
+    fn new(
+        mut unsent: Unsent<S, P, Req, Res>,
+        limit: TimeLimit,
+        mut context: Context,
+        telemetry: CallTelemetry,
+    ) -> Pin<Box<Self>> {
+        let Start {
+            plan,
+            protocol,
+            link,
+            offer,
+            ..
+        } = &mut unsent.start;
+        let rules = plan.governance.as_ref().filter(|_| !limit.is_over());
+        let (position, request) = (Position::Admission, &mut unsent.request);
+        Box::pin(Self {
+            governed: rules.map(|rules| {
+                Governed::open(rules, position, *offer, protocol, request, &mut context)
+            }),
+            work: None,
+            result: limit.is_over().then(|| Err(Error::expired(link.call))),
+            timer: Timer::default(),
+            limit,
+            plan: plan.clone(),
+            protocol: protocol.clone(),
+            // The attempts report to this future, and it to whatever is further out.
+            link: std::mem::replace(link, Link::new(offer.call)),
+            context,
+            telemetry,
+            unsent: (!limit.is_over()).then_some(unsent),
+        })
+    }
+
+    #[inline(never)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<Res, Error>> {
+        let (mut context, _span) = (self.context.clone(), self.telemetry.enter());
+        let mut result = ready!(context.enter(|| self.as_mut().poll_steps(cx)));
+        let this = self.project();
+        match (judge(this.protocol, &mut result), &mut result) {
+            (None, Ok(response)) => {
+                Permits::default().succeed(this.telemetry, this.protocol, response)
+            }
+            (failure, _) => this.telemetry.end(failure.as_ref()),
+        }
+        Poll::Ready(this.link.finish(result))
+    }
+
+    fn poll_steps(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<Res, Error>> {
+        let mut this = self.project();
+        if this.unsent.is_some() {
+            let verdict = this
+                .governed
+                .as_mut()
+                .map(|governed| governed.poll_check(cx));
+            let verdict = ready!(verdict.unwrap_or(Poll::Ready(Ok(()))));
+            let unsent = this.unsent.take().expect("seen above");
+            match verdict.and_then(|()| unsent.send()) {
+                Ok(work) => this.work.set(Some(work)),
+                Err(refusal) => *this.result = Some(Err(refusal)),
+            }
+        }
+        if let Some(work) = &*this.work {
+            // The attempts keep the deadline themselves, unless they are in a task.
+            let is_keyed = matches!(work, Either::Right(_));
+            let timer = |at, cx: &mut task::Context<'_>| match is_keyed {
+                true => this.timer.as_mut().poll_until(at, cx),
+                false => Poll::Pending,
+            };
+            let (work, events) = (this.work.as_mut(), &this.plan.events);
+            *this.result = Some(ready!(this.limit.poll(work, this.link, timer, events, cx)));
+            if this.work.is_none() {
+                // The time ran out, and the work goes on without its caller.
+                *this.governed = None;
+            }
+            this.work.set(None);
+        }
+        if let (Some(governed), Some(result)) = (this.governed, &mut *this.result) {
+            governed.close(judge(this.protocol, result).as_ref(), result.as_ref().err());
+            ready!(governed.poll_wait(cx))?;
+        }
+        Poll::Ready(this.result.take().expect("polled after completion"))
+    }
+}
+
+impl<S, P, Req> Unsent<S, P, Req, S::Response>
+where
+    S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
+    P: Protocol<Req, S::Response>,
+{
+    fn send(mut self) -> Result<Work<S, S::Future, P, Req, S::Response, P::Saved>, Error> {
+        let Self {
+            mut start, request, ..
+        } = self;
+        start.offer = start.offer.resumed();
+        match (self.key, &start.plan.keys) {
+            (Some(Ok(claimed)), _) => Ok(Either::Right(claimed(start, self.service, request))),
+            (Some(Err(refusal)), Some(keys)) => Err(keys.refuse(refusal, start.link.call)),
+            _ => {
+                let (context, telemetry) = (Context::current(), CallTelemetry::default());
+                Ok(Either::Left(Attempts::begin(
+                    start,
+                    context,
+                    telemetry,
+                    request,
+                    &mut self.service,
+                )))
+            }
+        }
+    }
+}
+
+crate::support::opaque_debug!(CallFuture<S, F, P, Req, Res, Saved>);

@@ -1,0 +1,340 @@
+//! The account of one call's attempts, and the decision that follows each. It never sleeps or sends.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Plan, Safety, backoff};
+use crate::context::Offer;
+use crate::endpoint::{Endpoint, NodeId, PROBE_INTERVAL, PauseDecision};
+use crate::event::{EventKind, Side};
+use crate::outcome::{Account, CallId, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
+
+const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
+
+pub(super) struct RetryDecider {
+    plan: Arc<Plan>,
+    call: CallId,
+    node: NodeId,
+    /// The node's record, once it is known to have one.
+    record: Option<Arc<Endpoint>>,
+    within_call: Repeat,
+    pub(super) deadline: Option<Instant>,
+    has_callers_deadline: bool,
+    /// Of the attempts that have ended. Those that met a node still starting are not counted.
+    account: Account,
+    /// How the node stood for the attempt in hand.
+    standing: PauseDecision,
+    /// When this call began to wait for a start.
+    waiting_since: Option<Instant>,
+    /// How long pauses have held this call back so far.
+    paused_for: Duration,
+    /// The budget has paid for the attempt in hand, and gets that back if it is never sent.
+    paid: bool,
+}
+
+impl RetryDecider {
+    pub(super) fn new(
+        plan: Arc<Plan>,
+        offer: &Offer,
+        node: NodeId,
+        safety: Safety,
+        deadline: Option<Instant>,
+    ) -> Self {
+        Self {
+            plan,
+            call: offer.call,
+            node,
+            record: None,
+            within_call: safety.within_call,
+            deadline,
+            has_callers_deadline: offer.has_callers_deadline,
+            account: Account {
+                repeat: Some(safety.for_caller),
+                ..Account::EMPTY
+            },
+            standing: PauseDecision::Open,
+            waiting_since: None,
+            paused_for: Duration::ZERO,
+            paid: false,
+        }
+    }
+
+    pub(super) fn describe_attempt(&self, offer: &mut Offer) {
+        offer.attempt = self.account.attempts.saturating_add(1);
+        offer.has_callers_deadline = self.has_callers_deadline;
+        offer.may_be_starting =
+            self.plan.retry.refusal_means_starting() && self.standing != PauseDecision::Overdue;
+    }
+
+    /// How long the node holds the next attempt back: `None` to send it now.
+    pub(super) fn pause(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
+        let Plan {
+            retry, endpoints, ..
+        } = &*self.plan;
+        self.record = endpoints.find(self.node, &retry.budget, now);
+        self.standing = self.record.as_ref().map_or(PauseDecision::Open, |node| {
+            node.with_pause(|pause| pause.decide(retry.warmup.is_some(), now))
+        });
+        match self.standing {
+            PauseDecision::Open | PauseDecision::Probe | PauseDecision::Overdue => Ok(None),
+            PauseDecision::Starting => self.wait_for_start(now).map(Some),
+            PauseDecision::Paused(pause) => self.wait_out(pause, now).map(Some),
+        }
+    }
+
+    fn wait_for_start(&mut self, now: Instant) -> Result<Duration, Error> {
+        self.until_next_look(Duration::ZERO, now)
+            .map_err(|_| self.held("NodeStarting", "the node is still starting", PROBE_INTERVAL))
+    }
+
+    fn wait_out(&mut self, pause: Duration, now: Instant) -> Result<Duration, Error> {
+        // The longer the pauses, the more callers they gather, and the wider those must be spread.
+        let spread = self
+            .plan
+            .retry
+            .base_delay
+            .max(self.paused_for.saturating_add(pause / 2));
+        let wait = self
+            .delay(Some(pause), spread, now)
+            .map_err(|_| self.held("NodePaused", "the node has asked for a pause", pause))?;
+        self.paused_for = self.paused_for.saturating_add(wait);
+        Ok(wait)
+    }
+
+    fn held(&self, code: &'static str, message: &'static str, wait: Duration) -> Error {
+        Error::refusal(ErrorKind::Paused, self.call, code, message).with_retry_after(wait)
+    }
+
+    /// Takes a success into account, and gives the report if the call had failed before.
+    pub(super) fn succeed(&mut self, earlier: Option<Failure>) -> Option<Report> {
+        self.note_answered();
+        let failure = earlier.filter(|_| self.account.attempts > 0)?;
+        self.account.attempts = self.account.attempts.saturating_add(1);
+        self.account.repeat = Some(Repeat::Safe);
+        Some(self.account.report(failure, None))
+    }
+
+    /// Takes a failure into account, and decides: a sleep before the next attempt, or a stop.
+    pub(super) fn fail(
+        &mut self,
+        failure: &Failure,
+        below: Account,
+        now: Instant,
+    ) -> Result<Duration, Stop> {
+        let sent = self.account.add(failure, below);
+        if sent == 0 {
+            self.refund();
+        }
+        self.paid = false;
+        if failure.is_refusal() {
+            let expired = failure.code() == Failure::DEADLINE_EXPIRED;
+            return Err(if expired {
+                Stop::Deadline
+            } else {
+                Stop::Refused
+            });
+        }
+
+        self.leave_time_to_answer(now);
+        let still_starting = self.tell_other_calls(failure, now);
+        let settings = &self.plan.retry;
+        let may_repeat = self.within_call == Repeat::Safe
+            || !self.account.may_be_applied
+            || failure.proves_repeatable();
+        if failure.is_exhausted() || below.gave_up {
+            return Err(Stop::Exhausted);
+        } else if !settings.is_transient(failure) {
+            return Err(Stop::Permanent);
+        } else if !may_repeat {
+            return Err(Stop::UnsafeToRepeat);
+        }
+
+        match still_starting {
+            Some(true) => {
+                let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
+                self.account.attempts -= sent;
+                Ok(wait)
+            }
+            Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
+            _ => self.pay_for_retry(failure, now),
+        }
+    }
+
+    /// Ends retries a little before a deadline that is the caller's. A caller whose own timer fired
+    /// first would never hear that they were made, and would multiply them.
+    fn leave_time_to_answer(&mut self, now: Instant) {
+        if std::mem::take(&mut self.has_callers_deadline)
+            && let Some(deadline) = &mut self.deadline
+        {
+            *deadline -= ((*deadline - now) / 10).min(MAX_TIME_TO_ANSWER);
+        }
+    }
+
+    fn pay_for_retry(&mut self, failure: &Failure, now: Instant) -> Result<Duration, Stop> {
+        let settings = &self.plan.retry;
+        if self.account.attempts >= settings.max_attempts {
+            return Err(Stop::Attempts);
+        }
+        let retries_made = self.account.attempts.saturating_sub(1);
+        let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
+        let delay = self.delay(failure.hint(), ceiling, now)?;
+        let budget = settings.budget;
+        self.paid = self.listed(now).bucket.withdraw(budget, now);
+        if self.paid {
+            Ok(delay)
+        } else {
+            Err(Stop::Budget)
+        }
+    }
+
+    /// Passes on what a failure says about the whole node. If that is "starting", says whether the
+    /// node is still worth waiting for.
+    fn tell_other_calls(&mut self, failure: &Failure, now: Instant) -> Option<bool> {
+        let plan = self.plan.clone();
+        let settings = &plan.retry;
+        // A hint that comes with contention is about this request, not about the node.
+        if settings.pause_on_throttle
+            && failure.category() != Category::Contention
+            && let Some(hint) = failure.hint()
+        {
+            let wait = hint.min(settings.max_hint);
+            self.listed(now).with_pause(|pause| pause.extend(wait, now));
+        }
+        if let Some(warmup) = settings.warmup_for(failure) {
+            return Some(
+                self.listed(now)
+                    .with_pause(|pause| pause.note_starting(warmup, now)),
+            );
+        }
+        // A connection that fails or hangs does not show that the start is over.
+        if !matches!(failure.category(), Category::Connection | Category::Timeout) {
+            self.note_answered();
+        }
+        None
+    }
+
+    fn note_answered(&mut self) {
+        if let Some(node) = self
+            .record
+            .as_ref()
+            .filter(|_| self.standing != PauseDecision::Open)
+        {
+            node.with_pause(|pause| pause.note_started());
+        }
+    }
+
+    fn listed(&mut self, now: Instant) -> &Endpoint {
+        let Plan {
+            retry, endpoints, ..
+        } = &*self.plan;
+        self.record
+            .get_or_insert_with(|| endpoints.list(self.node, &retry.budget, now))
+    }
+
+    fn jitter(&self, ceiling: Duration) -> Duration {
+        self.plan
+            .endpoints
+            .draw(|rng| backoff::jitter(rng, ceiling))
+    }
+
+    /// The sleep between looks at a node that is starting. Its jitter spreads the callers out when
+    /// the node is ready.
+    fn until_next_look(&mut self, hint: Duration, now: Instant) -> Result<Duration, Stop> {
+        if hint > self.plan.retry.max_hint {
+            return Err(Stop::HintTooLong);
+        }
+        // The node's own clock is not enough: any answer resets it, such as one for another model.
+        let is_first = self.waiting_since.is_none();
+        let waited = now - *self.waiting_since.get_or_insert(now);
+        let allowed = self.plan.retry.warmup.map(|warmup| warmup.max);
+        if Some(waited.saturating_add(hint)) >= allowed {
+            return Err(Stop::Warmup);
+        }
+        let wait = self.fit(hint.max(PROBE_INTERVAL / 2), PROBE_INTERVAL, now)?;
+        if is_first {
+            self.plan.events.emit(EventKind::WarmingUp {});
+        }
+        Ok(wait)
+    }
+
+    /// The backend's hint, if it gave one, plus jitter up to `ceiling`.
+    fn delay(
+        &self,
+        hint: Option<Duration>,
+        ceiling: Duration,
+        now: Instant,
+    ) -> Result<Duration, Stop> {
+        match hint {
+            Some(hint) if hint > self.plan.retry.max_hint => Err(Stop::HintTooLong),
+            Some(hint) => self.fit(hint, ceiling, now),
+            None => Some(self.jitter(ceiling))
+                .filter(|delay| self.deadline.is_none_or(|deadline| *delay < deadline - now))
+                .ok_or(Stop::Deadline),
+        }
+    }
+
+    /// `least` plus jitter. Where `least` fits before the deadline, the jitter is made to fit too.
+    fn fit(&self, least: Duration, ceiling: Duration, now: Instant) -> Result<Duration, Stop> {
+        let left = self
+            .deadline
+            .map_or(Duration::MAX, |deadline| deadline - now);
+        if least >= left {
+            return Err(Stop::Deadline);
+        }
+        Ok(least + self.jitter(ceiling.min((left - least) / 2)))
+    }
+
+    /// Gives back the budget for a retry that will not be sent.
+    fn refund(&mut self) {
+        if let (true, Some(node)) = (std::mem::take(&mut self.paid), &self.record) {
+            node.bucket.deposit(1.0);
+        }
+    }
+
+    pub(super) fn announce_retry(&self, failure: &Failure, delay: Duration) {
+        // Waiting for a start is free, and is not a retry.
+        if self.paid {
+            let (attempt, failure) = (self.account.attempts, failure.clone());
+            self.plan.events.emit(EventKind::Retrying {
+                attempt,
+                delay,
+                failure,
+                max_attempts: self.plan.retry.max_attempts,
+                base_delay: self.plan.retry.base_delay,
+                max_delay: self.plan.retry.max_delay,
+            });
+        }
+    }
+
+    /// Ends the call in failure.
+    pub(super) fn give_up(&mut self, failure: Failure, stop: Stop) -> (Account, Report) {
+        self.refund();
+        // Where this layer never retries, one further out may.
+        self.account.gave_up = match stop {
+            _ if self.plan.events.side() == Side::Server => false,
+            Stop::Permanent => self.account.attempts > 1,
+            Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
+            _ => self.plan.retry.may_resend(),
+        };
+        let report = self.account.report(failure, Some(stop));
+        self.plan.events.emit(EventKind::Failed {
+            report: report.clone(),
+        });
+        (self.account, report)
+    }
+
+    /// Ends a call that was dropped.
+    pub(super) fn abandon(&mut self, in_flight: bool) -> Account {
+        if !in_flight {
+            self.refund();
+        }
+        Account {
+            attempts: self.account.attempts.saturating_add(in_flight.into()),
+            may_be_applied: self.account.may_be_applied || in_flight,
+            gave_up: self.plan.retry.may_resend(),
+            ..self.account
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Loom's models of the budgets and pauses that threads share. `tests/loom` runs them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::decide::RetryDecider;
+use super::{Plan, RetrySettings, Safety};
+use crate::context::Offer;
+use crate::endpoint::{Budget, Endpoints};
+use crate::models::{explore, race};
+use crate::outcome::{Account, Failure, Repeat};
+use crate::telemetry::Events;
+
+/// Time earns no retries here, so every count is exact.
+fn plan(burst: u32, ratio: f64) -> Arc<Plan> {
+    let budget = Budget {
+        burst,
+        ratio,
+        per_second: 0.0,
+    };
+    let retry = RetrySettings {
+        budget,
+        max_attempts: 100,
+        ..RetrySettings::default()
+    };
+    Arc::new(Plan::new(
+        retry,
+        Arc::new(Endpoints::new(Some(0))),
+        Events::default(),
+    ))
+}
+
+fn start(plan: &Arc<Plan>) -> RetryDecider {
+    let safety = Safety {
+        within_call: Repeat::Safe,
+        for_caller: Repeat::Safe,
+    };
+    note_call(plan);
+    RetryDecider::new(
+        plan.clone(),
+        &Offer::new(),
+        plan.endpoints.id("a"),
+        safety,
+        None,
+    )
+}
+
+/// What the service does for each call. Says whether the node may hold it back.
+fn note_call(plan: &Arc<Plan>) -> bool {
+    plan.endpoints
+        .note_call(plan.endpoints.id("a"), &plan.retry.budget, Instant::now)
+}
+
+/// Fails an attempt, and says whether the budget paid for another.
+fn retry(run: &mut RetryDecider) -> bool {
+    let failure = Failure::from_code(Failure::CONNECTION_REFUSED);
+    run.fail(&failure, Account::EMPTY, Instant::now()).is_ok()
+}
+
+/// Spends the budget, and says how much there was.
+fn drain(run: &mut RetryDecider) -> usize {
+    std::iter::from_fn(|| retry(run).then_some(())).count()
+}
+
+#[test]
+fn calls_that_race_get_the_whole_budget_and_no_more() {
+    explore(|| {
+        let retries = race(&plan(2, 0.0), [|plan| drain(&mut start(plan)); 2]);
+        assert_eq!(retries.iter().sum::<usize>(), 2);
+    });
+}
+
+#[test]
+fn no_deposit_is_lost() {
+    explore(|| {
+        let plan = plan(1, 0.5);
+        let mut run = start(&plan);
+        assert_eq!(drain(&mut run), 1);
+        race(&plan, [note_call; 2]);
+        assert_eq!(drain(&mut run), 1);
+    });
+}
+
+#[test]
+fn a_retry_that_is_never_sent_is_given_back_once() {
+    explore(|| {
+        let plan = plan(2, 0.0);
+        let hang_up_in_the_sleep = |plan: &Arc<Plan>| {
+            let mut run = start(plan);
+            assert!(retry(&mut run));
+            run.abandon(false);
+        };
+        let send_a_retry = |plan: &Arc<Plan>| assert!(retry(&mut start(plan)));
+        race(&plan, [hang_up_in_the_sleep, send_a_retry]);
+        assert_eq!(drain(&mut start(&plan)), 1);
+    });
+}
+
+#[test]
+fn a_sweep_never_hides_a_node_that_is_being_listed() {
+    explore(|| {
+        let plan = plan(1, 0.0);
+        // This node is as good as new, so the next call's sweep may leave the list empty.
+        plan.endpoints.list(
+            plan.endpoints.id("b"),
+            &plan.retry.budget,
+            crate::models::long_ago(),
+        );
+        let pause = |plan: &Arc<Plan>| {
+            let now = Instant::now();
+            let node = plan
+                .endpoints
+                .list(plan.endpoints.id("a"), &plan.retry.budget, now);
+            node.with_pause(|pause| pause.extend(Duration::from_secs(1), now));
+        };
+        race(&plan, [pause, |plan| drop(start(plan))]);
+        assert!(note_call(&plan) && start(&plan).pause(Instant::now()).unwrap().is_some());
+    });
+}

@@ -1,0 +1,97 @@
+//! The facts of a call, as its attempts go on.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::decide::RetryDecider;
+use super::permits::Permits;
+use super::shared::SharedService;
+use super::{Plan, Safety};
+use crate::context::{Link, Offer};
+use crate::endpoint::NodeId;
+use crate::governance::Governed;
+use crate::outcome::{Error, Failure};
+use crate::telemetry::{AttemptTelemetry, CallTelemetry};
+use crate::timeout::TimeLimit;
+
+/// What a service hands to a call.
+pub(crate) struct Start<S, P> {
+    pub(super) plan: Arc<Plan>,
+    pub(super) shared: Arc<SharedService<S>>,
+    pub(super) protocol: P,
+    pub(super) link: Link,
+    pub(super) offer: Offer,
+}
+
+pub(super) struct CallState<S, P, Req, Saved> {
+    pub(super) start: Start<S, P>,
+    pub(super) node: NodeId,
+    pub(super) safety: Safety,
+    pub(super) saved: Option<Saved>,
+    pub(super) deadline: Option<Instant>,
+    pub(super) telemetry: CallTelemetry,
+    pub(super) attempt: Attempt,
+    /// Made at the first failure or wait, so that a call which succeeds at once carries none of it.
+    pub(super) next: Option<Box<NextAttempt<S, Req>>>,
+}
+
+/// The attempt in hand.
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub(super) limit: Option<TimeLimit>,
+    pub(super) permits: Permits,
+    pub(super) telemetry: AttemptTelemetry,
+}
+
+pub(super) struct NextAttempt<S, Req> {
+    pub(super) decider: RetryDecider,
+    pub(super) step: Step,
+    /// The settings now in force, by which the attempt is admitted.
+    pub(super) plan: Arc<Plan>,
+    pub(super) request: Option<Req>,
+    /// Kept through the attempt, because some services cancel their calls when they are dropped.
+    pub(super) service: Option<S>,
+    pub(super) is_ready: bool,
+    pub(super) governed: Option<Governed>,
+    pub(super) last_failure: Option<Failure>,
+    /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
+    pub(super) last_error: Option<Error>,
+}
+
+/// Where the next attempt stands. It takes the steps in this order.
+pub(super) enum Step {
+    /// `None` is for ever.
+    Sleep(Option<Instant>),
+    Pause,
+    Ready,
+    Govern,
+    /// The first attempt was refused before the call's future was made.
+    Refused(Option<Error>),
+}
+
+impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
+    #[cold]
+    pub(super) fn next(&mut self) -> &mut NextAttempt<S, Req> {
+        let Start { plan, offer, .. } = &self.start;
+        self.next.get_or_insert_with(|| {
+            Box::new(NextAttempt {
+                decider: RetryDecider::new(
+                    plan.clone(),
+                    offer,
+                    self.node,
+                    self.safety,
+                    self.deadline,
+                ),
+                step: Step::Pause,
+                plan: plan.clone(),
+                request: None,
+                service: None,
+                is_ready: false,
+                governed: None,
+                last_failure: None,
+                last_error: None,
+            })
+        })
+    }
+}

@@ -1,0 +1,334 @@
+//! One pass through the layer: its check, and the entries that it leaves.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout_at};
+
+use super::rules::{Denial, GATE_FAILED, LEDGER_FAILED};
+use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernanceSettings};
+use crate::context::{Context, Offer, has_expired};
+use crate::event::EventKind;
+use crate::outcome::{CallId, Category, Error, ErrorKind, Failure};
+use crate::protocol::Names;
+use crate::support::lock;
+
+/// Longer names and reasons are cut short in an entry.
+const MAX_TEXT_CHARS: usize = 255;
+const COME_BACK: Duration = Duration::from_secs(1);
+
+/// Where in a stack the layer stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Position {
+    /// Above idempotency and retry: sees the whole call.
+    Admission,
+    /// Below retry: sees one attempt.
+    Attempt,
+}
+
+/// What admission and the attempts of one call share. It travels in the [`Context`].
+struct CallAudit {
+    call: CallId,
+    name: String,
+    /// As declared at admission. An attempt cannot vouch for itself with a new digest.
+    masked: Option<Digest>,
+    validated: Option<Digest>,
+    sent: Mutex<Sent>,
+}
+
+#[derive(Clone, Default)]
+struct Sent {
+    attempts: u32,
+    last_code: Option<String>,
+}
+
+pub(super) struct Check {
+    settings: Arc<GovernanceSettings>,
+    position: Position,
+    call: CallId,
+    deadline: Option<Instant>,
+    attempt: Attempt,
+    /// `None` for an attempt that met no admission layer.
+    audit: Option<Arc<CallAudit>>,
+}
+
+impl Check {
+    /// At admission, this starts the call's audit in `context`.
+    pub(super) fn open(
+        settings: Arc<GovernanceSettings>,
+        position: Position,
+        offer: Offer,
+        names: Names<'_>,
+        declared: Declaration,
+        context: &mut Context,
+    ) -> Self {
+        let Declaration {
+            purpose,
+            dataset,
+            masked,
+            validated,
+            erasure,
+        } = declared;
+        let (audit, number) = match position {
+            Position::Admission => {
+                let name = format!("{:016x}", rand::random::<u64>());
+                let audit = Arc::new(CallAudit {
+                    call: offer.call,
+                    name,
+                    masked,
+                    validated,
+                    // Below a retry layer, each attempt is admitted afresh.
+                    sent: Mutex::new(Sent {
+                        attempts: offer.attempt.saturating_sub(1),
+                        last_code: None,
+                    }),
+                });
+                context.set_audit(audit.clone());
+                (Some(audit), 0)
+            }
+            Position::Attempt => match context
+                .audit::<CallAudit>()
+                .filter(|audit| audit.call == offer.call)
+            {
+                Some(audit) => {
+                    let number = lock(&audit.sent).attempts.saturating_add(1);
+                    (Some(audit), number)
+                }
+                None => (None, offer.attempt),
+            },
+        };
+        let service = settings.events.service();
+        let attempt = Attempt {
+            number,
+            service: service.to_owned(),
+            operation: names.operation.to_owned(),
+            destination: if names.node.is_empty() {
+                service
+            } else {
+                names.node
+            }
+            .to_owned(),
+            run_id: context.run_id().map(str::to_owned),
+            subject: context
+                .subject()
+                .filter(|name| !name.trim().is_empty())
+                .map(str::to_owned),
+            purpose: purpose
+                .or_else(|| settings.purpose.clone())
+                .unwrap_or_else(|| service.to_owned()),
+            dataset: dataset.or_else(|| settings.dataset.clone()),
+            masked: audit.as_ref().map_or(masked, |audit| audit.masked),
+            validated: audit.as_ref().map_or(validated, |audit| audit.validated),
+            erasure: erasure || settings.erasure,
+        };
+        Self {
+            settings,
+            position,
+            call: offer.call,
+            deadline: context.deadline(),
+            attempt,
+            audit,
+        }
+    }
+
+    pub(super) fn needs_digest(&self) -> bool {
+        self.position == Position::Attempt && self.settings.needs_digest()
+    }
+
+    /// Gives `Ok` once the request may be sent, and its entry is durable.
+    pub(super) async fn run(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
+        // A timeout above would have to assume that the request had been sent.
+        match self.in_time(self.decide(digest)).await {
+            Some(Ok(())) if !has_expired(self.deadline) => Ok(()),
+            Some(Err(denial)) => Err(self.deny(denial).await),
+            Some(Ok(())) | None => Err(Error::expired(self.call)),
+        }
+    }
+
+    async fn decide(&self, digest: Option<DigestFuture>) -> Result<(), Denial> {
+        let (settings, attempt) = (&self.settings, &self.attempt);
+        settings.check_declared(attempt)?;
+        let mut payload = None;
+        if self.needs_digest() {
+            payload = Some(settings.check_payload(attempt, digest).await?);
+        }
+        settings.ask_backends(attempt).await?;
+
+        let entry = match attempt.number {
+            1 if settings.audit_all => self.entry("attempt"),
+            0 | 1 => return Ok(()),
+            _ => Entry {
+                code: self.sent().last_code,
+                ..self.entry("retry")
+            },
+        };
+        let written = append(settings, Entry { payload, ..entry }).await;
+        written.map_err(Denial::for_error(
+            LEDGER_FAILED,
+            "the attempt could not be recorded",
+        ))
+    }
+
+    async fn deny(&self, denial: Denial) -> Error {
+        let Denial {
+            code,
+            reason,
+            cause,
+        } = denial;
+        self.settings.events.emit(EventKind::Denied { code });
+        let entry = Entry {
+            code: Some(code.to_owned()),
+            detail: text(&reason),
+            ..self.entry("denied")
+        };
+        let write = self.record(entry);
+        if let Some(write) = write.filter(|_| code != LEDGER_FAILED) {
+            self.in_time(write).await;
+        }
+        let mut error = Error::refusal(
+            ErrorKind::Denied,
+            self.call,
+            code,
+            format!("denied: {reason}"),
+        );
+        // No rule has said no, so the caller must not take this for the last word.
+        if matches!(code, GATE_FAILED | LEDGER_FAILED) {
+            error = error.with_retry_after(COME_BACK);
+        }
+        cause.into_iter().fold(error, Error::with_source)
+    }
+
+    pub(super) fn note_sent(&self) {
+        if let (Position::Attempt, Some(audit)) = (self.position, &self.audit) {
+            lock(&audit.sent).attempts = self.attempt.number;
+        }
+    }
+
+    /// Takes the result into account. At admission, this may start writing the call's last entry.
+    pub(super) fn close(
+        &self,
+        failure: Option<&Failure>,
+        error: Option<&Error>,
+    ) -> Option<JoinHandle<()>> {
+        let code = failure.and_then(|failure| text(failure.code()));
+        if self.position == Position::Attempt {
+            lock(&self.audit.as_ref()?.sent).last_code = code;
+            return None;
+        }
+        // What another layer refused passed this one, but was not sent.
+        let attempts = error.map_or_else(|| self.sent().attempts, Error::attempts);
+        let event = match failure {
+            _ if error.is_some_and(|error| error.kind() == ErrorKind::Denied) => return None,
+            _ if error.is_none() && attempts == 0 => {
+                self.settings.audit_all.then_some("replayed")?
+            }
+            None => self.settings.audit_all.then_some("succeeded")?,
+            Some(failure) => {
+                // A backend's plain "no" to a first attempt is an answer, and nothing was given up.
+                let answered = !failure.is_transient() && failure.category() == Category::Client;
+                let gave_up = self.sent().attempts > 1 || (attempts > 0 && !answered);
+                (gave_up || self.settings.audit_all).then_some("gave-up")?
+            }
+        };
+        let detail = error
+            .and_then(Error::stop)
+            .and_then(|stop| text(stop.as_str()));
+        let attempt = Some(attempts).filter(|attempts| *attempts > 0);
+        self.record(Entry {
+            code,
+            detail,
+            attempt,
+            ..self.entry(event)
+        })
+    }
+
+    /// Ends a call that was dropped after it had been admitted.
+    pub(super) fn abandon(&self) {
+        let Sent {
+            attempts,
+            last_code,
+        } = self.sent();
+        let expired = has_expired(self.deadline);
+        if self.position == Position::Admission
+            && attempts > 0
+            && (expired || attempts > 1 || self.settings.audit_all)
+        {
+            let detail = text(if expired { "deadline" } else { "cancelled" });
+            self.record(Entry {
+                code: last_code,
+                detail,
+                attempt: Some(attempts),
+                ..self.entry("gave-up")
+            });
+        }
+    }
+
+    /// Waits for `future`, but not beyond the call's deadline.
+    pub(super) async fn in_time<F: Future>(&self, future: F) -> Option<F::Output> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, future).await.ok(),
+            None => Some(future.await),
+        }
+    }
+
+    /// Records what has already been decided, in a task that outlives the caller's wait.
+    fn record(&self, entry: Entry) -> Option<JoinHandle<()>> {
+        self.settings.ledger.as_ref()?;
+        let settings = self.settings.clone();
+        let write = async move {
+            let event = entry.event.clone();
+            if let Err(error) = append(&settings, entry).await {
+                let service = settings.events.service();
+                tracing::error!(service, event, %error, "a ledger entry may be missing");
+            }
+        };
+        // The run id lets a tally count the entry for its run.
+        let context = self
+            .attempt
+            .run_id
+            .as_deref()
+            .into_iter()
+            .fold(Context::default(), Context::with_run_id);
+        Some(Handle::try_current().ok()?.spawn(context.scope(write)))
+    }
+
+    fn sent(&self) -> Sent {
+        self.audit
+            .as_ref()
+            .map(|audit| lock(&audit.sent).clone())
+            .unwrap_or_default()
+    }
+
+    fn entry(&self, event: &str) -> Entry {
+        let attempt = &self.attempt;
+        Entry {
+            call: self.audit.as_ref().map(|audit| audit.name.clone()),
+            service: text(&attempt.service),
+            operation: text(&attempt.operation),
+            destination: text(&attempt.destination),
+            run_id: attempt.run_id.as_deref().and_then(text),
+            subject: attempt.subject.as_ref().map(Digest::of),
+            purpose: text(&attempt.purpose),
+            dataset: attempt.dataset.as_deref().and_then(text),
+            attempt: Some(attempt.number).filter(|number| *number > 0),
+            detail: attempt.erasure.then(|| "erasure".to_owned()),
+            ..Entry::new(event)
+        }
+    }
+}
+
+async fn append(settings: &GovernanceSettings, entry: Entry) -> Result<(), crate::BoxError> {
+    if let Some(ledger) = &settings.ledger {
+        settings.guard(async { ledger.append(entry).await }).await?;
+        settings.events.emit(EventKind::Recorded {
+            ledger: ledger.location(),
+        });
+    }
+    Ok(())
+}
+
+fn text(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.chars().take(MAX_TEXT_CHARS).collect())
+}

@@ -1,0 +1,225 @@
+//! One keyed call. Claim, work and storing run in a task that no caller can cancel.
+
+use std::any::Any;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+use tracing::Instrument;
+use tracing::instrument::WithSubscriber;
+
+use super::refusal::Refusal;
+use super::{Claim, Codec, Ending, Fingerprint, KeyPlan};
+use crate::context::{Context, Link};
+use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
+use crate::protocol::{Protocol, judge};
+
+/// Layers further in obey the deadline and report it better, so they get this long to do so.
+const GRACE: Duration = Duration::from_millis(100);
+
+tokio::task_local! {
+    static CLAIM: Arc<Claim>;
+}
+
+impl Claim {
+    /// The claim whose work is running: `Some` in a handler or closure that was called with a key.
+    ///
+    /// Its [`key`](Claim::key) can [`derive`](super::Key::derive) keys for outgoing calls. It does
+    /// not follow `tokio::spawn` or a `Buffer`: read it first, and move it.
+    pub fn current() -> Option<Arc<Claim>> {
+        CLAIM.try_with(Arc::clone).ok()
+    }
+}
+
+pub(crate) struct KeyedCall<P, C> {
+    plan: Arc<KeyPlan>,
+    claim: Claim,
+    protocol: P,
+    codec: C,
+}
+
+/// What the task sends to its caller.
+enum Answer<Res> {
+    /// With what the layers further in have said of their attempts.
+    Result(Result<Res, Error>, Account),
+    Panic(Box<dyn Any + Send>),
+}
+
+impl<Res> From<Result<Res, Error>> for Answer<Res> {
+    fn from(result: Result<Res, Error>) -> Self {
+        Self::Result(result, Account::EMPTY)
+    }
+}
+
+impl<P: Send + 'static, C> KeyedCall<P, C> {
+    /// `None` for a request that goes without a key.
+    pub(crate) fn of<Req, Res>(
+        plan: &Arc<KeyPlan>,
+        protocol: &P,
+        codec: &C,
+        request: &Req,
+    ) -> Option<Result<Self, Refusal>>
+    where
+        P: Protocol<Req, Res>,
+        C: Codec<Req, Res>,
+    {
+        Some(plan.claim(protocol, codec, request)?.map(|claim| Self {
+            plan: plan.clone(),
+            claim,
+            protocol: protocol.clone(),
+            codec: codec.clone(),
+        }))
+    }
+
+    /// The caller's side. Until the request has been read, dropping it leaves no trace.
+    pub(crate) fn run<Req: Send + 'static, Res: Send + 'static, E, F>(
+        mut self,
+        request: Req,
+        call: CallId,
+        context: Context,
+        work: impl FnOnce(Req) -> F + Send + 'static,
+    ) -> BoxFuture<'static, Result<Res, Error>>
+    where
+        P: Protocol<Req, Res>,
+        C: Codec<Req, Res>,
+        F: Future<Output = Result<Res, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        Box::pin(async move {
+            let plan = self.plan.clone();
+            let refuse = |refusal| plan.refuse(refusal, call);
+            let read = self.codec.fingerprint(request).await;
+            let (request, fingerprint) =
+                read.map_err(|cause| refuse(Refusal::Unreadable(cause)))?;
+            // Consent is checked for the caller's subject, so another's result must not be served.
+            let subject = self.claim.subject.as_deref().unwrap_or_default();
+            self.claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
+
+            let admitted = plan.tasks.admit();
+            let admitted = admitted.map_err(|(code, why)| refuse(Refusal::NotNow(code, why)))?;
+            let (reply, answer) = oneshot::channel();
+            let task = self.own(move || work(request), call, reply);
+            let task = context
+                .without_deadline()
+                .scope(task)
+                .map(|()| drop(admitted));
+            tokio::spawn(task.in_current_span().with_current_subscriber());
+
+            match answer.await {
+                Ok(Answer::Result(result, account)) => {
+                    Link::new(call).report(account);
+                    result
+                }
+                Ok(Answer::Panic(panic)) => resume_unwind(panic),
+                Err(_) => Err(refuse(Refusal::Lost)),
+            }
+        })
+    }
+
+    /// The task.
+    async fn own<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Result<Res, E>>>(
+        self,
+        work: impl FnOnce() -> F,
+        call: CallId,
+        reply: oneshot::Sender<Answer<Res>>,
+    ) where
+        P: Protocol<Req, Res>,
+        C: Codec<Req, Res>,
+    {
+        let (plan, claim) = (self.plan, Arc::new(self.claim));
+        // The caller may have gone. Its retry will find the result.
+        let send = move |answer| drop(reply.send(answer));
+        if let Some(found) = plan.acquire(&claim).await.transpose() {
+            drop(work);
+            let store_failed = matches!(found, Err(Refusal::StoreDown(_)));
+            let replay =
+                found.and_then(|stored| self.codec.decode(stored).map_err(Refusal::Undecodable));
+            let replay = replay.inspect(|_| plan.report("replayed"));
+            send(replay.map_err(|refusal| plan.refuse(refusal, call)).into());
+            if store_failed {
+                plan.withdraw(&claim).await;
+            }
+            return;
+        }
+
+        let total = plan.settings.total;
+        let context = total
+            .into_iter()
+            .fold(Context::current(), Context::with_timeout);
+        let work = perform(work, self.protocol, self.codec, claim.max_result, call);
+        let work = CLAIM.scope(claim.clone(), context.scope(work));
+        let limit = total.unwrap_or(Duration::MAX).saturating_add(GRACE);
+        let (answer, ending) = tokio::select! {
+            biased;
+            ended = timeout(limit, AssertUnwindSafe(work).catch_unwind()) => match ended {
+                Ok(Ok(ended)) => ended,
+                Ok(Err(panic)) => (Answer::Panic(panic), Ending::Unknown),
+                Err(_) => {
+                    let (failure, why) = (Failure::from_code(Failure::TIMEOUT), "the keyed work ran out of time");
+                    (Err(Error::new(ErrorKind::Timeout, call, failure, why)).into(), Ending::Unknown)
+                }
+            },
+            () = plan.hold(&claim) => return send(Err(plan.refuse(Refusal::Lost, call)).into()),
+        };
+        plan.settle(&claim, claim.fit(ending), || send(answer))
+            .await;
+    }
+}
+
+/// Does the work, and says what becomes of its key.
+async fn perform<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Result<Res, E>>>(
+    work: impl FnOnce() -> F,
+    protocol: impl Protocol<Req, Res>,
+    codec: impl Codec<Req, Res>,
+    limit: usize,
+    call: CallId,
+) -> (Answer<Res>, Ending) {
+    let mut link = Link::new(call);
+    let mut result = {
+        let mut work = pin!(work());
+        poll_fn(|cx| link.poll(work.as_mut(), cx)).await
+    };
+    let failure = link.lend(|| judge(&protocol, &mut result));
+    let account = link.below;
+    let (result, ending) = match result {
+        Ok(response) => match codec.judge(&response, keeps(failure.as_ref(), account)) {
+            Ok(()) => {
+                let (response, ending) = codec.encode(response, limit).await;
+                (Ok(response), ending)
+            }
+            Err(effect) => (Ok(response), ending_after(effect)),
+        },
+        Err(error) => {
+            let ending = ending_after(error.effect().and(account.effect()));
+            (Err(error), ending)
+        }
+    };
+    (Answer::Result(result, account), ending)
+}
+
+/// Whether a response is the work's result. A plain rejection, such as a declined card, is one.
+fn keeps(failure: Option<&Failure>, account: Account) -> Result<(), Effect> {
+    let Some(failure) = failure else {
+        return Ok(());
+    };
+    let effect = failure.effect().and(account.effect());
+    let rejected = failure.category() == Category::Client && !failure.is_transient();
+    if effect == Effect::Unknown && rejected {
+        Ok(())
+    } else {
+        Err(effect)
+    }
+}
+
+fn ending_after(effect: Effect) -> Ending {
+    match effect {
+        Effect::NotApplied => Ending::Released,
+        Effect::Unknown => Ending::Unknown,
+    }
+}

@@ -1,0 +1,15 @@
+use std::sync::Arc;
+
+use super::breakers::Tables;
+use super::keys::Keys;
+use crate::endpoint::Endpoints;
+use crate::telemetry::Events;
+
+/// What a service's calls share. It is kept apart from the settings, so that reloading keeps it.
+#[derive(Debug)]
+pub(super) struct State {
+    pub(super) events: Events,
+    pub(super) keys: Keys,
+    pub(super) endpoints: Arc<Endpoints>,
+    pub(super) breakers: Tables,
+}
