@@ -86,12 +86,15 @@ async fn the_part_of_a_file_that_a_killed_writer_left_is_not_published() {
     let staged = folder.path().join("releases/v1/a");
     fs::create_dir_all(&staged).unwrap();
     fs::write(staged.join("one#1"), "v").unwrap();
-    let release = release("v1").bytes("a/mine#b#1", "x");
+    let release = release("v1")
+        .bytes("a/mine#b#1", "x")
+        .bytes("a/mine#b", "y");
     publisher.publish(&release).await.unwrap();
     let entries = fs::read_dir(folder.path().join("current/a")).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
     names.sort();
-    assert_eq!(names, ["mine#b#1", "one"]);
+    assert_eq!(names, ["mine#b", "mine#b#1", "one"]);
+    publisher.verify("v1").await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -271,4 +274,51 @@ async fn only_the_content_that_was_validated_is_published() {
     assert_eq!(visible(folder.path()), None);
     publisher.publish(&release("v1")).await.unwrap();
     assert_eq!(publisher.manifest("v1").await.unwrap().digest(), checked);
+}
+
+#[tokio::test]
+async fn a_release_that_appears_during_staging_is_not_replaced_if_it_is_newer() {
+    let (folder, publisher) = folder_with(&["v1"]).await;
+    let asked = std::sync::atomic::AtomicUsize::new(0);
+    let only_at_the_commit = |_: &_| asked.fetch_add(1, std::sync::atomic::Ordering::Relaxed) > 0;
+    let late = release("late");
+    let error = publisher.publish_unless(&late, only_at_the_commit).await;
+    assert_eq!(error.unwrap_err().kind(), ErrorKind::Superseded);
+    assert_eq!(history(&publisher).await, ["v1"]);
+
+    publisher.remove("late").await.unwrap();
+    assert!(!folder.path().join("releases/late").exists());
+    publisher.publish(&late).await.unwrap();
+    publisher.publish_unless(&late, |_| true).await.unwrap();
+    assert_eq!(visible(folder.path()).unwrap(), "late");
+}
+
+#[tokio::test]
+async fn removing_takes_only_a_releases_own_files_and_never_the_current_ones() {
+    let (folder, publisher) = folder_with(&["v1", "v2"]).await;
+    let old = folder.path().join("releases/v1");
+    fs::write(old.join("a/notes"), "theirs").unwrap();
+    publisher.remove("v1").await.unwrap();
+    let left = ["a/notes", "a/one", "b"].map(|name| old.join(name).exists());
+    assert_eq!(left, [true, false, false]);
+    let error = publisher.remove("v2").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Conflict);
+    assert_eq!(visible(folder.path()).unwrap(), "v2");
+}
+
+#[tokio::test]
+async fn a_file_that_differs_from_its_known_checksum_is_not_published() {
+    let (folder, publisher) = folder_with(&[]).await;
+    let source = folder.path().join("source");
+    let sha256 = tower_ballast::governance::Digest::of("right").to_string();
+    let release = Release::new("v1").hashed_file("file", &source, &sha256, 5, false);
+    fs::write(&source, "wrong").unwrap();
+    let error = publisher.publish(&release).await.unwrap_err();
+    assert_eq!(
+        (error.kind(), visible(folder.path())),
+        (ErrorKind::Corrupt, None)
+    );
+    fs::write(&source, "right").unwrap();
+    publisher.publish(&release).await.unwrap();
+    publisher.verify("v1").await.unwrap();
 }

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Io,
     /// The store failed. The pointer may have moved: repeat the call to find out.
     Store,
+    /// The current release is one that the caller would not replace. The pointer has not moved.
+    Superseded,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -89,9 +91,18 @@ impl Error {
         Self(Cause::Described(ErrorKind::Conflict, problem))
     }
 
+    pub(super) fn superseded(current: &str) -> Self {
+        let problem = format!("release {current} is current, and is newer");
+        Self(Cause::Described(ErrorKind::Superseded, problem))
+    }
+
     pub(super) fn corrupt(path: impl ToString, problem: impl Into<String>) -> Self {
         let problem = format!("{} {}", path.to_string(), problem.into());
         Self(Cause::Described(ErrorKind::Corrupt, problem))
+    }
+
+    pub(super) fn changed_at_source(path: impl ToString) -> Self {
+        Self::corrupt(path, "was changed at its source while it was being staged")
     }
 
     pub(super) fn newer_format(path: impl std::fmt::Display, format: u32) -> Self {

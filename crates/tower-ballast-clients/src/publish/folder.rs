@@ -1,11 +1,11 @@
 //! What a local folder needs for readers that know nothing of the history or the manifests.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Error, Manifest};
+use super::release::Source;
+use super::{Checksum, Error, Manifest, Release, disk};
 
 /// Makes the folder, and refuses one whose `current` could not be replaced.
 pub(super) fn prepare(folder: &Path) -> Result<PathBuf, Error> {
@@ -21,56 +21,120 @@ pub(super) fn prepare(folder: &Path) -> Result<PathBuf, Error> {
     folder.canonicalize().map_err(Error::io(folder))
 }
 
-/// The right to write one release's files, so that any unfinished one is a dead writer's.
-pub(super) struct StagingLock {
-    release: PathBuf,
-    _lock: File,
+/// Writes a release's files, checking each as it is copied, and makes them durable together.
+pub(super) async fn stage(
+    folder: &Path,
+    release: &Release,
+    manifest: &Manifest,
+) -> Result<(), Error> {
+    let files = release.files.iter().map(|(name, source)| Transfer {
+        place: Place::of(folder, manifest, name),
+        source: source.clone(),
+        expected: manifest.files[name].clone(),
+    });
+    let (files, id): (Vec<_>, _) = (files.collect(), release.id.clone());
+    blocking(folder.to_owned(), move |folder| {
+        let _lock = lock_release(&folder, &id)?;
+        if let Err(error) = disk::in_parallel(&files, Transfer::write) {
+            return Ok(Err(error));
+        }
+        let places = || files.iter().map(|file| &file.place);
+        // Before the renames: a slow second attempt must not spoil a live release, even by a crash.
+        disk::sync(places().map(|place| place.unfinished.as_path()))?;
+        places().try_for_each(|place| fs::rename(&place.unfinished, &place.path))?;
+        let parents = places().flat_map(|place| place.path.ancestors().skip(1));
+        disk::sync(parents.filter(|parent| parent.starts_with(&folder))).map(Ok)
+    })
+    .await?
 }
 
-impl StagingLock {
-    pub(super) async fn acquire(folder: &Path, release: &str) -> Result<Self, Error> {
-        let manifest = folder.join(format!("manifests/{release}.json"));
-        let release = folder.join("releases").join(release);
-        blocking(manifest, |manifest| {
-            // NFS locks only a file that is open for writing.
-            let lock = File::options().write(true).open(manifest)?;
-            lock.lock()?;
-            Ok(Self {
-                release,
-                _lock: lock,
-            })
-        })
-        .await
-    }
+/// Where a release's file is, and where it is written first.
+struct Place {
+    path: PathBuf,
+    unfinished: PathBuf,
+}
 
-    /// object_store writes `NAME#1` and renames it, so a crash leaves part of a file in the release.
-    pub(super) async fn remove_unfinished(self, manifest: &Manifest) -> Result<(), Error> {
-        let files = manifest.files().map(|(name, _)| self.release.join(name));
-        let files: BTreeSet<PathBuf> = files.collect();
-        blocking(self.release.clone(), move |_| {
-            let _held = self;
-            let parents: BTreeSet<&Path> = files.iter().filter_map(|file| file.parent()).collect();
-            for parent in parents {
-                for entry in fs::read_dir(parent)? {
-                    let entry = entry?;
-                    let path = entry.path();
-                    if is_unfinished(&entry.file_name().to_string_lossy())
-                        && !files.contains(&path)
-                        && path.is_file()
-                    {
-                        fs::remove_file(path)?;
+impl Place {
+    fn of(folder: &Path, manifest: &Manifest, name: &str) -> Self {
+        let root = folder.join("releases").join(&manifest.release);
+        let mut unfinished = format!("{name}#1");
+        while manifest.files.contains_key(&unfinished) {
+            unfinished.push('0');
+        }
+        Self {
+            path: root.join(name),
+            unfinished: root.join(unfinished),
+        }
+    }
+}
+
+struct Transfer {
+    place: Place,
+    source: Source,
+    expected: Checksum,
+}
+
+impl Transfer {
+    fn write(&self) -> Result<(), Error> {
+        let Place { path, unfinished } = &self.place;
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| remove_if_there(unfinished))
+            .map_err(Error::io(path))?;
+        match &self.source {
+            Source::Bytes(bytes) => fs::write(unfinished, bytes).map_err(Error::io(path)),
+            Source::File { path: from, .. } | Source::Hashed { path: from, .. } => {
+                let unchanged = matches!(
+                    self.source,
+                    Source::Hashed {
+                        unchanged: true,
+                        ..
                     }
+                );
+                let known = unchanged.then_some(&self.expected);
+                let file = File::open(from).map_err(Error::io(from))?;
+                match disk::copy(&file, unfinished, known).map_err(Error::io(path))? {
+                    found if found == self.expected => Ok(()),
+                    _ => Err(Error::changed_at_source(path.display())),
                 }
             }
-            Ok(())
-        })
-        .await
+        }
     }
 }
 
-fn is_unfinished(name: &str) -> bool {
-    name.rsplit_once('#')
-        .is_some_and(|(_, number)| number.parse::<u32>().is_ok())
+/// Removes a release's own files, and the folders that this leaves empty.
+pub(super) async fn remove(folder: &Path, manifest: Manifest) -> Result<(), Error> {
+    blocking(folder.to_owned(), move |folder| {
+        let _lock = lock_release(&folder, &manifest.release)?;
+        let root = folder.join("releases").join(&manifest.release);
+        for (name, _) in manifest.files() {
+            let Place { path, unfinished } = Place::of(&folder, &manifest, name);
+            remove_if_there(&unfinished)?;
+            remove_if_there(&path)?;
+            let parents = path.ancestors().skip(1);
+            for parent in parents.take_while(|parent| parent.starts_with(&root)) {
+                // It fails while the folder holds anything.
+                let _ = fs::remove_dir(parent);
+            }
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// The right to write one release's files, so that any unfinished one is a dead writer's.
+fn lock_release(folder: &Path, release: &str) -> io::Result<File> {
+    // NFS locks only a file that is open for writing.
+    let manifest = folder.join(format!("manifests/{release}.json"));
+    let lock = File::options().write(true).open(manifest)?;
+    lock.lock().map(|()| lock)
+}
+
+fn remove_if_there(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
 }
 
 /// The right to move the link. It is held from reading the history until the link matches it, so a

@@ -22,6 +22,9 @@
 //! The only condition needed of the store is "create if absent", which local folders, S3, MinIO and
 //! GCS all honour. After any error or crash, repeat the call: it finishes the work, once.
 
+#[cfg(unix)]
+#[doc(hidden)]
+pub mod disk;
 mod error;
 #[cfg(unix)]
 mod folder;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::ObjectStore;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
 use tower_ballast::ServicePolicy;
 use tower_ballast::governance::Declaration;
 
@@ -17,6 +17,8 @@ use super::{Error, ErrorKind, Manifest, Pointer, Release, format, transfer};
 const PARALLEL_FILES: usize = 4;
 /// How often a commit may lose the race for the next number.
 const MAX_RACES: usize = 100;
+
+type IsNewer<'a> = &'a (dyn Fn(&Pointer) -> bool + Sync);
 
 /// One place that releases are published to. Any number of processes may share it.
 #[derive(Clone, Debug)]
@@ -62,17 +64,27 @@ impl Publisher {
         }
     }
 
-    /// Stages the files, reads them back, and makes the release current.
+    /// Stages the files, checks them, and makes the release current.
     ///
     /// If it has been published before, this gives the pointer of that time and moves nothing,
     /// even when another release has since become current.
     pub async fn publish(&self, release: &Release) -> Result<Pointer, Error> {
+        self.publish_unless(release, |_| false).await
+    }
+
+    /// Like [`publish`](Self::publish), but fails as [`ErrorKind::Superseded`] if `is_newer` holds for
+    /// the current release. It is asked before staging, and again for the very pointer that is replaced.
+    pub async fn publish_unless(
+        &self,
+        release: &Release,
+        is_newer: impl Fn(&Pointer) -> bool + Send + Sync,
+    ) -> Result<Pointer, Error> {
         let files = release.checksums().await?;
         let pointer = match self.published(&release.id).await {
             Ok((manifest, pointer)) if manifest.files == files => pointer,
             Ok(_) => return Err(Error::id_taken(&release.id)),
             Err(error) if error.kind() == ErrorKind::NotPublished => {
-                self.stage_and_commit(release, files).await?
+                self.stage_and_commit(release, files, &is_newer).await?
             }
             Err(error) => return Err(error),
         };
@@ -138,26 +150,63 @@ impl Publisher {
         Ok(manifest)
     }
 
-    async fn stage_and_commit(&self, release: &Release, files: Files) -> Result<Pointer, Error> {
+    /// Removes the files of a release that is not current. Its manifest and pointers stay, and so
+    /// does anything else in its folder. Nobody may roll back to it meanwhile.
+    pub async fn remove(&self, release: &str) -> Result<(), Error> {
+        check_id(release)?;
+        let current = self.current().await?;
+        if current.is_some_and(|current| current.release == release) {
+            return Err(Error::conflict(format!("release {release:?} is current")));
+        }
+        let stored = format::read::<Manifest>(&self.store, &manifest_path(release)).await?;
+        let Some((manifest, _)) = stored.filter(|(manifest, _)| manifest.release == release) else {
+            return Ok(());
+        };
+        let paths = manifest.files().map(|(name, _)| file_path(release, name));
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
+        #[cfg(unix)]
+        if let Some(folder) = &self.folder {
+            return super::folder::remove(folder, manifest).await;
+        }
+        let removals = paths.iter().map(|path| async move {
+            match self.store.delete(path).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(()),
+                result => Ok(result?),
+            }
+        });
+        in_parallel(removals.collect()).await
+    }
+
+    async fn stage_and_commit(
+        &self,
+        release: &Release,
+        files: Files,
+        is_newer: IsNewer<'_>,
+    ) -> Result<Pointer, Error> {
         // Asked first as well, so that what may not be here is not even staged here.
         self.ask("stage", &files).await?;
+        refuse_newer(self.current().await?.as_ref(), is_newer)?;
         let (manifest, digest) = self.claim(release, files).await?;
+        self.stage(release, &manifest).await?;
+        self.ask("publish", &manifest.files).await?;
+        self.commit(&manifest, &digest, is_newer).await
+    }
+
+    async fn stage(&self, release: &Release, manifest: &Manifest) -> Result<(), Error> {
         #[cfg(unix)]
-        let lock = match &self.folder {
-            Some(folder) => Some(super::folder::StagingLock::acquire(folder, &release.id).await?),
-            None => None,
-        };
+        if let Some(folder) = &self.folder {
+            let store = object_store::local::LocalFileSystem::new();
+            for (name, _) in &release.files {
+                // It refuses a name that it could not read back.
+                store.path_to_filesystem(&file_path(&release.id, name)?)?;
+            }
+            return super::folder::stage(folder, release, manifest).await;
+        }
         let transfers = release.files.iter().map(|(name, source)| async {
             let path = file_path(&release.id, name)?;
             transfer::stage(&self.store, &path, source, &manifest.files[name.as_str()]).await
         });
-        in_parallel(transfers.collect()).await?;
-        #[cfg(unix)]
-        if let Some(lock) = lock {
-            lock.remove_unfinished(&manifest).await?;
-        }
-        self.ask("publish", &manifest.files).await?;
-        self.commit(&manifest, &digest).await
+        in_parallel(transfers.collect()).await
     }
 
     /// Passes a call that does nothing through the policy, so that its rules and ledger all apply.
@@ -199,7 +248,12 @@ impl Publisher {
         }
     }
 
-    async fn commit(&self, manifest: &Manifest, digest: &str) -> Result<Pointer, Error> {
+    async fn commit(
+        &self,
+        manifest: &Manifest,
+        digest: &str,
+        is_newer: IsNewer<'_>,
+    ) -> Result<Pointer, Error> {
         for _ in 0..MAX_RACES {
             let current = self.current().await?;
             let last = current.as_ref().map_or(0, Pointer::number);
@@ -207,6 +261,7 @@ impl Publisher {
             if let Some(pointer) = self.first_pointer_to(manifest, last).await? {
                 return Ok(pointer);
             }
+            refuse_newer(current.as_ref(), is_newer)?;
             let next = Pointer {
                 number: last.saturating_add(1),
                 release: manifest.release.clone(),
@@ -297,6 +352,13 @@ impl Publisher {
             }
         }
         Ok(())
+    }
+}
+
+fn refuse_newer(current: Option<&Pointer>, is_newer: IsNewer<'_>) -> Result<(), Error> {
+    match current {
+        Some(current) if is_newer(current) => Err(Error::superseded(&current.release)),
+        _ => Ok(()),
     }
 }
 

@@ -65,6 +65,31 @@ impl Release {
         )
     }
 
+    /// Adds a local file whose SHA-256 and size are known already, so that it is read only once.
+    ///
+    /// If it proves to differ, nothing is published, but the id stays bound to this checksum. With
+    /// `unchanged` you vouch for it, and a folder that can clone it does not read it at all.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn hashed_file(
+        self,
+        name: impl Into<String>,
+        path: impl Into<PathBuf>,
+        sha256: &str,
+        size: u64,
+        unchanged: bool,
+    ) -> Self {
+        let (path, sha256) = (path.into(), sha256.to_ascii_lowercase());
+        self.with(
+            name,
+            Source::Hashed {
+                path,
+                known: Checksum { size, sha256 },
+                unchanged,
+            },
+        )
+    }
+
     /// Adds a file from memory.
     #[must_use]
     pub fn bytes(self, name: impl Into<String>, content: impl Into<Bytes>) -> Self {
@@ -82,13 +107,16 @@ impl Release {
         self
     }
 
-    /// Checks the id and the names, then reads every file.
+    /// Checks the id and the names, then reads every file whose checksum is not known.
     pub(super) async fn checksums(&self) -> Result<Files, Error> {
         check_id(&self.id)?;
         self.check_names()?;
         let mut checksums = Files::new();
         for (name, source) in &self.files {
-            let checksum = Checksum::of(source.open().await?).await?;
+            let checksum = match source {
+                Source::Hashed { known, .. } => known.clone(),
+                _ => Checksum::of(source.open().await?).await?,
+            };
             if let Source::File {
                 path,
                 sha256: Some(pinned),
@@ -151,6 +179,11 @@ pub(super) enum Source {
         path: PathBuf,
         sha256: Option<String>,
     },
+    Hashed {
+        path: PathBuf,
+        known: Checksum,
+        unchanged: bool,
+    },
     Bytes(Bytes),
 }
 
@@ -158,7 +191,7 @@ impl Source {
     pub(super) async fn open(&self) -> Result<BoxStream<'_, Result<Bytes, Error>>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => stream::iter(chunks(bytes).map(Ok)).boxed(),
-            Self::File { path, .. } => {
+            Self::File { path, .. } | Self::Hashed { path, .. } => {
                 let file = tokio::fs::File::open(path).await.map_err(Error::io(path))?;
                 let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES);
                 chunks.map_err(move |error| Error::io(path)(error)).boxed()
@@ -179,7 +212,7 @@ fn chunks(bytes: &Bytes) -> impl Iterator<Item = Bytes> {
 impl std::fmt::Debug for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::File { path, .. } => path.fmt(f),
+            Self::File { path, .. } | Self::Hashed { path, .. } => path.fmt(f),
             Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
         }
     }

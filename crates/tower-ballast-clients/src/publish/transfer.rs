@@ -96,9 +96,6 @@ async fn copy(
     if summer.finish() == *expected {
         Ok(())
     } else {
-        Err(Error::corrupt(
-            path,
-            "was changed at its source while it was being staged",
-        ))
+        Err(Error::changed_at_source(path))
     }
 }
