@@ -15,9 +15,10 @@ pub fn repo_root() -> &'static Path {
         .expect("tests/ has a parent")
 }
 
-/// The `ballast` command, freshly built.
+/// The `ballast` command: the one that `BALLAST_BIN` names, or else freshly built.
 pub fn ballast() -> Command {
-    Command::new(built("crates/tower-ballast-cli", "bin", "ballast"))
+    let given = env::var_os("BALLAST_BIN").map(PathBuf::from);
+    Command::new(given.unwrap_or_else(|| built("crates/tower-ballast-cli", "bin", "ballast")))
 }
 
 /// A program of the `examples/` member, freshly built.

@@ -1,20 +1,27 @@
-//! Content-addressed snapshots. Every read checks the digest, and memory use is one buffer.
+//! Content-addressed snapshots. Every read checks the digest, and memory use is one buffer a core.
+//!
+//! A snapshot that is whole and durable is *sealed*: the nanoseconds of its modification time are
+//! taken from its digest. Any write breaks the seal, so a sealed one is known to be there unread.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet, HashSet},
     fs::{self, File},
-    io::{self, Read, Write},
-    os::unix::fs::PermissionsExt,
+    io::{self, Read},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
+use tower_ballast_clients::publish::{Checksum, disk};
 
 use crate::error::{At, Error, Result};
 
 const BUFFER: usize = 64 << 10;
+/// The folder of files that are not snapshots yet.
+pub(crate) const INCOMING: &str = "incoming";
 
 /// One file's content, by digest.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +30,22 @@ pub(crate) struct Blob {
     pub(crate) size: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) executable: bool,
+}
+
+impl Blob {
+    fn new(checksum: &Checksum) -> Self {
+        Self {
+            sha256: checksum.sha256().into(),
+            size: checksum.size(),
+            executable: false,
+        }
+    }
+
+    /// Never zero, which is all that a coarse file system can store.
+    fn seal(&self) -> u32 {
+        let digits = self.sha256.get(..7).unwrap_or_default();
+        u32::from_str_radix(digits, 16).unwrap_or_default() + 1
+    }
 }
 
 /// Files by relative path.
@@ -66,24 +89,9 @@ pub(crate) fn each_chunk(
     }
 }
 
-fn copy_hashing(reader: impl Read, mut writer: impl Write) -> io::Result<Blob> {
-    let (mut hasher, mut size) = (Sha256::new(), 0);
-    each_chunk(reader, |chunk| {
-        hasher.update(chunk);
-        size += chunk.len() as u64;
-        writer.write_all(chunk)
-    })?;
-    Ok(Blob {
-        sha256: hex::encode(hasher.finalize()),
-        size,
-        executable: false,
-    })
-}
-
 pub(crate) fn digest_file(path: &Path) -> Result<Blob> {
-    File::open(path)
-        .and_then(|file| copy_hashing(file, io::sink()))
-        .at(path)
+    let checksum = File::open(path).and_then(|file| disk::checksum(&file));
+    Ok(Blob::new(&checksum.at(path)?))
 }
 
 pub(crate) fn create_parent(path: &Path) -> Result<()> {
@@ -91,10 +99,18 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
         .map_or(Ok(()), |parent| fs::create_dir_all(parent).at(parent))
 }
 
+/// What becomes of the files that snapshots are made from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Originals {
+    Stay,
+    /// The caller removes them next, so each may itself become the snapshot.
+    Go,
+}
+
 /// The folder of snapshots.
 #[derive(Debug, Clone)]
 pub(crate) struct Blobs {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
 }
 
 impl Blobs {
@@ -108,58 +124,67 @@ impl Blobs {
             .join(&blob.sha256)
     }
 
+    fn incoming(&self) -> Result<PathBuf> {
+        let folder = self.root.join(INCOMING);
+        fs::create_dir_all(&folder).at(&folder).map(|()| folder)
+    }
+
     /// A file on the same file system, which [`Blobs::adopt`] can move in.
     pub(crate) fn scratch(&self) -> Result<NamedTempFile> {
-        let folder = self.root.join("incoming");
-        fs::create_dir_all(&folder).at(&folder)?;
+        let folder = self.incoming()?;
         NamedTempFile::new_in(&folder).at(&folder)
     }
 
-    pub(crate) fn put_file(&self, path: &Path) -> Result<Blob> {
-        let source = File::open(path).at(path)?;
-        let before = source.metadata().at(path)?;
-        let scratch = self.scratch()?;
-        let mut blob = copy_hashing(&source, scratch.as_file()).at(path)?;
-        let after = source.metadata().at(path)?;
-        if (before.len(), before.modified().ok()) != (after.len(), after.modified().ok()) {
-            return Err(Error::refused(format_args!(
-                "{} changed while it was read; try again once nothing is writing to it",
-                path.display()
-            )));
-        }
-        blob.executable = before.permissions().mode() & 0o100 != 0;
-        self.keep(scratch, blob)
+    /// Snapshots the files, and gives their blobs in the same order.
+    pub(crate) fn put_files(&self, paths: &[PathBuf], originals: Originals) -> Result<Vec<Blob>> {
+        let incoming = self.incoming()?;
+        let received = disk::in_parallel(paths, |path| receive(path, &incoming, originals))?;
+        let blobs = received.iter().map(|(_, blob)| blob.clone()).collect();
+        self.keep(received).map(|()| blobs)
     }
 
     pub(crate) fn put_bytes(&self, bytes: &[u8]) -> Result<Blob> {
         let scratch = self.scratch()?;
-        let blob = copy_hashing(bytes, scratch.as_file()).at(scratch.path())?;
-        self.keep(scratch, blob)
+        fs::write(&scratch, bytes).at(scratch.path())?;
+        self.adopt(scratch)
     }
 
     pub(crate) fn adopt(&self, scratch: NamedTempFile) -> Result<Blob> {
         let blob = digest_file(scratch.path())?;
-        self.keep(scratch, blob)
-    }
-
-    /// Replaces any earlier copy, which also repairs a damaged one.
-    fn keep(&self, scratch: NamedTempFile, blob: Blob) -> Result<Blob> {
-        let path = self.path(&blob);
-        create_parent(&path)?;
-        scratch.as_file().sync_all().at(&path)?;
-        scratch
-            .persist(&path)
-            .map_err(|error| error.error)
-            .at(&path)?;
-        let folder = path.parent().unwrap_or(&self.root);
-        File::open(folder)
-            .and_then(|folder| folder.sync_all())
-            .at(folder)?;
+        self.keep(vec![(scratch.into_temp_path(), blob.clone())])?;
         Ok(blob)
     }
 
-    /// Copies a snapshot to `writer`. A missing or damaged one is `Refused`.
-    fn copy(&self, blob: &Blob, writer: impl Write) -> Result<()> {
+    /// Replaces any earlier copy that is not sealed, which also repairs a damaged one.
+    fn keep(&self, mut files: Vec<(TempPath, Blob)>) -> Result<()> {
+        let mut seen = HashSet::new();
+        files.retain(|(_, blob)| seen.insert(blob.sha256.clone()) && !self.is_sealed(blob));
+        disk::sync(files.iter().map(|(file, _)| &**file)).at(&self.root)?;
+        let mut folders = BTreeSet::new();
+        for (file, blob) in files {
+            let path = self.path(&blob);
+            let folder = path.parent().unwrap_or(&self.root);
+            if folders.insert(folder.to_owned()) && !folder.exists() {
+                fs::create_dir_all(folder).at(folder)?;
+                folders.insert(self.root.clone());
+            }
+            // An output that became its snapshot may be collected again after a crash.
+            let mode = if blob.executable { 0o700 } else { 0o600 };
+            fs::set_permissions(&file, fs::Permissions::from_mode(mode)).at(&path)?;
+            stamp(&file, blob.seal());
+            file.persist(&path).map_err(|error| error.error).at(&path)?;
+        }
+        disk::sync(folders.iter().map(PathBuf::as_path)).at(&self.root)
+    }
+
+    pub(crate) fn is_sealed(&self, blob: &Blob) -> bool {
+        fs::metadata(self.path(blob)).is_ok_and(|found| {
+            found.len() == blob.size && found.mtime_nsec() == i64::from(blob.seal())
+        })
+    }
+
+    /// Reads a snapshot with `read`, which gives the SHA-256 of what it saw. A missing or damaged one is `Refused`.
+    fn checked(&self, blob: &Blob, read: impl FnOnce(&File) -> Result<String>) -> Result<()> {
         let path = self.path(blob);
         let damaged =
             |how| Error::refused(format_args!("its snapshot {} is {how}", path.display()));
@@ -169,35 +194,92 @@ impl Blobs {
             }
             other => other.at(&path)?,
         };
-        let found = copy_hashing(file, writer).at(&path)?;
-        if found.sha256 == blob.sha256 {
-            Ok(())
-        } else {
-            Err(damaged("corrupt"))
+        if read(&file)? == blob.sha256 {
+            return Ok(());
         }
+        // A failing disk changes no time, and the next good copy must replace this one.
+        stamp(&path, 0);
+        Err(damaged("corrupt"))
     }
 
     pub(crate) fn verify(&self, blob: &Blob) -> Result<()> {
-        self.copy(blob, io::sink())
+        self.checked(blob, |file| {
+            Ok(disk::checksum(file).at(&self.path(blob))?.sha256().into())
+        })
+    }
+
+    pub(crate) async fn verify_tree(&self, tree: &Tree) -> Result<()> {
+        let (blobs, files): (_, Vec<_>) = (self.clone(), tree.clone().into_iter().collect());
+        let verify = move |(name, blob): &(String, Blob)| {
+            blobs.verify(blob).map_err(|error| error.about(name))
+        };
+        blocking(move || disk::in_parallel(&files, verify).map(drop)).await
     }
 
     pub(crate) fn read(&self, blob: &Blob) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.copy(blob, &mut bytes)?;
+        self.checked(blob, |mut file| {
+            file.read_to_end(&mut bytes).at(&self.path(blob))?;
+            Ok(hex::encode(Sha256::digest(&bytes)))
+        })?;
         Ok(bytes)
     }
 
-    /// Writes copies under `folder`. They are not links, so a step cannot damage a snapshot.
+    /// Writes copies under `folder`, in place of anything there. They are not links, so a step cannot
+    /// damage a snapshot.
     pub(crate) fn export(&self, tree: &Tree, folder: &Path) -> Result<()> {
-        tree.iter().try_for_each(|(name, blob)| {
-            let path = folder.join(name);
-            create_parent(&path)?;
-            let file = File::create(&path).at(&path)?;
-            if blob.executable {
-                file.set_permissions(fs::Permissions::from_mode(0o755))
-                    .at(&path)?;
+        crate::files::remove_folder(folder)?;
+        let files: Vec<_> = tree
+            .iter()
+            .map(|(name, blob)| (name, blob, folder.join(name)))
+            .collect();
+        let parents = files.iter().filter_map(|(.., path)| path.parent());
+        for parent in parents.collect::<BTreeSet<_>>() {
+            fs::create_dir_all(parent).at(parent)?;
+        }
+        let copy = |(name, blob, path): &(&String, &Blob, PathBuf)| {
+            self.checked(blob, |file| {
+                Ok(disk::copy(file, path, None).at(path)?.sha256().into())
+            })
+            .map_err(|error| error.about(name))?;
+            match blob.executable {
+                true => fs::set_permissions(path, fs::Permissions::from_mode(0o755)).at(path),
+                false => Ok(()),
             }
-            self.copy(blob, file).map_err(|error| error.about(name))
-        })
+        };
+        disk::in_parallel(&files, copy).map(drop)
     }
+}
+
+/// Brings one file into `incoming`, and hashes it on the way.
+fn receive(path: &Path, incoming: &Path, originals: Originals) -> Result<(TempPath, Blob)> {
+    let source = File::open(path).at(path)?;
+    let before = source.metadata().at(path)?;
+    // A file with another name, or another owner, could still be changed.
+    let movable = originals == Originals::Go
+        && before.nlink() == 1
+        && before.uid() == rustix::process::geteuid().as_raw();
+    let bring = |to: &Path| match movable && fs::hard_link(path, to).is_ok() {
+        true => disk::checksum(&source),
+        false => disk::copy(&source, to, None),
+    };
+    let name = uuid::Uuid::new_v4().to_string();
+    let scratch = TempPath::try_from_path(incoming.join(name)).at(incoming)?;
+    let mut blob = Blob::new(&bring(&scratch).at(path)?);
+    let after = source.metadata().at(path)?;
+    if (before.len(), before.modified().ok()) != (after.len(), after.modified().ok()) {
+        return Err(Error::refused(format_args!(
+            "{} changed while it was read; try again once nothing is writing to it",
+            path.display()
+        )));
+    }
+    blob.executable = before.permissions().mode() & 0o100 != 0;
+    Ok((scratch, blob))
+}
+
+/// Sets the nanoseconds of a file's modification time. Without a seal, a snapshot is only read more often.
+fn stamp(path: &Path, nanoseconds: u32) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let time = SystemTime::UNIX_EPOCH + Duration::new(now.as_secs().saturating_sub(1), nanoseconds);
+    let _ = File::open(path).and_then(|file| file.set_modified(time));
 }

@@ -1,6 +1,6 @@
 use std::{fmt, io, path::Path};
 
-use crate::report::printable;
+use crate::text::printable;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

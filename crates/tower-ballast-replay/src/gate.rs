@@ -1,14 +1,14 @@
 //! The CI gate for a recorded run.
 
-use serde_json::Value;
 use tower_ballast::policy::Problem;
 
 use crate::{
     Runner,
-    error::Result,
+    error::{Error, Result},
     job::{MAX_ATTEMPTS, StepEffect},
     provenance::lineage,
-    record::{Event, Finish, Permission, Record, State},
+    record::{Category, Event, Finish, Permission, Record, State},
+    remote::Bundle,
 };
 
 impl Runner {
@@ -29,6 +29,7 @@ impl Runner {
                 record.state
             ));
         }
+        errors.extend(comparison(&record, original.as_ref()));
         errors.extend(retries(&record));
         errors.extend(approvals(&record));
         errors.extend(self.lineage(&record, original.as_ref()));
@@ -63,24 +64,8 @@ impl Runner {
         let mut findings = Vec::new();
         let mut first_event = |record: &Record| {
             let path = self.run_folder(&record.id).join(lineage::FILE);
-            let text = std::fs::read_to_string(&path).unwrap_or_default();
-            let written: Vec<Value> = text
-                .lines()
-                .map(|line| serde_json::from_str(line).unwrap_or_default())
-                .collect();
-            // The release that wrote the file may have had another version, and so other producer URLs.
-            let essence = |event: &Value| {
-                (
-                    event["eventType"].clone(),
-                    event["run"]["runId"].clone(),
-                    lineage::datasets(event),
-                )
-            };
-            if !written
-                .iter()
-                .map(essence)
-                .eq(lineage::all(record).iter().map(essence))
-            {
+            let (written, wanted) = (lineage::written(&path), lineage::all(record));
+            if written.len() != wanted.len() || !written.iter().zip(&wanted).all(lineage::agree) {
                 findings.push(format!(
                     "lineage: {} is missing, or does not match the journal",
                     path.display()
@@ -100,47 +85,89 @@ impl Runner {
         findings
     }
 
-    /// The run's own bundle, and the one that a rollback would restore.
+    /// The run's own release as readers get it, and the one that a rollback would restore.
     async fn bundles(&self, record: &Record) -> Result<Vec<String>> {
-        let Some(publication) = &record.publication else {
+        if let Err(retired) = record.require_files() {
+            return Ok(vec![format!("bundle: {retired}")]);
+        }
+        let Some(bundle) = self.bundle(record) else {
             return Ok(Vec::new());
         };
         let mut findings = Vec::new();
-        if let Err(error) = self
-            .remotes
-            .verify(&record.id, publication, &self.blobs)
-            .await
-        {
+        if let Err(error) = self.remotes.verify_published(&bundle, &self.blobs).await {
             findings.push(format!("bundle: {error}"));
         }
-        if let Some(previous) = &publication.previous {
-            let checked = match self.load(previous).await.map(|earlier| earlier.publication) {
-                Ok(Some(earlier)) => self
-                    .remotes
-                    .verify(previous, &earlier, &self.blobs)
-                    .await
-                    .map_err(|error| error.to_string()),
-                Ok(None) => Err("it is not in the registry".into()),
-                Err(error) => Err(error.to_string()),
+        if let Some(previous) = record
+            .publication
+            .as_ref()
+            .and_then(|own| own.previous.as_ref())
+        {
+            let restorable = async {
+                let earlier = self.load(previous).await?;
+                match self.bundle(&earlier) {
+                    // It was given up on purpose.
+                    _ if earlier.retired => Ok(()),
+                    Some(earlier) => {
+                        let earlier = Bundle {
+                            target: bundle.target.clone(),
+                            ..earlier
+                        };
+                        self.remotes.verify_restorable(&earlier, &self.blobs).await
+                    }
+                    None => Err(Error::refused("it is not in the registry")),
+                }
             };
-            findings.extend(
-                checked
-                    .err()
-                    .map(|why| format!("bundle: release {previous} could not be restored: {why}")),
-            );
+            if let Err(why) = restorable.await {
+                findings.push(format!(
+                    "bundle: release {previous} could not be restored: {why}"
+                ));
+            }
         }
         Ok(findings)
     }
 }
 
-/// Each step stayed within its tiers. A resolution starts the count afresh.
+/// A replay proves something only by a file that was made again and compared.
+fn comparison(record: &Record, original: Option<&Record>) -> Option<String> {
+    let (original, verdict) = original.zip(record.verdict.as_ref())?;
+    let was_compared = |name: &String| {
+        matches!(
+            record.step(name).finished,
+            Some((_, Finish::Ran | Finish::Resolved))
+        ) && original
+            .outputs(name)
+            .is_some_and(|files| !files.is_empty())
+    };
+    (verdict.differences.is_empty() && !record.plan.job.order.iter().any(was_compared))
+        .then(|| "comparison: no step ran again and had an output to compare".into())
+}
+
+/// Each step stayed within its tiers. A resolution starts the count afresh, and an attempt that was
+/// interrupted is not counted. Nor is one of an irreversible step that certainly did not run.
 fn retries(record: &Record) -> Vec<String> {
     let mut counts = std::collections::BTreeMap::<_, u32>::new();
+    let mut tiers = std::collections::BTreeMap::new();
     let mut findings = Vec::new();
     for entry in &record.entries {
         match &entry.event {
             Event::Resolved { step, .. } => counts.retain(|(name, _), _| *name != step),
+            Event::AttemptFailed {
+                step,
+                cause,
+                may_have_run,
+            } => {
+                let is_free = match record.plan.job.steps[step].effect {
+                    StepEffect::Irreversible => !may_have_run,
+                    _ => cause.category == Category::Interrupted,
+                };
+                if let Some(tier) = tiers.get(step).filter(|_| is_free) {
+                    counts
+                        .entry((step, *tier))
+                        .and_modify(|count| *count = count.saturating_sub(1));
+                }
+            }
             Event::AttemptStarted { step, tier, .. } => {
+                tiers.insert(step, *tier);
                 let spec = &record.plan.job.steps[step];
                 let once = *tier > 1 || spec.effect == StepEffect::Irreversible;
                 let limit = if once {

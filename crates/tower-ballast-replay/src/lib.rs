@@ -33,20 +33,23 @@
 //! | Tier | When | Then |
 //! | --- | --- | --- |
 //! | 1 | exit 75, a [`Transient`] error, a timeout, or a listed exit code | at most 3 attempts, full jitter |
-//! | 2 | a signal, a lost runner, a corrupt snapshot, or tier 1 used up | one more attempt, on inputs verified anew |
+//! | 2 | a signal, a lost node, a corrupt snapshot, or tier 1 used up | one more attempt, on inputs verified anew |
 //! | 3 | any other failure, or tier 2 failed | no further attempt; a replay request is opened |
 //!
-//! An irreversible step that may have run has no tiers: the run stops as [`State::Unknown`].
+//! Stopping the runner spends no tier. An irreversible step that may have run has no tiers: the run stops as [`State::Unknown`].
 #![cfg(unix)]
 
 mod blobs;
+mod cache;
 mod diff;
 mod energy;
 mod error;
 mod exec;
+mod files;
 mod gate;
 mod inputs;
 mod job;
+mod local_check;
 mod progress;
 mod provenance;
 mod record;
@@ -54,12 +57,13 @@ mod remote;
 mod report;
 mod runner;
 mod story;
+mod text;
 
 pub use error::{Error, ErrorKind};
-pub use exec::{Attempt, Executor, Exit, Processes, Transient};
-pub use job::Job;
+pub use exec::{Attempt, Executor, Exit, Processes, Slurm, Transient};
+pub use job::{Job, Resources};
 pub use progress::Progress;
 pub use record::State;
 pub use report::{Outcome, Report};
-pub use runner::{ReplayOptions, Resolution, Runner};
+pub use runner::{Cleaned, Cleanup, Partition, ReplayOptions, Resolution, Runner};
 pub use story::Story;

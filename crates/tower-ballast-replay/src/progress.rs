@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     record::{Event, Record, State},
-    report::printable,
+    text::printable,
 };
 
 /// Something that has just been stored about a run. `Display` says what, on one line.
@@ -16,6 +16,11 @@ impl Progress<'_> {
     /// The run or replay.
     pub fn run_id(&self) -> &str {
         &self.record.id
+    }
+
+    /// The value of one of its parameters.
+    pub fn param(&self, name: &str) -> Option<&str> {
+        self.record.plan.job.params.get(name).map(String::as_str)
     }
 
     /// Its state now.

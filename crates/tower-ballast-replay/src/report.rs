@@ -5,7 +5,9 @@ use serde::Serialize;
 use crate::{
     energy::Energy,
     exec::log_tail,
+    job::Values,
     record::{Approval, Cause, Difference, Permission, Record, Request, RolledBack, State},
+    text::{printable, seconds},
 };
 
 /// How a run or replay stands. `Display` gives a summary, and `Serialize` the JSON of the commands.
@@ -13,6 +15,7 @@ use crate::{
 pub struct Report {
     run_id: String,
     pub(crate) job: String,
+    params: Values,
     state: State,
     outcome: Outcome,
     original_run_id: Option<String>,
@@ -35,6 +38,9 @@ pub struct Report {
     rollback: Option<RolledBack>,
     folder: PathBuf,
     energy: Option<Energy>,
+    duration_ms: u128,
+    /// `gc` has removed its files.
+    retired: bool,
 }
 
 /// What a [`Report`] comes to.
@@ -56,10 +62,17 @@ pub enum Outcome {
     RolledBack,
     /// It is running, or waits to be resumed.
     Unfinished,
+    /// It published nothing, because a run that started later had done so first.
+    Superseded,
 }
 
 impl Report {
-    pub(crate) fn new(record: &Record, folder: PathBuf, log: Option<PathBuf>) -> Self {
+    pub(crate) fn new(
+        record: &Record,
+        folder: PathBuf,
+        log: Option<PathBuf>,
+        published: Option<String>,
+    ) -> Self {
         let awaiting = record.open_requests().next_back().cloned();
         let outcome = match record.state {
             _ if awaiting
@@ -72,6 +85,7 @@ impl Report {
             State::Escalate if record.delta_ok() == Some(false) => Outcome::Diverged,
             State::Fail | State::Escalate => Outcome::Failed,
             State::Unknown => Outcome::Unknown,
+            State::Superseded => Outcome::Superseded,
             State::Rollback if record.rolled_back.is_some() => Outcome::RolledBack,
             _ => Outcome::Unfinished,
         };
@@ -79,6 +93,7 @@ impl Report {
         Self {
             run_id: record.id.clone(),
             job: record.plan.job.name.clone(),
+            params: record.plan.job.params.clone(),
             state: record.state,
             outcome,
             original_run_id: record.replay.as_ref().map(|replay| replay.original.clone()),
@@ -94,13 +109,12 @@ impl Report {
             awaiting,
             approvals: record.approvals.clone(),
             replay_request: record.replay_request.clone(),
-            published: record
-                .publication
-                .as_ref()
-                .map(|publication| publication.location.clone()),
+            published,
             rollback: record.rolled_back.clone(),
             folder,
             energy: record.energy.clone(),
+            duration_ms: record.duration().as_millis(),
+            retired: record.retired,
         }
     }
 
@@ -142,6 +156,9 @@ impl Report {
     /// The command that takes it further, if one does.
     fn next(&self) -> Option<String> {
         let id = &self.run_id;
+        if self.retired {
+            return None;
+        }
         if self.awaiting.is_some() {
             return Some(format!("ballast approve {id} --by NAME --reason TEXT"));
         }
@@ -163,6 +180,7 @@ impl Report {
                     self.replay_request.as_ref()?
                 ),
                 (State::Complete, _) => return None,
+                (State::Superseded, _) => format!("ballast run --resume {id} --overwrite-newer"),
                 _ if self.original_run_id.is_some() => format!("ballast replay {id}"),
                 _ => format!("ballast run --resume {id}"),
             },
@@ -187,7 +205,12 @@ impl Report {
             (false, State::Complete) => "differ from the original's, by an approved exception",
             (false, _) => "differ from the original's",
         });
+        let params = self
+            .params
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
         let facts = [
+            ("params", list(&params.collect::<Vec<_>>())),
             ("original", self.original_run_id.clone()),
             ("reason", self.reason.clone()),
             (
@@ -207,7 +230,12 @@ impl Report {
                 "published",
                 self.published
                     .clone()
-                    .filter(|_| self.state != State::Rollback),
+                    .filter(|_| self.state != State::Rollback && !self.retired),
+            ),
+            (
+                "retired",
+                self.retired
+                    .then(|| "`ballast gc` has removed its files".into()),
             ),
             (
                 "restored",
@@ -229,6 +257,7 @@ impl Report {
                 "digest",
                 self.awaiting.as_ref().map(|request| request.digest.clone()),
             ),
+            ("took", Some(seconds(self.duration_ms))),
             ("energy", self.energy.as_ref().map(ToString::to_string)),
             ("folder", Some(self.folder.display().to_string())),
             ("next", self.next()),
@@ -262,17 +291,4 @@ impl fmt::Display for Report {
             more => write!(f, "\n\n… and {more} more files, which --json lists"),
         }
     }
-}
-
-/// Escapes control characters, so that logs and data cannot drive a terminal and a stray `\r` shows.
-pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() && !matches!(c, '\n' | '\t') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }

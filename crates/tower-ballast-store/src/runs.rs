@@ -187,6 +187,15 @@ impl Runs {
         Ok((row.get("waiting")?, row.get("failures")?))
     }
 
+    /// The ids of a job's runs that are in either state, newest first and without replays.
+    pub async fn in_states(&self, job: &str, [one, other]: &[String; 2]) -> Result<Vec<String>> {
+        let matching = sql("SELECT id FROM ballast_runs
+             WHERE job = $1 AND state IN ($2, $3) AND original IS NULL ORDER BY number DESC");
+        let matching = matching.bind(job).bind(one.as_str()).bind(other.as_str());
+        let rows = matching.all(&mut self.database.read().await?).await?;
+        rows.iter().map(|row| row.get("id")).collect()
+    }
+
     /// The newest `limit` runs, or replays of `original`.
     pub async fn list(&self, original: Option<&str>, limit: u32) -> Result<Vec<Listed>> {
         let newest = sql(

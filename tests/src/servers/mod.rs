@@ -25,6 +25,7 @@ mod neo4j;
 mod nginx;
 mod pgbouncer;
 mod postgres;
+mod slurm;
 mod telemetry;
 
 pub use llama::Llama;
@@ -33,4 +34,5 @@ pub use neo4j::Neo4j;
 pub use nginx::Nginx;
 pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
+pub use slurm::Slurm;
 pub use telemetry::{Prometheus, Rotel};

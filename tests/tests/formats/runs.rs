@@ -4,31 +4,19 @@ use std::time::Duration;
 
 use tower_ballast::policy::Severity;
 use tower_ballast_clients::publish::Publisher;
-use tower_ballast_replay::{Outcome, ReplayOptions, Runner};
+use tower_ballast_replay::{Cleanup, Outcome, ReplayOptions, Runner};
 
 use crate::Fixture;
 
 crate::on_both!(every_run_stands_as_it_was_left);
 
 /// The runner, and the ids in the order of `write_fixture.rs`.
-async fn open(fixture: &Fixture) -> (Runner, Vec<String>) {
+pub(crate) async fn open(fixture: &Fixture) -> (Runner, Vec<String>) {
     let ids = fixture
         .sql("SELECT id FROM ballast_runs ORDER BY number")
         .await;
     let runner = Runner::new(&fixture.open().await, fixture.path("state.jobs"));
     (runner.environment([("PATH", "/usr/bin:/bin")]), ids)
-}
-
-/// Journals name the folder that they publish to, so those of `rain` are pointed at the copy.
-async fn moved_here() -> Fixture {
-    let fixture = Fixture::sqlite().aged(Duration::ZERO).await;
-    let here = serde_json::to_string(&fixture.path("site")).unwrap();
-    let here = here.trim_matches('"').replace('\'', "''");
-    let sql = format!(
-        "UPDATE ballast_run_entries SET entry = replace(entry, '/srv/ballast-fixture/site', '{here}')"
-    );
-    fixture.sql(&sql).await;
-    fixture
 }
 
 async fn every_run_stands_as_it_was_left(fixture: Fixture) {
@@ -77,7 +65,7 @@ async fn stories_are_told_with_their_logs_and_differences() {
 
 #[tokio::test]
 async fn a_run_replays_from_its_snapshots_alone_and_passes_the_gate() {
-    let fixture = moved_here().await;
+    let fixture = Fixture::sqlite().aged(Duration::ZERO).await;
     let (runner, ids) = open(&fixture).await;
     let replay = runner
         .replay(&ids[0], ReplayOptions::new("test"))
@@ -114,7 +102,7 @@ async fn an_approval_still_holds() {
 
 #[tokio::test]
 async fn releases_verify_and_roll_back() {
-    let fixture = moved_here().await;
+    let fixture = Fixture::sqlite().aged(Duration::ZERO).await;
     let (runner, ids) = open(&fixture).await;
     let publisher = Publisher::folder(fixture.path("site")).unwrap();
     let history = publisher.history().await.unwrap();
@@ -139,4 +127,18 @@ async fn releases_verify_and_roll_back() {
         Outcome::RolledBack
     );
     assert_eq!(fixture.read("site/current/count/mm"), "1\nx1\n");
+}
+
+#[tokio::test]
+async fn cleaning_up_keeps_what_the_old_releases_need() {
+    let fixture = Fixture::sqlite().aged(Duration::ZERO).await;
+    let (runner, ids) = open(&fixture).await;
+    let cleaned = runner.gc(Cleanup::default().keep(0)).await.unwrap();
+    assert!(cleaned.removed_runs().contains(&ids[2]));
+    let withdrawn = format!("{:?}", runner.check(&ids[2]).await.unwrap());
+    assert!(!withdrawn.contains("lineage:"), "{withdrawn}");
+    for id in &ids[..2] {
+        let replay = runner.replay(id, ReplayOptions::new("test")).await.unwrap();
+        assert_eq!(replay.delta_ok(), Some(true));
+    }
 }

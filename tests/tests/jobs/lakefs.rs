@@ -20,8 +20,25 @@ async fn a_job_publishes_reads_replays_and_rolls_back_within_the_contract() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the reference data"]
+async fn a_job_shares_its_branch_with_other_people() {
+    let double = Double::start().await;
+    double.lake.share_the_branch().await;
+    assert_eq!(double.repository().branches.len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the reference data"]
+async fn of_runs_that_race_the_newest_ends_up_current() {
+    let double = Double::start().await;
+    double.lake.race().await;
+    assert_eq!(double.repository().branches.len(), 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the reference data"]
 async fn a_lost_reply_to_any_write_changes_nothing() {
     let double = Double::start().await;
+    double.lake.repeat_requests();
     double.repository().lose_reply.extend([
         "createBranch",
         "uploadObject",
@@ -42,13 +59,20 @@ async fn a_publisher_that_loses_a_race_mixes_nothing_in_and_can_be_resumed() {
     double.repository().rival = Some(
         [
             ("out/.release.json".into(), marker.into()),
+            (
+                "out/.provenance.intoto.json".into(),
+                br#"{"subject": [{"name": "theirs"}]}"#.into(),
+            ),
             ("out/theirs".into(), Vec::new()),
         ]
         .into(),
     );
     let site = double.lake.site().await;
     let error = site.run(TO, "touch out/o").await.unwrap_err();
-    assert!(error.to_string().contains("the merge failed"), "{error}");
+    assert!(
+        error.to_string().contains("changed the same objects"),
+        "{error}"
+    );
     let has = |path: &str| double.repository().branches["main"].1.contains_key(path);
     assert!(has("out/theirs") && !has("out/a/o"));
     site.runner.resume("last").await.unwrap();
@@ -75,7 +99,7 @@ async fn what_is_mutable_missing_or_someone_elses_is_refused() {
     let double = Double::start().await;
     let hex_branch = "f".repeat(64);
     let objects = [
-        ("out/kept".to_owned(), Vec::new()),
+        ("out/a/o".to_owned(), Vec::new()),
         ("odd/../x".to_owned(), Vec::new()),
     ];
     let commit = double
@@ -87,15 +111,12 @@ async fn what_is_mutable_missing_or_someone_elses_is_refused() {
     let site = double.lake.site().await;
     let input = |at: String| format!("inputs.x.uri = 'lakefs://weather/{at}'");
     for (top, message) in [
-        (
-            input(format!("{hex_branch}/out/kept")),
-            "is a branch or tag",
-        ),
-        (input(format!("{}/out/kept", "e".repeat(64))), "is missing"),
+        (input(format!("{hex_branch}/out/a/o")), "is a branch or tag"),
+        (input(format!("{}/out/a/o", "e".repeat(64))), "is missing"),
         (input(format!("{commit}/gone")), "is missing"),
         (input(format!("{commit}/gone/")), "is missing"),
         (input(format!("{commit}/odd/")), "cannot be a file"),
-        (TO.into(), "objects that no job published"),
+        (TO.into(), "an object that no job published"),
     ] {
         let error = site.run(&top, "touch out/o").await.unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
@@ -103,6 +124,6 @@ async fn what_is_mutable_missing_or_someone_elses_is_refused() {
     assert!(
         double.repository().branches["main"]
             .1
-            .contains_key("out/kept")
+            .contains_key("out/a/o")
     );
 }

@@ -170,8 +170,16 @@ impl Repository {
                     json!({ "pagination": pagination, "results": page.iter().map(|(path, bytes)| stats(path, bytes)).collect::<Value>() }),
                 )
             }
+            "diffBranch" => {
+                let changes = self.uncommitted(name)?.into_iter().take(1);
+                let changes: Vec<_> = changes
+                    .map(|path| json!({ "type": "changed", "path": path, "path_type": "object" }))
+                    .collect();
+                let pagination = json!({ "has_more": false, "next_offset": "", "results": changes.len(), "max_per_page": PAGE });
+                reply(200, json!({ "pagination": pagination, "results": changes }))
+            }
             "createBranch" if self.branches.contains_key(request["name"].as_str()?) => {
-                error(409, "branch already exists")
+                error(409, "branch already exists: not unique")
             }
             "createBranch"
                 if !request["name"]
@@ -188,12 +196,11 @@ impl Repository {
                 (201, Some(("text/html", source.into())))
             }
             "deleteBranch" => self.branches.remove(name).map(|_| (204, None))?,
-            "deleteObject" => self
-                .branches
-                .get_mut(name)?
-                .1
-                .remove(given("path"))
-                .map(|_| (204, None))?,
+            // Whether or not it is there.
+            "deleteObject" => {
+                self.branches.get_mut(name)?.1.remove(given("path"));
+                (204, None)
+            }
             "uploadObject" => {
                 self.branches
                     .get_mut(name)?
@@ -205,7 +212,7 @@ impl Repository {
                 (head, objects)
                     if objects == self.commits[&head].1 && request["allow_empty"] != true =>
                 {
-                    error(400, "no changes")
+                    error(400, "commit: no changes")
                 }
                 (head, objects) => {
                     let id = self.commit(name, vec![head], objects);
@@ -223,6 +230,17 @@ impl Repository {
             .get(reference)
             .map(|(_, objects)| (reference.into(), objects.clone()));
         commit.or_else(|| self.branches.get(reference).cloned())
+    }
+
+    fn uncommitted(&self, branch: &str) -> Option<BTreeSet<&String>> {
+        let (head, now) = self.branches.get(branch)?;
+        let then = &self.commits[head].1;
+        let paths = now.keys().chain(then.keys());
+        Some(
+            paths
+                .filter(|path| now.get(*path) != then.get(*path))
+                .collect(),
+        )
     }
 
     fn described(&self, id: &str) -> Value {
@@ -254,6 +272,9 @@ impl Repository {
         if let Some(objects) = self.rival.take() {
             self.commit(branch, vec![self.resolve(branch)?.0], objects);
         }
+        if !self.uncommitted(branch)?.is_empty() {
+            return Some(error(400, "uncommitted changes (dirty branch)"));
+        }
         let ((theirs, incoming), (ours, mut merged)) =
             (self.resolve(source)?, self.resolve(branch)?);
         // Ids count up, so the greatest shared one is the nearest.
@@ -262,10 +283,10 @@ impl Repository {
             .intersection(&self.ancestors(&ours))
             .max()?
             .clone();
-        if base == theirs {
-            return Some(error(400, "no changes"));
-        }
         let base = &self.commits[&base].1;
+        if *base == incoming {
+            return Some(error(400, &format!("update branch {branch}: no changes")));
+        }
         for path in base
             .keys()
             .chain(incoming.keys())

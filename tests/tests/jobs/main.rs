@@ -7,6 +7,7 @@ mod lakefs_scenario;
 mod schemas;
 mod servers;
 mod site;
+mod slurm;
 
 /// A file of reference data: other projects' schemas and examples, which are kept outside this one.
 fn reference(name: &str) -> String {

@@ -3,7 +3,7 @@
 use ballast_tests::repo_root;
 use jsonschema::Registry;
 use serde_json::{Value, json};
-use tower_ballast_replay::Report;
+use tower_ballast_replay::{Job, Report};
 
 use crate::{reference, site::Site};
 
@@ -66,7 +66,10 @@ async fn every_event_and_facet_fits_the_openlineage_schemas() {
     let steady = site.run(top, "cp in/x out/o").await.unwrap();
     let unsteady = site.run(top, "echo $$ >out/o").await.unwrap();
     let failed = site.run(top, "exit 1").await.unwrap();
+    let pay = "name = 'pay'\nsteps.a = { run = ['false'], effect = 'irreversible' }";
+    let pay = Job::parse(pay, site.folder.path()).unwrap();
     let runs = [
+        site.runner.run(&pay).await.unwrap(),
         site.replay(&steady).await,
         site.replay(&unsteady).await,
         site.roll_back(&unsteady).await,

@@ -1,7 +1,7 @@
 //! S3 versions on MinIO, and run records on PostgreSQL.
 
 use ballast_tests::{Minio, Postgres};
-use tower_ballast_replay::{ErrorKind, Outcome};
+use tower_ballast_replay::{Cleanup, ErrorKind, Outcome};
 
 use crate::site::{Site, output, published};
 
@@ -79,6 +79,20 @@ async fn a_job_publishes_to_s3_replays_beside_it_and_rolls_back() {
     let pointer: serde_json::Value =
         serde_json::from_str(&minio.s3(&format!("/{pointer}"), &[]).unwrap()).unwrap();
     assert_eq!(pointer["release"], first.run_id());
+
+    minio
+        .s3("/maps/notes", &["-X", "PUT", "-d", "theirs"])
+        .unwrap();
+    site.runner.gc(Cleanup::default().keep(0)).await.unwrap();
+    let mut left = minio.keys();
+    left.retain(|key| !key.ends_with(".json"));
+    assert_eq!(
+        left,
+        [
+            "maps/notes".into(),
+            format!("maps/releases/{}/a/o", first.run_id())
+        ]
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

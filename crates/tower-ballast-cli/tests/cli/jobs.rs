@@ -175,3 +175,54 @@ fn resuming_refuses_a_run_of_another_job_than_the_one_named() {
         run.stderr
     );
 }
+
+#[test]
+fn the_daily_example_is_backfilled_reused_and_cleaned_up() {
+    let here = folder(&[]);
+    copy(&repository().join("examples/jobs"), here.path());
+    assert_eq!(ballast(&here, "check --strict daily.job.toml").code, 0);
+    for wrong in [
+        "run daily.job.toml",
+        "run daily.job.toml --param day=2024-02-28 --param dya=1",
+        "run daily.job.toml --param day=2024-02-28 --param day=2024-02-29",
+        "run daily.job.toml --param day=..",
+        "run --resume last --param day=2024-02-28",
+        "backfill daily.job.toml --each limit=1..2 --param day=2024-02-28",
+    ] {
+        assert_eq!(ballast(&here, wrong).code, 2, "{wrong}");
+    }
+    let run = "run daily.job.toml --param day=2024-02-28 --stream --json";
+    let first = ballast(&here, run);
+    assert!(first.stderr.contains("alerts | "), "{}", first.stderr);
+
+    let backfill = ballast(
+        &here,
+        "backfill daily.job.toml --each day=2024-02-28..2024-03-01 --jobs 2 --json",
+    );
+    let partitions = &backfill.json()["partitions"];
+    assert_eq!(
+        (backfill.code, &partitions[0]["run_id"]),
+        (1, &first.json()["run_id"])
+    );
+    assert_eq!(
+        (&partitions[0]["skipped"], &partitions[1]["state"]),
+        (&true.into(), &"COMPLETE".into())
+    );
+    assert!(
+        partitions[2]["error"]
+            .to_string()
+            .contains("2024-03-01.csv is missing")
+    );
+
+    assert!(ballast(&here, run).stderr.contains("alerts: reused"));
+    assert!(
+        ballast(&here, &format!("{run} --fresh"))
+            .stderr
+            .contains("alerts: finished")
+    );
+    let cleaned = ballast(&here, "gc --keep 1 --json").json();
+    assert_eq!(
+        cleaned["removed_runs"],
+        serde_json::json!([first.json()["run_id"]])
+    );
+}

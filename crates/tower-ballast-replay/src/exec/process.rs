@@ -1,6 +1,11 @@
 use std::{
-    collections::HashSet, fs::File, io, os::unix::process::ExitStatusExt, path::PathBuf,
+    collections::HashSet,
+    fs::File,
+    io,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
     process::Stdio,
+    time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
@@ -10,6 +15,10 @@ use tokio::{
 };
 
 use super::{Attempt, Executor, Exit};
+
+/// Too short a time for process ids to come full circle.
+const BRIEF: Duration = Duration::from_millis(100);
+const FEW_IDS: u32 = 64;
 
 /// Runs each attempt as a child process in a process group of its own.
 ///
@@ -97,12 +106,30 @@ impl Group {
             .id()
             .ok_or_else(|| io::Error::other("its process group has gone"))?;
         // Platforms differ on which folder a relative program is found in.
-        let program = if program.contains('/') {
+        let path = if program.contains('/') {
             attempt.folder().join(program)
         } else {
             PathBuf::from(program)
         };
-        Command::new(program)
+        // Left to search the step's PATH itself, `Command` forks, which is slow for a large runner.
+        let found = on_path(program, attempt).and_then(|found| {
+            let mut command = Self::command(&found, arguments, attempt, group).ok()?;
+            command.arg0(program).spawn().ok()
+        });
+        found.map_or_else(
+            || Self::command(&path, arguments, attempt, group)?.spawn(),
+            Ok,
+        )
+    }
+
+    fn command(
+        program: &Path,
+        arguments: &[String],
+        attempt: &Attempt,
+        group: Pid,
+    ) -> io::Result<Command> {
+        let mut command = Command::new(program);
+        command
             .args(arguments)
             .current_dir(attempt.folder())
             .env_clear()
@@ -111,8 +138,8 @@ impl Group {
             .stdout(File::create(attempt.stdout())?)
             .stderr(File::create(attempt.stderr())?)
             .process_group(group.as_raw_nonzero().get())
-            .kill_on_drop(true)
-            .spawn()
+            .kill_on_drop(true);
+        Ok(command)
     }
 
     async fn watch(&mut self, command: &Child) {
@@ -141,30 +168,58 @@ impl Drop for Group {
     }
 }
 
+/// The first file of this name on the step's `PATH`. It may yet fail to start.
+fn on_path(program: &str, attempt: &Attempt) -> Option<PathBuf> {
+    let (_, folders) = attempt
+        .env()
+        .find(|(name, _)| *name == "PATH" && !program.contains('/'))?;
+    let mut places =
+        std::env::split_paths(folders).map(|folder| attempt.folder().join(folder).join(program));
+    places.find(|place| place.is_file())
+}
+
 /// Kills the command, whatever writes to its logs, and all their descendants, whatever their group.
 struct Strays {
     /// `None` once it has been reaped, and its id may be another's.
     command: Option<u32>,
+    /// The command's id, and about when it was given.
+    first: Option<(u32, Instant)>,
     logs: [Option<PathBuf>; 2],
 }
 
 impl Strays {
     fn of(command: Option<u32>, attempt: &Attempt) -> Self {
         let logs = [attempt.stdout(), attempt.stderr()].map(|log| log.canonicalize().ok());
-        Self { command, logs }
+        let first = command.map(|id| (id, Instant::now()));
+        Self {
+            command,
+            first,
+            logs,
+        }
+    }
+
+    /// The ids that its descendants can have. After a brief attempt those are the few given since.
+    fn candidates(&self) -> Vec<u32> {
+        let recent = || {
+            let (first, _) = self.first.filter(|(_, since)| since.elapsed() < BRIEF)?;
+            let last = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid").ok()?;
+            let last: u32 = last.trim().parse().ok()?;
+            (last.checked_sub(first)? < FEW_IDS).then(|| (first..=last).collect())
+        };
+        recent().unwrap_or_else(|| {
+            let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+            let ids = processes.filter_map(|process| process.file_name().to_str()?.parse().ok());
+            ids.collect()
+        })
     }
 
     /// The processes whose standard output or error is the attempt's own. Only its command hands those on.
     fn writers(&self) -> impl Iterator<Item = u32> {
-        let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        processes.filter_map(|process| {
-            let id = process.file_name().to_str()?.parse().ok()?;
-            let mut streams = ["fd/1", "fd/2"].into_iter().zip(&self.logs);
-            streams
-                .any(|(stream, log)| {
-                    log.is_some() && process.path().join(stream).read_link().ok() == *log
-                })
-                .then_some(id)
+        self.candidates().into_iter().filter(|id| {
+            let mut streams = [1, 2].into_iter().zip(&self.logs);
+            streams.any(|(stream, log)| {
+                log.is_some() && std::fs::read_link(format!("/proc/{id}/fd/{stream}")).ok() == *log
+            })
         })
     }
 }

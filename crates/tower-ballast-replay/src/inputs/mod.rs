@@ -1,6 +1,5 @@
 //! Freezing what a run reads, and getting the same bytes back later.
 
-mod local;
 mod multihash;
 mod stac;
 
@@ -8,13 +7,12 @@ use std::{collections::BTreeMap, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{
-    local::{MAX_FILES, files, join, place},
-    stac::{Identity, Item, MAX_ITEM_BYTES, without_bom},
-};
+pub(crate) use self::stac::{Identity, Item, MAX_ITEM_BYTES, without_bom};
 use crate::{
-    blobs::{Blob, Blobs, Tree, blocking, digest_of},
+    blobs::{Blob, Blobs, Originals, Tree, blocking, digest_of},
+    cache::Cache,
     error::{Error, ErrorKind, Result},
+    files::{files, join},
     job::{Input, Source, Spec},
     remote::Remotes,
 };
@@ -98,6 +96,8 @@ pub(crate) struct Freezer<'a> {
     pub(crate) blobs: &'a Blobs,
     pub(crate) remotes: &'a Remotes,
     pub(crate) job_folder: &'a Path,
+    /// With it, local files that have not changed are not read.
+    pub(crate) cache: Option<&'a Cache>,
 }
 
 impl Freezer<'_> {
@@ -149,17 +149,17 @@ impl Freezer<'_> {
     }
 
     async fn files(&self, source: &Source) -> Result<Frozen> {
-        let listed = match place(source, self.job_folder) {
-            Some((path, within)) => {
-                let within = within.to_owned();
-                let found = blocking(move || files(&path, &within)).await?;
-                found
-                    .into_iter()
-                    .map(|(name, _)| (name.clone(), below(source, &name)))
-                    .collect()
-            }
-            None => Box::pin(self.remotes.list(source)).await?,
-        };
+        if let Some(local) = self.local_files(source).await? {
+            let pin = |(name, blob): (String, Blob)| {
+                let origin = below(source, &name);
+                (name, Pinned { blob, origin })
+            };
+            return Ok(Frozen {
+                files: local.into_iter().map(pin).collect(),
+                stac: None,
+            });
+        }
+        let listed = Box::pin(self.remotes.list(source)).await?;
         let mut frozen = Frozen::default();
         for (name, origin) in listed {
             frozen.files.insert(
@@ -225,19 +225,30 @@ impl Freezer<'_> {
         }
     }
 
-    async fn fetch(&self, source: &Source) -> Result<Blob> {
-        let Some((path, within)) = place(source, self.job_folder) else {
-            return Box::pin(self.remotes.fetch(source, self.blobs)).await;
+    /// Snapshots all that is at a source, if it is local.
+    async fn local_files(&self, source: &Source) -> Result<Option<Tree>> {
+        let Some((top, within)) = source.place(self.job_folder) else {
+            return Ok(None);
         };
-        let (blobs, within) = (self.blobs.clone(), within.to_owned());
-        blocking(move || match files(&path, &within)?.as_slice() {
-            [(name, real)] if name.is_empty() => blobs.put_file(real),
-            _ => Err(Error::refused(format_args!(
-                "{} is a folder, not a file",
-                path.display()
-            ))),
+        let (blobs, cache, within) = (self.blobs.clone(), self.cache.cloned(), within.to_owned());
+        blocking(move || {
+            let (names, paths): (Vec<_>, Vec<_>) = files(&top, &within)?.into_iter().unzip();
+            let blobs = match cache {
+                Some(cache) => cache.put_files(&top, &paths)?,
+                None => blobs.put_files(&paths, Originals::Stay)?,
+            };
+            Ok(Some(names.into_iter().zip(blobs).collect()))
         })
         .await
+    }
+
+    async fn fetch(&self, source: &Source) -> Result<Blob> {
+        match self.local_files(source).await? {
+            Some(mut files) => files
+                .remove("")
+                .ok_or_else(|| Error::refused(format_args!("{source} is a folder, not a file"))),
+            None => Box::pin(self.remotes.fetch(source, self.blobs)).await,
+        }
     }
 
     /// Verifies the snapshots of an input, and fetches any that is damaged from where it came.

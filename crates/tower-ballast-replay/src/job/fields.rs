@@ -160,6 +160,14 @@ impl<'a> Field<'a> {
         self.parsed(relative_path)
     }
 
+    pub(super) fn boolean(&self) -> Option<bool> {
+        match self.raw {
+            Raw::Bare(text) => text.parse().ok(),
+            _ => None,
+        }
+        .or_else(|| self.expected("true or false"))
+    }
+
     pub(super) fn integer(&self, range: std::ops::RangeInclusive<i32>) -> Option<i32> {
         let number = if let Raw::Bare(text) = self.raw {
             text.parse().ok()

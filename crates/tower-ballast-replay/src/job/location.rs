@@ -1,6 +1,9 @@
 //! Where inputs come from and outputs go, and which spellings of them are frozen and safe.
 
-use std::{fmt, path::PathBuf};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
 
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
@@ -51,6 +54,15 @@ impl Source {
             other => Err(format!(
                 "`{other}://` is not supported; use s3, lakefs, https or file"
             )),
+        }
+    }
+
+    /// A local source's path, and the folder that it may not leave.
+    pub(crate) fn place<'a>(&self, job_folder: &'a Path) -> Option<(PathBuf, &'a Path)> {
+        match self {
+            Self::Path(path) => Some((job_folder.join(path), job_folder)),
+            Self::File(path) => Some((path.clone(), Path::new("/"))),
+            _ => None,
         }
     }
 
@@ -158,7 +170,7 @@ pub(crate) enum Target {
 }
 
 impl Target {
-    pub(crate) fn parse(to: &str, job_folder: &std::path::Path) -> Result<Self, String> {
+    pub(crate) fn parse(to: &str, job_folder: &Path) -> Result<Self, String> {
         let Some((scheme, rest)) = to.split_once("://") else {
             return match to.strip_prefix('/') {
                 Some(absolute) => {

@@ -1,26 +1,30 @@
 //! Job files: reading them, and refusing a bad one before anything runs.
 
-mod check;
 mod fields;
 mod graph;
 mod location;
+mod params;
 mod read;
+mod resources;
 mod spec;
 mod steps;
 
 use std::path::Path;
 
-use tower_ballast::policy::{
-    Problem,
-    reading::{self, Problems},
-};
+use tower_ballast::policy::reading::{self, Problems, did_you_mean};
 
+pub use self::resources::Resources;
 pub(crate) use self::{
     graph::Frontier,
     location::{Source, Target, relative_path},
+    params::Values,
+    read::file as read_file,
     spec::*,
 };
 use crate::error::{Error, ErrorKind, Result};
+
+/// How messages name a job that was given as text.
+const NO_FILE: &str = "<job>";
 
 /// A valid job: steps without a cycle, and inputs that can be frozen.
 #[derive(Debug, Clone)]
@@ -40,19 +44,57 @@ impl Job {
     /// Reads a job from text, as if it were a file in `folder`.
     pub fn parse(text: &str, folder: impl AsRef<Path>) -> Result<Self> {
         let mut problems = Problems::default();
-        let spec = read::text(text, &folder.as_ref().join("<job>"), &mut problems);
+        let spec = read::text(
+            text,
+            &folder.as_ref().join(NO_FILE),
+            &Values::new(),
+            &mut problems,
+        );
         Self::unless(spec, problems)
     }
 
-    /// Every mistake in a job file and in the local files that it names. It uses no network.
-    pub fn check(path: impl AsRef<Path>) -> Vec<Problem> {
-        let mut problems = Problems::default();
-        if let Some(spec) = read::file(path.as_ref(), &mut problems) {
-            check::local_files(&spec, path.as_ref(), &mut problems);
+    /// The same job with these values for its `[params]`. The others keep theirs.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Usage`], if a name is not declared, or a value does not fit where it stands.
+    pub fn with_params(
+        &self,
+        values: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Result<Self> {
+        let Spec {
+            text,
+            file,
+            folder,
+            params,
+            missing,
+            ..
+        } = &self.0;
+        let mut given = params.clone();
+        for (name, value) in values {
+            let (name, value) = (name.into(), value.into());
+            let declared = || params.keys().chain(missing).map(String::as_str);
+            if !declared().any(|known| known == name) {
+                let hint = did_you_mean(&name, declared()).map(|hint| format!("; {hint}"));
+                return Err(Error::usage(format_args!(
+                    "the job has no parameter `{name}`{}",
+                    hint.unwrap_or_default()
+                )));
+            }
+            params::check_value(&name, &value).map_err(Error::usage)?;
+            given.insert(name, value);
         }
-        problems
-            .finish()
-            .unwrap_or_else(|error| error.problems().to_vec())
+        if given == *params {
+            return Ok(self.clone());
+        }
+        let mut problems = Problems::default();
+        let path = file.clone().unwrap_or_else(|| folder.join(NO_FILE));
+        let spec = read::text(text, &path, &given, &mut problems);
+        let spec = spec.map(|spec| Spec {
+            file: file.clone(),
+            ..spec
+        });
+        Self::unless(spec, problems).map_err(Error::usage)
     }
 
     /// The job's name.

@@ -8,14 +8,20 @@ use tower_ballast::policy::{
 };
 
 use super::{
-    Consent, Input, Model, Source, Spec, Target,
+    Consent, Input, Model, Source, Spec, Target, Values,
     fields::{Document, Field},
+    params::Params,
     relative_path, steps,
 };
 use crate::blobs::is_sha256;
 
-pub(super) fn file(path: &Path, problems: &mut Problems) -> Option<Spec> {
-    let mut spec = text(&reading::read(path, problems)?, path, problems)?;
+pub(crate) fn file(path: &Path, problems: &mut Problems) -> Option<Spec> {
+    let mut spec = text(
+        &reading::read(path, problems)?,
+        path,
+        &Values::new(),
+        problems,
+    )?;
     spec.file = path
         .file_name()
         .filter(|name| name.to_str().is_some())
@@ -24,7 +30,12 @@ pub(super) fn file(path: &Path, problems: &mut Problems) -> Option<Spec> {
 }
 
 /// The result is sound only if no error was reported.
-pub(super) fn text(text: &str, path: &Path, problems: &mut Problems) -> Option<Spec> {
+pub(super) fn text(
+    text: &str,
+    path: &Path,
+    given: &Values,
+    problems: &mut Problems,
+) -> Option<Spec> {
     let root = Raw::Table(reading::parse_toml(path, text, problems));
     let document = Document {
         path,
@@ -33,6 +44,7 @@ pub(super) fn text(text: &str, path: &Path, problems: &mut Problems) -> Option<S
     let job = Field::root(&document, &root);
     job.only(&[
         "name", "env", "secrets", "inputs", "models", "steps", "retry", "publish", "consent",
+        "params", "reuse",
     ]);
     let folder = match Path::new(".").join(path).with_file_name("").canonicalize() {
         Ok(folder) if folder.to_str().is_some() => folder,
@@ -44,15 +56,16 @@ pub(super) fn text(text: &str, path: &Path, problems: &mut Problems) -> Option<S
         .and_then(|field| field.word().inspect(|name| field.check_name(name)));
     let secrets = job.set("secrets", variable);
     let env = job.set("env", |field| recorded_variable(field, &secrets));
-    let inputs = inputs(&job);
-    let (steps, order) = steps::read(&job).unwrap_or_default();
+    let params = Params::read(&job, given);
+    let inputs = inputs(&job, &params);
+    let (steps, order) = steps::read(&job, &params).unwrap_or_default();
     let publish = job.get("publish").and_then(|publish| {
         publish.only(&["to"]);
-        publish
-            .require("to")?
-            .parsed(|to| Target::parse(to, &folder))
+        params.place(&publish.require("to")?, |to| Target::parse(to, &folder))
     });
     let consent = job.get("consent").and_then(|field| consent(&field));
+    let reuse = job.get("reuse").and_then(|field| field.boolean());
+    let (params, missing) = params.into_parts();
     Some(Spec {
         name: name?,
         folder,
@@ -65,6 +78,9 @@ pub(super) fn text(text: &str, path: &Path, problems: &mut Problems) -> Option<S
         order,
         publish,
         consent,
+        reuse: reuse.unwrap_or_default(),
+        params,
+        missing,
     })
 }
 
@@ -105,11 +121,11 @@ fn consent(field: &Field<'_>) -> Option<Consent> {
     })
 }
 
-fn inputs(job: &Field<'_>) -> BTreeMap<String, Input> {
+fn inputs(job: &Field<'_>, params: &Params) -> BTreeMap<String, Input> {
     let mut inputs = BTreeMap::new();
     for field in job.get("inputs").iter().flat_map(Field::named) {
         field.only(&["path", "uri", "stac", "sha256"]);
-        inputs.extend(input(&field).map(|input| (field.name.to_owned(), input)));
+        inputs.extend(input(&field, params).map(|input| (field.name.to_owned(), input)));
     }
     for field in job.get("models").iter().flat_map(Field::named) {
         field.only(&["path", "uri", "sha256", "version", "provenance"]);
@@ -119,7 +135,7 @@ fn inputs(job: &Field<'_>) -> BTreeMap<String, Input> {
             version,
             provenance,
         });
-        if let Some(input) = input(&field)
+        if let Some(input) = input(&field, params)
             && inputs
                 .insert(field.name.to_owned(), Input { model, ..input })
                 .is_some()
@@ -130,11 +146,13 @@ fn inputs(job: &Field<'_>) -> BTreeMap<String, Input> {
     inputs
 }
 
-fn input(field: &Field<'_>) -> Option<Input> {
+fn input(field: &Field<'_>, params: &Params) -> Option<Input> {
     let sha256 = field.get("sha256").and_then(|digest| {
-        digest.parsed(|text| match text.trim().trim_start_matches("sha256:") {
-            hex if is_sha256(hex) => Ok(hex.to_ascii_lowercase()),
-            _ => Err("a SHA-256 has 64 hexadecimal digits".into()),
+        params.place(&digest, |text| {
+            match text.trim().trim_start_matches("sha256:") {
+                hex if is_sha256(hex) => Ok(hex.to_ascii_lowercase()),
+                _ => Err("a SHA-256 has 64 hexadecimal digits".into()),
+            }
         })
     });
     let local = |path: &str| match relative_path(path) {
@@ -144,12 +162,12 @@ fn input(field: &Field<'_>) -> Option<Input> {
             "{why}; to read outside the job's folder, write uri = \"file:///...\""
         )),
     };
-    let remote = |uri: &str| Source::from_uri(uri, sha256.is_some());
+    let remote = |uri: &str| Source::from_uri(uri, field.get("sha256").is_some());
     let (source, stac) = match ["path", "uri", "stac"].map(|key| field.get(key)) {
-        [Some(path), None, None] => (path.parsed(local)?, false),
-        [None, Some(uri), None] => (uri.parsed(remote)?, false),
+        [Some(path), None, None] => (params.place(&path, local)?, false),
+        [None, Some(uri), None] => (params.place(&uri, remote)?, false),
         [None, None, Some(item)] => (
-            item.parsed(|at| {
+            params.place(&item, |at| {
                 if at.contains("://") {
                     remote(at)
                 } else {

@@ -1,10 +1,13 @@
 //! A job as it is stored with each run.
+//!
+//! Approvals are bound to a digest of it, so a field added since format 1 is left out while it is unused.
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Source, Target};
+use super::{Resources, Source, Target, Values};
+use crate::error::{Error, Result};
 
 /// Tier 1 makes at most this many attempts.
 pub(crate) const MAX_ATTEMPTS: u32 = 3;
@@ -25,9 +28,24 @@ pub(crate) struct Spec {
     pub(crate) order: Vec<String>,
     pub(crate) publish: Option<Target>,
     pub(crate) consent: Option<Consent>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) reuse: bool,
+    #[serde(default, skip_serializing_if = "Values::is_empty")]
+    pub(crate) params: Values,
+    /// Parameters without a value. While there are any, the places that name them are left out.
+    #[serde(skip)]
+    pub(crate) missing: Vec<String>,
 }
 
 impl Spec {
+    pub(crate) fn require_params(&self) -> Result<()> {
+        self.missing.first().map_or(Ok(()), |name| {
+            Err(Error::usage(format_args!(
+                "the parameter `{name}` has no default; give --param {name}=VALUE"
+            )))
+        })
+    }
+
     pub(crate) fn ordered(&self) -> impl Iterator<Item = (&str, &Step)> {
         self.order
             .iter()
@@ -81,6 +99,8 @@ pub(crate) struct Step {
     pub(crate) timeout: Duration,
     pub(crate) retry: Retry,
     pub(crate) compare: Compare,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resources: Option<Resources>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

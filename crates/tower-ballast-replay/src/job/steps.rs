@@ -10,11 +10,24 @@ use tower_ballast::policy::{
     reading::{Raw, did_you_mean},
 };
 
-use super::{Action, Compare, MAX_ATTEMPTS, Retry, Step, StepEffect, fields::Field, graph};
+use super::{
+    Action, Compare, MAX_ATTEMPTS, Resources, Retry, Step, StepEffect, fields::Field, graph,
+    params::Params,
+};
 
 const DAY: Duration = Duration::from_hours(24);
 const KEYS: &[&str] = &[
-    "run", "call", "code", "inputs", "after", "outputs", "effect", "timeout", "retry", "compare",
+    "run",
+    "call",
+    "code",
+    "inputs",
+    "after",
+    "outputs",
+    "effect",
+    "timeout",
+    "retry",
+    "compare",
+    "resources",
 ];
 
 struct Names<'a> {
@@ -23,7 +36,10 @@ struct Names<'a> {
 }
 
 /// The steps, and their order.
-pub(super) fn read(job: &Field<'_>) -> Option<(BTreeMap<String, Step>, Vec<String>)> {
+pub(super) fn read(
+    job: &Field<'_>,
+    params: &Params,
+) -> Option<(BTreeMap<String, Step>, Vec<String>)> {
     let retry = retry(job, Retry::default());
     let table = job.require("steps")?;
     let fields = table.named();
@@ -40,7 +56,7 @@ pub(super) fn read(job: &Field<'_>) -> Option<(BTreeMap<String, Step>, Vec<Strin
     };
     let steps = fields
         .iter()
-        .map(|field| (field.name.to_owned(), step(field, &names, &retry)))
+        .map(|field| (field.name.to_owned(), step(field, &names, &retry, params)))
         .collect();
     match graph::sort(&steps) {
         Ok(order) => Some((steps, order)),
@@ -51,7 +67,7 @@ pub(super) fn read(job: &Field<'_>) -> Option<(BTreeMap<String, Step>, Vec<Strin
     }
 }
 
-fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry) -> Step {
+fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params) -> Step {
     field.only(KEYS);
     if names.inputs.contains(field.name) {
         field.report(Problem::error(
@@ -59,7 +75,9 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry) -> Step {
         ));
     }
     let action = match (field.get("run"), field.get("call")) {
-        (Some(run), None) => run.command().map(Action::Run),
+        (Some(run), None) => run
+            .command()
+            .map(|command| Action::Run(command.iter().map(|text| params.argument(text)).collect())),
         (None, Some(call)) => call.word().map(Action::Call),
         (None, None) => field.refuse("`run` is required"),
         _ => field.refuse("give `run` or `call`, not both"),
@@ -92,6 +110,7 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry) -> Step {
             .get("compare")
             .and_then(|field| compare(&field))
             .unwrap_or(Compare::Bytes),
+        resources: field.get("resources").as_ref().map(Resources::read),
     }
 }
 

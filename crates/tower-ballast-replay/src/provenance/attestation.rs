@@ -4,30 +4,47 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::PRODUCER;
-use crate::record::{Event, Record};
+use crate::{
+    inputs::Frozen,
+    record::{Event, Record},
+};
 
-/// Its name in a published bundle, which no step can have.
-pub(crate) const FILE: &str = ".provenance.intoto.json";
+/// The name of its copy in the run's folder.
+pub(crate) const OWN_FILE: &str = "provenance.intoto.json";
 
-/// The same finished steps always give the same statement, so a resumed publish repeats itself exactly.
+/// A folder's digest is in-toto's `dirHash`: the SHA-256 of its `sha256sum` listing, in order of name.
+fn frozen(name: &str, frozen: &Frozen) -> Value {
+    if let Some(file) = frozen.files.get("") {
+        return described(name, &file.blob.sha256);
+    }
+    let lines = frozen
+        .under("")
+        .map(|(name, blob)| format!("{}  {name}\n", blob.sha256));
+    let digest = hex::encode(Sha256::digest(lines.collect::<String>()));
+    json!({ "name": name, "digest": { "dirHash": digest } })
+}
+
+fn described(name: &str, sha256: &str) -> Value {
+    json!({ "name": name, "digest": { "sha256": sha256 } })
+}
+
 pub(crate) fn statement(record: &Record) -> Value {
     let plan = &record.plan;
-    let described =
-        |name: &str, sha256: &str| json!({ "name": name, "digest": { "sha256": sha256 } });
-    let inputs = plan.inputs.iter().map(|(name, frozen)| {
+    let inputs = plan.inputs.iter().map(|(name, files)| {
         let input = &plan.job.inputs[name];
-        let mut descriptor = described(&format!("in/{name}"), &frozen.digest());
-        descriptor["annotations"] = json!({ "source": input.source.to_string(), "model": input.model, "stac": frozen.stac });
+        let mut descriptor = frozen(&format!("in/{name}"), files);
+        descriptor["annotations"] =
+            json!({ "source": input.source.to_string(), "model": input.model, "stac": files.stac });
         descriptor
     });
-    let code = plan
-        .code
-        .iter()
-        .map(|(path, frozen)| described(path, &frozen.digest()));
+    let code = plan.code.iter().map(|(path, files)| frozen(path, files));
     let finished = record
         .entries
         .iter()
         .rfind(|entry| matches!(entry.event, Event::StepFinished { .. }));
+    let reused: serde_json::Map<_, _> = (plan.job.order.iter())
+        .filter_map(|step| Some((step.clone(), record.step(step).made_by.clone()?.into())))
+        .collect();
     json!({
         "_type": "https://in-toto.io/Statement/v1",
         "subject": record.all_outputs().iter().map(|(name, blob)| described(name, &blob.sha256)).collect::<Value>(),
@@ -37,10 +54,11 @@ pub(crate) fn statement(record: &Record) -> Value {
                 "buildType": "pkg:cargo/tower-ballast-replay#job/v1",
                 "externalParameters": {
                     "job": described(&plan.job.name, &hex::encode(Sha256::digest(&plan.job.text))),
+                    "params": plan.job.params,
                     "replayOf": record.replay.as_ref().map(|replay| &replay.original),
                 },
                 // The statement is published, so it names the variables without their values.
-                "internalParameters": { "platform": plan.platform, "env": plan.env.keys().collect::<Vec<_>>() },
+                "internalParameters": { "platform": plan.platform, "env": plan.env.keys().collect::<Vec<_>>(), "reusedFrom": reused },
                 "resolvedDependencies": inputs.chain(code).collect::<Value>(),
             },
             "runDetails": {

@@ -1,7 +1,10 @@
 //! OpenLineage events, as a function of the journal.
 //!
 //! A run has one START and one terminal event. A step appears once it has finished, as a child run
-//! with the times of the attempt that succeeded, so failed attempts leave no lineage.
+//! with the times of the attempt that succeeded, so failed attempts leave no lineage. What happens
+//! after the end is a child run too, since a server reads any later event as the run going on.
+
+use std::{fs, path::Path};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -9,8 +12,9 @@ use sha2::{Digest, Sha256};
 
 use super::PRODUCER;
 use crate::{
+    error::{At, Result},
     job::Source,
-    record::{Event, Finish, Permission, Record, State},
+    record::{Entry, Event, Finish, Record, State},
 };
 
 pub(crate) const FILE: &str = "lineage.jsonl";
@@ -34,40 +38,68 @@ pub(crate) fn latest(record: &Record) -> Vec<Value> {
     let Some((entry, earlier)) = record.entries.split_last() else {
         return Vec::new();
     };
+    let has_ended = record.end.is_some_and(|end| end < earlier.len());
+    let sequel = |what| match entry.format {
+        // As it was written then.
+        1 => vec![run_event(record, "OTHER", entry.at)],
+        _ => sequel_events(record, what, entry.at),
+    };
+    let is_start = |entry: &Entry| matches!(entry.event, Event::Started { .. });
     let kind = match &entry.event {
         Event::StepFinished { step, how, .. } => return step_events(record, step, *how, entry.at),
-        Event::Started { .. }
-            if !earlier
-                .iter()
-                .any(|entry| matches!(entry.event, Event::Started { .. })) =>
-        {
-            "START"
+        Event::RolledBack(_) => return sequel("rollback"),
+        Event::Moved(State::Complete) if has_ended && record.replay.is_some() => {
+            return sequel("exception");
         }
+        Event::Moved(State::Complete) if has_ended => return sequel("overwrite"),
+        _ if has_ended => return Vec::new(),
+        Event::Started { .. } if !earlier.iter().any(is_start) => "START",
         Event::Moved(State::Fail) => "FAIL",
-        // An approved exception comes after FAIL, and a run can end only once.
-        Event::Moved(State::Complete) if record.approval(Permission::Exception).is_none() => {
-            "COMPLETE"
-        }
-        Event::Moved(State::Complete | State::Unknown) | Event::RolledBack(_) => "OTHER",
+        Event::Moved(State::Complete) => "COMPLETE",
+        Event::Moved(State::Superseded) => "ABORT",
+        Event::Moved(State::Unknown) => "OTHER",
         _ => return Vec::new(),
     };
     vec![run_event(record, kind, entry.at)]
 }
 
+/// A child run of the job `JOB:WHAT`, which says how the run stands afterwards.
+fn sequel_events(record: &Record, what: &str, at: Timestamp) -> Vec<Value> {
+    let facets = json!({ "parent": parent(record), "ballast_run": run_facet(record) });
+    let id = child_run_id(&record.id, &format!(":{what}"));
+    let job = format!("{}:{what}", record.plan.job.name);
+    let start = event(record, "START", at, (&id, &job), facets);
+    let mut complete = start.clone();
+    complete["eventType"] = "COMPLETE".into();
+    if record.state == State::Complete {
+        complete["outputs"] = all_outputs(record);
+    }
+    vec![start, complete]
+}
+
+/// A replay is related to its original here. As its `parent`, the job would be a child of itself.
+fn run_facet(record: &Record) -> Value {
+    let replay = record.replay.as_ref();
+    let body = json!({
+        "state": record.state,
+        "params": record.plan.job.params,
+        "replayOf": replay.map(|replay| &replay.original),
+        "replayReason": replay.map(|replay| &replay.reason),
+        "deltaOk": record.delta_ok(),
+        "published": record.publication.as_ref().map(|publication| &publication.location),
+        "energy": record.energy,
+    });
+    own_facet("BallastRunFacet", body)
+}
+
+fn all_outputs(record: &Record) -> Value {
+    let steps = record.plan.job.order.iter();
+    steps.flat_map(|step| outputs(record, step)).collect()
+}
+
 fn run_event(record: &Record, kind: &str, at: Timestamp) -> Value {
     let job = &record.plan.job;
-    let mut facets = json!({
-        "ballast_run": own_facet("BallastRunFacet", json!({
-            "state": record.state,
-            "replayReason": record.replay.as_ref().map(|replay| &replay.reason),
-            "deltaOk": record.delta_ok(),
-            "published": record.publication.as_ref().map(|publication| &publication.location),
-            "energy": record.energy,
-        })),
-    });
-    if let Some(replay) = &record.replay {
-        facets["parent"] = parent(record, &replay.original);
-    }
+    let mut facets = json!({ "ballast_run": run_facet(record) });
     if let Some(cause) = &record.cause {
         let body = json!({ "message": cause.to_string(), "programmingLanguage": "rust" });
         facets["errorMessage"] = facet("ErrorMessageRunFacet", "1-0-1", body);
@@ -82,11 +114,7 @@ fn run_event(record: &Record, kind: &str, at: Timestamp) -> Value {
         json!({ "ballast_dag": own_facet("BallastDagJobFacet", json!({ "after": dag })) });
     event["inputs"] = job.inputs.keys().map(|name| input(record, name)).collect();
     if record.state == State::Complete {
-        event["outputs"] = job
-            .order
-            .iter()
-            .flat_map(|step| outputs(record, step))
-            .collect();
+        event["outputs"] = all_outputs(record);
     }
     event
 }
@@ -95,11 +123,11 @@ fn step_events(record: &Record, name: &str, how: Finish, at: Timestamp) -> Vec<V
     let step = &record.plan.job.steps[name];
     let own = own_facet(
         "BallastStepRunFacet",
-        json!({ "how": how, "effect": step.effect }),
+        json!({ "how": how, "effect": step.effect, "reusedFrom": record.step(name).made_by }),
     );
-    let facets = json!({ "parent": parent(record, &record.id), "ballast_step": own });
+    let facets = json!({ "parent": parent(record), "ballast_step": own });
     let (id, job) = (
-        step_run_id(&record.id, name),
+        child_run_id(&record.id, name),
         format!("{}.{name}", record.plan.job.name),
     );
     let mut start = event(
@@ -126,8 +154,8 @@ fn step_events(record: &Record, name: &str, how: Finish, at: Timestamp) -> Vec<V
     vec![start, complete]
 }
 
-fn step_run_id(run_id: &str, step: &str) -> String {
-    let digest = Sha256::digest(format!("{run_id}/{step}"));
+fn child_run_id(run_id: &str, child: &str) -> String {
+    let digest = Sha256::digest(format!("{run_id}/{child}"));
     uuid::Builder::from_custom_bytes(std::array::from_fn(|index| digest[index]))
         .into_uuid()
         .to_string()
@@ -150,12 +178,12 @@ fn event(
     })
 }
 
-fn parent(record: &Record, run_id: &str) -> Value {
+fn parent(record: &Record) -> Value {
     let job = json!({ "namespace": record.namespace, "name": record.plan.job.name });
     facet(
         "ParentRunFacet",
         "1-2-0",
-        json!({ "run": { "runId": run_id }, "job": job }),
+        json!({ "run": { "runId": record.id }, "job": job }),
     )
 }
 
@@ -236,6 +264,35 @@ fn with_schema(url: String, mut body: Value) -> Value {
     body["_producer"] = PRODUCER.into();
     body["_schemaURL"] = url.into();
     body
+}
+
+/// The events in a run's file. A line that is not one is `null`.
+pub(crate) fn written(path: &Path) -> Vec<Value> {
+    let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+    let parse = |line| serde_json::from_str(line).unwrap_or_default();
+    text.lines().map(parse).collect()
+}
+
+/// Whether two events say the same. Another release may have written one, with other facets.
+pub(crate) fn agree((one, other): (&Value, &Value)) -> bool {
+    one["eventType"] == other["eventType"]
+        && one["run"]["runId"] == other["run"]["runId"]
+        && datasets(one) == datasets(other)
+}
+
+/// Completes a file that a crash cut short.
+pub(crate) fn repair(record: &Record, path: &Path) -> Result<()> {
+    let (mut found, wanted) = (written(path), all(record));
+    found.pop_if(|torn| torn.is_null());
+    let ends_its_line = || fs::read(path).is_ok_and(|bytes| bytes.ends_with(b"\n"));
+    let is_short = found.len() < wanted.len()
+        || (found.len() == wanted.len() && !found.is_empty() && !ends_its_line());
+    if is_short && found.iter().zip(&wanted).all(agree) {
+        let events = found.iter().chain(&wanted[found.len()..]);
+        let text: String = events.map(|event| format!("{event}\n")).collect();
+        fs::write(path, text).at(path)?;
+    }
+    Ok(())
 }
 
 /// The name and version of each dataset that an event reads or writes.

@@ -1,6 +1,6 @@
 //! The entries of a run's journal. Its state, lineage and story all derive from them.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, path::PathBuf, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,7 +10,7 @@ use crate::{blobs::Tree, energy::Energy, inputs::Plan, job::Target};
 
 /// The version of everything in this file, of [`Plan`], and of the layout of the runner's folder,
 /// which is read only by way of a journal.
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -36,6 +36,8 @@ pub(crate) enum Event {
         plan: Arc<Plan>,
         namespace: String,
         replay: Option<Replaying>,
+        #[serde(default)]
+        origin: Origin,
     },
     /// Someone took up a pending replay request, on their own terms.
     Amended(Replaying),
@@ -50,6 +52,8 @@ pub(crate) enum Event {
         step: String,
         number: u32,
         tier: u8,
+        /// The executor in which it lives on without the runner.
+        detached: Option<String>,
     },
     AttemptFailed {
         step: String,
@@ -60,6 +64,8 @@ pub(crate) enum Event {
         step: String,
         outputs: Tree,
         how: Finish,
+        /// The run that made the outputs, if they are reused.
+        made_by: Option<String>,
     },
     /// A replay did not let a step change the world.
     StepHeld {
@@ -86,6 +92,17 @@ pub(crate) enum Event {
         replay_id: String,
     },
     Used(Energy),
+    /// Its snapshots, logs and published files are given up.
+    Retired,
+}
+
+/// How a run was started. Its replays have the same.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    /// Where the runner's folder was, which tells later whether the project has moved.
+    pub(crate) jobs_folder: Option<PathBuf>,
+    /// It reuses nothing.
+    pub(crate) fresh: bool,
 }
 
 /// What a replay is of, and on which terms.
@@ -154,6 +171,8 @@ impl std::error::Error for Cause {}
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Category {
+    /// Its runner was stopped, which is no fault of the step.
+    Interrupted,
     Transient,
     Timeout,
     Killed,
@@ -168,7 +187,7 @@ impl Category {
     /// The first tier that deals with it.
     pub(crate) fn tier(self) -> u8 {
         match self {
-            Self::Transient | Self::Timeout => 1,
+            Self::Interrupted | Self::Transient | Self::Timeout => 1,
             Self::Killed | Self::LostRunner | Self::CorruptInput => 2,
             Self::Deterministic | Self::Refused | Self::Diverged => 3,
         }
@@ -176,6 +195,7 @@ impl Category {
 
     pub(crate) fn name(self) -> &'static str {
         match self {
+            Self::Interrupted => "interrupted",
             Self::Transient => "transient",
             Self::Timeout => "timeout",
             Self::Killed => "killed",
@@ -269,10 +289,17 @@ impl fmt::Display for Event {
             Self::Started { .. } => f.write_str("a runner took it up"),
             Self::Moved(state) => state.fmt(f),
             Self::Stopped(cause) => write!(f, "stopped: {cause}"),
-            Self::AttemptStarted { step, number, tier } => {
+            Self::AttemptStarted {
+                step, number, tier, ..
+            } => {
                 write!(f, "{step}: attempt {number}, tier {tier}")
             }
             Self::AttemptFailed { step, cause, .. } => write!(f, "{step}: {}", cause.message),
+            Self::StepFinished {
+                step,
+                made_by: Some(run),
+                ..
+            } => write!(f, "{step}: reused the output of run {run}"),
             Self::StepFinished {
                 step,
                 how: Finish::Reused,
@@ -316,6 +343,7 @@ impl fmt::Display for Event {
                 write!(f, "tier 3: opened replay request {replay_id}")
             }
             Self::Used(energy) => write!(f, "used {energy}"),
+            Self::Retired => f.write_str("retired by `ballast gc`"),
         }
     }
 }

@@ -3,7 +3,7 @@
 mod event;
 mod state;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,8 @@ use crate::{
     blobs::Tree,
     energy::Energy,
     error::{Error, Result},
-    inputs::{Plan, join},
+    files::join,
+    inputs::Plan,
     job::StepEffect,
 };
 
@@ -24,6 +25,7 @@ pub(crate) struct Record {
     pub(crate) plan: Arc<Plan>,
     pub(crate) namespace: String,
     pub(crate) replay: Option<Replaying>,
+    pub(crate) origin: Origin,
     pub(crate) entries: Vec<Entry>,
     pub(crate) state: State,
     pub(crate) cause: Option<Cause>,
@@ -37,6 +39,9 @@ pub(crate) struct Record {
     pub(crate) sends_lineage: bool,
     /// How many steps have finished.
     pub(crate) finished: usize,
+    /// The place of the entry with which it first came to an end.
+    pub(crate) end: Option<usize>,
+    pub(crate) retired: bool,
     steps: HashMap<String, StepRecord>,
 }
 
@@ -47,10 +52,27 @@ pub(crate) struct StepRecord {
     pub(crate) tier: u8,
     pub(crate) started: Option<Timestamp>,
     pub(crate) running: bool,
+    /// The executor in which the last attempt lives on without the runner.
+    pub(crate) detached: Option<String>,
+    /// How many attempts have failed by themselves, since the last resolution.
+    pub(crate) failures: u32,
+    /// Of all the attempts whose end was seen.
+    pub(crate) duration: Duration,
+    pub(crate) made_by: Option<String>,
     /// How the last attempt failed, and whether it may have run.
     pub(crate) failure: Option<(Cause, bool)>,
     pub(crate) finished: Option<(Tree, Finish)>,
     pub(crate) held: bool,
+}
+
+impl StepRecord {
+    /// Ends the attempt that is running, if one is. `at` is when, if that is known.
+    fn stop(&mut self, at: Option<Timestamp>) {
+        if let (true, Some(started), Some(at)) = (self.running, self.started, at) {
+            self.duration += Duration::try_from(at.duration_since(started)).unwrap_or_default();
+        }
+        self.running = false;
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -84,6 +106,7 @@ impl Record {
             plan,
             namespace,
             replay,
+            origin,
         } = first.event.clone()
         else {
             return Err(Error::unavailable("its journal has lost its first entry"));
@@ -98,6 +121,7 @@ impl Record {
             plan,
             namespace,
             replay,
+            origin,
             entries: vec![first],
             cause: None,
             verdict: None,
@@ -109,6 +133,8 @@ impl Record {
             trace: None,
             sends_lineage: false,
             finished: 0,
+            end: None,
+            retired: false,
             steps: HashMap::new(),
         })
     }
@@ -126,19 +152,30 @@ impl Record {
                 self.sends_lineage |= sends_lineage;
             }
             Event::Moved(state) => {
-                if self.state == State::Unknown {
+                if matches!(self.state, State::Unknown | State::Superseded) {
                     self.cause = None;
+                }
+                if state.has_ended() || state == State::Fail {
+                    self.end.get_or_insert(self.entries.len());
                 }
                 self.state = state;
             }
             Event::Stopped(cause) => self.cause = Some(cause),
-            Event::AttemptStarted { step, number, tier } => {
+            Event::AttemptStarted {
+                step,
+                number,
+                tier,
+                detached,
+            } => {
                 let step = self.steps.entry(step).or_default();
                 *step = StepRecord {
                     attempts: number,
                     tier,
                     started: Some(entry.at),
                     running: true,
+                    detached,
+                    failures: step.failures,
+                    duration: step.duration,
                     ..StepRecord::default()
                 };
             }
@@ -148,15 +185,27 @@ impl Record {
                 may_have_run,
             } => {
                 let step = self.steps.entry(step).or_default();
-                (step.running, step.failure) = (false, Some((cause, may_have_run)));
+                let by_itself = cause.category != Category::Interrupted;
+                step.stop(by_itself.then_some(entry.at));
+                step.failures += u32::from(by_itself);
+                step.failure = Some((cause, may_have_run));
             }
-            Event::StepFinished { step, outputs, how } => {
+            Event::StepFinished {
+                step,
+                outputs,
+                how,
+                made_by,
+            } => {
                 let step = self.steps.entry(step).or_default();
-                (step.running, step.finished) = (false, Some((outputs, how)));
+                step.stop(Some(entry.at));
+                (step.finished, step.made_by) = (Some((outputs, how)), made_by);
                 self.finished += 1;
             }
             Event::StepHeld { step, .. } => self.steps.entry(step).or_default().held = true,
-            Event::Resolved { step, .. } => self.steps.entry(step).or_default().failure = None,
+            Event::Resolved { step, .. } => {
+                let step = self.steps.entry(step).or_default();
+                (step.failure, step.failures) = (None, 0);
+            }
             Event::Verified(verdict) => self.verdict = Some(verdict),
             Event::ApprovalRequested(request) => self.approvals.push(Approval {
                 request,
@@ -172,6 +221,7 @@ impl Record {
             Event::Published(publication) => self.publication = Some(publication),
             Event::RolledBack(done) => self.rolled_back = Some(done),
             Event::ReplayRequested { replay_id } => self.replay_request = Some(replay_id),
+            Event::Retired => self.retired = true,
             Event::Used(energy) => {
                 self.energy = Some(self.energy.iter().fold(energy, Energy::plus))
             }
@@ -191,6 +241,10 @@ impl Record {
             tier: 0,
             started: None,
             running: false,
+            detached: None,
+            failures: 0,
+            duration: Duration::ZERO,
+            made_by: None,
             failure: None,
             finished: None,
             held: false,
@@ -272,6 +326,41 @@ impl Record {
             .approval(Permission::Exception)
             .is_some_and(|approval| approval.by.is_some());
         !self.state.has_ended() || (self.state == State::Escalate && excepted)
+    }
+
+    /// The first event of a replay of it.
+    pub(crate) fn replayed(&self, replay: Replaying) -> Event {
+        Event::Opened {
+            plan: Arc::clone(&self.plan),
+            namespace: self.namespace.clone(),
+            replay: Some(replay),
+            origin: self.origin.clone(),
+        }
+    }
+
+    /// From its start until it ended, or else until its last entry.
+    pub(crate) fn duration(&self) -> Duration {
+        let last = self.end.unwrap_or(self.entries.len() - 1);
+        let time = self.entries[last].at.duration_since(self.entries[0].at);
+        time.try_into().unwrap_or_default()
+    }
+
+    /// The id of the run itself, or of the one that it replays.
+    pub(crate) fn original_id(&self) -> &str {
+        self.replay
+            .as_ref()
+            .map_or(&self.id, |replay| &replay.original)
+    }
+
+    /// Refuses what needs its files, once they are given up.
+    pub(crate) fn require_files(&self) -> Result<()> {
+        match self.retired {
+            true => Err(Error::refused(format_args!(
+                "run {} was retired by `ballast gc`, which removed its snapshots and published files",
+                self.id
+            ))),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn delta_ok(&self) -> Option<bool> {

@@ -29,6 +29,8 @@ pub enum State {
     Rollback,
     /// An irreversible step may or may not have happened, and someone must say which.
     Unknown,
+    /// Its steps finished, but a run that started later had published first.
+    Superseded,
 }
 
 impl State {
@@ -38,8 +40,8 @@ impl State {
             (self, next),
             (Pending, Snapshot)
                 | (Snapshot, Validate)
-                | (Validate | Unknown, Execute)
-                | (Execute, Verify | Complete | Unknown)
+                | (Validate | Unknown | Superseded, Execute)
+                | (Execute, Verify | Complete | Unknown | Superseded)
                 | (Verify, Complete)
                 | (Pending | Snapshot | Validate | Execute | Verify, Fail)
                 | (Fail, Escalate)
@@ -50,7 +52,10 @@ impl State {
     }
 
     pub(crate) fn has_ended(self) -> bool {
-        matches!(self, Self::Complete | Self::Escalate | Self::Rollback)
+        matches!(
+            self,
+            Self::Complete | Self::Escalate | Self::Rollback | Self::Superseded
+        )
     }
 }
 

@@ -7,8 +7,10 @@ use tower_ballast::{Failure, Repeat};
 
 use super::{
     Remotes,
-    http::{Http, once, policy, transfer_policy},
+    http::Http,
     s3,
+    settings::{once, policy, transfer_policy},
+    transfer::Transfer,
 };
 use crate::{
     blobs::{Blob, Blobs, blocking},
@@ -19,15 +21,19 @@ use crate::{
 /// The requests inside have timeouts of their own.
 const POLICY: &str = "timeout.enabled = false\nbreaker.enabled = false";
 
-/// How a reply that had started ended.
-pub(super) enum Transfer {
-    Whole,
-    Cut(Error),
-}
-
 impl Remotes {
     /// Streams one remote file into the snapshots.
     pub(crate) async fn fetch(&self, source: &Source, blobs: &Blobs) -> Result<Blob> {
+        let (scratch, blobs) = (self.fetch_aside(source, blobs).await?, blobs.clone());
+        blocking(move || blobs.adopt(scratch)).await
+    }
+
+    /// The same, into a file that goes when it is dropped.
+    pub(super) async fn fetch_aside(
+        &self,
+        source: &Source,
+        blobs: &Blobs,
+    ) -> Result<NamedTempFile> {
         let service = match source {
             Source::S3 { .. } => "s3",
             Source::Lakefs { .. } => "lakefs",
@@ -48,10 +54,7 @@ impl Remotes {
                 Err(_) => Some(Failure::permanent("download_failed")),
             });
         match call.run(attempt).await.map_err(Error::from_stack) {
-            Ok((Transfer::Whole, scratch)) => {
-                let blobs = blobs.clone();
-                blocking(move || blobs.adopt(scratch)).await
-            }
+            Ok((Transfer::Whole, scratch)) => Ok(scratch),
             Ok((Transfer::Cut(error), _)) | Err(error) => Err(error.about(source)),
         }
     }

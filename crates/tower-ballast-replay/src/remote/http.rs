@@ -1,50 +1,22 @@
 //! HTTP for lakeFS and the web, each through the stack with a policy of its own.
 
-use std::{path::Path, sync::OnceLock};
+use std::path::Path;
 
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
     header::{AUTHORIZATION, CONTENT_TYPE, LOCATION},
 };
 use http_body_util::BodyExt;
-use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::io::AsyncWriteExt;
 use tower::{Layer, ServiceExt, util::BoxCloneSyncService};
-use tower_ballast::{Policies, ServicePolicy, http::Body, policy::PolicySet};
+use tower_ballast::{ServicePolicy, http::Body};
 use url::Url;
 
-use super::{Env, download::Transfer};
+use super::transfer::{Transfer, open_for_download};
 use crate::error::{At, Error, ErrorKind, Result, chain};
 
-/// Transfers may take any time while they keep moving. An upload has no such measure, so it gets an hour.
-const POLICY: &str = r#"
-repeat = "safe"
-timeout = { attempt = "60s", total = "10m", idle = "60s" }
-breaker = { enabled = false }
-operations.upload = { match = { method = "POST", path = "/**/objects" }, timeout = { attempt = "1h", total = "3h" } }
-"#;
 const MAX_REPLY_BYTES: usize = 32 << 20;
 const MAX_REDIRECTS: usize = 10;
-
-/// The policy of a service, which variables such as `BALLAST_LAKEFS__RETRY__MAX_ATTEMPTS` override.
-pub(crate) fn policy(service: &str, toml: &str, env: &Env) -> Result<ServicePolicy> {
-    let environment = env
-        .iter()
-        .map(|(name, value)| (name.clone(), value.clone()))
-        .collect();
-    let policies = PolicySet::parse_with(service, toml, &environment).map(Policies::from);
-    policies
-        .and_then(|policies| policies.service(service))
-        .map_err(Error::usage)
-}
-
-pub(super) fn transfer_policy(service: &str, env: &Env) -> Result<ServicePolicy> {
-    policy(service, POLICY, env)
-}
-
-/// A value that is made on first use, since most jobs need no client at all.
-pub(super) fn once<T>(cell: &OnceLock<Result<T>>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    cell.get_or_init(make).as_ref().map_err(Clone::clone)
-}
 
 pub(crate) fn authorization(credentials: String) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(credentials)
@@ -159,13 +131,6 @@ impl Http {
             .await
             .map_err(|error| broken(&error))
     }
-}
-
-pub(super) async fn open_for_download(path: &Path) -> Result<BufWriter<tokio::fs::File>> {
-    Ok(BufWriter::with_capacity(
-        1 << 20,
-        tokio::fs::File::create(path).await.at(path)?,
-    ))
 }
 
 fn broken(error: &(dyn std::error::Error + 'static)) -> Error {

@@ -10,13 +10,13 @@ use tower_ballast::http::Body;
 use url::Url;
 
 use super::{
-    Env, Http,
-    http::{Fault, once, transfer_policy},
-    required,
+    http::{Fault, Http},
+    settings::{Env, once, required, transfer_policy},
+    transfer::Transfer,
 };
 use crate::{
-    error::{At, Error, Result},
-    inputs::MAX_FILES,
+    error::{Error, Result},
+    files::MAX_FILES,
     job::{Source, relative_path},
 };
 
@@ -116,6 +116,14 @@ impl<'a> Lakefs<'a> {
         Ok(self.get::<Commit>(&["commits", reference], &[]).await?.id)
     }
 
+    /// One of the branch's uncommitted changes, if it has any.
+    pub(super) async fn uncommitted(&self, branch: &str) -> Result<Option<String>> {
+        let changes: Listing = self
+            .get(&["branches", branch, "diff"], &[("amount", "1")])
+            .await?;
+        Ok(changes.results.into_iter().next().map(|change| change.path))
+    }
+
     pub(super) async fn list(&self, reference: &str, prefix: &str) -> Result<Vec<String>> {
         let (mut paths, mut after) = (Vec::new(), String::new());
         loop {
@@ -197,7 +205,7 @@ impl<'a> Lakefs<'a> {
         reference: &str,
         path: &str,
         to: &Path,
-    ) -> Result<super::download::Transfer> {
+    ) -> Result<Transfer> {
         let url = self.url(&["refs", reference, "objects"], &[("path", path)]);
         self.http.download(&url, to).await
     }
@@ -244,11 +252,11 @@ impl<'a> Lakefs<'a> {
         &self,
         branch: &str,
         path: &str,
-        file: &Path,
+        body: Body,
         size: u64,
     ) -> Result<()> {
         let url = self.url(&["branches", branch, "objects"], &[("path", path)]);
-        let body = ("application/octet-stream", Body::file(file).await.at(file)?);
+        let body = ("application/octet-stream", body);
         let stored: Object = parse(&self.http.send(Method::POST, &url, Some(body)).await?)?;
         match stored.size_bytes {
             Some(found) if found != size => Err(Error::unavailable(format_args!(
@@ -265,12 +273,14 @@ impl<'a> Lakefs<'a> {
     }
 
     pub(super) async fn merge(&self, source: &str, branch: &str, message: &str) -> Result<()> {
-        self.post(
-            &["refs", source, "merge", branch],
-            json!({ "message": message }),
-        )
-        .await?;
-        Ok(())
+        let route = ["refs", source, "merge", branch];
+        match self.post(&route, json!({ "message": message })).await {
+            // This reply comes without a message.
+            Err(fault) if fault.status == Some(StatusCode::CONFLICT) => {
+                Err(Error::from(fault).about("somebody changed the same objects meanwhile"))
+            }
+            result => Ok(result.map(drop)?),
+        }
     }
 }
 

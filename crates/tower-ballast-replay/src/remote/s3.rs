@@ -8,10 +8,8 @@ use tokio::io::AsyncWriteExt;
 use tower_ballast_clients::storage::Connector;
 
 use super::{
-    Env,
-    download::Transfer,
-    http::{once, open_for_download, transfer_policy},
-    required,
+    settings::{Env, once, required, transfer_policy},
+    transfer::{Transfer, open_for_download},
 };
 use crate::error::{At, Error, Result, chain};
 

@@ -151,18 +151,17 @@ impl Session<'_> {
             applied,
             by,
         }];
+        let _held = self.runner.hold_snapshots().await?;
         if applied {
-            let number = self.record().step(name).attempts;
-            let attempt =
-                self.attempt_in(name, &self.runner.attempt_folder(&self.id, name, number));
             let outputs = self
-                .collect(&attempt)
+                .collect(&self.last_attempt(name))
                 .await
                 .map_err(|error| error.about("first put the step's outputs in place"))?;
             events.push(Event::StepFinished {
                 step: name.into(),
                 outputs,
                 how: Finish::Resolved,
+                made_by: None,
             });
         }
         if unknown.len() == 1 && self.state() == State::Unknown {

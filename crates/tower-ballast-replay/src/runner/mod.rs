@@ -2,16 +2,23 @@
 
 mod approval;
 mod attempt;
+mod backfill;
 mod delivery;
+mod gc;
 mod governance;
+mod interruption;
+mod locks;
+mod project;
 mod publish;
 mod replay;
+mod reuse;
 mod rollback;
 mod run;
 mod schedule;
 mod session;
 mod tiers;
 mod verify;
+mod workplace;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,12 +30,18 @@ use std::{
 
 use tower_ballast_store::{Database, LedgerStore, runs::Runs};
 
-pub use self::{approval::Resolution, replay::ReplayOptions};
+pub use self::{
+    approval::Resolution,
+    backfill::Partition,
+    gc::{Cleaned, Cleanup},
+    replay::ReplayOptions,
+};
 use crate::{
     Attempt, Executor, Processes, Progress, Report,
     blobs::Blobs,
+    cache::Cache,
     error::{Error, Result},
-    exec::{Function, STDERR},
+    exec::{Function, Listener, STDERR},
     inputs::Freezer,
     record::{Record, State},
     remote::Remotes,
@@ -41,7 +54,8 @@ type Observer = dyn Fn(&Progress<'_>) + Send + Sync;
 
 /// Runs, replays and rolls back jobs. Clones share everything.
 ///
-/// Dropping one of its futures ends the steps and leaves the run to be [resumed](Runner::resume).
+/// Dropping one of its futures leaves the run to be [resumed](Runner::resume), and ends the steps
+/// unless the executor is [detached](Executor::detached).
 /// Wherever a run is named, `last` stands for the one that was started most recently.
 #[derive(Clone)]
 pub struct Runner {
@@ -50,12 +64,16 @@ pub struct Runner {
     ledger: LedgerStore,
     folder: PathBuf,
     pub(crate) blobs: Blobs,
+    cache: Cache,
     pub(crate) remotes: Remotes,
     env: Arc<BTreeMap<String, String>>,
     parallel: NonZeroUsize,
     executor: Arc<dyn Executor>,
     functions: HashMap<String, Function>,
     observer: Option<Arc<Observer>>,
+    listener: Option<Arc<Listener>>,
+    fresh: bool,
+    overwrite_newer: bool,
 }
 
 impl Runner {
@@ -66,11 +84,13 @@ impl Runner {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let env = Arc::new(env.collect());
+        let blobs = Blobs::new(folder.join("snapshots"));
         Self {
             database: database.clone(),
             runs: Runs::new(database),
             ledger: LedgerStore::new(database),
-            blobs: Blobs::new(folder.join("snapshots")),
+            cache: Cache::new(&folder, &blobs),
+            blobs,
             folder,
             remotes: Remotes::new(Arc::clone(&env)),
             env,
@@ -80,6 +100,9 @@ impl Runner {
             executor: Arc::new(Processes),
             functions: HashMap::new(),
             observer: None,
+            listener: None,
+            fresh: false,
+            overwrite_newer: false,
         }
     }
 
@@ -133,6 +156,28 @@ impl Runner {
         self
     }
 
+    /// Calls `listener` with each line that a step writes, as it comes, with control characters escaped.
+    #[must_use]
+    pub fn on_output(mut self, listener: impl Fn(&Attempt, &str) + Send + Sync + 'static) -> Self {
+        self.listener = Some(Arc::new(listener));
+        self
+    }
+
+    /// Reads every input and runs every step, although the job says `reuse = true`.
+    #[must_use]
+    pub fn fresh(mut self, fresh: bool) -> Self {
+        self.fresh = fresh;
+        self
+    }
+
+    /// Publishes a run even over the release of one that started later. Otherwise it ends as
+    /// [`State::Superseded`], and can be resumed with this.
+    #[must_use]
+    pub fn overwrite_newer(mut self, overwrite: bool) -> Self {
+        self.overwrite_newer = overwrite;
+        self
+    }
+
     /// How a run or replay stands.
     pub async fn status(&self, run: &str) -> Result<Report> {
         Ok(self.report(&self.load(run).await?))
@@ -154,6 +199,14 @@ impl Runner {
 
     async fn read(&self, id: &str) -> Result<Record> {
         Record::parse(id, &self.runs.entries(id).await?)
+    }
+
+    /// The run of a release, unless it is another store's.
+    async fn find(&self, id: &str) -> Result<Option<Record>> {
+        match self.runs.entries(id).await?.as_slice() {
+            [] => Ok(None),
+            entries => Record::parse(id, entries).map(Some),
+        }
     }
 
     pub(crate) async fn original_of(&self, record: &Record) -> Result<Option<Record>> {
@@ -186,6 +239,7 @@ impl Runner {
             record,
             self.run_folder(&record.id),
             log.filter(|log| log.exists()),
+            self.bundle(record).map(|bundle| bundle.location),
         )
     }
 
@@ -194,14 +248,13 @@ impl Runner {
     }
 
     pub(crate) fn stderr_of(&self, id: &str, step: &str, number: u32) -> PathBuf {
-        self.attempt_folder(id, step, number).join(STDERR)
+        self.step_folder(id, step)
+            .join(number.to_string())
+            .join(STDERR)
     }
 
-    fn attempt_folder(&self, id: &str, step: &str, number: u32) -> PathBuf {
-        self.run_folder(id)
-            .join("steps")
-            .join(step)
-            .join(number.to_string())
+    fn step_folder(&self, id: &str, step: &str) -> PathBuf {
+        self.run_folder(id).join("steps").join(step)
     }
 
     fn freezer<'a>(&'a self, job_folder: &'a Path) -> Freezer<'a> {
@@ -209,6 +262,7 @@ impl Runner {
             blobs: &self.blobs,
             remotes: &self.remotes,
             job_folder,
+            cache: None,
         }
     }
 

@@ -1,11 +1,9 @@
 //! Requesting a replay, and its SNAPSHOT and VALIDATE states.
 
-use std::sync::Arc;
-
 use super::{Runner, attempt::refusal, run::new_id, schedule::Baseline, session::Session};
 use crate::{
     Job, Report,
-    blobs::{blocking, digest_of},
+    blobs::digest_of,
     error::{Error, Result},
     inputs::platform,
     record::{Category, Cause, Event, Permission, Record, Replaying, Request, State, Terms},
@@ -56,6 +54,7 @@ impl Runner {
     /// Given a replay's own id, this takes that replay further; one that has ended is only reported.
     pub async fn replay(&self, run: &str, options: ReplayOptions) -> Result<Report> {
         super::approval::check_text("a reason", &options.reason)?;
+        let held = self.hold_snapshots().await?;
         let mut named = self.load(run).await?;
         if super::is_last(run) && !named.is_open() {
             named = self.original_of(&named).await?.unwrap_or(named);
@@ -72,16 +71,11 @@ impl Runner {
             Some(id) => id,
             None => {
                 let id = new_id();
-                self.create(
-                    &id,
-                    Arc::clone(&original.plan),
-                    original.namespace.clone(),
-                    Some(wanted.clone()),
-                )
-                .await?;
+                self.create(&id, original.replayed(wanted.clone())).await?;
                 id
             }
         };
+        drop(held);
         let session = Session::open(self, &id).await?;
         let work = async {
             if session.state() == State::Pending
@@ -130,6 +124,7 @@ impl Runner {
 }
 
 fn check_replayable(original: &Record, terms: &Terms) -> Result<()> {
+    original.require_files()?;
     let Record { id, plan, .. } = original;
     match (original.state, &terms.from) {
         (State::Unknown, _) => Err(Error::refused(format_args!(
@@ -160,7 +155,7 @@ impl Session<'_> {
     pub(super) async fn snapshot(&self) -> Result<Vec<Event>> {
         let gather = async {
             self.runner.check_consent(&self.plan.job).await?;
-            let freezer = self.runner.freezer(&self.plan.job.folder);
+            let freezer = self.freezer();
             for (label, frozen) in self.plan.pinned(None) {
                 freezer
                     .restore(frozen, false)
@@ -213,7 +208,7 @@ impl Session<'_> {
             );
         }
         self.runner.check_consent(&self.plan.job).await?;
-        let freezer = self.runner.freezer(&self.plan.job.folder);
+        let freezer = self.freezer();
         for (label, frozen) in self.plan.pinned(None) {
             freezer
                 .validate(frozen)
@@ -223,23 +218,22 @@ impl Session<'_> {
         if !self.terms().pinned_models {
             self.check_models()?;
         }
-        let (blobs, outputs) = (self.runner.blobs.clone(), original.all_outputs());
-        blocking(move || {
-            outputs.iter().try_for_each(|(name, blob)| {
-                let remedy = |error| {
-                    Error::refused(format_args!(
-                        "the original's output {name}: {error}; put back a published copy"
-                    ))
-                };
-                refusal(blobs.verify(blob))?.map_err(remedy)
-            })
+        refusal(self.runner.blobs.verify_tree(&original.all_outputs()).await)?.map_err(|error| {
+            Error::refused(format_args!(
+                "the original's output {error}; put back a published copy"
+            ))
         })
-        .await
     }
 
     /// Whoever has upgraded a model may expect a replay to use it, and it would not.
     fn check_models(&self) -> Result<()> {
-        let Some(Ok(Job(today))) = self.plan.job.file.as_ref().map(Job::load) else {
+        let file = self
+            .plan
+            .job
+            .file
+            .as_ref()
+            .and_then(|file| file.file_name());
+        let Some(Ok(Job(today))) = file.map(|name| Job::load(self.job_folder.join(name))) else {
             return Ok(());
         };
         for (name, input) in &self.plan.job.inputs {

@@ -5,7 +5,8 @@ use crate::{
     Report,
     blobs::digest_of,
     error::{Error, Result},
-    record::{Event, Permission, Publication, Request, RolledBack, State},
+    record::{Event, Permission, Record, Request, RolledBack, State},
+    remote::Bundle,
 };
 
 impl Runner {
@@ -14,6 +15,7 @@ impl Runner {
     /// The first call asks for approval, and a call after [`approve`](Runner::approve) acts.
     /// For a replay that escalated, the release withdrawn is its original's.
     pub async fn rollback(&self, run: &str) -> Result<Report> {
+        let _held = self.hold_snapshots().await?;
         let named = self.load(run).await?;
         let session = Session::open(self, &named.id).await?;
         let work = async {
@@ -42,7 +44,13 @@ impl Session<'_> {
         if self.record().rolled_back.is_some() {
             return Ok(());
         }
-        let (withdrawn, (restored, bundle)) = (&owner.id, owner.earlier_release().await?);
+        self.runner.require_project(&owner.record())?;
+        let earlier = owner.earlier_run().await?;
+        let (withdrawn, restored) = (&owner.id, earlier.id.clone());
+        let target = self.runner.target(&owner.record());
+        let bundle = self.runner.bundle(&earlier).zip(target);
+        let bundle = bundle.map(|(bundle, target)| Bundle { target, ..bundle });
+        let bundle = bundle.ok_or_else(|| not_registered(&restored))?;
         let mut cannot_undo = owner.record().effects();
         if self.id != owner.id {
             cannot_undo.extend(
@@ -55,6 +63,7 @@ impl Session<'_> {
         let (remotes, blobs) = (&self.runner.remotes, &self.runner.blobs);
         if self.state() != State::Rollback {
             let current = remotes.current(&bundle.target).await?;
+            let current = current.map(|current| current.release);
             if current.as_ref() != Some(withdrawn) {
                 return Err(Error::refused(format_args!(
                     "the current release of {} is {}, not {withdrawn}; roll that one back first",
@@ -63,7 +72,7 @@ impl Session<'_> {
                 )));
             }
             remotes
-                .verify(&restored, &bundle, blobs)
+                .verify_restorable(&bundle, blobs)
                 .await
                 .map_err(|error| error.about(format_args!("the bundle of {restored}")))?;
             let lasting = if cannot_undo.is_empty() {
@@ -73,7 +82,7 @@ impl Session<'_> {
             };
             let request = Request {
                 kind: Permission::Rollback,
-                digest: digest_of(&(&self.id, withdrawn, &restored, &bundle)),
+                digest: digest_of(&(&self.id, withdrawn, &restored, &earlier.publication)),
                 summary: format!(
                     "move {} from release {withdrawn} back to {restored}{lasting}",
                     bundle.target
@@ -87,9 +96,7 @@ impl Session<'_> {
         }
         self.audit("rollback", &digest_of(&bundle.manifest), None)
             .await?;
-        remotes
-            .restore(withdrawn, &restored, &bundle, blobs)
-            .await?;
+        remotes.restore(withdrawn, &bundle, blobs).await?;
         let done = Event::RolledBack(RolledBack {
             withdrawn: withdrawn.clone(),
             restored,
@@ -103,8 +110,8 @@ impl Session<'_> {
         self.note([done]).await
     }
 
-    /// The registry's entry for the release that this run's replaced.
-    async fn earlier_release(&self) -> Result<(String, Publication)> {
+    /// The run whose release this run's replaced.
+    async fn earlier_run(&self) -> Result<Record> {
         let previous = self
             .record()
             .publication
@@ -117,20 +124,14 @@ impl Session<'_> {
             .ok_or_else(|| {
                 Error::refused("its release was the first, so there is none to go back to")
             })?;
-        let unknown = || {
-            Error::refused(format_args!(
-                "the release before it, {previous}, is not in this store's registry"
-            ))
-        };
-        if self.runner.runs.entries(&previous).await?.is_empty() {
-            return Err(unknown());
-        }
-        let bundle = self
-            .runner
-            .load(&previous)
-            .await?
-            .publication
-            .ok_or_else(unknown)?;
-        Ok((previous, bundle))
+        let earlier = self.runner.find(&previous).await?;
+        let earlier = earlier.ok_or_else(|| not_registered(&previous))?;
+        earlier.require_files().map(|()| earlier)
     }
+}
+
+fn not_registered(release: &str) -> Error {
+    Error::refused(format_args!(
+        "the release before it, {release}, is not in this store's registry"
+    ))
 }

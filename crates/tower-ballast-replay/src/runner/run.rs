@@ -5,16 +5,16 @@ use std::sync::Arc;
 use tower_ballast::Context;
 use tracing::Instrument;
 
-use super::{Runner, schedule::Stop, session::Session};
+use super::{Runner, session::Session, tiers::Stop};
 use crate::{
     Job, Report,
     blobs::{digest_of, to_json},
     energy::Factors,
     error::{Error, Result},
-    inputs::Plan,
+    inputs::{Freezer, Plan},
     job::{Action, Spec, StepEffect},
     provenance::trace,
-    record::{Cause, Entry, Event, Record, Replaying, State, Terms},
+    record::{Cause, Entry, Event, Origin, Record, Replaying, State, Terms},
 };
 
 impl Runner {
@@ -26,15 +26,38 @@ impl Runner {
     /// the very same job and inputs; then nothing has run. Or the store, the disk or the publishing
     /// place failed, and the error names the run to resume.
     pub async fn run(&self, job: &Job) -> Result<Report> {
-        self.check_ready(&job.0)?;
-        self.check_consent(&job.0).await?;
-        let plan = self.freezer(&job.0.folder).plan(&job.0, &self.env).await?;
-        self.check_no_twin_in_doubt(&plan).await?;
-        let namespace = self.setting("OPENLINEAGE_NAMESPACE").unwrap_or("ballast");
-        let id = new_id();
-        self.create(&id, Arc::new(plan), namespace.into(), None)
-            .await?;
+        let id = Box::pin(self.start(job)).await?;
         Box::pin(self.resume(&id)).await
+    }
+
+    /// Freezes and records a run, and gives its id.
+    pub(super) async fn start(&self, Job(job): &Job) -> Result<String> {
+        job.require_params()?;
+        self.check_ready(job)?;
+        self.check_consent(job).await?;
+        // Before anything is read, since the id's time orders the releases.
+        let id = new_id();
+        let _held = self.hold_snapshots().await?;
+        let freezer = Freezer {
+            cache: (job.reuse && !self.fresh).then_some(&self.cache),
+            ..self.freezer(&job.folder)
+        };
+        let plan = freezer.plan(job, &self.env).await?;
+        self.check_no_twin_in_doubt(&plan).await?;
+        let jobs_folder = self.folder.canonicalize().ok();
+        let opened = Event::Opened {
+            plan: Arc::new(plan),
+            namespace: self
+                .setting("OPENLINEAGE_NAMESPACE")
+                .unwrap_or("ballast")
+                .into(),
+            replay: None,
+            origin: Origin {
+                jobs_folder: jobs_folder.filter(|folder| folder.to_str().is_some()),
+                fresh: self.fresh,
+            },
+        };
+        self.create(&id, opened).await.map(|()| id)
     }
 
     /// Takes a run or replay further, without repeating finished steps. One that has ended is only reported.
@@ -45,21 +68,8 @@ impl Runner {
     }
 
     /// Does nothing if the run exists.
-    pub(super) async fn create(
-        &self,
-        id: &str,
-        plan: Arc<Plan>,
-        namespace: String,
-        replay: Option<Replaying>,
-    ) -> Result<()> {
-        let record = Record::new(
-            id,
-            Entry::now(Event::Opened {
-                plan,
-                namespace,
-                replay,
-            }),
-        )?;
+    pub(super) async fn create(&self, id: &str, opened: Event) -> Result<()> {
+        let record = Record::new(id, Entry::now(opened))?;
         let original = record
             .replay
             .as_ref()
@@ -82,11 +92,8 @@ impl Runner {
             return Ok(());
         }
         let unsettled = [State::Execute, State::Unknown].map(|state| state.to_string());
-        for listed in self.runs.list(None, super::MAX_LISTED).await? {
-            if listed.job != plan.job.name || !unsettled.contains(&listed.state) {
-                continue;
-            }
-            let twin = self.load(&listed.id).await?;
+        for id in self.runs.in_states(&plan.job.name, &unsettled).await? {
+            let twin = self.load(&id).await?;
             if let Some(step) = twin.step_in_doubt()
                 && digest_of(&twin.plan) == digest_of(plan)
             {
@@ -126,9 +133,12 @@ pub(super) fn new_id() -> String {
 impl Session<'_> {
     /// Acts on the stored state until the run ends or has to wait for someone.
     pub(super) async fn drive(&self) -> Result<()> {
-        if !self.record().is_open() {
+        let overwrites = self.runner.overwrite_newer && self.state() == State::Superseded;
+        if !overwrites && !self.record().is_open() {
             return Ok(());
         }
+        self.record().require_files()?;
+        self.runner.require_project(&self.record())?;
         self.runner.check_ready(&self.plan.job)?;
         let original = self
             .record()
@@ -153,6 +163,11 @@ impl Session<'_> {
             sends_lineage,
         }])
         .await?;
+        self.clear_up().await?;
+        if overwrites {
+            self.audit("overwrite-newer", "", None).await?;
+            self.note([Event::Moved(State::Execute)]).await?;
+        }
         let work = async {
             while self.record().is_open() {
                 let before = self.state();
@@ -208,13 +223,9 @@ impl Session<'_> {
 
     /// Tier 3. A failed run opens a replay request; a failed replay opens nothing.
     async fn escalate(&self) -> Result<Vec<Event>> {
-        let (request, cause, namespace) = {
+        let (request, cause) = {
             let record = self.record();
-            (
-                record.replay_request.clone(),
-                record.cause.clone(),
-                record.namespace.clone(),
-            )
+            (record.replay_request.clone(), record.cause.clone())
         };
         if let (Some(id), Some(cause)) = (request, &cause) {
             let replay = Replaying {
@@ -222,9 +233,8 @@ impl Session<'_> {
                 reason: format!("tier 3: {cause}"),
                 terms: Terms::default(),
             };
-            self.runner
-                .create(&id, Arc::clone(&self.plan), namespace, Some(replay))
-                .await?;
+            let opened = self.record().replayed(replay);
+            self.runner.create(&id, opened).await?;
         }
         self.audit(
             "escalate",

@@ -6,19 +6,13 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
     session::Session,
-    tiers::{Next, next},
+    tiers::{Next, Stop, next},
 };
 use crate::{
     error::Result,
     job::{Frontier, StepEffect},
-    record::{Category, Cause, Event, Finish, Record, Terms},
+    record::{Event, Finish, Record, Terms},
 };
-
-/// Why a run cannot go on.
-pub(super) enum Stop {
-    Unknown(Cause),
-    Escalate(Cause),
-}
 
 /// Which of the original's steps a replay runs again.
 pub(super) struct Baseline<'a> {
@@ -52,6 +46,14 @@ impl<'a> Baseline<'a> {
                 step: name.into(),
                 outputs: outputs.clone(),
                 how: Finish::Reused,
+                made_by: Some(
+                    self.original
+                        .step(name)
+                        .made_by
+                        .as_ref()
+                        .unwrap_or(&self.original.id)
+                        .clone(),
+                ),
             }),
             None if skipped => Some(Event::StepHeld {
                 step: name.into(),
@@ -73,15 +75,16 @@ impl Session<'_> {
 
     /// Runs every step that can run. After a stop, those under way may finish, and no other starts.
     pub(super) async fn execute(&self, original: Option<&Record>) -> Result<Option<Stop>> {
-        self.note_lost_attempts().await?;
         let baseline = original.map(|original| Baseline::new(original, &self.terms()));
         let mut frontier = Frontier::new(self.plan.job.ordered());
         let mut running = FuturesUnordered::new();
         let mut stopped = self.stop().is_some();
         loop {
-            while !stopped && running.len() < self.runner.parallel.get() {
+            while running.len() < self.runner.parallel.get() {
                 let Some(name) = frontier.take() else { break };
-                running.push(self.step(name, baseline.as_ref()));
+                if !stopped || self.has_begun(name) {
+                    running.push(self.step(name, baseline.as_ref()));
+                }
             }
             let Some(name) = running.next().await.transpose()? else {
                 return Ok(self.stop());
@@ -95,6 +98,9 @@ impl Session<'_> {
     }
 
     async fn step<'a>(&self, name: &'a str, baseline: Option<&Baseline<'_>>) -> Result<&'a str> {
+        if self.record().step(name).running {
+            Box::pin(self.reattach(name)).await?;
+        }
         let untouched = matches!(next(&self.record(), name), Next::TierOne);
         if let Some(baseline) = baseline.filter(|_| untouched) {
             let instead = match baseline.instead_of(name) {
@@ -104,6 +110,8 @@ impl Session<'_> {
             if let Some(event) = instead {
                 self.note([event]).await?;
             }
+        } else if untouched {
+            self.reuse(name).await?;
         }
         self.climb_tiers(name).await.map(|()| name)
     }
@@ -130,25 +138,10 @@ impl Session<'_> {
         Ok(None)
     }
 
-    async fn note_lost_attempts(&self) -> Result<()> {
-        let lost = |name: &String| Event::AttemptFailed {
-            step: name.clone(),
-            cause: Cause::new(Category::LostRunner, Some(name), "its runner was lost"),
-            may_have_run: true,
-        };
-        let events: Vec<_> = self
-            .plan
-            .job
-            .order
-            .iter()
-            .filter(|name| self.record().step(name).running)
-            .map(lost)
-            .collect();
-        if events.is_empty() {
-            Ok(())
-        } else {
-            self.note(events).await
-        }
+    /// Whether a step is under way in a queue, or may lead to one that is.
+    fn has_begun(&self, name: &str) -> bool {
+        let record = self.record();
+        record.step(name).running || record.step(name).finished.is_some()
     }
 
     /// An unknown outcome comes first, since it must be resolved whatever else has failed.

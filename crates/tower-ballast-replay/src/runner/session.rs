@@ -4,7 +4,7 @@
 //! run's folder lets a runner on the same machine take over at once from one that died.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::File,
     io::{Read, Write},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -16,13 +16,13 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower_ballast_store::runs::RunLease;
 
-use super::Runner;
+use super::{Runner, locks::Lock};
 use crate::{
     Progress, Report,
     blobs::to_json,
     energy::{Factors, Meter},
     error::{At, Error, ErrorKind, Result},
-    inputs::Plan,
+    inputs::{Freezer, Plan},
     provenance::lineage,
     record::{Entry, Event, Record, State},
 };
@@ -38,21 +38,23 @@ pub(super) struct Session<'r> {
     pub(super) id: String,
     pub(super) plan: Arc<Plan>,
     pub(super) folder: PathBuf,
+    /// Where the job's folder is now.
+    pub(super) job_folder: PathBuf,
     lease: RunLease,
     record: Mutex<Record>,
     /// Held across a write, so that the journal and the record agree on the order.
     writing: tokio::sync::Mutex<()>,
-    _lock: FolderLock,
+    _lock: Lock,
 }
 
 impl<'r> Session<'r> {
     /// Takes ownership of a stored run.
     pub(super) async fn open(runner: &'r Runner, id: &str) -> Result<Self> {
         let folder = runner.run_folder(id);
-        let lock = FolderLock::take(&folder, id)?;
+        let (lock, holder) = lock_folder(&folder, id)?;
         let lease = runner
             .runs
-            .claim(id, &lock.holder, LEASE)
+            .claim(id, &holder, LEASE)
             .await?
             .ok_or_else(|| {
                 Error::new(
@@ -63,18 +65,22 @@ impl<'r> Session<'r> {
                 )
             })?;
         let record = runner.load(id).await?;
-        let session = Self {
+        lineage::repair(&record, &folder.join(lineage::FILE))?;
+        Ok(Self {
             runner,
             id: id.into(),
             plan: Arc::clone(&record.plan),
             folder,
+            job_folder: runner.job_folder(&record),
             lease,
             record: Mutex::new(record),
             writing: tokio::sync::Mutex::new(()),
             _lock: lock,
-        };
-        session.repair_lineage()?;
-        Ok(session)
+        })
+    }
+
+    pub(super) fn freezer(&self) -> Freezer<'_> {
+        self.runner.freezer(&self.job_folder)
     }
 
     /// Do not hold it across an `await`.
@@ -153,20 +159,6 @@ impl<'r> Session<'r> {
             .at(&path)
     }
 
-    /// Completes a file that a crash cut short.
-    fn repair_lineage(&self) -> Result<()> {
-        let path = self.folder.join(lineage::FILE);
-        let wanted: String = lineage::all(&self.record())
-            .iter()
-            .map(|event| format!("{event}\n"))
-            .collect();
-        let found = fs::read(&path).unwrap_or_default();
-        if found.len() < wanted.len() && wanted.as_bytes().starts_with(&found) {
-            fs::write(&path, wanted).at(&path)?;
-        }
-        Ok(())
-    }
-
     fn lost(&self) -> Error {
         Error::new(ErrorKind::Busy, "another runner has taken it over")
     }
@@ -227,44 +219,20 @@ impl<'r> Session<'r> {
     }
 }
 
-/// A lock that the system drops when its process dies. Its file names this folder to the store.
-struct FolderLock {
-    file: File,
-    holder: String,
-}
-
-impl FolderLock {
-    fn take(folder: &Path, id: &str) -> Result<Self> {
-        let path = folder.join("lock");
-        fs::create_dir_all(folder).at(folder)?;
-        let mut file = File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(&path)
-            .at(&path)?;
-        match file.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                return Err(Error::new(
-                    ErrorKind::Busy,
-                    format_args!("another runner owns run {id}"),
-                ));
-            }
-            Err(TryLockError::Error(error)) => return Err(error).at(&path),
-        }
-        let mut holder = String::new();
-        if file.read_to_string(&mut holder).at(&path)? == 0 {
-            holder = uuid::Uuid::new_v4().to_string();
-            file.write_all(holder.as_bytes()).at(&path)?;
-        }
-        Ok(Self { file, holder })
+/// Locks a run's folder, and gives the name by which the store knows that folder.
+fn lock_folder(folder: &Path, id: &str) -> Result<(Lock, String)> {
+    let path = folder.join("lock");
+    let busy = || {
+        Error::new(
+            ErrorKind::Busy,
+            format_args!("another runner owns run {id}"),
+        )
+    };
+    let mut lock = Lock::try_take(&path)?.ok_or_else(busy)?;
+    let mut holder = String::new();
+    if lock.0.read_to_string(&mut holder).at(&path)? == 0 {
+        holder = uuid::Uuid::new_v4().to_string();
+        lock.0.write_all(holder.as_bytes()).at(&path)?;
     }
-}
-
-impl Drop for FolderLock {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that another thread is starting shares the file.
-        let _ = self.file.unlock();
-    }
+    Ok((lock, holder))
 }

@@ -2,13 +2,19 @@
 
 use tower_ballast::{Context, Failure, Repeat, policy::reading::format_duration};
 
-use super::{schedule::Stop, session::Session};
+use super::session::Session;
 use crate::{
     error::{Error, Result},
     job::Retry,
-    record::{Cause, Record},
+    record::{Category, Cause, Record},
     remote::policy,
 };
+
+/// Why a run cannot go on.
+pub(super) enum Stop {
+    Unknown(Cause),
+    Escalate(Cause),
+}
 
 pub(super) enum Next {
     TierOne,
@@ -36,6 +42,17 @@ pub(super) fn next(record: &Record, name: &str) -> Next {
                 message,
             )))
         }
+        Some((cause, _)) if cause.category == Category::Interrupted => match step.tier {
+            1 => Next::TierOne,
+            _ => Next::TierTwo,
+        },
+        Some((cause, _))
+            if step.tier == 1
+                && cause.category.tier() == 1
+                && step.failures < record.plan.job.steps[name].retry.max_attempts =>
+        {
+            Next::TierOne
+        }
         Some((cause, _)) if step.tier == 1 && cause.category.tier() < 3 => Next::TierTwo,
         Some((cause, _)) => Next::Stop(Stop::Escalate(cause.clone())),
     }
@@ -43,7 +60,7 @@ pub(super) fn next(record: &Record, name: &str) -> Next {
 
 impl Session<'_> {
     pub(super) async fn climb_tiers(&self, name: &str) -> Result<()> {
-        if matches!(next(&self.record(), name), Next::TierOne) {
+        while matches!(next(&self.record(), name), Next::TierOne) {
             Box::pin(self.tier_one(name)).await?;
         }
         if matches!(next(&self.record(), name), Next::TierTwo) {
@@ -64,6 +81,7 @@ impl Session<'_> {
             max_delay,
             ..
         } = self.plan.job.steps[name].retry;
+        let max_attempts = max_attempts.saturating_sub(self.record().step(name).failures);
         let toml = format!(
             "retry = {{ max_attempts = {max_attempts}, base_delay = '{}', max_delay = '{}' }}\n\
              timeout.enabled = false\nbreaker.enabled = false",
@@ -73,9 +91,10 @@ impl Session<'_> {
         // No variable may raise the limit.
         let service = policy("job-step", &toml, &Default::default())?;
         let attempt = || async {
-            let cause = Box::pin(self.attempt(name, 1)).await?;
-            Ok::<_, Error>(cause.map(|cause| {
-                let again = cause.category.tier() == 1 && !self.record().is_unknown(name);
+            Box::pin(self.attempt(name, 1)).await?;
+            let record = self.record();
+            Ok::<_, Error>(record.step(name).failure.as_ref().map(|(cause, _)| {
+                let again = cause.category.tier() == 1 && !record.is_unknown(name);
                 Failure::permanent(cause.category.name()).with_transient(again)
             }))
         };

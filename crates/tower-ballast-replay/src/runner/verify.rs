@@ -7,15 +7,17 @@ use crate::{
     Exit,
     blobs::{Blob, blocking, digest_of},
     diff,
-    error::Result,
+    error::{Error, Result},
     exec::log_tail,
-    inputs::join,
+    files::join,
     job::Compare,
     record::{
         Category, Cause, Difference, Event, Finish, Permission, Record, Request, State, Verdict,
     },
 };
 
+/// How the name of a comparison's folder starts.
+const COMPARISON: &str = "compare-";
 /// Beyond this many in a step, differing files are listed without their diffs.
 const MAX_DIFFS: usize = 20;
 
@@ -140,6 +142,19 @@ impl Session<'_> {
         }
     }
 
+    /// Ends and removes the comparisons that a stopped runner left. They are made anew.
+    pub(super) async fn clear_comparisons(&self, step: &str) -> Result<()> {
+        let entries = std::fs::read_dir(self.runner.step_folder(&self.id, step));
+        let names = entries.into_iter().flatten().flatten();
+        let names = names.filter_map(|entry| entry.file_name().into_string().ok());
+        for name in names.filter(|name| name.starts_with(COMPARISON)) {
+            let attempt = self.named_attempt(step, &name);
+            self.cancel(&attempt).await?;
+            let _ = tokio::fs::remove_dir_all(&attempt.logs).await;
+        }
+        Ok(())
+    }
+
     /// Only exit 0 means "the same": a command that fails or hangs lets no difference through.
     async fn compare_by_command(
         &self,
@@ -148,32 +163,25 @@ impl Session<'_> {
         blobs: [Blob; 2],
         mut command: Vec<String>,
     ) -> Result<Option<String>> {
-        let logs = self
-            .folder
-            .join("steps")
-            .join(step)
-            .join(format!("compare-{}", uuid::Uuid::new_v4()));
-        let attempt = self.attempt_in(step, &logs);
+        let attempt = self.named_attempt(step, &format!("{COMPARISON}{}", uuid::Uuid::new_v4()));
         let paths = ["in/.original", "in/.replay"].map(|side| join(side, file));
         let mut tree = self.plan.code_of(step);
         tree.extend(paths.clone().into_iter().zip(blobs));
         self.stage(&attempt, tree).await?;
         command.extend(paths);
-        let timeout = self.plan.job.steps[step].timeout;
-        let ended =
-            match tokio::time::timeout(timeout, self.runner.executor.execute(&command, &attempt))
-                .await
-            {
-                Ok(Exit::Code(0)) => None,
-                Ok(Exit::Code(code)) => Some(format!("exited with {code}")),
-                Ok(Exit::Signal(signal)) => Some(format!("was killed by signal {signal}")),
-                Ok(Exit::Lost(why) | Exit::NotStarted(why)) => Some(format!("did not run: {why}")),
-                Err(_) => Some(format!("timed out after {timeout:?}")),
-            };
+        let ended = match self.execute_command(&command, &attempt).await {
+            Exit::Code(0) => None,
+            Exit::Code(code) => Some(format!("exited with {code}")),
+            Exit::Signal(signal) => Some(format!("was killed by signal {signal}")),
+            Exit::Lost(why) | Exit::NotStarted(why) => Some(format!("did not run: {why}")),
+            // That says nothing of the outputs, so the replay is left to be resumed.
+            Exit::Unavailable(why) => return Err(Error::unavailable(why).about("cannot compare")),
+            Exit::TimedOut => Some(format!("timed out after {:?}", attempt.timeout())),
+        };
         let said = [attempt.stdout(), attempt.stderr()]
             .map(|log| log_tail(&log))
             .join("\n");
-        let _ = tokio::fs::remove_dir_all(logs).await;
+        let _ = tokio::fs::remove_dir_all(&attempt.logs).await;
         Ok(ended.map(|ended| {
             format!("`{}` {ended}\n{}", command[0], said.trim())
                 .trim_end()

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fmt};
 
-use super::{Story, html::Text};
+use super::{Story, escape::Text};
 
 const WIDTH: usize = 160;
 const HEIGHT: usize = 46;

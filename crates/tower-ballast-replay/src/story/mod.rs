@@ -1,6 +1,7 @@
 //! What happened in a run, for a person: as text, JSON or one HTML page.
 
 mod dag;
+mod escape;
 mod html;
 
 use std::{collections::BTreeSet, fmt};
@@ -15,7 +16,7 @@ use crate::{
     inputs::Identity,
     job::StepEffect,
     record::{Event, Finish, Record, State},
-    report::printable,
+    text::{printable, seconds},
 };
 
 /// A run's timeline, cause, affected items, differences, rollback path and energy.
@@ -49,6 +50,12 @@ struct StepStory {
     status: &'static str,
     effect: StepEffect,
     attempts: u32,
+    /// That of its last attempt.
+    tier: Option<u8>,
+    /// Of all its attempts.
+    duration_ms: u128,
+    /// The run that really made its outputs.
+    reused_from: Option<String>,
     after: Vec<String>,
     inputs: Vec<String>,
     /// It is the step that went wrong, or depends on it.
@@ -110,6 +117,9 @@ impl Runner {
             },
             effect: step.effect,
             attempts: record.step(name).attempts,
+            tier: Some(record.step(name).tier).filter(|tier| *tier > 0),
+            duration_ms: record.step(name).duration.as_millis(),
+            reused_from: record.step(name).made_by.clone(),
             after: step.after.clone(),
             inputs: step.inputs.clone(),
             affected: downstream.contains(name),
@@ -127,9 +137,37 @@ impl Runner {
             timeline: self.timeline(&record),
             steps: steps.collect(),
             inputs: inputs.collect(),
-            rollback_path: rollback_path(original.as_ref().unwrap_or(&record)),
+            rollback_path: self
+                .rollback_path(original.as_ref().unwrap_or(&record))
+                .await,
             replays: self.replays_of(&record.id).await?,
         })
+    }
+
+    async fn rollback_path(&self, run: &Record) -> String {
+        let previous = run
+            .publication
+            .as_ref()
+            .map(|publication| &publication.previous);
+        let path = match (&run.rolled_back, previous) {
+            (Some(done), _) => format!(
+                "release {} was withdrawn, and {} restored",
+                done.withdrawn, done.restored
+            ),
+            (_, Some(Some(previous))) => match self.load(previous).await {
+                Ok(earlier) if earlier.retired => format!("none: release {previous} was retired"),
+                _ => format!(
+                    "`ballast rollback {}` would restore release {previous}",
+                    run.id
+                ),
+            },
+            (_, Some(None)) => "none: this was the first release".into(),
+            (_, None) => "none: nothing was published".into(),
+        };
+        match run.effects().as_slice() {
+            [] => path,
+            effects => format!("{path}; cannot be undone: {}", effects.join(", ")),
+        }
     }
 
     fn timeline(&self, record: &Record) -> Vec<Moment> {
@@ -171,30 +209,6 @@ fn status(record: &Record, name: &str) -> &'static str {
     }
 }
 
-fn rollback_path(run: &Record) -> String {
-    let path = match (
-        &run.rolled_back,
-        run.publication
-            .as_ref()
-            .map(|publication| &publication.previous),
-    ) {
-        (Some(done), _) => format!(
-            "release {} was withdrawn, and {} restored",
-            done.withdrawn, done.restored
-        ),
-        (_, Some(Some(previous))) => format!(
-            "`ballast rollback {}` would restore release {previous}",
-            run.id
-        ),
-        (_, Some(None)) => "none: this was the first release".into(),
-        (_, None) => "none: nothing was published".into(),
-    };
-    match run.effects().as_slice() {
-        [] => path,
-        effects => format!("{path}; cannot be undone: {}", effects.join(", ")),
-    }
-}
-
 impl fmt::Display for Story {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mark = |affected| if affected { " [affected]" } else { "" };
@@ -217,6 +231,11 @@ impl fmt::Display for Story {
                 "\n  {}: {}, {}, attempts: {}",
                 step.name, step.status, step.effect, step.attempts
             )?;
+            match &step.reused_from {
+                Some(run) => write!(f, ", made by run {run}")?,
+                None if step.attempts > 0 => write!(f, ", {}", seconds(step.duration_ms))?,
+                None => {}
+            }
             if !step.after.is_empty() {
                 write!(f, ", after {}", step.after.join(", "))?;
             }

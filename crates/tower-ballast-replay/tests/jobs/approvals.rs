@@ -138,7 +138,16 @@ async fn a_divergence_passes_only_by_an_approved_exception() {
         .filter(|event| event["job"]["name"] == "test")
         .map(|event| event["eventType"].clone())
         .collect();
-    assert_eq!(own, ["START", "FAIL", "OTHER"], "a run ends once");
+    assert_eq!(
+        own,
+        ["START", "FAIL"],
+        "nothing reopens a run that has ended"
+    );
+    let last = lineage(&replay).pop().unwrap();
+    assert_eq!(
+        [&last["job"]["name"], &last["eventType"]],
+        ["test:exception", "COMPLETE"]
+    );
     assert_eq!(
         site.replay(&run).await.outcome(),
         Outcome::Diverged,

@@ -54,6 +54,7 @@ async fn obey_orders() {
                 .run(&Job::load(folder.join("test.job.toml")).unwrap())
                 .await
         }
+        "resume" => runner.resume("last").await,
         "replay" => runner.replay("last", ReplayOptions::new("test")).await,
         _ => runner.rollback("last").await,
     };
@@ -150,7 +151,7 @@ async fn a_killed_runner_takes_its_children_with_it_and_resumes_by_effect() {
         );
         assert_eq!(
             site.tiers(&run).await,
-            if starts == 2 { "112" } else { "11" }
+            if starts == 2 { "111" } else { "11" }
         );
     }
 }
@@ -253,4 +254,32 @@ async fn a_replay_on_other_terms_waits_for_an_effect_that_a_crash_left_in_doubt(
         (next.run_id(), next.outcome()),
         (first.run_id(), Outcome::Unknown)
     );
+}
+
+#[tokio::test]
+async fn stopping_the_runner_spends_no_tier_and_forgives_no_failure() {
+    obey_orders().await;
+    let site = Site::new().await;
+    site.write("data", "1");
+    let flaky = step("a", "[ $n = 4 ] || exit 75", "inputs = ['data']");
+    site.job(&format!("inputs.data.path = 'data'\n{flaky}"));
+    crash(&site, "run", "a: attempt").await;
+    for event in [
+        "a: attempt",
+        "a: exited",
+        "a: attempt",
+        "a: attempt 7",
+        "a: attempt",
+    ] {
+        crash(&site, "resume", event).await;
+    }
+    let run = site.runner.resume("last").await.unwrap();
+    assert_eq!((run.state(), site.starts("a")), (State::Complete, 4));
+    assert_eq!(
+        (&*site.tiers(&run).await, &*site.errors(&run).await),
+        ("111111222", "")
+    );
+    for attempt in run.folder().join("steps/a").read_dir().unwrap() {
+        assert!(!attempt.unwrap().path().join("work/in").exists());
+    }
 }

@@ -70,3 +70,22 @@ async fn an_effect_or_a_divergence_without_approval_blocks_a_pipeline() {
         &["changed the world without one", "diverged without one"],
     );
 }
+
+#[tokio::test]
+async fn a_replay_that_compared_nothing_blocks_a_pipeline() {
+    for (script, settings) in [
+        ("touch out/o", "outputs = ['o']\neffect = 'capture'"),
+        ("true", ""),
+        ("[ $n = 2 ] && touch out/o", "outputs = ['o']"),
+    ] {
+        let site = Site::new().await;
+        let replay = site
+            .replay(&site.run(&step("a", script, settings)).await)
+            .await;
+        assert_eq!(replay.delta_ok(), Some(true));
+        says(
+            site.errors(&replay).await,
+            &["no step ran again and had an output"],
+        );
+    }
+}

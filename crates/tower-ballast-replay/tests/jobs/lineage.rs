@@ -30,17 +30,16 @@ async fn errors(runner: &Runner, run: &Report) -> String {
 }
 
 #[tokio::test]
-async fn a_replay_has_the_original_as_its_parent_and_the_same_dag() {
+async fn a_replay_names_the_original_and_has_the_same_dag_but_is_not_its_child() {
     let site = Site::new().await;
     let run = site
         .run(&(step("a", "touch out/o", "outputs = ['o']") + &step("b", "true", "after = ['a']")))
         .await;
     let replay = site.replay(&run).await;
     let (original, replayed) = (lineage(&run), lineage(&replay));
-    assert_eq!(
-        replayed[0]["run"]["facets"]["parent"]["run"]["runId"],
-        run.run_id()
-    );
+    let facets = &replayed[0]["run"]["facets"];
+    assert_eq!(facets["ballast_run"]["replayOf"], run.run_id());
+    assert_eq!(facets.get("parent"), None);
     let jobs = |events: &[Value]| {
         events
             .iter()
@@ -92,6 +91,55 @@ async fn each_publish_carries_a_statement_of_its_outputs_and_inputs() {
         statement["predicate"]["buildDefinition"]["resolvedDependencies"][0]["digest"]["sha256"],
         sha256("in")
     );
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_folders_digest_is_one_that_anybody_can_compute() {
+    let site = Site::new().await;
+    for name in ["b", "a/z", "a.txt", "é x"] {
+        site.write(&format!("data/{name}"), name);
+    }
+    let script = "cd in/data; find . -type f | cut -c3- | LC_ALL=C sort | tr '\\n' '\\0' | xargs -0 sha256sum | sha256sum >../../out/o";
+    let hash = step("a", script, "inputs = ['data']\noutputs = ['o']");
+    site.run(&format!("inputs.data.path = 'data'\n{hash}"))
+        .await;
+    let statement: Value = site
+        .read("site/current/.provenance.intoto.json")
+        .parse()
+        .unwrap();
+    assert_eq!(
+        statement["predicate"]["buildDefinition"]["resolvedDependencies"][0]["digest"],
+        serde_json::json!({ "dirHash": site.read("site/current/a/o")[..64] })
+    );
+}
+
+#[tokio::test]
+async fn no_event_follows_the_end_of_a_run() {
+    let site = Site::new().await;
+    let counter = step("a", "echo $n >out/o", "outputs = ['o']");
+    site.run(&counter).await;
+    let run = site.run(&counter).await;
+    site.approve(&site.replay(&run).await).await;
+    let (excepted, withdrawn) = (site.replay(&run).await, site.roll_back(&run).await);
+    for (report, end, sequel) in [
+        (excepted, "FAIL", "test:exception"),
+        (withdrawn, "COMPLETE", "test:rollback"),
+    ] {
+        let events = lineage(&report);
+        let own = events
+            .iter()
+            .filter(|event| event["run"]["runId"] == report.run_id());
+        assert_eq!(
+            own.map(|event| &event["eventType"]).collect::<Vec<_>>(),
+            ["START", end]
+        );
+        let last = events.last().unwrap();
+        assert_eq!(
+            [&last["job"]["name"], &last["eventType"]],
+            [sequel, "COMPLETE"]
+        );
+    }
 }
 
 #[tokio::test]

@@ -2,13 +2,17 @@
 #![cfg(unix)]
 
 mod approvals;
+mod cleaning;
 mod consent;
 mod crashes;
 mod gate;
 mod inputs;
 mod job_files;
 mod lineage;
+mod params;
+mod publishing;
 mod replays;
+mod reuse;
 mod rollbacks;
 mod running;
 mod site;

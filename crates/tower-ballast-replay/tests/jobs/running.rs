@@ -201,12 +201,12 @@ async fn the_runners_futures_are_small_and_can_be_spawned() {
 async fn a_newer_journal_is_refused() {
     let site = Site::new().await;
     Runs::new(&site.database)
-        .create("future", "job", None, "EXECUTE", r#"{"format": 2}"#)
+        .create("future", "job", None, "EXECUTE", r#"{"format": 3}"#)
         .await
         .unwrap();
     says(
         site.runner.status("future").await.unwrap_err(),
-        &["format 2", "upgrade"],
+        &["format 3", "upgrade"],
     );
 }
 
@@ -228,4 +228,28 @@ async fn an_output_that_could_never_be_published_fails_its_step() {
         site.run(&writes("take#1.wav")).await.state(),
         State::Complete
     );
+}
+
+#[tokio::test]
+async fn a_steps_lines_come_while_it_runs_and_its_time_is_told() {
+    let site = Site::new().await;
+    let lines = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let (heard, go) = (lines.clone(), site.path("go"));
+    let runner = site.runner.clone().on_output(move |attempt, line| {
+        heard
+            .lock()
+            .unwrap()
+            .push(format!("{} {line:.8}", attempt.step()));
+        std::fs::write(&go, "").unwrap();
+    });
+    let script = r"echo warned >&2; until [ -e $SITE/go ]; do sleep 0.01; done; sleep 0.1; printf '\033[2J\r\n%070000d' 0";
+    let run = runner.run(&site.job(&step("a", script, ""))).await.unwrap();
+    assert_eq!(
+        *lines.lock().unwrap(),
+        ["a warned", r"a \u{1b}[2", "a 00000000", "a 00000000"]
+    );
+    let story = crate::site::json(&site.runner.story(run.run_id()).await.unwrap());
+    let [step, whole] =
+        [&story["steps"][0], &story].map(|told| told["duration_ms"].as_u64().unwrap());
+    assert!((100..=whole).contains(&step), "{story}");
 }

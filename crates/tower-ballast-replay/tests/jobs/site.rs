@@ -8,6 +8,7 @@ use std::{
 
 use serde_json::Value;
 use tempfile::TempDir;
+use tower_ballast::policy::Severity;
 use tower_ballast_replay::{Job, ReplayOptions, Report, Runner};
 use tower_ballast_store::Database;
 
@@ -92,6 +93,19 @@ impl Site {
             .approve(run.run_id(), "reviewer", "checked", None)
             .await
             .unwrap();
+    }
+
+    pub(crate) async fn roll_back(&self, run: &Report) -> Report {
+        self.runner.rollback(run.run_id()).await.unwrap();
+        self.approve(run).await;
+        self.runner.rollback(run.run_id()).await.unwrap()
+    }
+
+    /// What the gate fails a run for.
+    pub(crate) async fn errors(&self, run: &Report) -> String {
+        let mut problems = self.runner.check(run.run_id()).await.unwrap();
+        problems.retain(|problem| problem.severity() == Severity::Error);
+        problems.iter().map(ToString::to_string).collect()
     }
 
     pub(crate) fn starts(&self, step: &str) -> usize {

@@ -1,16 +1,26 @@
-//! `ballast run`, `replay`, `approve`, `resolve`, `rollback`, `story` and `runs`
+//! The commands for jobs, from `ballast run` to `ballast gc`.
 
+mod backfill;
+mod display;
 mod list;
 mod runner;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Context;
-use tower_ballast_replay::{Job, Outcome, ReplayOptions, Report, Resolution};
+use tower_ballast_replay::{
+    Cleanup, Job, Outcome, ReplayOptions, Report, Resolution, Runner, Slurm,
+};
 use tracing::level_filters::LevelFilter;
 
 pub(super) use self::runner::Place;
-use self::runner::{Working, explain};
+use self::{
+    display::Display,
+    runner::{Working, explain},
+};
 use crate::output::{self, WrongCall};
 
 #[derive(Debug, clap::Subcommand)]
@@ -29,6 +39,12 @@ pub(crate) enum Command {
     Story(Story),
     /// List runs and replays, newest first
     Runs(list::Args),
+    /// Run a job once for each value of a parameter, skipping those that are published
+    Backfill(backfill::Args),
+    /// End the Slurm jobs that a killed runner left. The run can still be resumed
+    Cancel(Named),
+    /// Remove the snapshots that no run needs, and with --keep retire old runs
+    Gc(Gc),
 }
 
 #[derive(Debug, clap::Args)]
@@ -54,10 +70,62 @@ pub(crate) struct Run {
     #[arg(required_unless_present = "resume")]
     job: Option<PathBuf>,
     /// Take this run further, with the job as it was frozen
-    #[arg(long, value_name = "RUN")]
+    #[arg(long, value_name = "RUN", conflicts_with = "params")]
     resume: Option<String>,
+    /// Publish even over the release of a run that started later
+    #[arg(long)]
+    overwrite_newer: bool,
+    #[command(flatten)]
+    starting: Starting,
     #[command(flatten)]
     working: Working,
+    #[command(flatten)]
+    common: Common,
+}
+
+/// For the commands that start runs.
+#[derive(Debug, clap::Args)]
+pub(crate) struct Starting {
+    /// A value for one of the job's parameters
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
+    params: Vec<(String, String)>,
+    /// Read every input and run every step, although the job says `reuse = true`
+    #[arg(long)]
+    fresh: bool,
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.trim().into(), value.into()))
+}
+
+impl Starting {
+    /// `None` once the file's mistakes have been printed.
+    fn load(&self, path: &Path) -> anyhow::Result<Option<Job>> {
+        crate::policy_file::require_existing(path)?;
+        let mut names = std::collections::HashSet::new();
+        if let Some((name, _)) = self.params.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(WrongCall(format!("--param gives `{name}` twice")).into());
+        }
+        match Job::load(path) {
+            Ok(job) => Ok(Some(job.with_params(self.params.clone())?)),
+            // Each line already says where, and that it is an error.
+            Err(mistakes) => {
+                eprintln!("{mistakes}");
+                Ok(None)
+            }
+        }
+    }
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Gc {
+    /// Also retire the runs of each publish target that are older than its newest N releases
+    #[arg(long, value_name = "N")]
+    keep: Option<usize>,
+    /// Only report what would go
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     common: Common,
 }
@@ -173,24 +241,35 @@ pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
         ),
         Command::Story(args) => story(args).await,
         Command::Runs(args) => list::run(args).await,
+        Command::Backfill(args) => backfill::run(args).await,
+        Command::Cancel(Named { run, common }) => {
+            let runner = common.place.existing().await?.executor(Slurm::default());
+            common.decided(runner.cancel(&run).await)
+        }
+        Command::Gc(args) => gc(args).await,
     };
     result.map_err(explain)
 }
 
-async fn run_job(
-    Run {
-        job,
-        resume,
+async fn run_job(args: Run) -> anyhow::Result<ExitCode> {
+    let Run {
+        starting,
         working,
         common,
-    }: Run,
-) -> anyhow::Result<ExitCode> {
-    let result = match (resume, job) {
-        (Some(run), path) => {
-            let runner = common.place.existing().await?;
-            let found = runner.status(&run).await?;
+        ..
+    } = &args;
+    let prepare = |runner: Runner| {
+        runner
+            .fresh(starting.fresh)
+            .overwrite_newer(args.overwrite_newer)
+    };
+    let display = Display::of_steps();
+    let report = match &args.resume {
+        Some(run) => {
+            let runner = prepare(common.place.existing().await?);
+            let found = runner.status(run).await?;
             // The frozen job is what runs, so a file that has since gone or broken is no obstacle.
-            if let Some(Ok(job)) = path.map(Job::load)
+            if let Some(Ok(job)) = args.job.as_ref().map(Job::load)
                 && job.name() != found.job()
             {
                 let (id, its, named) = (found.run_id(), found.job(), job.name());
@@ -198,47 +277,61 @@ async fn run_job(
                     WrongCall(format!("run {id} is of the job `{its}`, not `{named}`")).into(),
                 );
             }
-            working.apply(runner).resume(found.run_id()).await
+            let resume = async |runner: &Runner| runner.resume(found.run_id()).await;
+            working.work(runner, &display, resume).await?
         }
-        (None, path) => {
-            let path = path.unwrap_or_default();
-            crate::policy_file::require_existing(&path)?;
-            let job = match Job::load(path) {
-                Ok(job) => job,
-                // Each line already says where, and that it is an error.
-                Err(mistakes) => {
-                    eprintln!("{mistakes}");
-                    return Ok(ExitCode::FAILURE);
-                }
+        None => {
+            let Some(job) = starting.load(&args.job.clone().unwrap_or_default())? else {
+                return Ok(ExitCode::FAILURE);
             };
-            working.apply(common.place.create().await?).run(&job).await
+            let runner = prepare(common.place.create().await?);
+            working
+                .work(runner, &display, async |runner| runner.run(&job).await)
+                .await?
         }
     };
-    common.ended(result, Outcome::Complete)
+    common.ended(Ok(report), Outcome::Complete)
 }
 
 async fn replay(args: Replay) -> anyhow::Result<ExitCode> {
     let Named { run, common } = args.named;
-    let runner = args.working.apply(common.place.existing().await?);
-    let result = match args.reason {
-        Some(reason) => {
-            let options = ReplayOptions::new(reason)
-                .skip_effects(args.skip_effects)
-                .pinned_models(args.pinned_models);
-            runner
-                .replay(
-                    &run,
-                    args.from
-                        .into_iter()
-                        .fold(options, ReplayOptions::from_step),
-                )
-                .await
-        }
-        None if runner.status(&run).await?.original_run_id().is_some() => runner.resume(&run).await,
-        None => return Err(WrongCall("a new replay needs --reason TEXT".into()).into()),
+    let runner = common.place.existing().await?;
+    if args.reason.is_none() && runner.status(&run).await?.original_run_id().is_none() {
+        return Err(WrongCall("a new replay needs --reason TEXT".into()).into());
+    }
+    let replay = async |runner: &Runner| {
+        let Some(reason) = args.reason else {
+            return runner.resume(&run).await;
+        };
+        let options = ReplayOptions::new(reason)
+            .skip_effects(args.skip_effects)
+            .pinned_models(args.pinned_models);
+        let options = args
+            .from
+            .into_iter()
+            .fold(options, ReplayOptions::from_step);
+        runner.replay(&run, options).await
     };
-    drop(runner);
-    common.ended(result, Outcome::Complete)
+    let report = args
+        .working
+        .work(runner, &Display::of_steps(), replay)
+        .await?;
+    common.ended(Ok(report), Outcome::Complete)
+}
+
+async fn gc(
+    Gc {
+        keep,
+        dry_run,
+        common,
+    }: Gc,
+) -> anyhow::Result<ExitCode> {
+    let cleanup = keep
+        .into_iter()
+        .fold(Cleanup::default().dry_run(dry_run), Cleanup::keep);
+    let cleaned = common.place.existing().await?.gc(cleanup).await?;
+    output::print_report(&cleaned, common.json)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 async fn story(

@@ -1,17 +1,21 @@
 //! The options from which the job commands make their runner.
 
 use std::{
-    io::Write,
+    collections::BTreeSet,
     num::NonZeroUsize,
     path::{Path, PathBuf},
-    time::Duration,
+    sync::{Arc, Mutex, PoisonError},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
 use tower_ballast::policy::Problem;
-use tower_ballast_replay::{Error, ErrorKind, Runner};
+use tower_ballast_replay::{Error, ErrorKind, Progress, Runner, Slurm, State};
 
+use super::display::Display;
 use crate::{output::WrongCall, store::StoreArg};
+
+/// On a cluster, this machine's cores say nothing of how many steps can run.
+const QUEUED_STEPS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 /// Where runs are kept.
 #[derive(Debug, clap::Args)]
@@ -57,39 +61,113 @@ impl Place {
 /// For the commands that run steps.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Working {
-    /// The most steps at a time [default: the number of cores, and at least 2]
+    /// The most steps at a time [default: the number of cores, and at least 2; on Slurm, 64]
     #[arg(long, value_name = "N")]
     parallel: Option<NonZeroUsize>,
     /// Show no progress
     #[arg(long, short)]
     quiet: bool,
+    /// Copy each line of the steps' output to standard error as it comes
+    #[arg(long)]
+    stream: bool,
+    /// What runs the steps
+    #[arg(long, value_name = "NAME", default_value = "local")]
+    executor: Executor,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Executor {
+    Local,
+    Slurm,
 }
 
 impl Working {
-    /// Progress goes to standard error: a line for each event and, on a terminal, a bar beneath them.
-    pub(super) fn apply(&self, runner: Runner) -> Runner {
-        let runner = self.parallel.into_iter().fold(runner, Runner::parallel);
-        if self.quiet {
-            return runner;
+    /// Does `work` with these options. Ctrl-C or SIGTERM cancels the jobs that it has on a cluster.
+    pub(super) async fn work<T>(
+        &self,
+        mut runner: Runner,
+        display: &Display,
+        work: impl AsyncFnOnce(&Runner) -> Result<T, Error>,
+    ) -> anyhow::Result<T> {
+        if self.executor == Executor::Slurm {
+            runner = runner.executor(Slurm::default()).parallel(QUEUED_STEPS);
         }
-        let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} steps, {elapsed}");
-        let style = style
-            .unwrap_or_else(|_| ProgressStyle::default_bar())
-            .progress_chars("=> ");
-        let bar = ProgressBar::no_length()
-            .with_style(style)
-            .with_finish(ProgressFinish::AndClear);
-        runner.on_progress(move |progress| {
-            if bar.length().is_none() {
-                bar.enable_steady_tick(Duration::from_secs(1));
-            }
-            let (finished, all) = progress.steps();
-            bar.set_length(all as u64);
-            bar.set_position(finished as u64);
-            bar.set_message(progress.state().to_string());
-            // A closed standard error must not end the run.
-            let _ = bar.suspend(|| writeln!(std::io::stderr(), "{progress}"));
-        })
+        runner = self.parallel.into_iter().fold(runner, Runner::parallel);
+        if self.stream {
+            let display = display.clone();
+            runner = runner.on_output(move |attempt, line| {
+                display.line(format_args!("{} | {line}", attempt.step()));
+            });
+        }
+        let open = OpenRuns::default();
+        let (seen, shown) = (open.clone(), (!self.quiet).then(|| display.clone()));
+        shown.iter().for_each(Display::show_bar);
+        let runner = runner.on_progress(move |progress| {
+            seen.note(progress);
+            shown.iter().for_each(|display| display.event(progress));
+        });
+        let result = match self.executor {
+            // Its steps die with this process, so a signal may have its usual effect.
+            Executor::Local => work(&runner).await.map_err(Into::into),
+            Executor::Slurm => cancel_on_signal(&runner, &open, work(&runner)).await,
+        };
+        display.clear();
+        result
+    }
+}
+
+/// The runs that this process has taken up, and that may have steps under way.
+#[derive(Clone, Default)]
+struct OpenRuns(Arc<Mutex<BTreeSet<String>>>);
+
+impl OpenRuns {
+    fn note(&self, progress: &Progress<'_>) {
+        let mut ids = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match progress.state() {
+            State::Execute | State::Verify => ids.insert(progress.run_id().into()),
+            _ => ids.remove(progress.run_id()),
+        };
+    }
+
+    fn ids(&self) -> BTreeSet<String> {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
+    }
+}
+
+async fn cancel_on_signal<T>(
+    runner: &Runner,
+    open: &OpenRuns,
+    work: impl Future<Output = Result<T, Error>>,
+) -> anyhow::Result<T> {
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
+    let mut stopped = async || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    };
+    tokio::select! {
+        result = work => return Ok(result?),
+        () = stopped() => {}
+    }
+    let mut cancellations = tokio::task::JoinSet::new();
+    for id in open.ids() {
+        let runner = runner.clone();
+        cancellations.spawn(async move { runner.cancel(&id).await });
+    }
+    let left = "stopped, and jobs may be left in Slurm; `ballast cancel RUN` ends them";
+    tokio::select! {
+        results = cancellations.join_all() => match results.into_iter().find_map(Result::err) {
+            Some(error) => Err(anyhow::Error::from(error).context(left)),
+            None => anyhow::bail!("stopped, and its jobs in Slurm are cancelled; it can be resumed"),
+        },
+        () = stopped() => anyhow::bail!(left),
     }
 }
 

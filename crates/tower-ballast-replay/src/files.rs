@@ -5,13 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    error::{At, Error, Result},
-    job::Source,
-};
+use crate::error::{At, Error, Result};
 
 /// The most files in one input or output.
 pub(crate) const MAX_FILES: usize = 100_000;
+
+/// The name of the attestation in a release, which no step can have.
+pub(crate) const ATTESTATION: &str = ".provenance.intoto.json";
 
 /// `base/name`, where an empty side adds nothing. A lone file has the empty name.
 pub(crate) fn join(base: &str, name: &str) -> String {
@@ -22,12 +22,11 @@ pub(crate) fn join(base: &str, name: &str) -> String {
     }
 }
 
-/// A local source's path, and the folder that it may not leave.
-pub(crate) fn place<'a>(source: &Source, job_folder: &'a Path) -> Option<(PathBuf, &'a Path)> {
-    match source {
-        Source::Path(path) => Some((job_folder.join(path), job_folder)),
-        Source::File(path) => Some((path.clone(), Path::new("/"))),
-        _ => None,
+/// Removes a folder and all in it, if it is there.
+pub(crate) fn remove_folder(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result.at(folder),
     }
 }
 
@@ -61,11 +60,15 @@ pub(crate) fn files(top: &Path, within: &Path) -> Result<Vec<(String, PathBuf)>>
         } else {
             above.push(real.clone());
             for entry in fs::read_dir(&real).at(&path)? {
-                let child = entry.at(&path)?.file_name();
+                let entry = entry.at(&path)?;
+                let child = entry.file_name();
                 let child = child
                     .to_str()
                     .ok_or_else(|| refuse("holds a name that is not UTF-8; rename it"))?;
-                open.push((join(&name, child), path.join(child), above.clone()));
+                match entry.file_type().at(&path)?.is_file() {
+                    true => found.push((join(&name, child), entry.path())),
+                    false => open.push((join(&name, child), path.join(child), above.clone())),
+                }
             }
         }
         if found.len() + open.len() > MAX_FILES {

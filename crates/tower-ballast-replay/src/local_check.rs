@@ -4,14 +4,28 @@ use std::{collections::BTreeSet, fs::File, io::Read, path::Path};
 
 use tower_ballast::policy::{Problem, reading::Problems};
 
-use super::{Input, Source, Spec};
 use crate::{
     blobs::digest_file,
     error::{At, Error, Result},
-    inputs::{Item, MAX_ITEM_BYTES, changed, files, place},
+    files::files,
+    inputs::{Item, MAX_ITEM_BYTES, changed},
+    job::{self, Input, Job, Source, Spec},
 };
 
-pub(super) fn local_files(job: &Spec, file: &Path, problems: &mut Problems) {
+impl Job {
+    /// Every mistake in a job file and in the local files that it names. It uses no network.
+    pub fn check(path: impl AsRef<Path>) -> Vec<Problem> {
+        let mut problems = Problems::default();
+        if let Some(spec) = job::read_file(path.as_ref(), &mut problems) {
+            local_files(&spec, path.as_ref(), &mut problems);
+        }
+        problems
+            .finish()
+            .unwrap_or_else(|error| error.problems().to_vec())
+    }
+}
+
+fn local_files(job: &Spec, file: &Path, problems: &mut Problems) {
     let mut report = |problem: Problem| problems.push(problem.in_file(file, None));
     for path in job
         .steps
@@ -31,7 +45,7 @@ pub(super) fn local_files(job: &Spec, file: &Path, problems: &mut Problems) {
                 "{label} is in no step's `inputs`"
             )));
         }
-        let Some((path, within)) = place(&input.source, &job.folder) else {
+        let Some((path, within)) = input.source.place(&job.folder) else {
             continue;
         };
         // Data is often absent where job files are checked.
