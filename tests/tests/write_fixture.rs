@@ -2,31 +2,35 @@
 
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use ballast_tests::Postgres;
+use ballast_tests::{Postgres, Slurm, ballast, wait_until};
 use http::{Request, Response};
 use serde_json::json;
+use tokio::sync::Notify;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::governance::Digest;
+use tower_ballast::governance::{Digest, Entry, Ledger};
 use tower_ballast::http::Body;
 use tower_ballast::idempotency::{Claim, Ending, Fingerprint, Key, Store};
 use tower_ballast::{Context, Policies};
-use tower_ballast_replay::{Job, ReplayOptions, Resolution, Runner};
+use tower_ballast_replay::{Cleanup, Job, ReplayOptions, Resolution, Runner};
 use tower_ballast_store::outbox::{Message, Outbox, Relay};
 use tower_ballast_store::{ConsentStore, Database, KeyStore, LedgerStore};
 
+/// The release that the fixture is for.
+const VERSION: &str = "0.2.0";
 /// A journal records its job's folder, so the work is done in one that is nobody's own.
 const SITE: &str = "/srv/ballast-fixture";
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL, and the right to create /srv/ballast-fixture"]
+#[ignore = "needs PostgreSQL, Slurm, and the right to create /srv/ballast-fixture"]
 async fn write_the_fixture_of_this_version() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("fixtures")
-        .join(env!("CARGO_PKG_VERSION"));
+        .join(VERSION);
     fs::create_dir(&fixture).expect("a fixture is never written twice");
 
     let server = Postgres::start();
@@ -37,7 +41,7 @@ async fn write_the_fixture_of_this_version() {
     fill(&format!("{SITE}/state.db")).await;
     let mut copy = Command::new("cp");
     copy.current_dir(SITE)
-        .args(["-RP", "state.db", "state.jobs", "site"]);
+        .args(["-RP", "state.db", "state.jobs", "site", "daily"]);
     assert!(copy.arg(fixture).status().unwrap().success());
     fs::remove_dir_all(SITE).unwrap();
 }
@@ -45,6 +49,10 @@ async fn write_the_fixture_of_this_version() {
 async fn fill(location: &str) {
     fs::create_dir(SITE).unwrap();
     let database = Database::open(location).await.unwrap();
+    let ledger = LedgerStore::new(&database);
+    ledger.append(Entry::new("retry")).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(10)).await;
+    assert_eq!(ledger.prune(Duration::ZERO, None).await.unwrap(), Ok(1));
     results(&database).await;
     other_keys(&database).await;
     consent(&database).await;
@@ -53,6 +61,8 @@ async fn fill(location: &str) {
         .environment([("PATH", "/usr/bin:/bin")]);
     releases(&runner).await;
     troubles(&runner).await;
+    partitions(&runner).await;
+    left_in_slurm(location);
     database.close().await;
 }
 
@@ -226,6 +236,80 @@ async fn troubles(runner: &Runner) {
     let dice = job("dice", "{ call = 'throw', outputs = ['face'] }");
     throwing("1\n").run(&dice).await.unwrap();
     throwing("6\n").replay("last", options()).await.unwrap();
+}
+
+/// Run 11 is interrupted and then superseded, 12 and 13 reuse the step of 10, and 10 and 11 are retired.
+async fn partitions(runner: &Runner) {
+    let folder = Path::new(SITE).join("daily");
+    let text = "name = 'daily'
+reuse = true
+params.day = {}
+publish.to = 'site/{{day}}'
+inputs.rain.path = 'rain'
+steps.tell = { run = ['sh', '-c', 'echo $0 | cat - in/rain >out/o', '{{day}}'], inputs = ['rain'], outputs = ['o'], resources.cpus = 1 }
+";
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("daily.job.toml"), text).unwrap();
+    fs::write(folder.join("rain"), "4\n").unwrap();
+    // Only then does the cache keep its digest.
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    let job = Job::load(folder.join("daily.job.toml")).unwrap();
+    let job = job.with_params([("day", "monday")]).unwrap();
+    runner.run(&job).await.unwrap();
+
+    let started = Arc::new(Notify::new());
+    let seen = started.clone();
+    let fresh = runner.clone().fresh(true).on_progress(move |progress| {
+        if progress.to_string().contains("attempt 1") {
+            seen.notify_one();
+        }
+    });
+    tokio::select! {
+        biased;
+        () = started.notified() => {}
+        ended = fresh.run(&job) => panic!("{ended:?}"),
+    }
+    let late = runner.status("last").await.unwrap();
+    runner.run(&job).await.unwrap();
+    runner.run(&job).await.unwrap();
+    runner.resume(late.run_id()).await.unwrap();
+    runner.gc(Cleanup::default().keep(2)).await.unwrap();
+}
+
+/// The runner of run 14 is killed, and its job ends afterwards.
+fn left_in_slurm(location: &str) {
+    let (slurm, site) = (Slurm::start(), Path::new(SITE));
+    let script = format!(
+        "touch {SITE}/hold; while [ -e {SITE}/hold ]; do sleep 0.1; done; echo sent >out/o"
+    );
+    let step =
+        format!("{{ run = ['sh', '-c', '{script}'], outputs = ['o'], effect = 'irreversible' }}");
+    fs::write(
+        site.join("queued.job.toml"),
+        format!("name = 'queued'\nsteps.send = {step}"),
+    )
+    .unwrap();
+    // A journal records PATH, which must not tell where this was written.
+    std::os::unix::fs::symlink(slurm.programs(), site.join("bin")).unwrap();
+    let mut run = ballast();
+    run.current_dir(site)
+        .env_clear()
+        .envs(slurm.env())
+        .env("PATH", format!("{SITE}/bin:/usr/bin:/bin"));
+    run.args([
+        "run",
+        "queued.job.toml",
+        "--executor=slurm",
+        "--jobs-dir=state.jobs",
+        "--store",
+        location,
+    ]);
+    let mut runner = run.spawn().unwrap();
+    wait_until("the step starts", || site.join("hold").exists());
+    runner.kill().unwrap();
+    runner.wait().unwrap();
+    fs::remove_file(site.join("hold")).unwrap();
+    wait_until("the job ends", || slurm.run("squeue -h").is_empty());
 }
 
 /// Plain SQL, without comments or the commands that only psql knows.

@@ -1,8 +1,9 @@
-//! What release 0.1.0 stored, in `tests/fixtures`, must stay readable for good.
+//! What each release stored, in `tests/fixtures`, must stay readable for good.
 //!
 //! If one of these fails, the code needs a migration. The fixture is never changed.
 #![cfg(unix)]
 
+mod pipelines;
 mod records;
 mod runs;
 
@@ -15,7 +16,7 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection, Row, SqliteConnection};
 use tempfile::TempDir;
 use tower_ballast_store::Database;
 
-/// A copy of the fixture. Until it is opened it has the first version's tables, so SQL on it stays valid.
+/// A copy of the fixture. Until it is opened it has that release's tables, so SQL on it stays valid.
 struct Fixture {
     folder: TempDir,
     server: Option<Postgres>,
@@ -23,9 +24,15 @@ struct Fixture {
 
 impl Fixture {
     fn sqlite() -> Self {
+        Self::of("0.1.0")
+    }
+
+    fn of(release: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         copy(
-            &Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/0.1.0"),
+            &Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("fixtures")
+                .join(release),
             folder.path(),
         );
         Self {
@@ -34,11 +41,10 @@ impl Fixture {
         }
     }
 
-    async fn postgres() -> Self {
-        let mut fixture = Self::sqlite();
-        fixture.server = Some(Postgres::start());
-        fixture.sql(&fixture.read("postgres.sql")).await;
-        fixture
+    async fn on_postgres(mut self) -> Self {
+        self.server = Some(Postgres::start());
+        self.sql(&self.read("postgres.sql")).await;
+        self
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -115,7 +121,7 @@ macro_rules! on_both {
             #[tokio::test]
             #[ignore = "needs PostgreSQL"]
             async fn postgres() {
-                super::$test(crate::Fixture::postgres().await).await;
+                super::$test(crate::Fixture::sqlite().on_postgres().await).await;
             }
         }
     )+};

@@ -1,0 +1,119 @@
+//! The formats that release 0.2.0 added: its journal, the cache, a job in Slurm, and a pruned ledger.
+
+use std::time::Duration;
+
+use ballast_tests::{Slurm, ballast};
+use serde_json::{Value, json};
+use tower_ballast_replay::{Job, Outcome, ReplayOptions, Runner};
+use tower_ballast_store::LedgerStore;
+
+use crate::{Fixture, runs::open};
+
+async fn fixture() -> Fixture {
+    Fixture::of("0.2.0").aged(Duration::ZERO).await
+}
+
+async fn story(runner: &Runner, id: &str) -> Value {
+    json!(runner.story(id).await.unwrap())
+}
+
+async fn records_stand_as_they_were_left(fixture: Fixture) {
+    let (runner, ids) = open(&fixture).await;
+    let mut found = Vec::new();
+    for id in &ids[9..] {
+        let story = story(&runner, id).await;
+        let step = &story["steps"][0];
+        found.push(json!([
+            story["state"],
+            story["params"]["day"],
+            step["attempts"],
+            step["reused_from"]
+        ]));
+    }
+    let expected = [
+        json!(["COMPLETE", "monday", 1, null]),
+        json!(["SUPERSEDED", "monday", 2, null]),
+        json!(["COMPLETE", "monday", 0, ids[9]]),
+        json!(["COMPLETE", "monday", 0, ids[9]]),
+        json!(["EXECUTE", null, 1, null]),
+    ];
+    assert_eq!(found, expected);
+
+    let ledger = LedgerStore::new(&fixture.open().await);
+    assert_eq!(ledger.pruned().await.unwrap().unwrap().entries(), 1);
+    assert!(ledger.verify(None).await.unwrap().unwrap().entries() > 1);
+}
+
+#[tokio::test]
+async fn records_stand_in_sqlite() {
+    records_stand_as_they_were_left(fixture().await).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn records_stand_in_postgres() {
+    records_stand_as_they_were_left(Fixture::of("0.2.0").on_postgres().await).await;
+}
+
+#[tokio::test]
+async fn a_reused_run_replays_and_rolls_back_and_a_retired_one_says_why_not() {
+    let fixture = fixture().await;
+    let (runner, ids) = open(&fixture).await;
+    let replay = async |run: usize| runner.replay(&ids[run], ReplayOptions::new("test")).await;
+    assert_eq!(replay(12).await.unwrap().delta_ok(), Some(true));
+    assert!(replay(9).await.unwrap_err().to_string().contains("retired"));
+
+    runner.rollback(&ids[12]).await.unwrap();
+    runner
+        .approve(&ids[12], "operator", "test", None)
+        .await
+        .unwrap();
+    assert_eq!(
+        runner.rollback(&ids[12]).await.unwrap().outcome(),
+        Outcome::RolledBack
+    );
+    let current = fixture
+        .path("daily/site/monday/current")
+        .canonicalize()
+        .unwrap();
+    assert!(current.ends_with(&ids[11]));
+}
+
+/// A step is reused only on the platform that made it.
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#[tokio::test]
+async fn the_cache_still_saves_a_step() {
+    let fixture = fixture().await;
+    let (runner, ids) = open(&fixture).await;
+    let job = Job::load(fixture.path("daily/daily.job.toml")).unwrap();
+    runner
+        .run(&job.with_params([("day", "monday")]).unwrap())
+        .await
+        .unwrap();
+    assert_eq!(
+        story(&runner, "last").await["steps"][0]["reused_from"],
+        ids[10]
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Slurm"]
+async fn a_job_that_slurm_has_forgotten_is_concluded_from_its_folder() {
+    let (fixture, slurm) = (fixture().await, Slurm::start());
+    let mut resume = ballast();
+    resume.current_dir(fixture.path("")).envs(slurm.env());
+    resume.args([
+        "run",
+        "--resume=last",
+        "--executor=slurm",
+        "--store=state.db",
+    ]);
+    let output = resume.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let (_, ids) = open(&fixture).await;
+    assert_eq!(
+        fixture.read(&format!("state.jobs/runs/{}/outputs/send/o", ids[13])),
+        "sent\n"
+    );
+    assert_eq!(slurm.run("squeue -h -t all"), "");
+}
