@@ -52,6 +52,14 @@ pub enum EventKind {
         /// The policy's longest sleep.
         max_delay: Duration,
     },
+    /// A response's body was cut, and the rest of it will be asked for.
+    #[non_exhaustive]
+    Resuming {
+        /// How many bytes the reader has had.
+        delivered: u64,
+        /// How the body failed.
+        failure: Failure,
+    },
     /// A call began to wait for a node that is starting. That is not a retry.
     #[non_exhaustive]
     WarmingUp {},

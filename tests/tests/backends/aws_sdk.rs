@@ -14,7 +14,7 @@ use crate::{content, output_of, patient, policy, stored};
 
 const BUCKET: &str = Minio::BUCKET;
 
-fn client(policy: &ServicePolicy, proxy: &FaultProxy) -> Client {
+pub(crate) fn client(policy: &ServicePolicy, proxy: &FaultProxy) -> Client {
     client_at(&Connector::new(policy), proxy.http_url())
 }
 

@@ -1,6 +1,7 @@
 //! Storage and database clients against real servers.
 
 mod aws_sdk;
+mod downloads;
 mod etl;
 mod neo4j;
 mod object_store;

@@ -10,6 +10,8 @@ mod form;
 mod models;
 mod permits;
 mod plan;
+#[cfg(feature = "http")]
+mod resume;
 mod safety;
 mod service;
 mod settings;

@@ -1,17 +1,22 @@
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self, Poll, ready};
 
-use http::{Extensions, HeaderMap, Request, Response};
+use http::{Extensions, HeaderMap, Method, Request, Response};
 use pin_project::pin_project;
-use tower::{Layer, Service};
+use tower::util::Ready;
+use tower::{Layer, Service, ServiceExt};
 
 use super::headers::is_grpc;
-use super::{Adapter, Body, Http, HttpCodec, RequestBody, grpc, labels};
+use super::resume::{Download, Reply};
+use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
+use crate::support::lock;
 use crate::telemetry;
 
 impl ServicePolicy {
@@ -42,18 +47,47 @@ impl<S: IsClone> Layer<S> for HttpClientLayer {
     fn layer(&self, inner: S) -> HttpClient<S> {
         let http = Http::of(&self.0);
         let adapted = http.adapter().layer(inner);
+        let stack = self.0.stack(http.clone()).codec(self.1.clone());
         HttpClient {
-            stack: self.0.stack(http).codec(self.1.clone()).layer(adapted),
-            service: self.0.clone(),
+            stack: stack.layer(adapted),
+            shared: Arc::new(Shared {
+                service: self.0.clone(),
+                http,
+                spare: OnceLock::new(),
+            }),
         }
     }
 }
 
+type HttpStack<S> = Stack<Adapter<S>, Http, Keyed<HttpCodec>>;
+
 /// An HTTP client inside the whole stack.
 #[derive(Clone, Debug)]
 pub struct HttpClient<S> {
-    stack: Stack<Adapter<S>, Http, Keyed<HttpCodec>>,
+    stack: HttpStack<S>,
+    shared: Arc<Shared<S>>,
+}
+
+#[derive(Debug)]
+struct Shared<S> {
     service: ServicePolicy,
+    http: Http,
+    /// A copy of the stack, so that only a download which is cut pays for cloning it.
+    spare: OnceLock<Mutex<HttpStack<S>>>,
+}
+
+// Generic code may know only that `HttpClient<S>` is a `Service`. `Unpin`, which clients have and
+// such code does not ask for, hides this method from it and leaves it tower's.
+impl<S: Clone + Send + Unpin> HttpClient<S> {
+    /// Waits until the client can take a request, as [`ServiceExt::ready`] does. That one needs to be
+    /// told the request's type, because this service takes several kinds of body.
+    pub fn ready<B>(&mut self) -> Ready<'_, Self, Request<B>>
+    where
+        S: Service<Request<B>>,
+        Self: Service<Request<B>>,
+    {
+        ServiceExt::ready(self)
+    }
 }
 
 impl<S, B, R> Service<Request<B>> for HttpClient<S>
@@ -66,22 +100,50 @@ where
 {
     type Response = Response<Body>;
     type Error = Error;
-    type Future = ClientFuture<
-        <Stack<Adapter<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future,
-    >;
+    type Future = ClientFuture<<HttpStack<S> as Service<Request<B::Sent>>>::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.stack.poll_ready(cx)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+    fn call(&mut self, request: Request<B>) -> Self::Future {
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
-        labels::match_operation(&self.service, &mut request);
+        let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
+        labels::match_operation(&current, &mut request);
+        let resuming = (request.method() == Method::GET)
+            .then(|| current.operation(labels::operation(&request)).resuming());
+        let download = resuming.flatten().and_then(|plan| {
+            let shared = self.shared.clone();
+            shared.spare.get_or_init(|| Mutex::new(self.stack.clone()));
+            Download::keep(&self.shared.http, plan, &mut request, move |request| {
+                send_again::<_, B::Sent>(lock(shared.spare.get()?).clone(), request)
+            })
+        });
+        drop(current);
         ClientFuture {
             is_grpc: is_grpc(request.headers()),
-            inner: self.stack.call(request.map(B::into_sent)),
+            download,
+            inner: self.stack.call(request),
         }
     }
+}
+
+/// Calls `stack` with the kind of body that its client takes.
+fn send_again<T, B>(mut stack: T, request: Request<Body>) -> Option<Reply>
+where
+    T: Service<Request<B>, Response = Response<Body>, Error = Error, Future: Send> + Send + 'static,
+    B: ReplayBody + Send + 'static,
+{
+    let (head, mut body) = request.into_parts();
+    let request = Request::from_parts(head, B::restore(&body.save(0))?);
+    Some(Box::pin(async move {
+        poll_fn(|cx| stack.poll_ready(cx)).await?;
+        let reply = {
+            let _remote_parent = telemetry::http::resume_relayed(request.headers());
+            stack.call(request)
+        };
+        reply.await
+    }))
 }
 
 /// The future of [`HttpClient`].
@@ -89,6 +151,7 @@ where
 #[must_use = "futures do nothing unless polled"]
 pub struct ClientFuture<F> {
     is_grpc: bool,
+    download: Option<Box<Download>>,
     #[pin]
     inner: F,
 }
@@ -99,7 +162,10 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let result = ready!(this.inner.poll(cx));
+        let mut result = ready!(this.inner.poll(cx));
+        if let (Some(download), Ok(response)) = (this.download.take(), &mut result) {
+            download.watch(response);
+        }
         Poll::Ready(if *this.is_grpc {
             grpc::finish_call(result)
         } else {

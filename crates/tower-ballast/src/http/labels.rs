@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{Extensions, Request};
 
 use crate::protocol::Names;
-use crate::stack::ServicePolicy;
+use crate::stack::PolicyVersion;
 
 /// A request extension that names the kind of work. The policy's `[operations.NAME]` then applies,
 /// whatever its `match`.
@@ -68,8 +68,7 @@ impl Matched {
 
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
-pub(super) fn match_operation<B>(service: &ServicePolicy, request: &mut Request<B>) {
-    let current = service.current();
+pub(super) fn match_operation<B>(current: &PolicyVersion, request: &mut Request<B>) {
     if let Some(taker) = current.operation_matching(request.method().as_str(), request.uri().path())
     {
         Matched(taker.name.clone()).put_in(request.extensions_mut());

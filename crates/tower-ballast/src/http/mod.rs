@@ -40,6 +40,7 @@ mod packed;
 mod problem;
 mod protocol;
 mod resend;
+mod resume;
 mod server;
 mod slab;
 mod transport;

@@ -155,9 +155,12 @@ impl<'a> Resolver<'a> {
             }
         }
         if !values.is_on("http") {
-            for path in ["http.replay_limit", "http.buffer_limit"] {
-                let source = Source::Derived("http.enabled = false");
-                values.set(path, Value::Size(0), source);
+            for (path, off) in [
+                ("http.replay_limit", Value::Size(0)),
+                ("http.buffer_limit", Value::Size(0)),
+                ("http.resume", Value::Flag(false)),
+            ] {
+                values.set(path, off, Source::Derived("http.enabled = false"));
             }
         }
     }

@@ -114,12 +114,14 @@ section! {
 section! {
     /// `[http]`
     HttpSettings {
-        /// `false` sets both limits to zero.
+        /// `false` sets both limits to zero, and resumes nothing.
         enabled: bool = Kind::Flag => "true",
         /// A streamed request longer than this is sent once, whole, and not retried.
         replay_limit: usize = Kind::Size => "16MiB",
         /// A response this short is read within the attempt, so that a cut one is retried.
         buffer_limit: usize = Kind::Size => "0B",
+        /// Asks for the rest of a download that is cut, if it has a strong ETag and a length.
+        resume: bool = Kind::Flag => "false",
     }
 }
 

@@ -23,3 +23,5 @@ pub use policies::Policies;
 pub use registry::BreakerRegistry;
 pub use reload::Watch;
 pub use service_policy::ServicePolicy;
+#[cfg(feature = "http")]
+pub(crate) use version::PolicyVersion;

@@ -108,6 +108,12 @@ impl Operation {
         &self.sides[side as usize]
     }
 
+    /// A client's plan, if it resumes downloads.
+    #[cfg(feature = "http")]
+    pub(crate) fn resuming(&self) -> Option<&Arc<Plan>> {
+        (self.settings.http.resume && self.settings.retry.enabled).then(|| &self.on(Side::Client).0)
+    }
+
     pub(super) fn breakers(&self) -> impl Iterator<Item = &Arc<Chain>> {
         self.sides.iter().flat_map(|(_, chains)| &chains.each)
     }

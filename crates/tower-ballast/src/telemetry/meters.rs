@@ -16,6 +16,7 @@ const DURATION: &str = "ballast_call_duration_seconds";
 const IN_FLIGHT: &str = "ballast_calls_in_flight";
 const ATTEMPTS: &str = "ballast_attempts_total";
 const RETRIES: &str = "ballast_retries_total";
+const RESUMES: &str = "ballast_resumes_total";
 const FAILURES: &str = "ballast_attempt_failures_total";
 const GIVE_UPS: &str = "ballast_give_ups_total";
 const UNKNOWN: &str = "ballast_unknown_outcomes_total";
@@ -37,6 +38,7 @@ fn describe() {
         (CALLS, "Calls that have ended."),
         (ATTEMPTS, "Attempts sent, counting first tries."),
         (RETRIES, "Attempts sent after a call's first."),
+        (RESUMES, "Requests for the rest of a download that was cut."),
         (FAILURES, "Attempts that were sent and failed."),
         (GIVE_UPS, "Failed calls, by why retrying stopped."),
         (UNKNOWN, "Unrepeatable calls that may have been applied."),
@@ -109,6 +111,7 @@ pub(crate) struct Meters {
     server_calls: ByLabel<Arc<CallSeries>>,
     attempts: Counter,
     retries: Counter,
+    resumes: Counter,
     unknown: Counter,
     timeouts: Counter,
     warmups: Counter,
@@ -183,6 +186,7 @@ impl Meters {
             server_calls: ByLabel::default(),
             attempts: plain(ATTEMPTS),
             retries: plain(RETRIES),
+            resumes: plain(RESUMES),
             unknown: plain(UNKNOWN),
             timeouts: plain(TIMEOUTS),
             warmups: plain(WARMUPS),
@@ -256,6 +260,7 @@ impl Meters {
                 self.unknown.increment(report.is_outcome_unknown().into());
             }
             EventKind::Key { outcome } => self.count(&self.keyed, KEYED, ("outcome", outcome)),
+            EventKind::Resuming { .. } => self.resumes.increment(1),
             EventKind::WarmingUp {} => self.warmups.increment(1),
             EventKind::TimedOut { .. } => self.timeouts.increment(1),
             EventKind::Breaker { key, state } => self.count_transition(key, *state),

@@ -161,6 +161,9 @@ fn log(service: &str, kind: &EventKind) {
             stop = report.stop().map(|stop| stop.as_str()),
             "call failed"
         ),
+        EventKind::Resuming { delivered, failure } => {
+            tracing::debug!(service, delivered, code = failure.code(), "resuming");
+        }
         EventKind::WarmingUp {} => tracing::debug!(service, "waiting for the node to start"),
         EventKind::PolicyReloaded => tracing::info!("policies reloaded"),
         EventKind::PolicyRejected { reason } => {

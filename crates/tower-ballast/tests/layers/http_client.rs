@@ -337,3 +337,25 @@ async fn callers_gathered_by_a_run_of_pauses_do_not_return_in_one_burst() {
         .unwrap();
     assert!(peak < 200, "{peak} of 800 calls came in one second");
 }
+
+#[tokio::test(start_paused = true)]
+async fn ready_needs_no_annotation_and_still_waits_for_the_client() {
+    use futures_util::FutureExt;
+    use tower::{Layer, Service};
+
+    /// Knows nothing of the client inside.
+    async fn generic<S: Clone + Send + 'static>(client: &mut tower_ballast::http::HttpClient<S>)
+    where
+        tower_ballast::http::HttpClient<S>: Service<http::Request<Body>>,
+    {
+        assert!(client.ready().await.is_ok());
+    }
+
+    let (backend, _) = upstream(|_| reply(200, &[], ""));
+    let one_at_a_time = tower::limit::ConcurrencyLimit::new(backend, 1);
+    let mut client = policy("").http_client().layer(one_at_a_time);
+    let call = client.ready().await.unwrap().call(get());
+    assert!(client.ready().now_or_never().is_none());
+    assert_eq!(call.await.unwrap().status(), 200);
+    generic(&mut client).await;
+}

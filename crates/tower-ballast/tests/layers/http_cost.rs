@@ -94,3 +94,10 @@ fn the_stack_adds_at_most_three_allocations_to_a_get() {
         assert!(added.iter().all(|count| *count <= 3), "{toml}: {added:?}");
     }
 }
+
+#[test]
+fn being_ready_to_resume_adds_one_allocation_to_a_get() {
+    let (off, on) = (added(""), added("http.resume = true"));
+    let is_cheap = off.iter().zip(&on).all(|(off, on)| on - off <= 1);
+    assert!(is_cheap, "{off:?} became {on:?}");
+}

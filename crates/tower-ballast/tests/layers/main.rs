@@ -11,6 +11,7 @@ mod http_bodies;
 mod http_client;
 mod http_cost;
 mod http_server;
+mod resume;
 mod retry;
 mod scripted;
 mod sockets;

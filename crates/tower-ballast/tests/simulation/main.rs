@@ -6,6 +6,7 @@ mod promises;
 
 mod arrangements;
 mod backend;
+mod downloads;
 mod parsers;
 mod run;
 mod scenario;
@@ -37,6 +38,17 @@ const ARRANGEMENTS: Simulation<arrangements::Plan, arrangements::Facts> = Simula
     promises: &arrangements::PROMISES,
 };
 
+const DOWNLOADS: Simulation<downloads::Plan, downloads::Facts> = Simulation {
+    draw: downloads::Plan::new,
+    run: downloads::run,
+    promises: &downloads::PROMISES,
+};
+
+#[test]
+fn the_promises_hold_for_downloads() {
+    DOWNLOADS.explore_or_replay(0..300);
+}
+
 #[test]
 fn the_promises_hold() {
     STACKS.explore_or_replay(0..40);
@@ -66,6 +78,8 @@ fn a_seed_gives_the_same_trace_each_time() {
         assert!(first == second, "seed {seed} does not replay");
         let [first, second] = [(); 2].map(|()| arrangements::run(&arrangements::Plan::new(seed)));
         assert!(first == second, "arrangement {seed} does not replay");
+        let [first, second] = [(); 2].map(|()| downloads::run(&downloads::Plan::new(seed)));
+        assert!(first == second, "download {seed} does not replay");
     }
 }
 

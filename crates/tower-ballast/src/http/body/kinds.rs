@@ -80,6 +80,10 @@ impl SavedBody {
         }
     }
 
+    pub(in crate::http) fn is_empty(&self) -> bool {
+        self.bytes().is_some_and(Bytes::is_empty)
+    }
+
     fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Saved::Bytes(bytes) => Some(bytes),

@@ -96,7 +96,7 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        labels::match_operation(&self.service, &mut request);
+        labels::match_operation(&self.service.current(), &mut request);
         let span = ServerSpan::new(self.service.name(), &request);
         let _entered = span.enter();
         let is_grpc = is_grpc(request.headers());

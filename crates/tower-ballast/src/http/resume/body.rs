@@ -1,0 +1,189 @@
+//! The body that joins the pieces of one version.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use http::Request;
+use http_body::{Frame, SizeHint};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::{Content, Download, Reply, attempts};
+use crate::event::EventKind;
+use crate::http::{Body, Http, labels, transport};
+use crate::outcome::{CallId, Error};
+use crate::protocol::Protocol;
+
+pub(super) struct Resuming {
+    download: Box<Download>,
+    /// What the reader was promised.
+    content: Content,
+    delivered: u64,
+    /// The body of the latest response.
+    piece: Body,
+    /// How much the piece starts with that the reader already has.
+    overlap: u64,
+    /// What had been delivered at the last cut.
+    last_cut: Option<u64>,
+    /// The attempts that count against `retry.max_attempts`.
+    spent: u32,
+    resume: Option<Resume>,
+}
+
+/// A request for the rest, under way.
+struct Resume {
+    reply: Reply,
+    expected: Content,
+    /// What the reader gets if the rest does not come.
+    cut: Error,
+}
+
+impl Resuming {
+    pub(super) fn new(download: Box<Download>, content: Content, piece: Body, spent: u32) -> Self {
+        Self {
+            download,
+            content,
+            delivered: 0,
+            piece,
+            overlap: 0,
+            last_cut: None,
+            spent,
+            resume: None,
+        }
+    }
+
+    fn left(&self) -> u64 {
+        self.content.len() - self.delivered
+    }
+
+    /// Asks for the rest, if the policy allows another request.
+    fn ask(&mut self, cut: &Error) -> Option<(Reply, Content)> {
+        let (download, now) = (&mut *self.download, Instant::now());
+        let last_cut = self.last_cut.replace(self.delivered);
+        let made_progress = self.delivered > last_cut.unwrap_or(0);
+        if made_progress || last_cut.is_none() {
+            download.renew_deadline(now);
+        }
+        let mut request: Request<Body> = Http::new().restore(&download.request)?;
+        let expected = self.content.ask_for_rest(&mut request, self.delivered)?;
+
+        let failure = transport::classify(cut).unwrap_or_else(|| cut.failure().clone());
+        let (node, deadline) = (labels::names(&request).node, download.context.deadline());
+        let spent = (!made_progress).then_some(self.spent);
+        let plan = &download.plan;
+        let delay = plan.allow_resume(node, &failure, spent, deadline, now)?;
+        self.spent = self.spent.saturating_add((!made_progress).into());
+
+        let call = (download.send)(request)?;
+        let delivered = self.delivered;
+        let event = EventKind::Resuming { delivered, failure };
+        download.context.enter(|| plan.events.emit(event));
+        let reply = download.context.clone().scope(async move {
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
+            // The stack keeps the deadline too, but not while it waits to be ready.
+            match deadline {
+                Some(deadline) => timeout_at(deadline, call)
+                    .await
+                    .unwrap_or_else(|_| Err(Error::expired(CallId::NONE))),
+                None => call.await,
+            }
+        });
+        Some((Box::pin(reply), expected))
+    }
+
+    /// Goes on with the reply to a resume, if it holds exactly the bytes that were asked for.
+    fn poll_resume(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        let Some(resume) = &mut self.resume else {
+            return Poll::Ready(Ok(()));
+        };
+        let reply = ready!(resume.reply.as_mut().poll(cx));
+        let Resume { expected, cut, .. } = self.resume.take().expect("matched above");
+        Poll::Ready(match reply {
+            Ok(response) if Content::of(&response).as_ref() == Some(&expected) => {
+                let retries = attempts(&response).saturating_sub(1);
+                self.spent = self.spent.saturating_add(retries);
+                self.overlap = expected.len() - self.left();
+                self.piece = response.into_body();
+                Ok(())
+            }
+            Ok(response) => {
+                let status = response.status().as_u16();
+                tracing::debug!(status, "not resumed: the reply is not the rest of the body");
+                Err(cut)
+            }
+            Err(error) => {
+                tracing::debug!(code = error.failure().code(), "not resumed");
+                Err(cut)
+            }
+        })
+    }
+
+    /// The part of `data` that is new to the reader.
+    fn deliver(&mut self, mut data: Bytes) -> Result<Bytes, Error> {
+        let known = self.overlap.min(data.len() as u64);
+        data.advance(known as usize);
+        self.overlap -= known;
+        if data.len() as u64 > self.left() {
+            return Err(wrong_length(io::ErrorKind::InvalidData));
+        }
+        self.delivered += data.len() as u64;
+        Ok(data)
+    }
+}
+
+fn wrong_length(kind: io::ErrorKind) -> Error {
+    let cause = io::Error::new(kind, "the body does not have the length that its head gave");
+    Error::wrap(cause.into(), CallId::NONE)
+}
+
+impl http_body::Body for Resuming {
+    type Data = Bytes;
+    type Error = Error;
+
+    // The `Body` around this one never polls it again after an error.
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let this = self.get_mut();
+        loop {
+            ready!(this.poll_resume(cx))?;
+            let frame = ready!(Pin::new(&mut this.piece).poll_frame(cx));
+            let cut = match frame.map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(data))) => match this.deliver(data)? {
+                    new if new.is_empty() => continue,
+                    new => return Poll::Ready(Some(Ok(Frame::data(new)))),
+                },
+                Some(Ok(Err(trailers))) if this.last_cut.is_none() && this.left() == 0 => {
+                    return Poll::Ready(Some(Ok(trailers)));
+                }
+                // These describe one piece, and not what the reader has.
+                Some(Ok(Err(_trailers))) => continue,
+                None if this.left() == 0 => return Poll::Ready(None),
+                // HTTP/2 can end a stream early with no error.
+                None => wrong_length(io::ErrorKind::UnexpectedEof),
+                Some(Err(error)) => error,
+            };
+            let asked = (this.left() > 0).then(|| this.ask(&cut)).flatten();
+            let Some((reply, expected)) = asked else {
+                return Poll::Ready(Some(Err(cut)));
+            };
+            this.resume = Some(Resume {
+                reply,
+                expected,
+                cut,
+            });
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.left() == 0 && self.piece.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.left())
+    }
+}
