@@ -4,6 +4,8 @@
 pub(super) const UNNAMED: &str = "\0";
 /// Examples multiply with each `**`.
 const MAX_EXAMPLES: usize = 4096;
+const MAX_DOUBLE_STARS: usize = 8;
+const MAX_SLASHES: usize = 64;
 
 pub(super) fn fits(glob: &str, path: &str) -> bool {
     fits_by(glob.as_bytes(), path.as_bytes(), u8::eq)
@@ -57,6 +59,9 @@ pub(super) fn every_example(
     slashes: usize,
     mut holds: impl FnMut(&str) -> bool,
 ) -> bool {
+    if slashes > MAX_SLASHES || glob.matches("**").count() > MAX_DOUBLE_STARS {
+        return false;
+    }
     // Every path starts with a slash.
     let rooted = if glob.starts_with('/') {
         glob.to_owned()
@@ -79,8 +84,7 @@ pub(super) fn every_example(
                 if let Some(rest) = rest.strip_prefix('/').filter(|_| plain.ends_with('/')) {
                     unfinished.push((done.clone(), rest));
                 }
-                let depths =
-                    (1..=slashes.min(MAX_EXAMPLES) + 2).map(|depth| vec![UNNAMED; depth].join("/"));
+                let depths = (1..=slashes + 2).map(|depth| vec![UNNAMED; depth].join("/"));
                 unfinished.extend(depths.map(|segments| (format!("{done}{segments}"), rest)));
             }
         }
