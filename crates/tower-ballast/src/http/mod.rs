@@ -42,6 +42,8 @@ mod protocol;
 mod resend;
 mod resume;
 mod server;
+#[doc(hidden)]
+pub mod sidecar;
 mod slab;
 mod transport;
 

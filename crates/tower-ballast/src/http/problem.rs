@@ -6,6 +6,7 @@ use http::{HeaderValue, Response, StatusCode};
 use super::Body;
 use super::grpc::{self, Problem};
 use super::headers::{EFFECT, SHOULD_RETRY};
+use super::sidecar::LOCAL_SHORTAGE;
 use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
 
@@ -47,6 +48,16 @@ impl Error {
             ErrorKind::ResultGone => (StatusCode::GONE, self.message()),
             ErrorKind::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, self.message()),
             ErrorKind::Setup => (StatusCode::INTERNAL_SERVER_ERROR, self.message()),
+            ErrorKind::Service if self.failure().code() == LOCAL_SHORTAGE => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "The proxy is short of connections or descriptors",
+            ),
+            ErrorKind::Service
+                if self.failure().category() == Category::Timeout
+                    && self.failure().effect() == Effect::NotApplied =>
+            {
+                (StatusCode::GATEWAY_TIMEOUT, "The deadline passed")
+            }
             // "Not reached" invites sending the request again, so it is said only when it is certain.
             ErrorKind::Service
                 if self.failure().category() == Category::Connection

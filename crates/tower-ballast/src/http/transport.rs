@@ -9,6 +9,7 @@ use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use tokio::task::coop::unconstrained;
 
+use super::sidecar::NotSent;
 use crate::outcome::{Category, Effect, Error, Failure, causes};
 
 /// Shows whether hyper-util's client has found a connection for a request.
@@ -46,6 +47,8 @@ pub(super) fn classify(error: &Error) -> Option<Failure> {
         }
         if cause.is::<Error>() {
             return None;
+        } else if let Some(unsent) = cause.downcast_ref::<NotSent>() {
+            return unsent.failure.clone().or_else(|| Some(connecting(source)));
         } else if let Some(client) = cause.downcast_ref::<legacy::Error>() {
             if client.is_connect() {
                 return Some(connecting(source));

@@ -63,7 +63,7 @@ pub(crate) use settings::*;
 pub mod reading {
     pub use super::document::{Member, Raw, parse_toml};
     pub use super::files::read;
-    pub use super::parse::parse_duration;
+    pub use super::parse::{parse_duration, parse_size};
     pub use super::problem::Problems;
     pub use super::quantity::format_duration;
     pub use super::suggest::did_you_mean;

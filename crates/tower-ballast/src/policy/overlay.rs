@@ -174,6 +174,9 @@ impl FileReader<'_> {
                     let problem = Problem::error("a preset applies to a whole service")
                         .suggesting(Some("move it to the top of the file, before any [section]"));
                     self.report(inner, &join(&prefix, "preset"), problem);
+                } else if inner.name == "proxy" {
+                    let problem = Problem::error("[proxy] applies to a whole service");
+                    self.report(inner, &join(&prefix, "proxy"), problem);
                 } else {
                     self.member(inner, &prefix, "", Settings::KEYS, &["match"], &mut values);
                 }

@@ -52,6 +52,17 @@ pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
     }
 }
 
+/// Reads a size as a policy file does, such as `512KiB` or `1.5 GB`, with no upper limit.
+#[doc(hidden)]
+pub fn parse_size(text: &str) -> Result<u64, PolicyError> {
+    quantity::size(text).map_err(|error| {
+        let refusal = bad_quantity(&Raw::text(text), text.trim(), error, "size", ["B", "MiB"]);
+        Problem::error(refusal.message)
+            .suggesting(refusal.suggestion)
+            .into()
+    })
+}
+
 impl Key {
     /// Checks `raw`, and sets it at `path`, which the user wrote as `written`.
     pub(super) fn assign(

@@ -23,7 +23,7 @@ pub fn json_schema() -> String {
     let mut service: Map<_, _> = names.map(|name| (name.clone(), reference(name))).collect();
 
     let mut operation = service.clone();
-    operation.retain(|name, _| name != "preset");
+    operation.retain(|name, _| name != "preset" && name != "proxy");
     let mut matcher = object(properties(MATCH_KEYS));
     matcher["description"] =
         json!("The requests that it applies to. Without it, calls given this name in code.");

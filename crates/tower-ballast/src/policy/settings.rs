@@ -34,6 +34,8 @@ section! {
         idempotency: Option<IdempotencySettings> = Kind::OptionalSection(IdempotencySettings::KEYS),
         /// Checks and audits calls. Off until named.
         governance: Option<GovernanceSettings> = Kind::OptionalSection(GovernanceSettings::KEYS),
+        /// How `ballast proxy` serves this service. Libraries ignore it.
+        proxy: Option<ProxySettings> = Kind::OptionalSection(ProxySettings::KEYS),
     }
 }
 
@@ -166,6 +168,38 @@ section! {
         timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
         /// A file of Cedar rules, relative to the file that names it.
         rules: Option<PathBuf> = Kind::File,
+    }
+}
+
+section! {
+    /// `[proxy]`. The command reads it from the explanation, and checks the addresses.
+    ProxySettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// Where callers connect, such as `127.0.0.1:8080`.
+        listen: Option<String> = Kind::Name,
+        /// Where requests go, such as `https://api.example.com/v1`.
+        upstream: Option<String> = Kind::Name,
+        /// Take only requests for these hosts, such as `api.internal` or `*.example.com`.
+        hosts: Vec<String> = Kind::List(&Kind::Name) => "",
+        /// Take only requests under this path, which is removed from them.
+        path_prefix: Option<String> = Kind::Name,
+        /// Send the caller's Host header, as a SigV4 signature needs.
+        preserve_host: bool = Kind::Flag => "false",
+        /// Speak only HTTP/2 to the upstream, even without TLS.
+        http2: bool = Kind::Flag => "false",
+        /// How long the name look-up, TCP and TLS may take together.
+        connect_timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
+        /// PEM certificates to trust instead of the system's.
+        ca_file: Option<PathBuf> = Kind::File,
+        /// A PEM certificate chain to present to the upstream.
+        client_cert: Option<PathBuf> = Kind::File,
+        /// Its private key, unless that is in the same file.
+        client_key: Option<PathBuf> = Kind::File,
+        /// A PEM certificate chain with which to serve callers over TLS.
+        tls_cert: Option<PathBuf> = Kind::File,
+        /// Its private key, unless that is in the same file.
+        tls_key: Option<PathBuf> = Kind::File,
     }
 }
 

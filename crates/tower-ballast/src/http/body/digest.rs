@@ -28,7 +28,7 @@ pub(in crate::http) fn digest<B: ReplayBody>(body: &mut B, limit: usize) -> Opti
     *body = B::restore(&SavedBody(Saved::Reopen(Reopen { length, open })))?;
     Some(Box::pin(async move {
         let digest = read(ahead, limit).await?;
-        buffer.replay().ok_or(TOO_LONG)?;
+        buffer.replay().ok_or_else(|| buffer.why_lost(TOO_LONG))?;
         Ok(digest)
     }))
 }

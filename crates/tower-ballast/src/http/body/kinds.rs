@@ -73,6 +73,14 @@ impl SavedBody {
         matches!(&self.0, Saved::ReplayBuffer(buffer) if buffer.is_lost())
     }
 
+    /// Why it cannot be restored: `too_long`, unless this stream was not to blame.
+    pub(in crate::http) fn why_lost(&self, too_long: impl Into<BoxError>) -> BoxError {
+        match &self.0 {
+            Saved::ReplayBuffer(buffer) => buffer.why_lost(too_long),
+            Saved::Bytes(_) | Saved::Reopen(_) => too_long.into(),
+        }
+    }
+
     pub(in crate::http) fn upload(&self) -> Option<Upload> {
         match &self.0 {
             Saved::ReplayBuffer(buffer) => Some(buffer.upload()),

@@ -3,6 +3,7 @@
 mod digest;
 mod file;
 mod kinds;
+mod memory;
 mod replay;
 mod timer;
 
@@ -20,6 +21,7 @@ use hyper::body::Incoming;
 
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
+pub use memory::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 pub(super) use replay::Upload;
 use timer::StreamTimer;
 
@@ -128,6 +130,10 @@ impl Body {
 
     pub(super) fn limit(&mut self, limit: StreamLimit) {
         self.timer.add(limit);
+    }
+
+    pub(super) fn deadline(&self) -> Option<tokio::time::Instant> {
+        self.timer.deadline
     }
 
     /// Whether the backend has more to send.

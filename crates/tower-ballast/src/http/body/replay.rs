@@ -9,6 +9,7 @@ use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 
+use super::memory::{Share, ShortOfMemory};
 use super::{Body, Rest, longer_by};
 use crate::outcome::BoxError;
 use crate::support::lock;
@@ -34,6 +35,8 @@ struct Shared {
     source: Body,
     /// `None` once the stream has passed the limit or failed.
     recording: Option<Recording>,
+    /// The recording ended because all buffers together were at their limit.
+    ran_short: bool,
     /// The number of the only reader that may read.
     reader: u64,
     /// That reader, if it is waiting for the source.
@@ -46,6 +49,7 @@ struct Recording {
     small: BytesMut,
     trailers: Option<HeaderMap>,
     room: usize,
+    share: Share,
     /// The length of a source that may turn out to be one piece, already in memory.
     whole: Option<u64>,
 }
@@ -69,6 +73,7 @@ impl ReplayBuffer {
         let shared = Shared {
             source,
             recording: Some(recording),
+            ran_short: false,
             reader: 0,
             waiting: None,
         };
@@ -85,18 +90,28 @@ impl ReplayBuffer {
         lock(&self.0).recording.is_none()
     }
 
+    /// Why the recording is lost: `too_long`, unless this stream was not to blame.
+    pub(super) fn why_lost(&self, too_long: impl Into<BoxError>) -> BoxError {
+        if lock(&self.0).ran_short {
+            ShortOfMemory.into()
+        } else {
+            too_long.into()
+        }
+    }
+
     /// A reader from the start, if all that was read has been kept. The previous reader then fails.
     pub(super) fn replay(&self) -> Option<Body> {
         let mut shared = lock(&self.0);
         let recording = shared.recording.as_mut()?;
         recording.join_small();
         let backlog = recording.pieces.iter().cloned().collect();
-        let trailers = recording.trailers.clone();
+        let (trailers, share) = (recording.trailers.clone(), recording.share.clone());
         shared.reader += 1;
         let reader = Reader {
             shared: self.0.clone(),
             number: shared.reader,
             backlog,
+            share,
             trailers,
         };
         let revoked = shared.waiting.take();
@@ -116,25 +131,26 @@ impl Drop for ReplayBuffer {
 }
 
 impl Recording {
-    /// Keeps a frame, and says whether there was room for it.
-    fn keep(&mut self, frame: &Frame<Bytes>) -> bool {
+    /// Keeps a frame, and says whether this stream had room for it.
+    fn keep(&mut self, frame: &Frame<Bytes>) -> Result<bool, ShortOfMemory> {
         let Some(data) = frame.data_ref() else {
             self.trailers = frame.trailers_ref().cloned();
-            return true;
+            return Ok(true);
         };
         if self.whole.take() != Some(data.len() as u64) {
             let Some(room) = self.room.checked_sub(data.len()) else {
-                return false;
+                return Ok(false);
             };
             self.room = room;
         }
+        self.share.grow(data.len())?;
         if data.len() < SMALL_PIECE {
             self.small.extend_from_slice(data);
         } else {
             self.join_small();
             self.pieces.push(data.clone());
         }
-        true
+        Ok(true)
     }
 
     fn join_small(&mut self) {
@@ -149,6 +165,8 @@ struct Reader {
     shared: Arc<Mutex<Shared>>,
     number: u64,
     backlog: VecDeque<Bytes>,
+    /// The backlog may outlast the recording, and is counted until it has been read.
+    share: Share,
     trailers: Option<HeaderMap>,
 }
 
@@ -166,6 +184,9 @@ impl http_body::Body for Reader {
             return Poll::Ready(Some(Err("a later attempt has taken over this body".into())));
         }
         let recorded = this.backlog.pop_front().map(Frame::data);
+        if this.backlog.is_empty() {
+            this.share = Share::default();
+        }
         if let Some(frame) = recorded.or_else(|| this.trailers.take().map(Frame::trailers)) {
             return Poll::Ready(Some(Ok(frame)));
         }
@@ -173,11 +194,15 @@ impl http_body::Body for Reader {
         let polled = Pin::new(&mut shared.source).poll_frame(cx);
         shared.waiting = polled.is_pending().then(|| cx.waker().clone());
         let frame = ready!(polled);
-        shared.recording.take_if(|recording| match &frame {
-            Some(Ok(frame)) => !recording.keep(frame),
-            Some(Err(_)) => true,
-            None => false,
-        });
+        let kept = match (&mut shared.recording, &frame) {
+            (Some(recording), Some(Ok(frame))) => recording.keep(frame),
+            (_, Some(Err(_))) => Ok(false),
+            _ => Ok(true),
+        };
+        if !matches!(kept, Ok(true)) {
+            shared.recording = None;
+            shared.ran_short |= kept.is_err();
+        }
         Poll::Ready(frame.map(|frame| frame.map_err(Into::into)))
     }
 

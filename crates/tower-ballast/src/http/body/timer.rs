@@ -12,7 +12,7 @@ use crate::protocol::StreamLimit;
 
 #[derive(Default)]
 pub(super) struct StreamTimer {
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
     idle: Option<Duration>,
     /// Made at the first wait, and reused.
     timer: Option<Pin<Box<Sleep>>>,

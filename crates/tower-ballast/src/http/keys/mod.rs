@@ -106,7 +106,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
                 break;
             }
         }
-        let body = B::restore(&saved).ok_or(TooLong(limit))?;
+        let body = B::restore(&saved).ok_or_else(|| saved.why_lost(TooLong(limit)))?;
         let uri = &head.uri;
         // A nested router has cut off the start of the path, which may name the account.
         #[cfg(feature = "axum-08")]
