@@ -22,6 +22,8 @@ crate::on_both!(
     consent_stands_as_it_was_given,
     the_outbox_delivers_in_order,
     the_ledger_verifies_and_grows,
+    a_pruned_ledger_verifies_from_its_marker,
+    pruning_leaves_tables_that_the_first_release_can_still_open,
     newer_tables_are_refused_by_name,
 );
 
@@ -209,6 +211,53 @@ async fn the_ledger_verifies_and_grows(fixture: Fixture) {
     ledger.append(Entry::new("upgraded")).await.unwrap();
     let longer = ledger.verify(Some(&head)).await.unwrap().unwrap();
     assert_eq!(longer.entries(), head.entries() + 1);
+}
+
+async fn a_pruned_ledger_verifies_from_its_marker(fixture: Fixture) {
+    let heads = fixture
+        .sql("SELECT seq || ':' || hash FROM ballast_ledger ORDER BY seq DESC")
+        .await;
+    let rows = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/fixtures/0.2.0/pruned-ledger.sql"
+    );
+    fixture.sql(&std::fs::read_to_string(rows).unwrap()).await;
+
+    let ledger = LedgerStore::new(&fixture.open().await);
+    let pruned = ledger.pruned().await.unwrap().unwrap();
+    assert_eq!(pruned.entries() as usize, heads.len());
+    let head = ledger.verify(Some(&pruned)).await.unwrap().unwrap();
+    let records = ledger.page(0).await.unwrap();
+    let events: Vec<_> = records.iter().map(|record| &*record.entry.event).collect();
+    assert_eq!(events, ["consent-granted", "ledger-pruned"]);
+
+    ledger.append(Entry::new("upgraded")).await.unwrap();
+    let longer = ledger.verify(Some(&head)).await.unwrap().unwrap();
+    assert_eq!(longer.entries(), head.entries() + 1);
+}
+
+/// It refuses any other version of its tables, and shares them during a rolling upgrade.
+async fn pruning_leaves_tables_that_the_first_release_can_still_open(fixture: Fixture) {
+    let fixture = fixture.aged(MINUTE).await;
+    let versions = "SELECT component || version FROM ballast_schema";
+    let released = fixture.sql(versions).await;
+    let database = fixture.open().await;
+    let ledger = LedgerStore::new(&database);
+    // The ledger's times cannot be moved, so on an early clock its entries are not yet old.
+    ledger.prune(Duration::ZERO, None).await.unwrap().unwrap();
+    ledger.verify(None).await.unwrap().unwrap();
+    assert!(
+        Outbox::new(&database)
+            .prune(None, false, Duration::ZERO)
+            .await
+            .unwrap()
+            > 0
+    );
+    let now = fixture.sql(versions).await;
+    assert!(
+        released.iter().all(|version| now.contains(version)),
+        "{now:?}"
+    );
 }
 
 async fn newer_tables_are_refused_by_name(fixture: Fixture) {

@@ -125,10 +125,10 @@ impl Files {
     pub(super) async fn close(&self) {
         // SQLite does this by itself only for the last connection of any process.
         let emptied = self.empty_log(10 * TURN).await;
-        if let Some(anchor) = self.anchor.lock().await.take() {
-            if let Err(error) = emptied.and(anchor.close().await.map_err(Error::from)) {
-                tracing::warn!(%error, "the store's file is whole only together with its log");
-            }
+        if let Some(anchor) = self.anchor.lock().await.take()
+            && let Err(error) = emptied.and(anchor.close().await.map_err(Error::from))
+        {
+            tracing::warn!(%error, "the store's file is whole only together with its log");
         }
     }
 }

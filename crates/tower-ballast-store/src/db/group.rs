@@ -258,6 +258,31 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn only_writes_that_have_waited_too_long_are_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state.db");
+        let writer = GroupWriter::new(Database::open(path.to_str().unwrap()).await.unwrap());
+        let [mut old, mut new] =
+            [Instant::now() - 2 * STATEMENT_LIMIT, Instant::now()].map(|since| {
+                let (reply, answer) = oneshot::channel();
+                writer
+                    .queue()
+                    .waiting
+                    .push_back((since, (Insert(1), reply)));
+                answer
+            });
+        writer.refuse_overdue();
+        assert_eq!(
+            old.try_recv().unwrap().unwrap_err().kind(),
+            ErrorKind::Unavailable
+        );
+        assert_eq!(
+            new.try_recv().unwrap_err(),
+            oneshot::error::TryRecvError::Empty
+        );
+    }
+
+    #[tokio::test]
     async fn a_bad_write_fails_alone() {
         let (results, stored) = insert_at_once(-1..9).await;
         assert_eq!(stored, 9);
