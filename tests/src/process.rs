@@ -50,7 +50,7 @@ pub fn curl(args: &[&str]) -> Result<String, String> {
 }
 
 /// A path inside the folder that `tests/servers/install` made for `server`.
-pub(crate) fn installed(server: &str, path: &str) -> PathBuf {
+pub fn installed(server: &str, path: &str) -> PathBuf {
     let cache = env::var_os("BALLAST_SERVERS")
         .unwrap_or_else(|| format!("/var/tmp/ballast-servers-{}", geteuid().as_raw()).into());
     let folder = Path::new(&cache).join(server);

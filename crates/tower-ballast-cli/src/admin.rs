@@ -1,12 +1,19 @@
 //! The admin port: serving it beside the proxy, and the token that both ends need.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Context;
-use tokio::net::TcpListener;
+use axum::Router;
+use axum::routing::get;
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
 use tower_ballast::http::Admin;
 
 use crate::output::WrongCall;
+use crate::proxy::{Handler, InFlight, Limits, Listener};
 
 const TOKEN_VARIABLE: &str = "BALLAST_ADMIN_TOKEN";
 const MAX_TOKEN: usize = 4_096;
@@ -48,15 +55,34 @@ impl TokenArg {
     }
 }
 
-/// Starts serving `admin` at `addr`, until the runtime ends.
-pub(crate) async fn serve(addr: &str, admin: Admin, token: &TokenArg) -> anyhow::Result<()> {
+/// Starts serving `admin` and `/readyz` at `addr`, until the runtime ends. Gives a line that says so.
+pub(crate) async fn serve(
+    addr: &str,
+    admin: Admin,
+    token: &TokenArg,
+    is_ready: Arc<AtomicBool>,
+) -> anyhow::Result<String> {
     let token = token.read()?;
-    let listener = TcpListener::bind(addr)
-        .await
-        .with_context(|| format!("cannot listen on {addr}"))?;
+    let listener = Listener::bind(addr, None, Limits::for_admin()).await?;
     let access = if token.is_some() { "" } else { " (read-only)" };
-    eprintln!("admin on http://{}{access}", listener.local_addr()?);
+    let announcement = format!("admin on {}{access}", listener.url()?);
+    let readiness = async move || match is_ready.load(Ordering::Relaxed) {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
+    };
     let router = admin.token(&token.unwrap_or_default()).router();
-    tokio::spawn(axum::serve(listener, router).into_future());
-    Ok(())
+    tokio::spawn(listener.serve(
+        router.route("/readyz", get(readiness)),
+        CancellationToken::new(),
+    ));
+    Ok(announcement)
+}
+
+impl Handler for Router {
+    type Body = axum::body::Body;
+
+    async fn handle(&self, request: Request<Incoming>, _: InFlight) -> Response<Self::Body> {
+        let Ok(response) = self.clone().oneshot(request).await;
+        response
+    }
 }

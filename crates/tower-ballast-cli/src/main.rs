@@ -4,6 +4,7 @@ mod admin;
 mod commands;
 #[cfg(all(test, unix))]
 mod flags;
+mod log_queue;
 #[cfg(all(test, unix))]
 mod manual;
 mod output;

@@ -41,9 +41,13 @@ pub(crate) fn print_report(report: &(impl Serialize + Display), json: bool) -> a
 }
 
 pub(crate) fn report_error(error: &anyhow::Error) -> ExitCode {
-    match error.downcast_ref::<PolicyError>() {
-        Some(problems) => eprintln!("{problems}"),
-        None => eprintln!("error: {error:#}"),
-    }
+    report_error_to(io::stderr(), error)
+}
+
+pub(crate) fn report_error_to(mut log: impl Write, error: &anyhow::Error) -> ExitCode {
+    let _ = match error.downcast_ref::<PolicyError>() {
+        Some(problems) => writeln!(log, "{problems}"),
+        None => writeln!(log, "error: {error:#}"),
+    };
     ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
 }

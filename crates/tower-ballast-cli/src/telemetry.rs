@@ -7,12 +7,22 @@ use tower_ballast::telemetry::{RunSummary, Tally};
 use tower_ballast_otel::{Setup, Telemetry};
 use tracing::level_filters::LevelFilter;
 
+use crate::log_queue::LogQueue;
 use crate::output::WrongCall;
 
 /// Keep the result until the command ends. `metrics` says whether anything will serve them.
 pub(crate) fn start(log_level: LevelFilter, metrics: bool) -> Result<Telemetry, WrongCall> {
     let setup = Setup::new("ballast").log_level(log_level).metrics(metrics);
     setup.init().map_err(|error| WrongCall(error.to_string()))
+}
+
+/// The same for a server, whose calls must not wait for the log's reader.
+pub(crate) fn start_serving(log: &LogQueue, metrics: bool) -> Result<Telemetry, WrongCall> {
+    let log = log.clone();
+    let started = Setup::new("ballast")
+        .metrics(metrics)
+        .init_with_writer(move || log.clone());
+    started.map_err(|error| WrongCall(error.to_string()))
 }
 
 #[derive(serde::Serialize)]

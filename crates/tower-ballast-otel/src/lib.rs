@@ -21,10 +21,11 @@ mod prometheus;
 mod propagation;
 
 use std::fmt;
-use std::io::{IsTerminal, stderr};
+use std::io::{IsTerminal, Write, stderr};
 
 use tracing::Subscriber;
 use tracing_subscriber::filter::{EnvFilter, FilterExt, LevelFilter, filter_fn};
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
@@ -69,7 +70,16 @@ impl Setup {
 
     /// Installs everything, with the process's `tracing` subscriber.
     pub fn init(self) -> Result<Telemetry, Error> {
-        let logs = log_layer(self.log_level);
+        self.init_with_writer(stderr)
+    }
+
+    /// Like [`init`](Self::init), but each log line goes, in one `write`, to what `writer` gives. A
+    /// server can put a queue in front of standard error, so that a full pipe stalls no call.
+    pub fn init_with_writer<W: Write>(
+        self,
+        writer: impl Fn() -> W + Send + Sync + 'static,
+    ) -> Result<Telemetry, Error> {
+        let logs = log_layer(self.log_level, writer);
         let (telemetry, traces) = self.layer()?;
         let subscriber = Registry::default().with(logs);
         // Even an absent layer asks for every span, which would then be made for nobody.
@@ -100,7 +110,10 @@ impl Setup {
     }
 }
 
-fn log_layer(level: LevelFilter) -> impl Layer<Registry> {
+fn log_layer(
+    level: LevelFilter,
+    writer: impl for<'a> MakeWriter<'a> + 'static,
+) -> impl Layer<Registry> {
     let wanted = EnvFilter::builder()
         .with_default_directive(level.into())
         .from_env_lossy();
@@ -110,7 +123,7 @@ fn log_layer(level: LevelFilter) -> impl Layer<Registry> {
             .with_max_level_hint(LevelFilter::TRACE);
     let lines = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(stderr);
+        .with_writer(writer);
     lines
         .with_ansi(stderr().is_terminal())
         .with_filter(wanted.and(without_call_spans))

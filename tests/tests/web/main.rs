@@ -1,5 +1,6 @@
-//! reqwest against nginx, model calls against llama.cpp, and gRPC through the proxy.
+//! reqwest against nginx, model calls against llama.cpp, and real clients through the proxy.
 
+mod clients;
 mod grpc;
 mod http2;
 mod llama;

@@ -125,10 +125,11 @@ async fn ask(args: &Args, action: Action) -> anyhow::Result<Value> {
         request = request.header(AUTHORIZATION, format!("Bearer {token}"));
     }
 
-    let client = server.transport(args.ca_file.as_deref(), false)?;
+    let client = server.client(args.ca_file.as_deref())?;
     let response = client
         .oneshot(request.body(Body::from(String::new()))?)
         .await;
+    let response = response.map_err(anyhow::Error::from_boxed);
     let response = response.with_context(|| format!("cannot reach {}", server.uri(None)))?;
     let status = response.status();
     let body = Limited::new(response.into_body(), MAX_REPLY)

@@ -8,6 +8,7 @@ use anyhow::Context;
 use serde::Serialize;
 use tower_ballast::policy::{PolicySet, Problem, Severity};
 
+use crate::proxy::RouteArgs;
 use crate::simulation::Scenario;
 use crate::{output, policy_file};
 
@@ -91,7 +92,15 @@ fn check_policies(path: &Path) -> Vec<Problem> {
         Ok(set) => {
             let bad_rules = set.iter().filter_map(|policy| policy.check_rules().err());
             let bad_rules = bad_rules.flat_map(|error| error.problems().to_vec());
-            set.warnings().iter().cloned().chain(bad_rules).collect()
+            let bad_route = RouteArgs::default().plan(&set).err();
+            let bad_route =
+                bad_route.map(|why| Problem::error(format!("{why:#}")).in_file(path, None));
+            set.warnings()
+                .iter()
+                .cloned()
+                .chain(bad_rules)
+                .chain(bad_route)
+                .collect()
         }
         Err(error) => error.problems().to_vec(),
     }

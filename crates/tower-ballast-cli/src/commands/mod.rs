@@ -3,8 +3,10 @@
 mod audit;
 mod breakers;
 mod check;
+mod completions;
 mod consent;
 mod explain;
+mod init;
 #[cfg(unix)]
 mod jobs;
 mod keys;
@@ -17,6 +19,8 @@ use std::process::ExitCode;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
+    /// Write a commented, recommended policy for a kind of backend
+    Init(init::Args),
     /// Validate policy and job files, or folders of them
     Check(check::Args),
     /// Show each effective setting, where it came from, and the worst case
@@ -40,12 +44,15 @@ pub(crate) enum Command {
     Jobs(jobs::Command),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
+    /// Print a script that completes this command in a shell
+    Completions(completions::Args),
 }
 
 impl Command {
     /// An error exits with 1, or with 2 if it is a [`WrongCall`](crate::output::WrongCall).
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Command::Init(args) => init::run(args),
             Command::Check(args) => check::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Proxy(args) => proxy::run(args),
@@ -58,6 +65,7 @@ impl Command {
             #[cfg(unix)]
             Command::Jobs(command) => block_on(jobs::run(command)),
             Command::Schema => schema::run(),
+            Command::Completions(args) => completions::run(args),
         }
     }
 }

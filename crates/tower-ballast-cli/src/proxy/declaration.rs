@@ -1,14 +1,50 @@
-//! The headers in which a caller declares its data to governance.
+//! The headers in which a caller names its subject and run, and declares its data to governance.
 
-use http::{HeaderMap, Request};
+use http::{HeaderMap, HeaderName, Request};
+use tower_ballast::Context;
 use tower_ballast::governance::{Declaration, Digest};
 
 const DATASET: &str = "ballast-dataset";
 const MASKED: &str = "ballast-masked";
 const VALIDATED: &str = "ballast-validated";
+const RUN_ID: &str = "ballast-run-id";
+const SUBJECT: &str = "ballast-subject";
+const MAX_NAME_BYTES: usize = 1_024;
 
-/// Moves them out of the headers and into the request's [`Declaration`].
-pub(super) fn take<B>(request: &mut Request<B>) -> Result<(), &'static str> {
+/// Takes out the headers that are addressed to the proxy, and gives the call's context.
+pub(super) fn take<B>(request: &mut Request<B>) -> Result<Context, &'static str> {
+    let mut context = Context::current();
+    let is_ours = |name: &HeaderName| name.as_str().starts_with("ballast-");
+    if !request.headers().keys().any(is_ours) {
+        return Ok(context);
+    }
+    take_declaration(request)?;
+    if let Some(run_id) = take_name(request.headers_mut(), RUN_ID)? {
+        context = context.with_run_id(run_id);
+    }
+    if let Some(subject) = take_name(request.headers_mut(), SUBJECT)? {
+        context = context.with_subject(subject);
+    }
+    Ok(context)
+}
+
+/// A name that is given twice is refused, since either choice could be the wrong person's.
+fn take_name(headers: &mut HeaderMap, name: &'static str) -> Result<Option<String>, &'static str> {
+    let once = headers.get_all(name).iter().count() == 1;
+    let Some(value) = headers.remove(name) else {
+        return Ok(None);
+    };
+    match str::from_utf8(value.as_bytes()) {
+        Ok(text) if once && text.len() <= MAX_NAME_BYTES => {
+            Ok((!text.is_empty()).then(|| text.to_owned()))
+        }
+        _ => Err(
+            "ballast-subject and ballast-run-id each take one value, of at most 1024 bytes of UTF-8",
+        ),
+    }
+}
+
+fn take_declaration<B>(request: &mut Request<B>) -> Result<(), &'static str> {
     let headers = request.headers_mut();
     let digest = |text: String| {
         let malformed =
@@ -33,7 +69,7 @@ pub(super) fn take<B>(request: &mut Request<B>) -> Result<(), &'static str> {
 
 fn take_one(headers: &mut HeaderMap, name: &'static str) -> Result<Option<String>, &'static str> {
     let malformed = "ballast-dataset, ballast-masked and ballast-validated each take one value";
-    match super::forward::take_name(headers, http::HeaderName::from_static(name)) {
+    match take_name(headers, name) {
         // Some clients join repeated headers with a comma.
         Ok(value) if !value.as_ref().is_some_and(|value| value.contains(',')) => Ok(value),
         _ => Err(malformed),

@@ -1,236 +1,257 @@
 //! One request, from the caller through the stack and back.
 
 use std::pin::pin;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{self, Waker};
 
-use http::header::{AUTHORIZATION, CONTENT_TYPE, COOKIE, HOST};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::header::{CONNECTION, HOST};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
-use tower::{Layer, Service};
-use tower_ballast::http::{Body, HttpClient, Replayed};
-use tower_ballast::{Context, Effect, Error, Report, ServicePolicy};
-use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
+use hyper::upgrade::OnUpgrade;
+use tower::Service;
+use tower_ballast::http::sidecar::ShortOfMemory;
+use tower_ballast::http::{Body, Replayed};
+use tower_ballast::{Context, Effect, Error, Report};
 
-use super::headers;
-use super::upstream::{Transport, Upstream};
+use super::access_log::AccessLog;
+use super::caller::InFlight;
+use super::delivery::{Delivery, Exchange};
+use super::headers::{self, ATTEMPTS, EFFECT, SHOULD_RETRY};
+use super::listener::Handler;
+use super::refusal::Refusal;
+use super::routes::{Client, Route, Routes};
+use super::{Limits, declaration, lock, tunnel};
 
-const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
-const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
-const RUN_ID: HeaderName = HeaderName::from_static("ballast-run-id");
-const SUBJECT: HeaderName = HeaderName::from_static("ballast-subject");
-const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
-const MAX_NAME_BYTES: usize = 1_024;
-
-type Client = SetSensitiveRequestHeaders<HttpClient<Transport>>;
-
-/// Each connection has a clone. One for each request would cost more than the call.
-#[derive(Debug)]
-pub(crate) struct Forwarder {
-    /// Locked only to start a call.
-    client: Mutex<Client>,
-    upstream: Upstream,
-    preserve_host: bool,
+/// Serves one listener's routes.
+pub(super) struct Forwarder {
+    shared: Arc<Shared>,
+    /// This connection's clone of the stack that it last used. One for each request would cost more
+    /// than the call. Locked only to start a call.
+    client: Mutex<Option<(usize, Client)>>,
 }
 
-/// A request that the proxy cannot pass on faithfully.
-pub(super) struct Refusal(StatusCode, &'static str);
+struct Shared {
+    routes: Routes,
+    limits: Arc<Limits>,
+    access_log: Option<AccessLog>,
+}
+
+impl Clone for Forwarder {
+    fn clone(&self) -> Self {
+        Forwarder {
+            shared: self.shared.clone(),
+            client: Mutex::default(),
+        }
+    }
+}
+
+impl Handler for Forwarder {
+    type Body = Delivery;
+
+    async fn handle(
+        &self,
+        mut request: Request<Incoming>,
+        in_flight: InFlight,
+    ) -> Response<Delivery> {
+        let Shared {
+            limits, access_log, ..
+        } = &*self.shared;
+        let caller = in_flight.caller();
+        let is_grpc = headers::is_grpc(request.headers());
+        let is_http2 = request.version() == Version::HTTP_2;
+        let must_close = caller.is_excess && !is_http2;
+        let mut exchange = Exchange {
+            entry: access_log
+                .as_ref()
+                .map(|log| log.begin(&request, caller.address)),
+            slot: (!caller.is_excess)
+                .then(|| limits.requests.take())
+                .flatten()
+                .map(Arc::new),
+            stall_timeout: limits.stall_timeout,
+            in_flight,
+        };
+        let mut upgrade = None;
+        let answer = match self.prepare(&mut request, &mut exchange, &mut upgrade) {
+            Ok((route, context)) => {
+                // Pinned here, so that the scope moves a pointer and not the whole future.
+                let call = pin!(async { self.send(route, request).await });
+                relay(context.scope(call).await, upgrade.is_some())
+            }
+            Err(refusal) => Err(refusal),
+        };
+        let mut response = answer.unwrap_or_else(|refusal| refusal.into_response(is_grpc));
+        if must_close {
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        if let Some(entry) = &mut exchange.entry {
+            entry.answered(&response);
+        }
+        match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+            Some(caller) => {
+                tunnel::open(caller, hyper::upgrade::on(&mut response), exchange);
+                response.map(|_| Delivery::default())
+            }
+            None => {
+                let has_grpc_status = is_http2 && headers::is_grpc(response.headers());
+                response.map(|body| Delivery::new(body, exchange, has_grpc_status))
+            }
+        }
+    }
+}
 
 impl Forwarder {
-    pub(crate) fn new(
-        service: &ServicePolicy,
-        transport: Transport,
-        upstream: Upstream,
-        preserve_host: bool,
-    ) -> Self {
+    pub(super) fn new(routes: Routes, limits: Arc<Limits>, access_log: Option<AccessLog>) -> Self {
         Forwarder {
-            // HTTP/2 keeps a sensitive header out of the compression table that callers share.
-            client: Mutex::new(SetSensitiveRequestHeaders::new(
-                service.http_client().layer(transport),
-                [AUTHORIZATION, COOKIE],
-            )),
-            upstream,
-            preserve_host,
+            shared: Arc::new(Shared {
+                routes,
+                limits,
+                access_log,
+            }),
+            client: Mutex::default(),
         }
     }
 
-    pub(super) async fn forward(&self, mut request: Request<Incoming>) -> Response<Body> {
-        let context = match self.prepare(&mut request) {
-            Ok(context) => context,
-            Err(refusal) => return refusal.into_response(0, Effect::NotApplied),
+    /// Points the request at its upstream, and takes the call's context out of its headers.
+    fn prepare(
+        &self,
+        request: &mut Request<Incoming>,
+        exchange: &mut Exchange,
+        upgrade: &mut Option<OnUpgrade>,
+    ) -> Result<(&Route, Context), Refusal> {
+        let Some(slot) = &exchange.slot else {
+            self.shared.limits.count_refusal();
+            let title = if exchange.in_flight.caller().is_excess {
+                "The proxy is at its limit of connections"
+            } else {
+                "The proxy is at its limit of requests"
+            };
+            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, title));
         };
-        // Pinned here, so that the scope moves a pointer and not the whole future.
-        let call = pin!(async { self.send(request).await });
-        Self::relay(context.scope(call).await)
+        let unsupported = |title| Err(Refusal::new(StatusCode::NOT_IMPLEMENTED, title));
+        if request.method() == Method::CONNECT {
+            return unsupported("CONNECT is not supported");
+        }
+        if headers::has_unknown_coding(request.headers()) {
+            return unsupported("The transfer coding is not supported");
+        }
+        let (route, uri) = self.shared.routes.find(request)?;
+        let asked_for = std::mem::replace(request.uri_mut(), uri);
+        *request.version_mut() = Version::HTTP_11;
+        let has_body = !request.body().is_end_stream();
+        let context = declaration::take(request).map_err(Refusal::bad_request)?;
+        if let Some(entry) = &mut exchange.entry {
+            entry.routed(&route.service, &context);
+        }
+        // A keyed call goes on after its caller has hung up, and is in flight until it ends.
+        if request.headers().contains_key("idempotency-key") {
+            request.extensions_mut().insert(slot.clone());
+        }
+
+        let asked = request.extensions_mut().remove::<OnUpgrade>();
+        let headers = request.headers_mut();
+        let asked = asked.and_then(|caller| Some((caller, headers::upgrade(headers)?)));
+        headers::prepare_request(headers, has_body);
+        if let Some((caller, protocols)) = asked {
+            headers::set_upgrade(headers, protocols);
+            *upgrade = Some(caller);
+        }
+        if !route.preserve_host {
+            headers.remove(HOST);
+        } else if let Some(Ok(host)) = asked_for.authority().map(|host| host.as_str().parse()) {
+            // HTTP/2 has the host in the URI.
+            headers.insert(HOST, host);
+        }
+        Ok((route, context))
     }
 
-    fn client(&self) -> MutexGuard<'_, Client> {
-        self.client.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn send(&self, request: Request<Incoming>) -> <Client as Service<Request<Incoming>>>::Future {
-        let mut client = self.client();
+    fn send(
+        &self,
+        route: &Route,
+        request: Request<Incoming>,
+    ) -> <Client as Service<Request<Incoming>>>::Future {
+        let mut last = lock(&self.client);
+        last.take_if(|(id, _)| *id != route.id);
+        let (_, client) = last.get_or_insert_with(|| (route.id, lock(&route.client).clone()));
         let mut cx = task::Context::from_waker(Waker::noop());
-        let readiness = Service::<Request<Incoming>>::poll_ready(&mut *client, &mut cx);
+        let readiness = Service::<Request<Incoming>>::poll_ready(client, &mut cx);
         debug_assert!(
             matches!(readiness, task::Poll::Ready(Ok(()))),
             "the transport is always ready"
         );
         client.call(request)
     }
+}
 
-    /// The caller's response, with the account of the call in its headers.
-    fn relay(result: Result<Response<Body>, Error>) -> Response<Body> {
-        let mut response = match result {
-            Ok(response) => response,
-            // Once sending has begun, only the caller's own body makes a request invalid.
-            Err(error)
-                if error.failure().code() == "InvalidRequest"
-                    && error.effect() == Effect::Unknown =>
-            {
-                tracing::debug!("{error:#}");
-                let refusal = Refusal(
-                    StatusCode::BAD_REQUEST,
-                    "The request is malformed or incomplete",
-                );
-                return refusal.into_response(error.attempts(), error.effect());
-            }
-            Err(error) => {
-                // Timeouts and refusals explain themselves. The cause of any other is only known here.
-                if std::error::Error::source(&error).is_some() {
-                    tracing::warn!("{error:#}");
-                }
-                error.to_response()
-            }
-        };
-        let report = response.extensions_mut().remove::<Report>();
-        let sent = response.extensions().get::<Replayed>().is_none();
-        let attempts = report.as_ref().map_or(sent.into(), Report::attempts);
-        if headers::has_unknown_coding(response.headers()) {
-            let refusal = Refusal(
-                StatusCode::BAD_GATEWAY,
-                "The upstream used an unsupported transfer coding",
+/// The caller's response, with the account of the call in its headers.
+fn relay(
+    result: Result<Response<Body>, Error>,
+    may_upgrade: bool,
+) -> Result<Response<Body>, Refusal> {
+    let mut response = match result {
+        Ok(response) => response,
+        // Once sending has begun, only the caller's own body makes a request invalid.
+        Err(error)
+            if error.failure().code() == "InvalidRequest" && error.effect() == Effect::Unknown =>
+        {
+            tracing::debug!("{error:#}");
+            return Err(
+                Refusal::bad_request("The request is malformed or incomplete")
+                    .after(error.attempts()),
             );
-            return refusal.into_response(attempts, Effect::Unknown);
         }
-
-        *response.version_mut() = Version::HTTP_11;
-        let failed = response.status().is_client_error() || response.status().is_server_error();
-        let headers = response.headers_mut();
-        headers::strip_hop_by_hop(headers);
-        headers.insert(
-            ATTEMPTS,
-            match attempts {
-                1 => HeaderValue::from_static("1"),
-                other => other.into(),
-            },
-        );
-        if let Some(report) = report.filter(|report| failed || report.stop().is_some()) {
-            headers.insert(EFFECT, HeaderValue::from_static(report.effect().as_str()));
-            if report.failure().is_exhausted() {
-                headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        Err(error)
+            if error.downcast_ref::<ShortOfMemory>().is_some()
+                && error.effect() == Effect::NotApplied =>
+        {
+            let title = "The proxy's memory for request bodies is full";
+            return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, title));
+        }
+        Err(error) => {
+            // Timeouts and refusals explain themselves. The cause of any other is only known here.
+            if std::error::Error::source(&error).is_some() {
+                tracing::warn!("{error:#}");
             }
-        } else if failed && !sent {
-            // Only work that may have been applied has a stored result.
-            headers.insert(EFFECT, HeaderValue::from_static(Effect::Unknown.as_str()));
+            error.to_response()
         }
-        response
-    }
-
-    /// Points the request at the upstream, and takes the call's context out of its headers.
-    fn prepare(&self, request: &mut Request<Incoming>) -> Result<Context, Refusal> {
-        if request.method() == Method::CONNECT {
-            return Err(Refusal(
-                StatusCode::NOT_IMPLEMENTED,
-                "Tunnels are not supported",
-            ));
-        }
-        if headers::has_unknown_coding(request.headers()) {
-            return Err(Refusal(
-                StatusCode::NOT_IMPLEMENTED,
-                "The transfer coding is not supported",
-            ));
-        }
-        let uri = self.upstream.uri(request.uri().path_and_query());
-        let asked_for = std::mem::replace(request.uri_mut(), uri);
-        *request.version_mut() = Version::HTTP_11;
-        let has_body = !request.body().is_end_stream();
-
-        let context = take_own_headers(request)?;
-        let headers = request.headers_mut();
-        headers::prepare_request(headers, has_body);
-        if !self.preserve_host {
-            headers.remove(HOST);
-        } else if let Some(Ok(host)) = asked_for.authority().map(|host| host.as_str().parse()) {
-            // HTTP/2 has the host in the URI.
-            headers.insert(HOST, host);
-        }
-        Ok(context)
-    }
-}
-
-impl Clone for Forwarder {
-    fn clone(&self) -> Self {
-        Forwarder {
-            client: Mutex::new(self.client().clone()),
-            upstream: self.upstream.clone(),
-            preserve_host: self.preserve_host,
-        }
-    }
-}
-
-/// Takes out the headers that are addressed to the proxy, and gives the call's context.
-fn take_own_headers(request: &mut Request<Incoming>) -> Result<Context, Refusal> {
-    let mut context = Context::current();
-    let is_ours = |name: &HeaderName| name.as_str().starts_with("ballast-");
-    if !request.headers().keys().any(is_ours) {
-        return Ok(context);
-    }
-    super::declaration::take(request).map_err(|why| Refusal(StatusCode::BAD_REQUEST, why))?;
-    if let Some(run_id) = take_name(request.headers_mut(), RUN_ID)? {
-        context = context.with_run_id(run_id);
-    }
-    if let Some(subject) = take_name(request.headers_mut(), SUBJECT)? {
-        context = context.with_subject(subject);
-    }
-    Ok(context)
-}
-
-/// A name that is given twice is refused, since either choice could be the wrong person's.
-pub(super) fn take_name(
-    headers: &mut HeaderMap,
-    name: HeaderName,
-) -> Result<Option<String>, Refusal> {
-    let once = headers.get_all(&name).iter().count() == 1;
-    let Some(value) = headers.remove(name) else {
-        return Ok(None);
     };
-    match str::from_utf8(value.as_bytes()) {
-        Ok(text) if once && text.len() <= MAX_NAME_BYTES => {
-            Ok((!text.is_empty()).then(|| text.to_owned()))
-        }
-        _ => Err(Refusal(
-            StatusCode::BAD_REQUEST,
-            "ballast-subject and ballast-run-id each take one value, of at most 1024 bytes of UTF-8",
-        )),
+    let report = response.extensions_mut().remove::<Report>();
+    let sent = response.extensions().get::<Replayed>().is_none();
+    let attempts = report.as_ref().map_or(sent.into(), Report::attempts);
+    let unusable = |title| Refusal::new(StatusCode::BAD_GATEWAY, title).after(attempts);
+    if headers::has_unknown_coding(response.headers()) {
+        return Err(unusable("The upstream used an unsupported transfer coding"));
     }
-}
+    let switched = (response.status() == StatusCode::SWITCHING_PROTOCOLS).then(|| {
+        let protocols = headers::upgrade(response.headers()).filter(|_| may_upgrade);
+        protocols
+            .ok_or_else(|| unusable("The upstream switched to a protocol that was not offered"))
+    });
 
-impl Refusal {
-    fn into_response(self, attempts: u32, effect: Effect) -> Response<Body> {
-        let Refusal(status, title) = self;
-        let document = serde_json::json!({ "title": title, "status": status.as_u16(), "code": "NotForwarded" });
-        let mut response = Response::new(Body::from(document.to_string()));
-        *response.status_mut() = status;
-        response.headers_mut().extend([
-            (
-                CONTENT_TYPE,
-                HeaderValue::from_static("application/problem+json"),
-            ),
-            (ATTEMPTS, attempts.into()),
-            (EFFECT, HeaderValue::from_static(effect.as_str())),
-            (SHOULD_RETRY, HeaderValue::from_static("false")),
-        ]);
-        response
+    *response.version_mut() = Version::HTTP_11;
+    let failed = response.status().is_client_error() || response.status().is_server_error();
+    let headers = response.headers_mut();
+    headers::strip_hop_by_hop(headers);
+    if let Some(protocols) = switched.transpose()? {
+        headers::set_upgrade(headers, protocols);
     }
+    headers.insert(
+        ATTEMPTS,
+        match attempts {
+            1 => HeaderValue::from_static("1"),
+            other => other.into(),
+        },
+    );
+    if let Some(report) = report.filter(|report| failed || report.stop().is_some()) {
+        headers.insert(EFFECT, HeaderValue::from_static(report.effect().as_str()));
+        if report.failure().is_exhausted() {
+            headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+        }
+    } else if failed && !sent {
+        // Only work that may have been applied has a stored result.
+        headers.insert(EFFECT, HeaderValue::from_static(Effect::Unknown.as_str()));
+    }
+    Ok(response)
 }

@@ -1,8 +1,47 @@
-//! The headers that belong to one connection, and so must not be passed on.
+//! The headers that the proxy reads or writes, and those that belong to one connection.
 
 use http::header::{
-    CONNECTION, CONTENT_LENGTH, COOKIE, HeaderMap, HeaderName, HeaderValue, TE, TRANSFER_ENCODING,
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, COOKIE, HeaderMap, HeaderName, HeaderValue, TE,
+    TRANSFER_ENCODING, UPGRADE,
 };
+
+pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
+pub(super) const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(super) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(super) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+    let subtype = headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
+    matches!(subtype, Some([] | [b'+' | b';', ..]))
+}
+
+/// The protocols that a message asks or agrees to switch to. Other forms of HTTP are left out,
+/// because their requests would pass the policy unseen.
+pub(super) fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
+    if !tokens(headers, CONNECTION).any(|token| token.eq_ignore_ascii_case(b"upgrade")) {
+        return None;
+    }
+    let is_http = |protocol: &[u8]| {
+        let name = protocol
+            .split(|byte| *byte == b'/')
+            .next()
+            .unwrap_or_default();
+        ["", "h2", "h2c", "http", "tls"]
+            .iter()
+            .any(|http| name.eq_ignore_ascii_case(http.as_bytes()))
+    };
+    let protocols = Vec::from_iter(tokens(headers, UPGRADE).filter(|protocol| !is_http(protocol)));
+    let joined = HeaderValue::from_bytes(&protocols.join(&b", "[..]));
+    joined.ok().filter(|joined| !joined.is_empty())
+}
+
+pub(super) fn set_upgrade(headers: &mut HeaderMap, protocols: HeaderValue) {
+    headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+    headers.insert(UPGRADE, protocols);
+}
 
 fn is_hop_by_hop(name: &[u8]) -> bool {
     matches!(

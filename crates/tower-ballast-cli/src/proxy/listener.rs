@@ -1,111 +1,195 @@
 //! Accepts HTTP/1.1 and HTTP/2 connections until told to stop, then lets their requests finish.
 
 use std::convert::Infallible;
-use std::io;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use http::{Request, Version};
-use hyper::body::Incoming;
+use anyhow::Context;
+use http::{Request, Response};
+use hyper::body::{Bytes, Incoming};
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto::Builder;
-use hyper_util::server::graceful::GracefulShutdown;
+use rustls::ServerConfig;
 use tokio::net::TcpListener;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tower::BoxError;
 
-use super::Forwarder;
+use super::caller::{Caller, InFlight};
+use super::limits::{self, Limits};
 use super::socket::Socket;
+use super::tls::Reloading;
+use super::watchdog;
+use super::wire::{Stream, Wire};
 
-/// Also how long an idle connection is kept. It is longer than clients' pools keep theirs, so that
-/// a request does not meet a connection that is closing.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(600);
+/// Longer than clients' pools keep theirs, so that a request does not meet a closing connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a connection past the limit has to send its request and read the refusal.
+const EXCESS_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns once `signals` has asked to stop and the port is closed, with the connections to drain.
-pub(crate) async fn serve(
-    listener: TcpListener,
-    forwarder: Forwarder,
-    signals: &mut StopSignals,
-) -> GracefulShutdown {
-    let mut http = Builder::new(TokioExecutor::new());
-    http.http1()
-        .timer(TokioTimer::new())
-        .header_read_timeout(HEADER_TIMEOUT);
-    let connections = GracefulShutdown::new();
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            () = signals.next() => return connections,
+/// Answers requests. Each connection has a clone.
+pub(crate) trait Handler: Clone + Send + Sync + 'static {
+    type Body: hyper::body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static;
+
+    fn handle(
+        &self,
+        request: Request<Incoming>,
+        in_flight: InFlight,
+    ) -> impl Future<Output = Response<Self::Body>> + Send;
+}
+
+pub(crate) struct Listener {
+    socket: TcpListener,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    http: Builder<watchdog::Executor>,
+    tls: Option<Arc<Reloading<ServerConfig>>>,
+    limits: Arc<Limits>,
+}
+
+impl Listener {
+    pub(crate) async fn bind(
+        address: &str,
+        tls: Option<Arc<Reloading<ServerConfig>>>,
+        limits: Arc<Limits>,
+    ) -> anyhow::Result<Self> {
+        let socket = TcpListener::bind(address).await;
+        let socket = socket.with_context(|| format!("cannot listen on {address}"))?;
+        let mut http = Builder::new(watchdog::Executor);
+        http.http1()
+            .header_read_timeout(None)
+            .max_headers(limits::MAX_HEADER_LINES)
+            .max_buf_size(limits::MAX_HEAD_BYTES as usize);
+        http.http2()
+            .max_header_list_size(limits::MAX_HEAD_BYTES)
+            .max_concurrent_streams(limits::MAX_STREAMS)
+            .initial_stream_window_size(limits::STREAM_WINDOW)
+            .initial_connection_window_size(limits::CONNECTION_WINDOW)
+            .max_send_buf_size(limits::SEND_BUFFER);
+        let shared = Arc::new(Shared { http, tls, limits });
+        Ok(Listener { socket, shared })
+    }
+
+    pub(crate) fn url(&self) -> std::io::Result<String> {
+        let scheme = if self.shared.tls.is_some() {
+            "https"
+        } else {
+            "http"
         };
-        let stream = match accepted {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                // Most likely out of file descriptors, which closing connections will cure.
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
+        Ok(format!("{scheme}://{}", self.socket.local_addr()?))
+    }
+
+    /// Returns at `stop`, having closed the port. Connections end once their requests have.
+    pub(crate) async fn serve(self, handler: impl Handler, stop: CancellationToken) {
+        let limits = &self.shared.limits;
+        while let Some(accepted) = stop.run_until_cancelled(self.socket.accept()).await {
+            let (stream, address) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    // Most likely out of file descriptors, which closing connections will cure.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let slot = limits.connections.take();
+            let caller = Arc::new(Caller::new(address, slot.is_none()));
+            let Some(slot) = slot.or_else(|| limits.excess_connections.take()) else {
+                limits.count_refusal();
                 continue;
+            };
+            let wire = Wire::new(stream, limits.stall_timeout, slot);
+            let (shared, handler, stop) =
+                (self.shared.clone(), handler.clone(), stop.child_token());
+            watchdog::spawn(async move {
+                let lifetime = if caller.is_excess {
+                    EXCESS_TIMEOUT
+                } else {
+                    Duration::MAX
+                };
+                let served = timeout(lifetime, shared.serve(wire, caller, handler, stop)).await;
+                if let Ok(Err(error)) = served {
+                    tracing::debug!(%error, "a connection ended early");
+                }
+            });
+        }
+    }
+}
+
+impl Shared {
+    async fn serve(
+        &self,
+        wire: Wire,
+        caller: Arc<Caller>,
+        handler: impl Handler,
+        stop: CancellationToken,
+    ) -> Result<(), BoxError> {
+        let stall_timeout = self.limits.stall_timeout;
+        let socket = Socket::new(wire, caller.clone());
+        let stream: Box<dyn Stream> = match &self.tls {
+            None => Box::new(socket),
+            Some(tls) => {
+                // Boxed, or every connection's task would have room for it.
+                let handshake = Box::pin(TlsAcceptor::from(tls.current()).accept(socket));
+                match stop
+                    .run_until_cancelled(timeout(stall_timeout, handshake))
+                    .await
+                {
+                    Some(stream) => Box::new(stream??),
+                    None => return Ok(()),
+                }
             }
         };
-        let speaks_http_10 = Arc::new(AtomicBool::new(false));
-        let socket = Socket::new(stream, speaks_http_10.clone());
-        let forwarder = Arc::new(forwarder.clone());
+        let (handler, requester) = (Arc::new(handler), caller.clone());
         let service = service_fn(move |request: Request<Incoming>| {
-            if request.version() == Version::HTTP_10 {
-                speaks_http_10.store(true, Ordering::Relaxed);
-            }
-            let forwarder = forwarder.clone();
-            async move { Ok::<_, Infallible>(forwarder.forward(request).await) }
+            let (handler, in_flight) =
+                (handler.clone(), requester.begin_request(request.version()));
+            async move { Ok::<_, Infallible>(handler.handle(request, in_flight).await) }
         });
-        let connection = connections.watch(
-            http.serve_connection(TokioIo::new(socket), service)
-                .into_owned(),
+        let mut connection = pin!(
+            self.http
+                .serve_connection_with_upgrades(TokioIo::new(stream), service)
         );
-        tokio::spawn(async move {
-            if let Err(error) = connection.await {
-                tracing::debug!(%error, "a connection ended early");
-            }
-        });
-    }
-}
 
-/// Ctrl-C and SIGTERM. They are caught from the moment that this is made.
-#[derive(Debug)]
-pub(crate) struct StopSignals {
-    #[cfg(unix)]
-    streams: [tokio::signal::unix::Signal; 2],
-    #[cfg(windows)]
-    streams: (
-        tokio::signal::windows::CtrlC,
-        tokio::signal::windows::CtrlShutdown,
-    ),
-}
-
-impl StopSignals {
-    pub(crate) fn catch() -> io::Result<Self> {
-        #[cfg(unix)]
-        let streams = {
-            use tokio::signal::unix::{SignalKind, signal};
-            [
-                signal(SignalKind::interrupt())?,
-                signal(SignalKind::terminate())?,
-            ]
-        };
-        #[cfg(windows)]
-        let streams = (
-            tokio::signal::windows::ctrl_c()?,
-            tokio::signal::windows::ctrl_shutdown()?,
-        );
-        Ok(StopSignals { streams })
-    }
-
-    pub(crate) async fn next(&mut self) {
-        #[cfg(unix)]
-        let [interrupt, terminate] = &mut self.streams;
-        #[cfg(windows)]
-        let (interrupt, terminate) = &mut self.streams;
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            biased;
+            ended = &mut connection => return ended,
+            () = stop.cancelled() => {}
+            () = idle(&caller, stall_timeout, |requests, time| {
+                requests == 0 || time >= IDLE_TIMEOUT || self.limits.connections.is_full()
+            }) => {}
+        }
+        if caller.idle_after().is_some() {
+            caller.lingers.store(false, Ordering::Relaxed);
+        }
+        connection.as_mut().graceful_shutdown();
+        tokio::select! {
+            biased;
+            ended = connection => ended,
+            () = idle(&caller, stall_timeout, |_, _| true) => Err("the caller did not close".into()),
+        }
+    }
+}
+
+/// Returns when the connection has been idle for a whole `period`, and `is_enough` accepts the
+/// number of its requests and how long it has been idle.
+async fn idle(caller: &Caller, period: Duration, is_enough: impl Fn(u64, Duration) -> bool) {
+    let (mut before, mut since) = (caller.idle_after(), Instant::now());
+    loop {
+        sleep(period).await;
+        match caller.idle_after() {
+            Some(requests) if before == Some(requests) => {
+                if is_enough(requests, since.elapsed()) {
+                    return;
+                }
+            }
+            now => (before, since) = (now, Instant::now()),
         }
     }
 }

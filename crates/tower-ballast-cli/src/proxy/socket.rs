@@ -1,45 +1,76 @@
-//! A caller's connection, which is reset where a plain close would make a cut reply look whole.
+//! A caller's connection, which is closed so that a whole reply arrives and a cut one shows.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll};
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep, sleep};
 
-/// HTTP/1.0 has no chunks, so a reply of unknown length ends where its connection does. For such a
-/// caller, every end but an orderly shutdown is made a reset, even the death of the process.
+use super::caller::Caller;
+use super::wire::Wire;
+
+/// A caller that has sent nothing for this long has finished its upload.
+const LINGER_GAP: Duration = Duration::from_secs(1);
+
 pub(super) struct Socket {
-    stream: TcpStream,
-    speaks_http_10: Arc<AtomicBool>,
+    wire: Wire,
+    caller: Arc<Caller>,
+    /// HTTP/1.0 has no chunks, so a reply of unknown length ends where its connection does. For such
+    /// a caller, every end but an orderly shutdown is made a reset, even the death of the process.
     resets: bool,
+    lingering: Option<Lingering>,
+}
+
+struct Lingering {
+    gap: Pin<Box<Sleep>>,
+    until: Instant,
 }
 
 impl Socket {
-    pub(super) fn new(stream: TcpStream, speaks_http_10: Arc<AtomicBool>) -> Self {
-        // Failing means that the peer is gone, which serving it will find.
-        let _ = stream.set_nodelay(true);
+    pub(super) fn new(wire: Wire, caller: Arc<Caller>) -> Self {
         Socket {
-            stream,
-            speaks_http_10,
+            wire,
+            caller,
             resets: false,
+            lingering: None,
         }
     }
 
-    fn reset_on_close(&mut self, resets: bool) -> io::Result<Pin<&mut TcpStream>> {
+    fn reset_on_close(&mut self, resets: bool) -> io::Result<Pin<&mut Wire>> {
         if resets != self.resets {
-            #[allow(deprecated, reason = "only a linger above zero blocks")]
-            self.stream.set_linger(resets.then_some(Duration::ZERO))?;
+            self.wire.reset_on_close(resets)?;
             self.resets = resets;
         }
-        Ok(Pin::new(&mut self.stream))
+        Ok(Pin::new(&mut self.wire))
     }
 
-    fn writer(&mut self) -> io::Result<Pin<&mut TcpStream>> {
-        self.reset_on_close(self.speaks_http_10.load(Ordering::Relaxed))
+    fn writer(&mut self) -> io::Result<Pin<&mut Wire>> {
+        self.reset_on_close(self.caller.speaks_http_10.load(Ordering::Relaxed))
+    }
+
+    /// Discards what the caller is still sending. Closing on unread data resets the connection,
+    /// which can destroy the reply before it is read (RFC 9112, 9.6).
+    fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Lingering { gap, until } = self.lingering.get_or_insert_with(|| Lingering {
+            gap: Box::pin(sleep(LINGER_GAP)),
+            until: Instant::now() + self.wire.stall_timeout(),
+        });
+        let mut scrap = [0; 16 << 10];
+        while Instant::now() < *until {
+            let mut scrap = ReadBuf::new(&mut scrap);
+            match Pin::new(&mut self.wire).poll_read(cx, &mut scrap) {
+                Poll::Ready(Ok(())) if !scrap.filled().is_empty() => {
+                    gap.as_mut().reset(Instant::now() + LINGER_GAP);
+                }
+                Poll::Ready(_) => break,
+                Poll::Pending => return gap.as_mut().poll(cx),
+            }
+        }
+        Poll::Ready(())
     }
 }
 
@@ -49,7 +80,7 @@ impl AsyncRead for Socket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
+        Pin::new(&mut self.wire).poll_read(cx, buffer)
     }
 }
 
@@ -71,14 +102,20 @@ impl AsyncWrite for Socket {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
+        self.wire.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
+        Pin::new(&mut self.wire).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.reset_on_close(false)?.poll_shutdown(cx)
+        if self.lingering.is_none() {
+            ready!(self.reset_on_close(false)?.poll_shutdown(cx))?;
+        }
+        if self.caller.lingers.load(Ordering::Relaxed) {
+            ready!(self.poll_linger(cx));
+        }
+        Poll::Ready(Ok(()))
     }
 }

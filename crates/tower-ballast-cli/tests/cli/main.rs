@@ -6,5 +6,6 @@ mod governance;
 mod jobs;
 mod outbox;
 mod proxy;
+mod setup;
 mod simulate;
 mod support;

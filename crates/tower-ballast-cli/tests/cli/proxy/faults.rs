@@ -114,7 +114,7 @@ async fn a_callers_deadline_reaches_the_upstream_shortened() {
 }
 
 /// An upstream whose replies are streams that the test writes.
-async fn streaming() -> (
+pub(super) async fn streaming() -> (
     Upstream,
     mpsc::UnboundedReceiver<http_body_util::channel::Sender<bytes::Bytes, io::Error>>,
 ) {
@@ -277,4 +277,54 @@ async fn a_malformed_request_is_the_callers_fault() {
             );
         }
     }
+}
+
+#[tokio::test]
+async fn a_grpc_caller_gets_a_status_for_whatever_the_proxy_ends_or_refuses() {
+    let upstream = Upstream::start(|_, _| async {
+        let (sender, body) = stream();
+        std::mem::forget(sender);
+        Response::builder()
+            .header("content-type", "application/grpc")
+            .body(body)
+            .unwrap()
+    })
+    .await;
+    let proxy = Proxy::start(
+        &format!("{QUICK}timeout.idle = '100ms'"),
+        &upstream.url,
+        &[],
+    )
+    .await;
+    let call = |version| {
+        proxy
+            .request("POST", "/")
+            .version(version)
+            .header("content-type", "application/grpc")
+    };
+
+    let silent = send(call(Version::HTTP_2), full(""))
+        .await
+        .into_body()
+        .collect()
+        .await;
+    assert_eq!(silent.unwrap().trailers().unwrap()["grpc-status"], "4");
+    // HTTP/1.1 would drop the trailers, and the stream would look whole.
+    assert!(
+        send(call(Version::HTTP_11), full(""))
+            .await
+            .into_body()
+            .collect()
+            .await
+            .is_err()
+    );
+
+    let refused = send(
+        call(Version::HTTP_2).header("ballast-masked", "no"),
+        full(""),
+    )
+    .await;
+    assert_eq!(summary(&refused), "200 0 not-applied");
+    assert_eq!(refused.headers()["grpc-status"], "3");
+    assert_eq!(refused.headers()["grpc-retry-pushback-ms"], "-1");
 }

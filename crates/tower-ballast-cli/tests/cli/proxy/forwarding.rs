@@ -1,19 +1,15 @@
 use std::io;
-use std::sync::Arc;
 
 use http::{HeaderMap, Request, Response, Version};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use rustls::pki_types::PrivateKeyDer;
-use tokio_rustls::TlsAcceptor;
 
 use super::rig::{
     Body, Proxy, QUICK, Upstream, full, next_chunk, reply, send, stream, summary, text,
 };
-use crate::support::folder;
 
 /// Replies with the request as it arrived.
-async fn describe(request: Request<Incoming>, _: usize) -> Response<Body> {
+pub(super) async fn describe(request: Request<Incoming>, _: usize) -> Response<Body> {
     let (head, body) = request.into_parts();
     let headers: String = head
         .headers
@@ -242,34 +238,26 @@ async fn bodies_stream_both_ways_with_their_trailers() {
 }
 
 #[tokio::test]
-async fn https_needs_a_trusted_certificate_and_negotiates_http2() {
-    let certify = || rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let (ours, other) = (certify(), certify());
-    let key = PrivateKeyDer::Pkcs8(ours.signing_key.serialize_der().into());
-    #[allow(deprecated, reason = "the provider that the proxy uses")]
-    let mut tls = rustls::ServerConfig::builder_with_provider(Arc::new(
-        rustls::crypto::ring::default_provider(),
-    ))
-    .with_safe_default_protocol_versions()
-    .unwrap()
-    .with_no_client_auth()
-    .with_single_cert(vec![ours.cert.der().clone()], key)
-    .unwrap();
-    tls.alpn_protocols = vec![b"h2".to_vec()];
-    let upstream = Upstream::start_with(Some(TlsAcceptor::from(Arc::new(tls))), describe).await;
-    let files = folder(&[
-        ("ours.pem", &ours.cert.pem()),
-        ("other.pem", &other.cert.pem()),
-    ]);
-    let path = |name| files.path().join(name).display().to_string();
-
-    let proxy = Proxy::start(QUICK, &upstream.url, &["--ca-file", &path("ours.pem")]).await;
-    assert!(
-        text(proxy.call("GET", "/a").await.into_body())
-            .await
-            .contains("/a HTTP/2.0")
-    );
-    let proxy = Proxy::start(QUICK, &upstream.url, &["--ca-file", &path("other.pem")]).await;
-    assert_eq!(summary(&proxy.call("GET", "/a").await), "502 1 not-applied");
-    assert_eq!(upstream.requests(), 1);
+async fn long_heads_pass_in_both_directions_and_versions() {
+    let upstream = Upstream::start(|request, _| async move {
+        let mut response = reply(200, "");
+        *response.headers_mut() = request.headers().clone();
+        response
+    })
+    .await;
+    for args in [&[][..], &["--http2"]] {
+        let proxy = Proxy::start(QUICK, &upstream.url, args).await;
+        for version in [Version::HTTP_11, Version::HTTP_2] {
+            let request = proxy.request("GET", "/").version(version);
+            let request = (0..300).fold(request, |request, n| {
+                request.header("link", format!("{n:0200}"))
+            });
+            let response = send(request, full("")).await;
+            assert_eq!(
+                response.headers().get_all("link").iter().count(),
+                300,
+                "{args:?} {version:?}"
+            );
+        }
+    }
 }

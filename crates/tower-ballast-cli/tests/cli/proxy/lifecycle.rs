@@ -1,4 +1,4 @@
-use super::rig::{Proxy, QUICK, Upstream, reply, summary};
+use super::rig::{ADMIN, Proxy, QUICK, Upstream, reply, summary};
 use crate::support::{ballast, folder};
 
 #[test]
@@ -28,7 +28,7 @@ fn a_wrong_upstream_is_a_wrong_call_and_a_bad_policy_a_failure() {
     for upstream in [
         "127.0.0.1:1",
         "ftp://127.0.0.1",
-        "http://127.0.0.1/v1",
+        "http://127.0.0.1/v1?key=hunter2",
         "http://127.0.0.1:99999",
         "http://me:hunter2@127.0.0.1",
     ] {
@@ -55,8 +55,8 @@ fn a_wrong_upstream_is_a_wrong_call_and_a_bad_policy_a_failure() {
 
 #[cfg(unix)]
 #[tokio::test]
-async fn sigterm_closes_the_port_and_lets_requests_finish_within_the_drain() {
-    use rustix::process::{Pid, Signal, kill_process};
+async fn sighup_reloads_and_sigterm_closes_the_port_and_lets_requests_finish_within_the_drain() {
+    use rustix::process::Signal;
     use tokio::net::TcpStream;
     use tokio::sync::{mpsc, oneshot};
 
@@ -68,14 +68,24 @@ async fn sigterm_closes_the_port_and_lets_requests_finish_within_the_drain() {
     })
     .await;
     for (drain, finishes) in [("100s", true), ("50ms", false)] {
-        let mut proxy = Proxy::start(QUICK, &upstream.url, &["--drain", drain]).await;
+        let mut proxy = Proxy::start(
+            QUICK,
+            &upstream.url,
+            &["--drain", drain, ADMIN[0], ADMIN[1]],
+        )
+        .await;
         let _idle = TcpStream::connect(proxy.addr).await.unwrap();
         let stop = async {
             let release = arrived.recv().await.unwrap();
-            kill_process(Pid::from_child(&proxy.child), Signal::TERM).unwrap();
+            assert_eq!(proxy.admin("/readyz").await.0, 200);
+            proxy.signal(Signal::HUP);
+            proxy.logged("reloaded").await;
+            proxy.signal(Signal::TERM);
             proxy.logged("draining").await;
             assert!(TcpStream::connect(proxy.addr).await.is_err());
-            if !finishes {
+            if finishes {
+                assert_eq!(proxy.admin("/readyz").await.0, 503);
+            } else {
                 proxy.logged("still in flight").await;
             }
             let _ = release.send(());

@@ -3,4 +3,11 @@ mod faults;
 mod forwarding;
 mod keys;
 mod lifecycle;
+mod limits;
+#[cfg(unix)]
+mod logs;
+mod pool;
 pub(crate) mod rig;
+mod routing;
+mod tls;
+mod upgrades;

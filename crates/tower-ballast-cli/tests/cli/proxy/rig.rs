@@ -29,6 +29,46 @@ pub(crate) type Body = BoxBody<Bytes, io::Error>;
 /// Short sleeps, and limits that a loaded machine does not reach.
 pub(crate) const QUICK: &str = "retry.base_delay = '1ms'\ntimeout.attempt = '100s'\n";
 
+pub(crate) const ADMIN: [&str; 2] = ["--admin", "127.0.0.1:0"];
+
+/// Gives up after half of the limits that must not be what ends the wait.
+pub(crate) async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let wait = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(30), wait).await;
+    assert!(waited.is_ok(), "gave up waiting for {what}");
+}
+
+/// Reads up to the end of a message's head, and no further.
+pub(crate) async fn read_head(stream: &mut TcpStream) -> String {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(stream.read_u8().await.unwrap());
+    }
+    String::from_utf8(head).unwrap()
+}
+
+/// An upstream that `serve` plays byte by byte. It is also given the connection's number, from 1.
+pub(crate) async fn raw_upstream<F>(
+    serve: impl Fn(TcpStream, usize) -> F + Send + 'static,
+) -> String
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        for number in 1.. {
+            let (stream, _) = listener.accept().await.unwrap();
+            tokio::spawn(serve(stream, number));
+        }
+    });
+    url
+}
+
 pub(crate) struct Proxy {
     pub(crate) addr: SocketAddr,
     pub(crate) child: Child,
@@ -39,16 +79,20 @@ pub(crate) struct Proxy {
 
 impl Proxy {
     pub(crate) async fn start(policy: &str, upstream: &str, args: &[&str]) -> Proxy {
-        let folder = folder(&[("api.toml", policy)]);
+        let usual = [
+            "api.toml",
+            "--listen",
+            "127.0.0.1:0",
+            "--upstream",
+            upstream,
+        ];
+        Self::start_in(folder(&[("api.toml", policy)]), &[&usual, args].concat()).await
+    }
+
+    /// `addr` is the first listener's.
+    pub(crate) async fn start_in(folder: TempDir, args: &[&str]) -> Proxy {
         let mut child = command(folder.path())
-            .args([
-                "proxy",
-                "api.toml",
-                "--listen",
-                "127.0.0.1:0",
-                "--upstream",
-                upstream,
-            ])
+            .arg("proxy")
             .args(args)
             .stderr(Stdio::piped())
             .spawn()
@@ -69,9 +113,39 @@ impl Proxy {
             folder,
             log,
         };
-        let rest = proxy.logged("listening on http://").await;
-        proxy.addr = rest.split_whitespace().next().unwrap().parse().unwrap();
+        let rest = proxy.logged("listening on http").await;
+        proxy.addr = rest.split(['/', ' ']).nth(2).unwrap().parse().unwrap();
         proxy
+    }
+
+    /// The status and body of a route of `--admin`.
+    pub(crate) async fn admin(&self, route: &str) -> (u16, String) {
+        let rest = self.logged("admin on ").await;
+        let url = format!("{}{route}", rest.split_whitespace().next().unwrap());
+        let response = send(Request::get(url), full("")).await;
+        (response.status().as_u16(), text(response.into_body()).await)
+    }
+
+    /// Waits until the metric `ballast_proxy_NAME` has this value.
+    pub(crate) async fn reaches(&self, name: &str, value: usize) {
+        let line = format!("\nballast_proxy_{name} {value}\n");
+        until(&line, async || {
+            self.admin("/metrics").await.1.contains(&line)
+        })
+        .await;
+    }
+
+    #[cfg(unix)]
+    pub(crate) fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)
+            .unwrap();
+    }
+
+    /// A connection on which these very bytes have been sent.
+    pub(crate) async fn open(&self, request: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(self.addr).await.unwrap();
+        stream.write_all(request.as_bytes()).await.unwrap();
+        stream
     }
 
     /// Waits until `text` has been logged, and gives what follows it.
@@ -99,8 +173,7 @@ impl Proxy {
 
     /// Sends these very bytes, and reads until the connection ends.
     pub(crate) async fn raw(&self, request: &str) -> String {
-        let mut stream = TcpStream::connect(self.addr).await.unwrap();
-        stream.write_all(request.as_bytes()).await.unwrap();
+        let mut stream = self.open(request).await;
         let mut reply = Vec::new();
         // A reset ends the reply too.
         let _ = stream.read_to_end(&mut reply).await;
@@ -154,7 +227,9 @@ impl Upstream {
             while let Ok((stream, _)) = listener.accept().await {
                 let (tls, service) = (tls.clone(), service.clone());
                 tokio::spawn(async move {
-                    let http = Builder::new(TokioExecutor::new());
+                    let mut http = Builder::new(TokioExecutor::new());
+                    http.http1().max_headers(1_000);
+                    http.http2().max_header_list_size(1 << 20);
                     match tls {
                         Some(tls) => {
                             http.serve_connection(TokioIo::new(tls.accept(stream).await?), service)
@@ -182,6 +257,8 @@ pub(crate) async fn send(request: http::request::Builder, body: Body) -> Respons
     let http2 = request.version() == http::Version::HTTP_2;
     Client::builder(TokioExecutor::new())
         .http2_only(http2)
+        .http1_max_headers(1_000)
+        .http2_max_header_list_size(1 << 20)
         .build_http()
         .request(request)
         .await

@@ -1,0 +1,96 @@
+//! A log that never makes its writer wait: what its reader has no room for is dropped and counted.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use crate::proxy::lock;
+
+const MAX_QUEUED_BYTES: usize = 1 << 20;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Each `write` is one whole line. Clones share the queue.
+#[derive(Clone, Debug)]
+pub(crate) struct LogQueue(Arc<(Mutex<State>, Condvar)>);
+
+#[derive(Debug, Default)]
+struct State {
+    queued: Vec<u8>,
+    is_writing: bool,
+    dropped: u64,
+}
+
+impl LogQueue {
+    /// Starts the thread that writes to `sink`, for as long as the process lasts.
+    pub(crate) fn start(name: &'static str, sink: impl Write + Send + 'static) -> io::Result<Self> {
+        let queue = LogQueue(Arc::default());
+        let drained = queue.clone();
+        let thread = std::thread::Builder::new().name(name.to_owned());
+        thread.spawn(move || drained.drain(name, sink))?;
+        Ok(queue)
+    }
+
+    pub(crate) fn push(&self, line: &[u8]) {
+        let (state, changed) = &*self.0;
+        let mut state = lock(state);
+        if state.queued.len() + line.len() > MAX_QUEUED_BYTES {
+            state.dropped += 1;
+            return;
+        }
+        state.queued.extend_from_slice(line);
+        if !state.is_writing {
+            changed.notify_all();
+        }
+    }
+
+    pub(crate) fn say(&self, line: impl std::fmt::Display) {
+        self.push(format!("{line}\n").as_bytes());
+    }
+
+    /// Waits briefly for what is queued to be written.
+    pub(crate) fn finish(&self) {
+        let (state, changed) = &*self.0;
+        let is_busy = |state: &mut State| state.is_writing || !state.queued.is_empty();
+        drop(changed.wait_timeout_while(lock(state), FLUSH_TIMEOUT, is_busy));
+    }
+
+    fn drain(&self, name: &str, mut sink: impl Write) {
+        let (state, changed) = &*self.0;
+        let (mut batch, mut was_failing) = (Vec::new(), false);
+        loop {
+            let mut idle = lock(state);
+            idle.is_writing = false;
+            changed.notify_all();
+            let waited = changed.wait_while(idle, |state| state.queued.is_empty());
+            let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            std::mem::swap(&mut state.queued, &mut batch);
+            state.is_writing = true;
+            let dropped = std::mem::take(&mut state.dropped);
+            drop(state);
+
+            let written = sink.write_all(&batch).and_then(|()| sink.flush());
+            batch.clear();
+            if let (Err(error), false) = (&written, was_failing) {
+                tracing::warn!(%error, "cannot write the {name}");
+            }
+            was_failing = written.is_err();
+            if dropped > 0 {
+                tracing::warn!(
+                    lines = dropped,
+                    "the {name} was not read in time, and lost lines"
+                );
+            }
+        }
+    }
+}
+
+impl Write for LogQueue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! One line of JSON for each request. It holds no query, header, body or subject.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Context as _;
+use http::{HeaderMap, HeaderName, Request, Response};
+use hyper::body::{Bytes, Frame};
+use serde::Serialize;
+use tokio::time::Instant;
+use tower_ballast::Context;
+
+use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS};
+use crate::log_queue::LogQueue;
+
+const NAME: &str = "access log";
+
+#[derive(Clone, Debug)]
+pub(crate) struct AccessLog {
+    lines: LogQueue,
+    must_reopen: Arc<AtomicBool>,
+}
+
+impl AccessLog {
+    /// Appends to `path`, or writes to standard output if that is `-`.
+    pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
+        let must_reopen = Arc::new(AtomicBool::new(false));
+        let lines = if path == "-" {
+            LogQueue::start(NAME, io::stdout())?
+        } else {
+            let file = append_to(path)
+                .with_context(|| format!("cannot write --access-log {}", path.display()))?;
+            let (path, must_reopen) = (path.to_owned(), must_reopen.clone());
+            LogQueue::start(
+                NAME,
+                Rotated {
+                    file,
+                    path,
+                    must_reopen,
+                },
+            )?
+        };
+        Ok(AccessLog { lines, must_reopen })
+    }
+
+    /// Later lines go to whatever file the path names then.
+    pub(crate) fn reopen(&self) {
+        self.must_reopen.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn finish(&self) {
+        self.lines.finish();
+    }
+
+    pub(super) fn begin<B>(&self, request: &Request<B>, caller: SocketAddr) -> Box<Entry> {
+        Box::new(Entry {
+            lines: self.lines.clone(),
+            started: Instant::now(),
+            time: jiff::Timestamp::now(),
+            caller,
+            service: None,
+            run_id: None,
+            method: request.method().to_string(),
+            path: request.uri().path().to_owned(),
+            status: None,
+            grpc_status: None,
+            attempts: None,
+            effect: None,
+            response_bytes: 0,
+            duration_ms: 0.0,
+            ending: Ending::Abandoned,
+        })
+    }
+}
+
+fn append_to(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).open(path)
+}
+
+struct Rotated {
+    file: File,
+    path: PathBuf,
+    must_reopen: Arc<AtomicBool>,
+}
+
+impl Write for Rotated {
+    /// Writes all of `lines` to one file.
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        if self.must_reopen.swap(false, Ordering::Relaxed) {
+            match append_to(&self.path) {
+                Ok(file) => self.file = file,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot reopen the {NAME}, so the old file stays in use")
+                }
+            }
+        }
+        self.file.write_all(lines).map(|()| lines.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Ending {
+    Complete,
+    /// The upstream broke off, or ran out of time.
+    Cut,
+    /// The caller hung up, or stopped reading.
+    Abandoned,
+}
+
+/// It is written when it is dropped.
+#[derive(Debug, Serialize)]
+pub(super) struct Entry {
+    #[serde(skip)]
+    lines: LogQueue,
+    #[serde(skip)]
+    started: Instant,
+    time: jiff::Timestamp,
+    caller: SocketAddr,
+    service: Option<String>,
+    run_id: Option<String>,
+    method: String,
+    path: String,
+    status: Option<u16>,
+    grpc_status: Option<u32>,
+    attempts: Option<u32>,
+    effect: Option<String>,
+    response_bytes: u64,
+    duration_ms: f64,
+    ending: Ending,
+}
+
+fn field<T: std::str::FromStr>(headers: &HeaderMap, name: HeaderName) -> Option<T> {
+    headers.get(name)?.to_str().ok()?.parse().ok()
+}
+
+impl Entry {
+    pub(super) fn routed(&mut self, service: &str, context: &Context) {
+        self.service = Some(service.to_owned());
+        self.run_id = context.run_id().map(ToString::to_string);
+    }
+
+    pub(super) fn answered<B>(&mut self, response: &Response<B>) {
+        self.status = Some(response.status().as_u16());
+        self.grpc_status = field(response.headers(), GRPC_STATUS);
+        self.attempts = field(response.headers(), ATTEMPTS);
+        self.effect = field(response.headers(), EFFECT);
+        if self.method == "HEAD" {
+            self.ended(Ending::Complete);
+        }
+    }
+
+    pub(super) fn passed(&mut self, frame: &Frame<Bytes>) {
+        self.response_bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
+        if let Some(trailers) = frame.trailers_ref() {
+            self.grpc_status = field(trailers, GRPC_STATUS);
+            self.ended(Ending::Complete);
+        }
+    }
+
+    /// The first ending stands.
+    pub(super) fn ended(&mut self, ending: Ending) {
+        if self.ending == Ending::Abandoned {
+            self.ending = ending;
+        }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.duration_ms = self.started.elapsed().as_micros() as f64 / 1e3;
+        if let Ok(mut line) = serde_json::to_vec(self) {
+            line.push(b'\n');
+            self.lines.push(&line);
+        }
+    }
+}

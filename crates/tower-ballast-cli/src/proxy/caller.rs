@@ -1,0 +1,62 @@
+//! What a connection's socket, its task and its requests know about one another.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use http::Version;
+
+#[derive(Debug)]
+pub(crate) struct Caller {
+    pub(super) address: SocketAddr,
+    /// The connection is past the limit, and was accepted only to be told so.
+    pub(super) is_excess: bool,
+    pub(super) speaks_http_10: AtomicBool,
+    /// Whether closing first discards what the caller is still sending.
+    pub(super) lingers: AtomicBool,
+    begun: AtomicU64,
+    ended: AtomicU64,
+}
+
+impl Caller {
+    pub(super) fn new(address: SocketAddr, is_excess: bool) -> Self {
+        Caller {
+            address,
+            is_excess,
+            speaks_http_10: AtomicBool::new(false),
+            lingers: AtomicBool::new(true),
+            begun: AtomicU64::new(0),
+            ended: AtomicU64::new(0),
+        }
+    }
+
+    pub(super) fn begin_request(self: &Arc<Self>, version: Version) -> InFlight {
+        if version == Version::HTTP_10 {
+            self.speaks_http_10.store(true, Ordering::Relaxed);
+        }
+        self.begun.fetch_add(1, Ordering::Relaxed);
+        InFlight(self.clone())
+    }
+
+    /// How many requests the connection has had, if none is in flight.
+    pub(super) fn idle_after(&self) -> Option<u64> {
+        let ended = self.ended.load(Ordering::Relaxed);
+        (self.begun.load(Ordering::Relaxed) == ended).then_some(ended)
+    }
+}
+
+/// Keeps its connection from being closed as idle.
+#[derive(Debug)]
+pub(crate) struct InFlight(Arc<Caller>);
+
+impl InFlight {
+    pub(super) fn caller(&self) -> &Caller {
+        &self.0
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.ended.fetch_add(1, Ordering::Relaxed);
+    }
+}

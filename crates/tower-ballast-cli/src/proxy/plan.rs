@@ -1,0 +1,266 @@
+//! What to serve, and where: each policy's `[proxy]`, under the command line's flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use http::uri::{Authority, PathAndQuery};
+use serde::Deserialize;
+use tower_ballast::policy::{Policy, PolicySet};
+
+use super::limits::time_limit;
+use super::tls::Identity;
+use super::upstream::Upstream;
+use crate::output::WrongCall;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+// Each outranks the key of its name in every service's `[proxy]`.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub(crate) struct RouteArgs {
+    /// Where callers connect, such as 127.0.0.1:8080; of several services, for those without `proxy.listen`
+    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
+    listen: Option<String>,
+    /// Where requests go, such as https://api.example.com/v1; for one service only
+    #[arg(long, value_name = "URL")]
+    // Parsed later, because clap would print a password in a URL that it refuses.
+    upstream: Option<String>,
+    /// Send the caller's Host header, as a SigV4 signature needs
+    #[arg(long)]
+    preserve_host: bool,
+    /// Trust these PEM certificates instead of the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// Speak only HTTP/2 to the upstream, even without TLS
+    #[arg(long)]
+    http2: bool,
+    /// How long the name look-up, TCP and TLS may take together [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    connect_timeout: Option<Duration>,
+    /// Present this PEM certificate chain to the upstream
+    #[arg(long, value_name = "FILE")]
+    client_cert: Option<PathBuf>,
+    /// Its private key [default: in the same file]
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    client_key: Option<PathBuf>,
+    /// Serve callers over TLS, with this PEM certificate chain
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key [default: in the same file]
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+pub(crate) fn host_and_port(text: &str) -> Result<String, &'static str> {
+    match text.rsplit_once(':') {
+        Some((host, port))
+            if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err("expected HOST:PORT, such as 127.0.0.1:8080"),
+    }
+}
+
+/// `[proxy]`, as `explain` gives it.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Section {
+    enabled: bool,
+    listen: Option<String>,
+    upstream: Option<String>,
+    hosts: Vec<String>,
+    path_prefix: Option<String>,
+    preserve_host: bool,
+    http2: bool,
+    /// In milliseconds.
+    connect_timeout: Option<f64>,
+    ca_file: Option<PathBuf>,
+    client_cert: Option<PathBuf>,
+    client_key: Option<PathBuf>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
+}
+
+impl Section {
+    fn of(explained: &serde_json::Value) -> anyhow::Result<Self> {
+        let settings = explained["settings"].as_object().into_iter().flatten();
+        let keys = settings
+            .filter_map(|(path, row)| Some((path.strip_prefix("proxy.")?, row["value"].clone())));
+        let section: Section = serde_json::from_value(keys.collect())?;
+        Ok(if section.enabled {
+            section
+        } else {
+            Section::default()
+        })
+    }
+}
+
+/// How one service is served.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServicePlan {
+    pub(crate) name: String,
+    /// `None` until `--listen` gives one.
+    pub(super) listen: Option<String>,
+    pub(super) tls: Option<Identity>,
+    /// In lower case. None is any.
+    pub(super) hosts: Vec<String>,
+    /// It does not end in a slash, and may be empty.
+    pub(super) path_prefix: String,
+    pub(super) upstream: Upstream,
+    pub(super) preserve_host: bool,
+    pub(super) http2: bool,
+    pub(super) connect_timeout: Duration,
+    pub(super) ca_file: Option<PathBuf>,
+    pub(super) identity: Option<Identity>,
+}
+
+impl RouteArgs {
+    /// The services of `set` that have an upstream. No two of them take the same requests.
+    pub(crate) fn plan(&self, set: &PolicySet) -> anyhow::Result<Vec<ServicePlan>> {
+        let is_alone = set.iter().nth(1).is_none();
+        if self.upstream.is_some() && !is_alone {
+            bail!(WrongCall(
+                "--upstream is for one service: give each its own `proxy.upstream`".into()
+            ));
+        }
+        let mut plans: Vec<ServicePlan> = Vec::new();
+        let flag = self.upstream.as_deref().map(str::parse).transpose();
+        let flag: Option<Upstream> = flag.map_err(|why| WrongCall(format!("--upstream {why}")))?;
+        for policy in set.iter() {
+            let plan = self.plan_one(policy, flag.clone());
+            if let Some(mut plan) =
+                plan.with_context(|| format!("cannot serve `{}`", policy.name()))?
+            {
+                if self.listen.is_some() && (is_alone || plan.listen.is_none()) {
+                    plan.listen.clone_from(&self.listen);
+                }
+                plans
+                    .iter()
+                    .try_for_each(|other| other.check_beside(&plan))?;
+                plans.push(plan);
+            }
+        }
+        Ok(plans)
+    }
+
+    fn plan_one(
+        &self,
+        policy: &Policy,
+        upstream: Option<Upstream>,
+    ) -> anyhow::Result<Option<ServicePlan>> {
+        let explained = serde_json::to_value(policy.explain())?;
+        let file = Section::of(&explained)?;
+        let upstream = match (upstream, &file.upstream) {
+            (Some(upstream), _) => upstream,
+            (None, Some(url)) => url.parse().map_err(|why| anyhow!("proxy.upstream {why}"))?,
+            (None, None) if file.hosts.is_empty() && file.path_prefix.is_none() => return Ok(None),
+            (None, None) => bail!("it has a route, but no proxy.upstream"),
+        };
+        check_scopes(&explained)?;
+        let listen = file.listen.as_deref().map(host_and_port).transpose();
+        let listen = listen.map_err(|why| anyhow!("proxy.listen: {why}"))?;
+        Ok(Some(ServicePlan {
+            name: policy.name().to_owned(),
+            listen,
+            tls: identity(
+                "tls",
+                (&self.tls_cert, &self.tls_key),
+                (&file.tls_cert, &file.tls_key),
+            )?,
+            hosts: file
+                .hosts
+                .iter()
+                .map(|host| host_pattern(host))
+                .collect::<Result<_, _>>()?,
+            path_prefix: path_prefix(file.path_prefix.as_deref().unwrap_or("/"))?,
+            upstream,
+            preserve_host: self.preserve_host || file.preserve_host,
+            http2: self.http2 || file.http2,
+            connect_timeout: self
+                .connect_timeout
+                .or(file
+                    .connect_timeout
+                    .map(|millis| Duration::from_secs_f64(millis / 1e3)))
+                .unwrap_or(CONNECT_TIMEOUT),
+            ca_file: self.ca_file.clone().or(file.ca_file),
+            identity: identity(
+                "client",
+                (&self.client_cert, &self.client_key),
+                (&file.client_cert, &file.client_key),
+            )?,
+        }))
+    }
+}
+
+impl ServicePlan {
+    fn check_beside(&self, other: &ServicePlan) -> anyhow::Result<()> {
+        if self.listen != other.listen {
+            return Ok(());
+        }
+        let both = format!("`{}` and `{}`", self.name, other.name);
+        let share_a_host =
+            self.hosts == other.hosts || self.hosts.iter().any(|host| other.hosts.contains(host));
+        ensure!(
+            !share_a_host || self.path_prefix != other.path_prefix,
+            "{both} take the same requests: give them different values of proxy.listen, proxy.hosts or proxy.path_prefix"
+        );
+        ensure!(
+            self.tls == other.tls,
+            "{both} share a listener, so they need the same proxy.tls_cert and proxy.tls_key"
+        );
+        Ok(())
+    }
+}
+
+type Files<'a> = (&'a Option<PathBuf>, &'a Option<PathBuf>);
+
+fn identity(name: &str, flags: Files<'_>, keys: Files<'_>) -> anyhow::Result<Option<Identity>> {
+    match if flags.0.is_some() { flags } else { keys } {
+        (Some(cert), key) => Ok(Some(Identity {
+            cert: cert.clone(),
+            key: key.as_ref().unwrap_or(cert).clone(),
+        })),
+        (None, Some(_)) => bail!("proxy.{name}_key needs proxy.{name}_cert"),
+        (None, None) => Ok(None),
+    }
+}
+
+fn host_pattern(text: &str) -> anyhow::Result<String> {
+    let name = text.strip_prefix("*.").unwrap_or(text);
+    let is_host = name
+        .parse::<Authority>()
+        .is_ok_and(|parsed| parsed.host() == name);
+    ensure!(
+        is_host && !name.contains('*'),
+        "proxy.hosts takes names without a port, such as \"api.internal\" or \"*.example.com\""
+    );
+    Ok(text.trim_end_matches('.').to_ascii_lowercase())
+}
+
+fn path_prefix(text: &str) -> anyhow::Result<String> {
+    let is_path = text
+        .parse::<PathAndQuery>()
+        .is_ok_and(|parsed| parsed.path() == text);
+    ensure!(
+        is_path && text.starts_with('/') && !text.contains('*'),
+        "proxy.path_prefix takes the start of a path, such as \"/weather\""
+    );
+    Ok(text.trim_end_matches('/').to_owned())
+}
+
+/// Refuses a scope that no request could give, which would turn every keyed one away.
+fn check_scopes(explained: &serde_json::Value) -> anyhow::Result<()> {
+    let operations = explained["operations"].as_array().into_iter().flatten();
+    for part in operations.chain([explained]) {
+        let why = match part["settings"]["idempotency.scope"]["value"].as_str() {
+            Some("code") => "the proxy has no code to find a scope",
+            Some(scope) if scope.starts_with("header:ballast-") => {
+                "the proxy keeps `ballast-` headers for itself"
+            }
+            _ => continue,
+        };
+        bail!("{why}: set idempotency.scope to \"none\", or name a header of your own");
+    }
+    Ok(())
+}

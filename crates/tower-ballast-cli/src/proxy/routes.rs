@@ -1,0 +1,138 @@
+//! Which of a listener's services takes a request.
+
+use std::sync::Mutex;
+use std::task::{self, Poll};
+
+use http::header::{AUTHORIZATION, COOKIE, HOST};
+use http::uri::{Authority, PathAndQuery};
+use http::{Request, StatusCode, Uri};
+use tower::{Layer, Service};
+use tower_ballast::ServicePolicy;
+use tower_ballast::http::{Body, HttpClient};
+use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
+
+use super::plan::ServicePlan;
+use super::refusal::Refusal;
+use super::upstream::{Transport, Upstream};
+
+pub(super) type Client = SetSensitiveRequestHeaders<HttpClient<UnderBasePath>>;
+
+pub(super) struct Route {
+    /// Its place among the listener's routes.
+    pub(super) id: usize,
+    pub(super) service: String,
+    pub(super) preserve_host: bool,
+    /// Only cloned.
+    pub(super) client: Mutex<Client>,
+    hosts: Vec<String>,
+    path_prefix: String,
+    upstream: Upstream,
+}
+
+#[derive(Default)]
+pub(super) struct Routes(Vec<Route>);
+
+impl Routes {
+    pub(super) fn add(&mut self, plan: &ServicePlan, policy: &ServicePolicy, transport: Transport) {
+        let stack = policy
+            .http_client()
+            .layer(UnderBasePath(plan.upstream.clone(), transport));
+        self.0.push(Route {
+            id: self.0.len(),
+            service: plan.name.clone(),
+            preserve_host: plan.preserve_host,
+            // HTTP/2 keeps a sensitive header out of the compression table that callers share.
+            client: Mutex::new(SetSensitiveRequestHeaders::new(
+                stack,
+                [AUTHORIZATION, COOKIE],
+            )),
+            hosts: plan.hosts.clone(),
+            path_prefix: plan.path_prefix.clone(),
+            upstream: plan.upstream.clone(),
+        });
+    }
+
+    /// The route with the closest host and then the longest prefix, and the URI that its policy sees.
+    pub(super) fn find<B>(&self, request: &Request<B>) -> Result<(&Route, Uri), Refusal> {
+        let by_host = self.0.iter().any(|route| !route.hosts.is_empty());
+        let host = by_host
+            .then(|| host_of(request))
+            .flatten()
+            .unwrap_or_default();
+        let takers = self
+            .0
+            .iter()
+            .filter(|route| route.takes_path(request.uri().path()));
+        let (_, route) = takers
+            .filter_map(|route| Some(((route.closeness(&host)?, route.path_prefix.len()), route)))
+            .max_by_key(|(rank, _)| *rank)
+            .ok_or_else(|| {
+                Refusal::new(StatusCode::NOT_FOUND, "No service takes this host and path")
+            })?;
+
+        let target = route.without_prefix(request.uri());
+        let target = target.filter(|target| route.upstream.can_take(target));
+        let target = target
+            .ok_or_else(|| Refusal::bad_request("The path could leave the upstream's base path"))?;
+        Ok((route, route.upstream.uri(Some(&target))))
+    }
+}
+
+/// In lower case, without a port or a final dot.
+fn host_of<B>(request: &Request<B>) -> Option<String> {
+    let header = || Authority::try_from(request.headers().get(HOST)?.as_bytes()).ok();
+    let authority = request.uri().authority().cloned().or_else(header)?;
+    Some(authority.host().trim_end_matches('.').to_ascii_lowercase())
+}
+
+impl Route {
+    /// A whole name is closer than any wildcard, and a longer wildcard than a shorter one.
+    fn closeness(&self, host: &str) -> Option<usize> {
+        let matches = self
+            .hosts
+            .iter()
+            .filter_map(|pattern| match pattern.strip_prefix('*') {
+                Some(suffix) => host.ends_with(suffix).then_some(suffix.len()),
+                None => (pattern == host).then_some(usize::MAX),
+            });
+        matches.max().or(self.hosts.is_empty().then_some(0))
+    }
+
+    fn takes_path(&self, path: &str) -> bool {
+        let rest = path.strip_prefix(&self.path_prefix);
+        self.path_prefix.is_empty()
+            || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    }
+
+    fn without_prefix(&self, uri: &Uri) -> Option<PathAndQuery> {
+        match uri.path_and_query() {
+            None => Some(PathAndQuery::from_static("/")),
+            Some(target) if self.path_prefix.is_empty() => Some(target.clone()),
+            Some(target) => {
+                let rest = target.as_str().strip_prefix(&self.path_prefix)?;
+                format!("/{}", rest.strip_prefix('/').unwrap_or(rest))
+                    .try_into()
+                    .ok()
+            }
+        }
+    }
+}
+
+/// Adds the base path below the stack, so that an operation's `match` is the same under any.
+#[derive(Clone)]
+pub(super) struct UnderBasePath(Upstream, Transport);
+
+impl Service<Request<Body>> for UnderBasePath {
+    type Response = <Transport as Service<Request<Body>>>::Response;
+    type Error = <Transport as Service<Request<Body>>>::Error;
+    type Future = <Transport as Service<Request<Body>>>::Future;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.1.poll_ready(cx)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        self.0.add_base_path(request.uri_mut());
+        self.1.call(request)
+    }
+}

@@ -1,0 +1,186 @@
+//! Sends a request to the endpoint that its URI names.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use http::header::{HOST, UPGRADE};
+use http::uri::{Authority, Scheme};
+use http::{HeaderValue, Request, Response, Uri, Version};
+use tokio::time::{Instant, sleep, timeout};
+use tower::{BoxError, Service};
+use tower_ballast::Context;
+use tower_ballast::http::Body;
+use tower_ballast::http::sidecar::NotSent;
+
+use super::connect::{Connector, Versions};
+use super::pool::{Lease, Leased, Pool};
+use crate::proxy::headers::is_grpc;
+use crate::proxy::lock;
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The URI's scheme and authority choose the connection. A `Host` header never does: it is only
+/// passed on, and without one the authority is. It is always ready, and clones share their pools.
+#[derive(Clone)]
+pub(crate) struct Transport(Arc<Shared>);
+
+struct Shared {
+    connector: Connector,
+    always_http2: bool,
+    /// One for each endpoint in use.
+    pools: Mutex<Vec<Arc<Pool>>>,
+}
+
+impl Transport {
+    pub(in crate::proxy) fn new(connector: Connector, always_http2: bool) -> Self {
+        let shared = Arc::new(Shared {
+            connector,
+            always_http2,
+            pools: Mutex::default(),
+        });
+        tokio::spawn(sweep(Arc::downgrade(&shared)));
+        Transport(shared)
+    }
+
+    /// Reads the TLS files again. If they have changed, no request reuses an older connection.
+    pub(in crate::proxy) fn refresh_tls(&self) {
+        if self.0.connector.tls.refresh() {
+            lock(&self.0.pools).clear();
+        }
+    }
+}
+
+async fn sweep(transport: Weak<Shared>) {
+    loop {
+        sleep(SWEEP_INTERVAL).await;
+        match transport.upgrade() {
+            Some(transport) => transport.close_idle(IDLE_TIMEOUT),
+            None => return,
+        }
+    }
+}
+
+impl Service<Request<Body>> for Transport {
+    type Response = Response<Leased>;
+    type Error = BoxError;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<Leased>, BoxError>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        Box::pin(self.0.clone().send(request))
+    }
+}
+
+impl Shared {
+    async fn send(
+        self: Arc<Self>,
+        mut request: Request<Body>,
+    ) -> Result<Response<Leased>, BoxError> {
+        let uri = std::mem::take(request.uri_mut());
+        let pool = self.pool(&uri).map_err(NotSent::new)?;
+        let host = request.headers_mut().remove(HOST);
+        let host = host.as_ref().unwrap_or(&pool.host);
+        let versions = if request.headers().contains_key(UPGRADE) {
+            Versions::Http1
+        } else if self.always_http2 || is_grpc(request.headers()) {
+            // gRPC needs HTTP/2, which a plain connection has no way to negotiate.
+            Versions::Http2
+        } else if uri.scheme() == Some(&Scheme::HTTPS) {
+            Versions::Either
+        } else {
+            Versions::Http1
+        };
+        loop {
+            let (lease, is_new) = match pool.take(versions) {
+                Some(lease) => (lease, false),
+                // Boxed, or every request's future would have room for a TLS handshake.
+                None => (Box::pin(self.open(&pool, versions)).await?, true),
+            };
+            address(&mut request, &uri, host, lease.is_http2()).map_err(NotSent::new)?;
+            let mut failed = match lease.send(request).await {
+                Ok(response) => return Ok(response),
+                Err(failed) => failed,
+            };
+            request = match failed.take_message() {
+                None => return Err(failed.into_error().into()),
+                Some(_) if is_new => {
+                    let closed =
+                        io::Error::new(io::ErrorKind::ConnectionAborted, failed.into_error());
+                    return Err(NotSent::new(closed).into());
+                }
+                // The server had closed a pooled connection, which is no attempt.
+                Some(unwritten) => unwritten,
+            };
+        }
+    }
+
+    fn pool(&self, uri: &Uri) -> Result<Arc<Pool>, BoxError> {
+        let mut pools = lock(&self.pools);
+        if let Some(pool) = pools.iter().find(|pool| pool.serves(uri)) {
+            return Ok(pool.clone());
+        }
+        let pool = Arc::new(Pool::new(uri, self.connector.limits.clone())?);
+        pools.push(pool.clone());
+        Ok(pool)
+    }
+
+    async fn open(&self, pool: &Arc<Pool>, versions: Versions) -> Result<Lease, NotSent> {
+        let limit = self.connector.timeout;
+        let mut opening = pin!(timeout(limit, pool.open(&self.connector, versions)));
+        poll_fn(|cx| {
+            // The attempt's timeout polls once more before it expires, so no timer is needed here.
+            let deadline = Context::current().deadline();
+            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                return Poll::Ready(Err(NotSent::by_the_deadline()));
+            }
+            opening.as_mut().poll(cx).map(|opened| match opened {
+                Ok(opened) => opened,
+                Err(_) => {
+                    let message = format!("no connection within {limit:?}");
+                    Err(NotSent::new(io::Error::new(
+                        io::ErrorKind::TimedOut,
+                        message,
+                    )))
+                }
+            })
+        })
+        .await
+    }
+
+    fn close_idle(&self, time: Duration) {
+        lock(&self.pools).retain(|pool| pool.close_idle(time) || Arc::strong_count(pool) > 1);
+    }
+}
+
+/// Puts the host and the target where the connection's version of HTTP has them.
+fn address(
+    request: &mut Request<Body>,
+    uri: &Uri,
+    host: &HeaderValue,
+    is_http2: bool,
+) -> Result<(), BoxError> {
+    if is_http2 {
+        let mut parts = uri.clone().into_parts();
+        parts.authority = Some(Authority::try_from(host.as_bytes())?);
+        *request.uri_mut() = Uri::from_parts(parts)?;
+        *request.version_mut() = Version::HTTP_2;
+        request.headers_mut().remove(HOST);
+    } else {
+        *request.uri_mut() = uri
+            .path_and_query()
+            .cloned()
+            .map(Uri::from)
+            .unwrap_or_default();
+        *request.version_mut() = Version::HTTP_11;
+        request.headers_mut().try_insert(HOST, host.clone())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! An upstream's URL.
+
+use std::fmt;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Uri;
+use http::uri::{Authority, PathAndQuery, Scheme};
+
+use super::{Connector, Transport};
+use crate::proxy::{Limits, tls};
+
+/// A scheme, host and port, and the path that goes before each request's own.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Upstream {
+    scheme: Scheme,
+    authority: Authority,
+    /// It does not end in a slash.
+    base_path: Option<Arc<str>>,
+}
+
+/// An error follows the name of the flag or key, and leaves out the text, which may hold a password.
+impl FromStr for Upstream {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "takes http://HOST[:PORT][/PATH] or https://HOST[:PORT][/PATH]";
+        let uri = text.parse::<Uri>().map_err(|_| EXPECTED)?;
+        let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or(EXPECTED)?;
+        if authority.as_str().contains('@') {
+            return Err("takes no credentials: send them in each request's headers");
+        }
+        let bad_port = authority.port().is_none() && authority.as_str() != authority.host();
+        if ![Scheme::HTTP, Scheme::HTTPS].contains(scheme)
+            || authority.host().is_empty()
+            || bad_port
+        {
+            return Err(EXPECTED);
+        }
+        if text.contains(['?', '#']) {
+            return Err("takes no query or fragment");
+        }
+        let base_path = uri.path().trim_end_matches('/');
+        Ok(Upstream {
+            scheme: scheme.clone(),
+            authority: authority.clone(),
+            base_path: (!base_path.is_empty()).then(|| base_path.into()),
+        })
+    }
+}
+
+impl fmt::Display for Upstream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let base_path = self.base_path.as_deref().unwrap_or_default();
+        write!(f, "{}://{}{base_path}", self.scheme, self.authority)
+    }
+}
+
+impl Upstream {
+    pub(in crate::proxy) fn has_tls(&self) -> bool {
+        self.scheme == Scheme::HTTPS
+    }
+
+    /// The URI that the policy sees, which has no base path.
+    pub(crate) fn uri(&self, target: Option<&PathAndQuery>) -> Uri {
+        let target = target.cloned().unwrap_or(PathAndQuery::from_static("/"));
+        let uri = Uri::builder()
+            .scheme(self.scheme.clone())
+            .authority(self.authority.clone());
+        uri.path_and_query(target)
+            .build()
+            .expect("a scheme, an authority and a target make a URI")
+    }
+
+    /// Whether `target` can go after the base path, and is sure to stay under it.
+    pub(in crate::proxy) fn can_take(&self, target: &PathAndQuery) -> bool {
+        self.base_path.is_none() || (!may_climb(target.path()) && self.joined(target).is_some())
+    }
+
+    /// Leaves the endpoint that `uri` names as it is.
+    pub(in crate::proxy) fn add_base_path(&self, uri: &mut Uri) {
+        if let Some(joined) = uri.path_and_query().and_then(|target| self.joined(target)) {
+            let mut parts = std::mem::take(uri).into_parts();
+            parts.path_and_query = Some(joined);
+            *uri = Uri::from_parts(parts).expect("only the target has changed");
+        }
+    }
+
+    /// `None` without a base path, for `OPTIONS *`, and past the length of a URI.
+    fn joined(&self, target: &PathAndQuery) -> Option<PathAndQuery> {
+        let base_path = self.base_path.as_deref().filter(|_| target != "*")?;
+        format!("{base_path}{target}").try_into().ok()
+    }
+
+    /// A client for a command's own few requests.
+    pub(crate) fn client(&self, ca_file: Option<&Path>) -> anyhow::Result<Transport> {
+        let connector = Connector {
+            tls: tls::Client::load(ca_file, None)?,
+            timeout: Duration::from_secs(30),
+            limits: Limits::for_admin(),
+        };
+        Ok(Transport::new(connector, false))
+    }
+}
+
+/// Whether some server would read a segment of `path` as `..`.
+fn may_climb(path: &str) -> bool {
+    let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
+    let mut segments = decoded.split(|byte| b"/\\".contains(byte));
+    segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
+}
