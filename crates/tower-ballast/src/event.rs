@@ -103,6 +103,26 @@ pub enum EventKind {
         /// `replayed`, `in-flight`, `reused`, `blocked` or `gone`. Otherwise `invalid` or `unavailable`.
         outcome: &'static str,
     },
+    /// A call has left a queue, to be sent or refused.
+    #[non_exhaustive]
+    Waited {
+        /// For what: `breaker`, `concurrency`, `rate` or `endpoint`.
+        cause: &'static str,
+        /// For how long.
+        time: Duration,
+    },
+    /// A second attempt was sent beside a slow one.
+    #[non_exhaustive]
+    Hedged {},
+    /// A call moved on to a fallback group.
+    #[non_exhaustive]
+    FellBack {
+        /// The group's number in the policy, from 1.
+        group: usize,
+    },
+    /// The policy's `[inject]` failed an attempt on purpose.
+    #[non_exhaustive]
+    Injected {},
     /// A breaker changed state.
     #[non_exhaustive]
     Breaker {

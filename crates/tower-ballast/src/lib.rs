@@ -27,7 +27,7 @@
 //! | an axum `Router` or a hyper service | `policies.service(..)?.http_server()` |
 //! | any `Service` | [`ServicePolicy::stack`], with a [`Protocol`] |
 //! | an async closure | [`ServicePolicy::call`] |
-//! | anything, with no policy file | [`RetryLayer`], [`TimeoutLayer`], [`CircuitBreakerLayer`] |
+//! | anything, with no policy file | [`RetryLayer`], [`TimeoutLayer`], [`CircuitBreakerLayer`], [`LimitLayer`] |
 //!
 //! The inner service must be `Clone`; put a `Buffer` around one that is not. All time is tokio's, so
 //! tests can pause it.
@@ -45,12 +45,14 @@ pub mod governance;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod idempotency;
+pub mod limit;
 mod local;
 #[cfg(ballast_loom)]
 mod models;
 mod outcome;
 pub mod policy;
 mod protocol;
+mod queue;
 pub mod retry;
 pub mod stack;
 mod support;
@@ -59,12 +61,15 @@ pub mod telemetry;
 pub mod timeout;
 
 pub use breaker::CircuitBreakerLayer;
-pub use context::{Context, Scoped};
+pub use context::{Context, Priority, Scoped};
 pub use event::{Event, EventKind};
 pub use governance::GovernanceLayer;
 pub use idempotency::IdempotencyLayer;
+pub use limit::LimitLayer;
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
-pub use protocol::{FnProtocol, Names, Opaque, Protocol, Stamp, StreamEnd, StreamLimit};
+pub use protocol::{
+    Endpoint, FnProtocol, InvalidEndpoint, Names, Opaque, Protocol, Stamp, StreamEnd, StreamLimit,
+};
 pub use retry::RetryLayer;
 pub use stack::{Policies, ServicePolicy};
 pub use telemetry::sink::{Events, Subscription};

@@ -13,7 +13,8 @@ use crate::simulation::{Scenario, simulate};
 pub(crate) struct Args {
     /// A service's policy file
     file: PathBuf,
-    /// blip, outage, flaky, slow, throttled, overload, saturated, rate-limited, or a scenario file
+    /// blip, outage, flaky, slow, throttled, overload, saturated, rate-limited, replica-dead,
+    /// replica-failing, replica-slow, tail, or a scenario file
     #[arg(long, default_value = "overload", value_name = "NAME|FILE")]
     scenario: String,
     /// The same seed gives the same output

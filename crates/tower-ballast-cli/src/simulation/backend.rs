@@ -29,9 +29,11 @@ pub(super) struct Backend {
 }
 
 impl Backend {
-    pub(super) fn new(scenario: &Scenario) -> Self {
+    pub(super) fn new(scenario: &Scenario, replica: usize) -> Self {
+        let mut scenario = scenario.clone();
+        scenario.faults.retain(|_| replica == 0);
         Backend {
-            scenario: scenario.clone(),
+            scenario,
             busy: BinaryHeap::new(),
             queue: VecDeque::new(),
             admitted: (0, 0),
@@ -52,6 +54,7 @@ impl Backend {
         let slowed = self
             .scenario
             .fault_at(start)
+            .filter(|fault| fault.slow_share.is_none_or(|share| luck.random_bool(share)))
             .and_then(|fault| fault.latency);
         let latency = slowed.unwrap_or(self.scenario.backend.latency);
         let end = start + latency.mul_f64(pace);

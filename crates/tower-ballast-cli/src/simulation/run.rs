@@ -13,7 +13,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::policy::{Environment, Policy, PolicySet};
-use tower_ballast::{FnProtocol, Names, Policies, Repeat};
+use tower_ballast::{Endpoint, FnProtocol, Names, Policies, Repeat, Stamp};
 
 use super::backend::{Backend, Reply};
 use super::report::Report;
@@ -48,6 +48,10 @@ pub(crate) fn simulate(
     let service = Policies::from(without_backends(file, set, &policy)?)
         .with_seed(seed)
         .service(policy.name())?;
+    let replicas = (0..scenario.backend.replicas).map(|n| format!("sim://{n}").parse());
+    if scenario.backend.replicas > 1 {
+        service.set_endpoints(replicas.collect::<Result<Vec<_>, _>>()?);
+    }
     let repeat = if scenario.safe {
         Repeat::Safe
     } else {
@@ -58,14 +62,19 @@ pub(crate) fn simulate(
         .repeat(move |_| repeat)
         .names(|request| {
             Names::new()
-                .with_node("backend")
+                .with_node(request.node())
                 .with_operation(&request.operation)
+        })
+        .stamp(|request, stamp| {
+            if let Stamp::Endpoint(endpoint) = stamp {
+                request.replica = Some(endpoint.clone());
+            }
         })
         .classify(|result| result.ok()?.clone());
     let stack = service
         .stack(protocol)
         .layer(service_fn(|request: Request| async move {
-            Ok::<_, Infallible>(request.caller.send().await)
+            Ok::<_, Infallible>(request.caller.send(request.node().parse().ok()).await)
         }));
 
     let mut results = vec![run.with("no retries", |caller| no_retries.call_naively(caller))?];
@@ -76,6 +85,7 @@ pub(crate) fn simulate(
         let reply = stack.clone().oneshot(Request {
             caller,
             operation: operation.clone(),
+            replica: None,
         });
         async { matches!(reply.await, Ok(None)) }
     })?);
@@ -89,14 +99,21 @@ pub(crate) fn simulate(
 }
 
 /// Idempotency and governance need a store and a ledger, and change nothing that is measured here.
+/// The scenario says what replicas there are.
 fn without_backends(file: &Path, set: PolicySet, policy: &Policy) -> anyhow::Result<PolicySet> {
     let explained = json!(policy.explain());
     let operations = explained["operations"].as_array().into_iter().flatten();
-    let keys = ["idempotency.enabled", "governance.enabled"];
+    let keys = [
+        "idempotency.enabled",
+        "governance.enabled",
+        "endpoints.enabled",
+        "fallback",
+    ];
     let mut scopes = operations.chain([&explained]);
     if !scopes.any(|scope| {
         keys.iter()
-            .any(|key| scope["settings"][key]["value"] == true)
+            .map(|key| &scope["settings"][key]["value"])
+            .any(|value| value == true || value.is_array())
     }) {
         return Ok(set);
     }
@@ -152,8 +169,11 @@ impl Borrowed {
             if attempt > 1 {
                 sleep(self.sleep).await;
             }
-            if let Ok(None) =
-                timeout(self.attempt_limit.unwrap_or(Duration::MAX), caller.send()).await
+            if let Ok(None) = timeout(
+                self.attempt_limit.unwrap_or(Duration::MAX),
+                caller.send(None),
+            )
+            .await
             {
                 return true;
             }
@@ -166,10 +186,17 @@ impl Borrowed {
 struct Request {
     caller: Caller,
     operation: Arc<str>,
+    replica: Option<Endpoint>,
+}
+
+impl Request {
+    fn node(&self) -> &str {
+        self.replica.as_ref().map_or("backend", Endpoint::node)
+    }
 }
 
 struct World {
-    backend: Backend,
+    replicas: Vec<Backend>,
     tally: Tally,
 }
 
@@ -188,10 +215,15 @@ fn lock(world: &Mutex<World>) -> MutexGuard<'_, World> {
 }
 
 impl Caller {
-    async fn send(&self) -> Reply {
+    /// To `replica`, or else to one at random.
+    async fn send(&self, replica: Option<usize>) -> Reply {
         let now = self.start.elapsed();
         let luck = self.luck.fetch_add(1, Ordering::Relaxed);
-        let (reply, sent) = lock(&self.world).backend.receive(now, luck);
+        let (reply, sent) = {
+            let replicas = &mut lock(&self.world).replicas;
+            let replica = replica.unwrap_or(luck as usize % replicas.len());
+            replicas[replica].receive(now, luck)
+        };
         lock(&self.world)
             .tally
             .request_arrived(now, self.number, reply.is_none());
@@ -214,9 +246,9 @@ impl Run<'_> {
     {
         let mut rng = StdRng::seed_from_u64(self.seed);
         let mut lucks = SmallRng::seed_from_u64(rng.random());
-        let backend = Backend::new(self.scenario);
+        let replicas = 0..self.scenario.backend.replicas;
         let world = Arc::new(Mutex::new(World {
-            backend,
+            replicas: replicas.map(|n| Backend::new(self.scenario, n)).collect(),
             tally: Tally::new(self.seconds),
         }));
         let end = Duration::from_secs(self.seconds as u64);

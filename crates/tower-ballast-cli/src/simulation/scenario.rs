@@ -13,7 +13,7 @@ use tower_ballast::policy::{Problem, reading::parse_duration};
 
 use crate::output::WrongCall;
 
-const BUILT_IN: [(&str, &str); 8] = [
+const BUILT_IN: [(&str, &str); 12] = [
     ("blip", include_str!("scenarios/blip.toml")),
     ("outage", include_str!("scenarios/outage.toml")),
     ("flaky", include_str!("scenarios/flaky.toml")),
@@ -22,6 +22,13 @@ const BUILT_IN: [(&str, &str); 8] = [
     ("overload", include_str!("scenarios/overload.toml")),
     ("saturated", include_str!("scenarios/saturated.toml")),
     ("rate-limited", include_str!("scenarios/rate-limited.toml")),
+    ("replica-dead", include_str!("scenarios/replica-dead.toml")),
+    (
+        "replica-failing",
+        include_str!("scenarios/replica-failing.toml"),
+    ),
+    ("replica-slow", include_str!("scenarios/replica-slow.toml")),
+    ("tail", include_str!("scenarios/tail.toml")),
 ];
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -56,6 +63,8 @@ pub(crate) struct Capacity {
     pub(crate) workers: Option<usize>,
     /// Requests that may wait for a worker.
     pub(crate) queue: usize,
+    /// Each has these workers and this queue. Faults strike the first.
+    pub(crate) replicas: usize,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -70,6 +79,8 @@ pub(crate) struct Fault {
     pub(crate) code: Option<String>,
     #[serde(default, deserialize_with = "optional_time")]
     pub(crate) latency: Option<Duration>,
+    /// The share of requests that take `latency`. All, if unset.
+    pub(crate) slow_share: Option<f64>,
     /// The backend's workers that are left.
     pub(crate) workers: Option<usize>,
     pub(crate) rate_limit: Option<f64>,
@@ -98,6 +109,7 @@ impl Default for Capacity {
             latency: Duration::from_millis(50),
             workers: None,
             queue: 1_000,
+            replicas: 1,
         }
     }
 }
@@ -153,6 +165,11 @@ impl Scenario {
             scenario.backend.workers.unwrap_or(1) as f64,
             1.0..=1e6,
         )?;
+        within(
+            "backend.replicas",
+            scenario.backend.replicas as f64,
+            1.0..=100.0,
+        )?;
         within("backend.queue", scenario.backend.queue as f64, 0.0..=1e6)?;
         ensure!(
             !scenario.backend.latency.is_zero(),
@@ -207,9 +224,9 @@ impl Scenario {
 
     /// The requests a second that the healthy backend can serve, if that is limited.
     pub(crate) fn capacity(&self) -> Option<f64> {
-        self.backend
-            .workers
-            .map(|workers| workers as f64 / self.backend.latency.as_secs_f64())
+        self.backend.workers.map(|workers| {
+            (workers * self.backend.replicas) as f64 / self.backend.latency.as_secs_f64()
+        })
     }
 }
 
@@ -220,6 +237,10 @@ impl Fault {
             self.from >= previous_end,
             "begins before the fault above it ends"
         );
+        if let Some(share) = self.slow_share {
+            self.latency.context("`slow_share` needs `latency`")?;
+            within("slow_share", share, 0.0..=1.0)?;
+        }
         within("error_rate", self.error_rate, 0.0..=1.0)?;
         within(
             "rate_limit",

@@ -6,12 +6,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::circuit::Circuit;
-use super::machine::{Evidence, Machine, Ticket};
+use super::machine::{Evidence, LONGEST_PROBE_GAP, Machine, Ticket};
 use super::open_nodes::{FollowsNodes, OpenNodeCount, OpenNodes};
 use super::{BreakerSettings, Table};
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
+use crate::queue::{Applicant, Place, Queue, Turn};
 use crate::telemetry::Events;
 
 /// All that a call needs, behind one reference count. The table outlives a change of settings.
@@ -84,13 +85,89 @@ impl Chain {
     }
 
     #[cold]
-    pub(super) fn settle(&self, circuit: &Circuit, ticket: Ticket, evidence: Evidence) {
+    pub(super) fn settle(
+        &self,
+        circuit: &Circuit,
+        ticket: Ticket,
+        evidence: Evidence,
+        sent: Instant,
+    ) {
         // A brake follows the share of open nodes, and not the results of calls.
         let evidence = self.settings.brake.map_or(evidence, |_| Evidence::None);
         let (threshold, now) = (self.threshold(), Instant::now());
         self.change(circuit, |machine| {
-            machine.settle(ticket, evidence, &self.settings, threshold, now)
+            machine.settle(ticket, evidence, &self.settings, threshold, (sent, now))
         });
+        self.wake_waiting(circuit);
+    }
+
+    /// Old calls have the least time left, so while the breaker is open the newest goes first.
+    pub(super) fn wake_waiting(&self, circuit: &Circuit) {
+        let is_open = circuit.admit_if_closed().is_none();
+        if self.settings.waits
+            && !circuit
+                .queue
+                .get()
+                .is_some_and(|queue| queue.wake_front(is_open))
+        {
+            self.change(circuit, Machine::forget_backlog);
+        }
+    }
+
+    /// Takes a call's turn at a waiting breaker: `Go(true)` as its probe. Also says whether the
+    /// breaker is open.
+    pub(crate) fn poll_turn(
+        &self,
+        names: Names<'_>,
+        place: &mut Option<Place>,
+        applicant: Applicant<'_>,
+        now: Instant,
+    ) -> (Turn<bool>, bool) {
+        // An operator's order is a refusal, which the permit gives.
+        let circuit = self
+            .find(names)
+            .filter(|circuit| !circuit.read(Machine::is_forced));
+        let is_open = circuit
+            .as_ref()
+            .is_some_and(|circuit| circuit.admit_if_closed().is_none());
+        let Some(circuit) = circuit.filter(|_| is_open || place.is_some()) else {
+            *place = None;
+            return (Turn::Go(false), false);
+        };
+        let queue = circuit.queue.get_or_init(|| {
+            let queue = Arc::<Queue>::default();
+            queue.wake_front(true);
+            queue
+        });
+        let release = || self.change(&circuit, |machine| machine.release(&self.settings, now));
+        let turn = queue.poll_turn(place, applicant, || {
+            release().map_err(|wait| now.checked_add(wait))
+        });
+        (turn, is_open)
+    }
+
+    /// The refusal of a call that has waited for this breaker in vain.
+    pub(crate) fn still_open(&self, names: Names<'_>, call: CallId) -> Error {
+        let key = BreakerKey::new(&self.table.name().into(), self.settings.key_of(names));
+        refusal(&key, LONGEST_PROBE_GAP, call)
+    }
+
+    /// Whether this is a waiting breaker, and it alone stands in the way of a call.
+    pub(crate) fn is_worth_waiting_for(&self, names: Names<'_>, now: Instant) -> bool {
+        self.settings.waits
+            && !self
+                .find(names)
+                .is_some_and(|circuit| circuit.read(Machine::is_forced))
+            && self
+                .next()
+                .is_none_or(|next| next.check(names, CallId::NONE, now).is_ok())
+    }
+
+    /// Whether every breaker is closed, with no call waiting.
+    pub(crate) fn is_at_ease(&self, names: Names<'_>) -> bool {
+        self.find(names)
+            .is_none_or(|circuit| circuit.admit_if_closed().is_some() && circuit.waiting() == 0)
+            && self.next().is_none_or(|next| next.is_at_ease(names))
     }
 
     /// The failures in a row that open the breaker now.

@@ -1,11 +1,14 @@
 //! One breaker, shared between threads.
 
+use std::sync::{Arc, OnceLock};
+
 use super::BreakerSettings;
 use super::machine::{Machine, Ticket};
 use super::open_nodes::OpenNodesEntry;
 use crate::event::{BreakerKey, BreakerState, EventKind};
+use crate::queue::Queue;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
-use crate::telemetry::{CountedOpen, Events};
+use crate::telemetry::{Counted, Events};
 
 const NOT_CLOSED: u64 = 0b01;
 const NOT_CLEAN: u64 = 0b10;
@@ -20,7 +23,9 @@ pub(super) struct Circuit {
     /// Set when this breaker stands for a whole node.
     entry: Option<OpenNodesEntry>,
     /// Changed under the machine's lock, which keeps the changes in order.
-    counted: Mutex<Option<CountedOpen>>,
+    counted: Mutex<Option<Counted>>,
+    /// Made when a call first waits for this breaker.
+    pub(super) queue: OnceLock<Arc<Queue>>,
 }
 
 impl Circuit {
@@ -31,6 +36,7 @@ impl Circuit {
             machine: Mutex::new(Machine::new(seed)),
             entry,
             counted: Mutex::default(),
+            queue: OnceLock::new(),
         }
     }
 
@@ -47,6 +53,10 @@ impl Circuit {
     #[inline]
     pub(super) fn is_clean(&self) -> bool {
         self.summary.load(Ordering::Acquire) & NOT_CLEAN == 0
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.queue.get().map_or(0, |queue| queue.len())
     }
 
     pub(super) fn read<R>(&self, f: impl FnOnce(&Machine) -> R) -> R {

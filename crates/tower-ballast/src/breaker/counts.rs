@@ -1,8 +1,14 @@
 //! Counts a closed breaker's failures.
 
 use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::BreakerSettings;
+
+/// A waiting breaker's failures must have been sent over this long, so that one burst cannot open it.
+const LEAST_STREAK: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(super) struct FailureCounts {
@@ -10,6 +16,12 @@ pub(super) struct FailureCounts {
     calls: u64,
     /// The numbers of the calls that failed within the window, oldest first.
     failed: VecDeque<u64>,
+    /// When the earliest of the failures in a row was sent.
+    pub(super) streak_since: Option<Instant>,
+    /// When the latest known success was sent.
+    last_success: Option<Instant>,
+    /// How long that took. Failures often come back sooner than the successes sent with them.
+    success_took: Duration,
 }
 
 impl FailureCounts {
@@ -22,13 +34,29 @@ impl FailureCounts {
         self.in_a_row
     }
 
-    pub(super) fn succeed(&mut self, settings: &BreakerSettings) {
-        self.in_a_row = 0;
+    pub(super) fn succeed(&mut self, settings: &BreakerSettings, (sent, now): (Instant, Instant)) {
+        // A waiting breaker counts in the order of sending, so an old reply says nothing new.
+        if !settings.waits || self.streak_since <= Some(sent) {
+            (self.in_a_row, self.streak_since) = (0, None);
+        }
+        (self.last_success, self.success_took) = (self.last_success.max(Some(sent)), now - sent);
         self.advance(settings);
     }
 
     /// Records a failure, and says whether the breaker should open.
-    pub(super) fn fail(&mut self, settings: &BreakerSettings, threshold: u32) -> bool {
+    pub(super) fn fail(
+        &mut self,
+        settings: &BreakerSettings,
+        threshold: u32,
+        (sent, now): (Instant, Instant),
+    ) -> bool {
+        if settings.waits && self.last_success > Some(sent) {
+            return false;
+        }
+        let since = self.streak_since.map_or(sent, |since| since.min(sent));
+        self.streak_since = Some(since);
+        let has_lasted = !settings.waits
+            || (sent - since).min((now - since).saturating_sub(self.success_took)) >= LEAST_STREAK;
         self.in_a_row = self.in_a_row.saturating_add(1);
         self.advance(settings);
         // The share is of a whole window even before one has been seen, so that the first few calls
@@ -37,7 +65,7 @@ impl FailureCounts {
             self.failed.push_back(self.calls);
             self.failed.len() as f64 / f64::from(settings.window) >= rate
         });
-        too_frequent || self.in_a_row >= threshold
+        too_frequent || (self.in_a_row >= threshold && has_lasted)
     }
 
     fn advance(&mut self, settings: &BreakerSettings) {

@@ -99,6 +99,7 @@ impl Breaker {
         let circuits = chain.table.having(names);
         for circuit in &circuits {
             chain.change(circuit, |machine| machine.obey(command, now));
+            chain.wake_waiting(circuit);
         }
         chain.table.open_nodes.review();
         Status::all(&chain, &circuits)

@@ -113,6 +113,12 @@ impl<P> CircuitBreakerLayer<P> {
         Breaker::of(self.chain())
     }
 
+    /// The same breakers, for [`LimitLayer::waiting_breaker`](crate::LimitLayer::waiting_breaker).
+    pub(crate) fn into_waiting_chain(mut self) -> Arc<Chain> {
+        self.settings.waits = true;
+        self.chain()
+    }
+
     fn chain(&self) -> Arc<Chain> {
         let (settings, table) = (self.settings.clone(), self.table.clone());
         Arc::new(Chain::new(settings, table, self.events.clone()))

@@ -13,6 +13,10 @@ use crate::event::BreakerState;
 /// What a caller is told to wait while all the probe slots are taken.
 const PROBES_BUSY_WAIT: Duration = Duration::from_secs(1);
 
+/// A waiting breaker probes after a tenth of the outage's age, within these bounds.
+const LEAST_PROBE_GAP: Duration = Duration::from_millis(100);
+pub(crate) const LONGEST_PROBE_GAP: Duration = Duration::from_secs(1);
+
 /// Proof of admission. It belongs to the state that issued it, so a late result changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ticket {
@@ -64,6 +68,11 @@ pub(super) struct Machine {
     forced: bool,
     /// With the epoch, it decides the jitter of each opening.
     seed: u64,
+    /// When a waiting breaker last sent a probe, or let a waiting call go unasked.
+    last_release: Option<Instant>,
+    /// Set while calls that waited are left: how many may go. Each success earns one, so that a
+    /// backend which has just come back is not flooded with all of them.
+    backlog: Option<u32>,
 }
 
 impl Machine {
@@ -73,6 +82,8 @@ impl Machine {
             epoch: 0,
             forced: false,
             seed,
+            last_release: None,
+            backlog: None,
         }
     }
 
@@ -84,6 +95,10 @@ impl Machine {
     ) -> Result<Ticket, Duration> {
         if let Some(wait) = self.refusal(settings, now) {
             return Err(wait);
+        }
+        if let Some(probe) = self.admit_probe(settings) {
+            self.last_release = Some(now);
+            return Ok(probe);
         }
         if let Phase::Open { .. } = self.phase {
             self.enter(Phase::HalfOpen {
@@ -107,23 +122,81 @@ impl Machine {
         })
     }
 
+    /// A waiting breaker stays open while it probes. Its probes may overlap, so they hold nothing.
+    pub(super) fn admit_probe(&self, settings: &BreakerSettings) -> Option<Ticket> {
+        let probes = settings.waits && !self.forced && self.state() == BreakerState::Open;
+        probes.then_some(Ticket {
+            epoch: self.epoch,
+            probe: Some(0),
+        })
+    }
+
+    /// Lets a call that waits go, and says whether as a probe. Or else says how long to wait.
+    pub(super) fn release(
+        &mut self,
+        settings: &BreakerSettings,
+        now: Instant,
+    ) -> Result<bool, Duration> {
+        if let Some(wait) = self.refusal(settings, now) {
+            return Err(wait);
+        }
+        let is_probe = self.admit_probe(settings).is_some();
+        if let (false, earned @ 1..) = (is_probe, self.backlog.get_or_insert(0)) {
+            *earned -= 1;
+            return Ok(false);
+        }
+        if let Some(wait) = self.gap_left(LEAST_PROBE_GAP, now) {
+            return Err(wait);
+        }
+        self.last_release = Some(now);
+        Ok(is_probe)
+    }
+
+    pub(super) fn forget_backlog(&mut self) {
+        self.backlog = None;
+    }
+
+    fn gap_left(&self, gap: Duration, now: Instant) -> Option<Duration> {
+        gap.checked_sub(now - self.last_release?)
+            .filter(|left| !left.is_zero())
+    }
+
     pub(super) fn settle(
         &mut self,
         ticket: Ticket,
         evidence: Evidence,
         settings: &BreakerSettings,
         threshold: u32,
-        now: Instant,
+        (sent, now): (Instant, Instant),
     ) {
-        if ticket.epoch != self.epoch || self.forced {
+        if self.forced {
+            return;
+        }
+        // Any request that was sent during the outage is as good as a probe.
+        if matches!(self.phase, Phase::Open { since } if settings.waits && sent >= since && evidence == Evidence::Healthy)
+        {
+            let mut counts = FailureCounts::default();
+            counts.succeed(settings, (sent, now));
+            self.backlog = Some(1);
+            return self.enter(Phase::Closed(counts));
+        }
+        if ticket.epoch != self.epoch {
             return;
         }
         let open = Phase::Open { since: now };
         match (&mut self.phase, evidence) {
-            (Phase::Closed(counts), Evidence::Healthy) => counts.succeed(settings),
+            (Phase::Closed(counts), Evidence::Healthy) => {
+                counts.succeed(settings, (sent, now));
+                self.backlog = self.backlog.map(|earned| earned.saturating_add(1));
+            }
             (Phase::Closed(counts), Evidence::Unhealthy) => {
-                if counts.fail(settings, threshold) {
-                    self.enter(open);
+                if counts.fail(settings, threshold, (sent, now)) {
+                    let since = counts
+                        .streak_since
+                        .filter(|_| settings.waits)
+                        .unwrap_or(now);
+                    self.enter(Phase::Open { since });
+                    (self.last_release, self.backlog) = (Some(sent), None);
                 }
             }
             (Phase::HalfOpen { .. }, Evidence::Unhealthy) => self.enter(open),
@@ -167,6 +240,10 @@ impl Machine {
             Phase::Closed(_) => None,
             Phase::Open { .. } if self.forced || settings.only_signals() => {
                 Some(settings.recovery_timeout)
+            }
+            Phase::Open { since } if settings.waits => {
+                let age = self.last_release? - *since;
+                self.gap_left((age / 10).clamp(LEAST_PROBE_GAP, LONGEST_PROBE_GAP), now)
             }
             Phase::Open { since } => {
                 let wait = self.recovery(settings).saturating_sub(now - *since);
@@ -221,7 +298,7 @@ impl Machine {
 
     /// Closed, and remembering no failure: as good as new.
     pub(super) fn is_clean(&self) -> bool {
-        matches!(&self.phase, Phase::Closed(counts) if counts.is_clean())
+        self.backlog.is_none() && matches!(&self.phase, Phase::Closed(counts) if counts.is_clean())
     }
 
     fn enter(&mut self, phase: Phase) {

@@ -67,3 +67,4 @@ pub use status::Status;
 pub(crate) use table::Table;
 
 pub use crate::event::{BreakerKey, BreakerState};
+pub(crate) use machine::LONGEST_PROBE_GAP;

@@ -67,7 +67,11 @@ impl BreakerPermit {
         let Some(circuit) = chain.table.circuit(key, &chain.settings, now) else {
             return Self::acquire_each(chain.next(), names, offer, deadline);
         };
-        let ticket = match circuit.admit_if_closed() {
+        let as_probe = || circuit.read(|machine| machine.admit_probe(&chain.settings));
+        let ticket = match circuit
+            .admit_if_closed()
+            .or_else(|| offer.is_probe.then(as_probe)?)
+        {
             Some(ticket) => ticket,
             None => {
                 // The whole chain is asked first, so that a refused call takes no probe's slot.
@@ -154,7 +158,8 @@ impl BreakerPermit {
         if std::mem::replace(&mut self.on_drop, OnDrop::Nothing) != OnDrop::Nothing
             && (evidence == Evidence::Unhealthy || !self.circuit.is_clean())
         {
-            self.chain.settle(&self.circuit, self.ticket, evidence);
+            self.chain
+                .settle(&self.circuit, self.ticket, evidence, self.started);
         }
     }
 

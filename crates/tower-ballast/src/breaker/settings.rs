@@ -44,6 +44,8 @@ pub(crate) struct BreakerSettings {
     /// The policy's word for it, which is only shown.
     pub(crate) kind: &'static str,
     pub(crate) key: KeyParts,
+    /// An open breaker probes often, and its callers may wait for it.
+    pub(crate) waits: bool,
     pub(crate) failure_threshold: u32,
     /// The threshold when every node is open. It moves there in a straight line.
     pub(crate) degraded_threshold: Option<u32>,
@@ -101,6 +103,7 @@ impl Default for BreakerSettings {
         Self {
             kind: "node",
             key: KeyParts::default().with(KeyPart::Node),
+            waits: false,
             failure_threshold: 5,
             degraded_threshold: None,
             failure_rate: None,

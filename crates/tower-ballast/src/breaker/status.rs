@@ -19,6 +19,8 @@ pub struct Status {
     failures: u32,
     threshold: u32,
     retry_after: Option<Duration>,
+    /// `None` unless it is a waiting breaker.
+    waiting: Option<usize>,
 }
 
 impl Status {
@@ -29,7 +31,9 @@ impl Status {
         let brake = chain.settings.brake;
         let threshold = brake.map_or_else(|| chain.threshold(), |b| b.nodes_to_trip(count));
         let of = |circuit: &Arc<Circuit>| {
+            let waiting = chain.settings.waits.then(|| circuit.waiting());
             circuit.read(|machine| Status {
+                waiting,
                 service: service.clone(),
                 kind: chain.settings.kind,
                 key: circuit.key.clone(),
@@ -81,13 +85,18 @@ impl Status {
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }
+
+    /// How many calls are waiting for it.
+    pub fn waiting(&self) -> usize {
+        self.waiting.unwrap_or(0)
+    }
 }
 
 impl Serialize for Status {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let names = self.key.names().parts();
         let [node, transport, stage, operation] = names.map(|n| (!n.is_empty()).then_some(n));
-        serde_json::json!({
+        let mut status = serde_json::json!({
             "service": &*self.service,
             "breaker": self.key.breaker(),
             "kind": self.kind,
@@ -100,7 +109,10 @@ impl Serialize for Status {
             "failures": self.failures,
             "threshold": self.threshold,
             "retry_after_ms": self.retry_after.map(|wait| wait.as_millis() as u64),
-        })
-        .serialize(serializer)
+        });
+        if let Some(waiting) = self.waiting {
+            status["waiting"] = waiting.into();
+        }
+        status.serialize(serializer)
     }
 }

@@ -243,6 +243,7 @@ mod tests {
                 &circuit,
                 chain.admit(&circuit, now).unwrap(),
                 Evidence::Unhealthy,
+                now,
             );
         }
         for n in 0..1_000_000 {

@@ -20,8 +20,22 @@ thread_local! {
     static FACTS: Cell<Option<Arc<Facts>>> = const { Cell::new(None) };
 }
 
+/// Which calls go first when they have to wait, and are turned away last when a queue is full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// Work that can wait, such as a batch.
+    Low,
+    /// Any call that does not say.
+    #[default]
+    Normal,
+    /// Work that somebody is waiting for.
+    High,
+}
+
 #[derive(Clone, Default)]
 struct Facts {
+    priority: Option<Priority>,
     run_id: Option<Arc<str>>,
     subject: Option<Arc<str>>,
     tier: Option<u8>,
@@ -122,6 +136,18 @@ impl Context {
     pub fn with_tier(mut self, tier: u8) -> Self {
         self.facts_mut().tier = Some(tier);
         self
+    }
+
+    /// Sets the priority of calls, in place of the policy's.
+    #[must_use]
+    pub fn with_priority(mut self, priority: Priority) -> Self {
+        self.facts_mut().priority = Some(priority);
+        self
+    }
+
+    /// The priority of calls, if one was set.
+    pub fn priority(&self) -> Option<Priority> {
+        self.facts.as_ref()?.priority
     }
 
     /// Replaces the deadline with one that has already taken it into account.

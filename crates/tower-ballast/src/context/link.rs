@@ -48,6 +48,8 @@ pub(crate) struct Offer {
     pub(crate) attempt: u32,
     /// A refused connection means "starting" for this attempt, so no breaker counts it.
     pub(crate) may_be_starting: bool,
+    /// A waiting breaker has chosen this attempt as its probe.
+    pub(crate) is_probe: bool,
     /// The deadline is a caller's, shorter than the limit of the timeout above.
     pub(crate) has_callers_deadline: bool,
     /// The own limit of the timeout that will end this attempt.
@@ -63,6 +65,7 @@ impl Offer {
             call,
             attempt: 1,
             may_be_starting: false,
+            is_probe: false,
             has_callers_deadline: false,
             limit: None,
             now: None,

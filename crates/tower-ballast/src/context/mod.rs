@@ -3,7 +3,7 @@
 mod ambient;
 mod link;
 
-pub use ambient::{Context, Scoped};
+pub use ambient::{Context, Priority, Scoped};
 pub(crate) use ambient::{deadline, earliest, has_expired, within_deadline};
 #[cfg(feature = "http")]
 pub(crate) use link::is_lending;

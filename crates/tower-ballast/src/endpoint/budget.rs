@@ -11,6 +11,15 @@ pub(crate) struct Budget {
     pub(crate) burst: u32,
 }
 
+impl Budget {
+    /// Every call earns more retries than it can make.
+    pub(crate) const UNLIMITED: Self = Self {
+        ratio: f64::MAX,
+        per_second: 1e9,
+        burst: u32::MAX,
+    };
+}
+
 #[derive(Debug)]
 pub(crate) struct Bucket {
     /// An `f64`: the debt below a full bucket, so that a new `burst` needs no adjustment.
@@ -19,7 +28,7 @@ pub(crate) struct Bucket {
 }
 
 impl Bucket {
-    pub(super) fn full(now: Instant) -> Self {
+    pub(crate) fn full(now: Instant) -> Self {
         Self {
             debt: AtomicU64::new(0.0_f64.to_bits()),
             refilled: Mutex::new(now),

@@ -1,11 +1,21 @@
-//! What the calls of one layer or policy share about each node.
+//! What the calls of one layer or policy share about each node, and the sets that nodes come in.
 
 mod budget;
+mod concurrency;
+mod gate;
+mod load;
+mod nodes;
 mod pause;
+mod rate;
 mod record;
+mod set;
 mod table;
 
-pub(crate) use budget::Budget;
+pub(crate) use budget::{Bucket, Budget};
+pub(crate) use gate::{Gate, GateReading, LimitSettings, Slot};
+pub(crate) use load::{Load, LoadGuard};
+pub(crate) use nodes::Nodes;
 pub(crate) use pause::{PROBE_INTERVAL, PauseDecision, Warmup};
-pub(crate) use record::Endpoint;
-pub(crate) use table::{Endpoints, NodeId};
+pub(crate) use record::NodeRecord;
+pub(crate) use set::{EndpointSet, Member};
+pub(crate) use table::NodeId;

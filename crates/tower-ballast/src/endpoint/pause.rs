@@ -33,6 +33,8 @@ pub(crate) enum PauseDecision {
 #[derive(Debug, Default)]
 pub(crate) struct Pause {
     paused_until: Option<Instant>,
+    /// Calls that have a choice go elsewhere until then.
+    avoided_until: Option<Instant>,
     starting: Option<Starting>,
 }
 
@@ -61,6 +63,17 @@ impl Pause {
         }
     }
 
+    pub(crate) fn is_avoided(&mut self, now: Instant) -> bool {
+        self.forget_the_past(now);
+        let has_probe = |starting: &Starting| now - starting.last_probe < PROBE_INTERVAL;
+        self.paused_until.or(self.avoided_until).is_some()
+            || self.starting.as_ref().is_some_and(has_probe)
+    }
+
+    pub(crate) fn avoid(&mut self, time: Duration, now: Instant) {
+        self.avoided_until = self.avoided_until.max(now.checked_add(time));
+    }
+
     pub(crate) fn extend(&mut self, wait: Duration, now: Instant) {
         self.paused_until = self.paused_until.max(now.checked_add(wait));
     }
@@ -84,11 +97,12 @@ impl Pause {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.paused_until.is_none() && self.starting.is_none()
+        self.paused_until.or(self.avoided_until).is_none() && self.starting.is_none()
     }
 
     pub(super) fn forget_the_past(&mut self, now: Instant) {
         self.paused_until.take_if(|until| *until <= now);
+        self.avoided_until.take_if(|until| *until <= now);
         // After so long a silence, "starting" would be a new start that deserves its own wait.
         self.starting.take_if(|starting| {
             let was_overdue = starting.last_seen - starting.since >= starting.max;

@@ -6,14 +6,14 @@ use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 
 /// The record of one node.
 #[derive(Debug)]
-pub(crate) struct Endpoint {
+pub(crate) struct NodeRecord {
     pub(crate) bucket: Bucket,
     pause: Mutex<Pause>,
     /// Saves a call the lock on `pause`.
     may_be_paused: AtomicBool,
 }
 
-impl Endpoint {
+impl NodeRecord {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             bucket: Bucket::full(now),

@@ -4,156 +4,352 @@
 
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
+use std::time::Duration;
 
 use tokio::time::Instant;
 use tower::Service;
 
-use super::Plan;
 use super::form::Form;
-use super::state::{Attempt, CallState, Start, Step};
-use crate::breaker::BreakerPermit;
-use crate::context::{Context, Offer, has_expired, within_deadline};
-use crate::event::Side;
+use super::route::{Prospect, Route};
+use super::start::Start;
+use super::state::{CallState, NextAttempt, Step};
+use crate::context::{Context, Offer, earliest, has_expired};
+use crate::event::EventKind;
 use crate::governance::{Governed, Position};
-use crate::outcome::{BoxError, Error};
+use crate::limit::{Answer, USUAL_ATTEMPT};
+use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
 use crate::protocol::{Protocol, Stamp};
-use crate::telemetry::AttemptTelemetry;
-use crate::timeout::TimeLimit;
+
+/// How often a call that waits at one endpoint looks whether another could take it.
+const LOOK_ELSEWHERE: Duration = Duration::from_millis(200);
 
 impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
 where
     S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
-    P: Protocol<Req, S::Response>,
+    P: Protocol<Req, S::Response, Saved = Saved>,
 {
     /// Takes the next attempt through its steps, and sends it.
     #[cold]
-    pub(super) fn poll_admit<M: Form>(
+    pub(super) fn poll_admit<M: Form<S::Response>>(
         &mut self,
         mut form: Pin<&mut M>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<S::Future, Error>> {
-        let (start, attempt) = (&self.start, &mut self.attempt);
+        loop {
+            let mut offer = self.start.offer.resumed();
+            let next = self.next.as_mut().expect("polled after completion");
+            self.deadline = next.decider.deadline;
+            next.decider.describe_attempt(&mut offer);
+            let step = match &mut next.step {
+                Step::Refused(error) => return Poll::Ready(Err(error.take().expect("read once"))),
+                Step::Sleep(None) => return Poll::Pending,
+                Step::Sleep(Some(until)) => {
+                    ready!(form.as_mut().poll_timer(*until, cx));
+                    Step::Pick
+                }
+                Step::Pick | Step::Breaker | Step::Pause | Step::Gate => {
+                    match self.take_turn(offer.now(), cx)? {
+                        Ok(step) => step,
+                        Err(until) => {
+                            ready!(form.as_mut().poll_timer(until, cx));
+                            continue;
+                        }
+                    }
+                }
+                Step::Ready => {
+                    // The reply may hold the very connection that the service is waiting for.
+                    form.as_mut().take_reply();
+                    ready!(self.poll_ready(form.as_mut(), cx))?;
+                    self.prepare(offer)?
+                }
+                Step::Delay(until) => {
+                    let _span = self.attempt.telemetry.enter();
+                    ready!(form.as_mut().poll_timer(*until, cx));
+                    self.open_governance(offer)
+                }
+                Step::Govern => {
+                    if let Some(governed) = &mut next.governed {
+                        let _span = self.attempt.telemetry.enter();
+                        ready!(governed.poll_check(cx))?;
+                    }
+                    match self.send::<M>(offer)? {
+                        Some(future) => return Poll::Ready(Ok(future)),
+                        None => Step::Pick,
+                    }
+                }
+            };
+            self.next().step = step;
+        }
+    }
+
+    /// The steps at which a call may queue. While it does, it holds nothing of the inner service's.
+    fn take_turn(&mut self, now: Instant, cx: &task::Context<'_>) -> Answer<Step> {
+        let Start {
+            shared,
+            protocol,
+            link,
+            slot,
+            ..
+        } = &mut self.start;
+        let next = &mut **self.next.as_mut().expect("made for the steps");
+        let (plan, breakers) = (&*next.plan, shared.breakers(&next.plan));
+        let prospect = Prospect {
+            plan,
+            breakers,
+            now,
+        };
+        let request = next
+            .request
+            .as_ref()
+            .expect("an attempt waits with its request in hand");
+        let names = shared.names(
+            next.route
+                .as_ref()
+                .map_or(protocol.names(request), Route::names),
+        );
+        let ask = plan.asking(
+            link.call,
+            protocol.priority(request),
+            self.deadline,
+            now,
+            cx.waker(),
+        );
+        let answer = match next.step {
+            Step::Pick => {
+                let Some(route) = &mut next.route else {
+                    return Ok(Ok(Step::Breaker));
+                };
+                if route.choice.is_none() {
+                    let ready = route.find_ready(prospect, 0..);
+                    route.choice = ready.or_else(|| route.find(prospect, 0.., |_| true));
+                }
+                match &route.choice {
+                    Some(choice) => {
+                        if choice.group > route.furthest {
+                            route.furthest = choice.group;
+                            plan.events.emit(EventKind::FellBack {
+                                group: choice.group,
+                            });
+                        }
+                        next.decider.move_to(choice.node);
+                        Ok(Step::Breaker)
+                    }
+                    None => next.waiter.poll_no_endpoint(ask)?.map(|()| Step::Pick),
+                }
+            }
+            Step::Breaker => match shared.waiting_breaker(plan) {
+                Some(chain) => {
+                    let is_safe = self.safety.within_call == Repeat::Safe;
+                    let turn = next.waiter.poll_breaker(ask, chain, names, is_safe)?;
+                    next.is_probe = turn == Ok(true);
+                    turn.map(|_| Step::Pause)
+                }
+                None => Ok(Step::Pause),
+            },
+            Step::Pause => Ok(match next.decider.pause(now)? {
+                Some(wait) => {
+                    (next.service, next.is_ready) = (None, false);
+                    next.route.iter_mut().for_each(Route::start_over);
+                    Step::Sleep(now.checked_add(wait))
+                }
+                None => Step::Gate,
+            }),
+            _ => {
+                let gate = slot
+                    .is_none()
+                    .then(|| plan.nodes.gate(next.decider.node, &plan.limits, now));
+                let taken = match gate.flatten() {
+                    Some(gate) => next.waiter.poll_gate(ask, &gate, names)?.map(Some),
+                    None => Ok(slot.take()),
+                };
+                taken.map(|slot| {
+                    self.attempt.permits.slot = slot;
+                    next.waiter.end(ask);
+                    Step::Ready
+                })
+            }
+        };
+        let Err(mut until) = answer else {
+            return Ok(answer);
+        };
+        if next.is_hedge {
+            return Err(Error::refusal(
+                ErrorKind::Overloaded,
+                link.call,
+                "NoRoomToHedge",
+                "a hedge never waits",
+            ));
+        }
+        (next.service, next.is_ready) = (None, false);
+        if let Some(route) = &mut next.route {
+            let here = route.choice.as_ref().map(|choice| choice.node);
+            if let Some(other) = route
+                .find_ready(prospect, 0..)
+                .filter(|it| Some(it.node) != here)
+            {
+                route.choice = Some(other);
+                next.waiter.step_out();
+                return Ok(Ok(Step::Pick));
+            }
+            until = until.min(now + LOOK_ELSEWHERE);
+        }
+        Ok(Err(until))
+    }
+
+    fn poll_ready<M: Form<S::Response>>(
+        &mut self,
+        form: Pin<&mut M>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let (call, deadline) = (self.start.link.call, self.deadline);
+        let next = self.next.as_mut().expect("made for the steps");
+        if next.is_ready {
+            return Poll::Ready(Ok(()));
+        }
+        if !has_expired(deadline) {
+            let service = next
+                .service
+                .get_or_insert_with(|| self.start.shared.service());
+            if let Poll::Ready(readiness) = service.poll_ready(cx) {
+                next.is_ready = readiness.is_ok();
+                return Poll::Ready(
+                    readiness.map_err(|error| Error::from_readiness(error).in_call(call)),
+                );
+            }
+            // There may be no timeout above to end this wait.
+            ready!(deadline.map_or(Poll::Pending, |at| form.poll_timer(at, cx)));
+        }
+        Poll::Ready(Err(Error::expired(call)))
+    }
+
+    /// Addresses the request, and begins its attempt under the settings now in force.
+    fn prepare(&mut self, mut offer: Offer) -> Result<Step, Error> {
         let Start {
             shared,
             protocol,
             link,
             ..
-        } = start;
-        let next = self.next.as_mut().expect("polled after completion");
-        let deadline = next.decider.deadline;
-        self.deadline = deadline;
-        let offer = loop {
-            let (request, mut offer) = (next.request.as_mut(), start.offer.resumed());
-            next.decider.describe_attempt(&mut offer);
-            next.step = match (&mut next.step, request) {
-                (Step::Refused(error), _) => {
-                    return Poll::Ready(Err(error.take().expect("read once")));
-                }
-                (_, None) => unreachable!("an attempt waits with its request in hand"),
-                (Step::Sleep(None), _) => return Poll::Pending,
-                (Step::Sleep(Some(until)), _) => {
-                    ready!(form.as_mut().poll_timer(*until, cx));
-                    Step::Pause
-                }
-                (Step::Pause, _) => match next.decider.pause(offer.now())? {
-                    Some(wait) => {
-                        (next.service, next.is_ready) = (None, false);
-                        Step::Sleep(offer.now().checked_add(wait))
-                    }
-                    None => Step::Ready,
-                },
-                (Step::Ready, Some(request)) => {
-                    if !next.is_ready {
-                        if has_expired(deadline) {
-                            return Poll::Ready(Err(Error::expired(link.call)));
-                        }
-                        let service = next.service.get_or_insert_with(|| shared.service());
-                        let Poll::Ready(readiness) = service.poll_ready(cx) else {
-                            // There may be no timeout above to end this wait.
-                            let timer = deadline.map(|at| form.poll_timer(at, cx));
-                            ready!(timer.unwrap_or(Poll::Pending));
-                            return Poll::Ready(Err(Error::expired(link.call)));
-                        };
-                        readiness
-                            .map_err(|error| Error::from_readiness(error).in_call(link.call))?;
-                    }
-                    next.plan = shared
-                        .plans
-                        .get()
-                        .of(protocol.names(request).operation)
-                        .clone();
-                    attempt.begin(start, offer, request);
-                    // After every wait, so that consent which was withdrawn meanwhile stops it.
-                    next.governed = next.plan.governance.as_ref().map(|rules| {
-                        let mut context = Context::current().until(deadline);
-                        Governed::open(
-                            rules,
-                            Position::Attempt,
-                            offer,
-                            protocol,
-                            request,
-                            &mut context,
-                        )
-                    });
-                    Step::Govern
-                }
-                (Step::Govern, _) => {
-                    if let Some(governed) = &mut next.governed {
-                        let _span = attempt.telemetry.enter();
-                        ready!(governed.poll_check(cx))?;
-                    }
-                    break offer;
-                }
-            };
-        };
-        next.is_ready = false;
-        let request = next.request.take().expect("matched above");
-        let service = next.service.as_mut().expect("readied above");
-        Poll::Ready(
-            attempt.send::<M, _, _, _>(start, &next.plan, offer, deadline, request, service),
-        )
-    }
-}
-
-impl Attempt {
-    #[inline(always)]
-    pub(super) fn begin<S, P: Protocol<Req, Res>, Req, Res>(
-        &mut self,
-        start: &Start<S, P>,
-        offer: Offer,
-        request: &mut Req,
-    ) {
-        let names = || start.shared.names(start.protocol.names(request));
-        self.telemetry = AttemptTelemetry::begin(&start.plan.events, offer.attempt, names);
-        start.protocol.stamp(request, Stamp::Attempt(offer.attempt));
-    }
-
-    /// Takes the breakers' permits, last, so that a probe's slot is never held in a queue. The
-    /// attempt's own time limit starts here.
-    #[inline(always)]
-    pub(super) fn send<M: Form, S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
-        &mut self,
-        start: &Start<S, P>,
-        plan: &Plan,
-        mut offer: Offer,
-        mut deadline: Option<Instant>,
-        mut request: Req,
-        service: &mut S,
-    ) -> Result<S::Future, Error> {
-        let _span = self.telemetry.enter();
-        if M::GUARDS_ATTEMPTS {
-            let limit = TimeLimit::within(deadline, plan.attempt, &mut offer);
-            let names = start.shared.names(start.protocol.names(&request));
-            let breakers = start.shared.breakers(plan);
-            self.permits.breaker = BreakerPermit::acquire(breakers, names, &mut offer, deadline)?;
-            if plan.idle.is_none()
-                && plan.events.side() != Side::Server
-                && let Some(left) = limit.time_left(plan.attempt)
-            {
-                start.protocol.stamp(&mut request, Stamp::TimeLeft(left));
+        } = &self.start;
+        let next = &mut **self.next.as_mut().expect("made for the steps");
+        let request = next.request.as_mut().expect("in hand until it is sent");
+        if let Some(member) = next.route.as_ref().and_then(Route::member) {
+            protocol.stamp(request, Stamp::Endpoint(&member.endpoint));
+            if protocol.names(request).node != member.endpoint.node() {
+                let message = "the service has endpoints, and this call cannot be addressed to one";
+                return Err(Error::refusal(
+                    ErrorKind::Setup,
+                    link.call,
+                    "NotAddressable",
+                    message,
+                ));
             }
-            (self.limit, deadline) = (Some(limit), limit.deadline);
         }
-        Ok(within_deadline(deadline, || offer.call(service, request)))
+        next.plan = shared
+            .plans
+            .get()
+            .of(protocol.names(request).operation)
+            .clone();
+        self.attempt.begin(&self.start, offer, request);
+        Ok(match &next.plan.injection {
+            Some(injection) if !injection.latency.is_zero() => {
+                let delay = injection
+                    .latency
+                    .min(next.plan.attempt.unwrap_or(Duration::MAX));
+                let until = offer.now() + delay;
+                Step::Delay(self.deadline.map_or(until, |deadline| deadline.min(until)))
+            }
+            _ => self.open_governance(offer),
+        })
+    }
+
+    /// After every wait, so that consent which was withdrawn meanwhile stops the attempt.
+    fn open_governance(&mut self, offer: Offer) -> Step {
+        let NextAttempt {
+            plan,
+            request,
+            governed,
+            ..
+        } = &mut **self.next.as_mut().expect("made for the steps");
+        *governed = plan
+            .governance
+            .as_ref()
+            .zip(request.as_mut())
+            .map(|(rules, request)| {
+                let mut context = Context::current().until(self.deadline);
+                Governed::open(
+                    rules,
+                    Position::Attempt,
+                    offer,
+                    &self.start.protocol,
+                    request,
+                    &mut context,
+                )
+            });
+        Step::Govern
+    }
+
+    /// `None` if a waiting breaker has opened meanwhile, so that the steps begin again.
+    fn send<M: Form<S::Response>>(&mut self, mut offer: Offer) -> Result<Option<S::Future>, Error> {
+        let (start, attempt) = (&self.start, &mut self.attempt);
+        let next = &mut **self.next.as_mut().expect("made for the steps");
+        let mut request = next.request.take().expect("in hand until it is sent");
+        let (plan, now) = (&*next.plan, offer.now());
+        offer.is_probe = std::mem::take(&mut next.is_probe);
+        if let Err(refusal) = attempt.take_permit(
+            M::GUARDS_ATTEMPTS,
+            start,
+            plan,
+            &mut offer,
+            self.deadline,
+            &request,
+        ) {
+            if next.is_hedge || !attempt.turns_back(start, plan, &request, &refusal) {
+                return Err(refusal);
+            }
+            if let Some(mut governed) = next.governed.take() {
+                governed.close(Some(refusal.failure()), Some(&refusal));
+            }
+            if let Some(route) = next.route.as_mut().filter(|route| route.member().is_some()) {
+                route.correct_names(start.protocol.names(&request));
+                request = self
+                    .saved
+                    .as_ref()
+                    .and_then(|saved| start.protocol.restore(saved))
+                    .ok_or(refusal)?;
+            }
+            next.request = Some(request);
+            return Ok(None);
+        }
+        next.is_ready = false;
+        attempt
+            .permits
+            .slot
+            .iter_mut()
+            .for_each(|slot| slot.note_sent(now));
+        let member = next.route.as_ref().and_then(Route::member);
+        let penalty = plan.attempt.unwrap_or(USUAL_ATTEMPT);
+        attempt.permits.load = member.map(|member| Box::new(member.load.begin(now, penalty)));
+        if let Some(injection) = &plan.injection {
+            let time_left = self.deadline.map(|deadline| deadline - now);
+            let is_late = earliest(
+                plan.attempt
+                    .map(|limit| limit.saturating_sub(injection.latency)),
+                time_left,
+            ) == Some(Duration::ZERO);
+            if let Some(error) = injection.draw(is_late, &plan.nodes, offer.call) {
+                let _span = attempt.telemetry.enter();
+                plan.events.emit(EventKind::Injected {});
+                return Err(error);
+            }
+        }
+        let service = next.service.as_mut().expect("readied above");
+        Ok(Some(attempt.send(
+            start,
+            plan,
+            offer,
+            self.deadline,
+            request,
+            service,
+        )))
     }
 }

@@ -6,16 +6,18 @@ use std::task::{self, Poll, ready};
 
 use futures_util::future::{BoxFuture, Either};
 use pin_project::pin_project;
+use tokio::time::Instant;
 use tower::Service;
 
 use super::attempts::Attempts;
 use super::form::Whole;
-use super::permits::Permits;
 use super::plan::Plan;
-use super::state::Start;
+use super::start::Start;
 use crate::context::{Context, Link};
+use crate::event::Side;
 use crate::governance::{Governed, Position};
 use crate::idempotency::{Codec, KeyedCall, Refusal};
+use crate::limit::{Permits, Waiter};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 use crate::support::take_readied;
@@ -24,7 +26,7 @@ use crate::timeout::{TimeLimit, Timer};
 
 type Boxed<Res> = BoxFuture<'static, Result<Res, Error>>;
 
-type Work<S, F, P, Req, Res, Saved> = Either<Attempts<S, F, P, Req, Saved, Whole>, Boxed<Res>>;
+type Work<S, F, P, Req, Res, Saved> = Either<Attempts<S, F, P, Req, Saved, Whole<Res>>, Boxed<Res>>;
 
 /// Starts a keyed call. Boxed, so that only a stack with a codec needs its service to be `Send`.
 pub(crate) type Claimed<S, P, Req, Res> = Box<dyn FnOnce(Start<S, P>, S, Req) -> Boxed<Res> + Send>;
@@ -48,7 +50,7 @@ where
             move |request| async move {
                 start.offer = start.offer.resumed();
                 let (context, telemetry) = (Context::current(), CallTelemetry::default());
-                Attempts::<_, _, _, _, _, Whole>::begin(
+                Attempts::<_, _, _, _, _, Whole<_>>::begin(
                     start,
                     context,
                     telemetry,
@@ -67,7 +69,7 @@ where
 pub struct CallFuture<S, F, P, Req, Res, Saved> {
     /// A call with no key and no governance, which is only its attempts.
     #[pin]
-    plain: Option<Attempts<S, F, P, Req, Saved, Whole>>,
+    plain: Option<Attempts<S, F, P, Req, Saved, Whole<Res>>>,
     guarded: Option<Pin<Box<Guarded<S, F, P, Req, Res, Saved>>>>,
 }
 
@@ -96,6 +98,7 @@ struct Unsent<S, P, Req, Res> {
     service: S,
     request: Req,
     key: Option<Result<Claimed<S, P, Req, Res>, Refusal>>,
+    waiter: Waiter,
 }
 
 impl<S, P, Req> CallFuture<S, S::Future, P, Req, S::Response, P::Saved>
@@ -127,6 +130,7 @@ where
             service,
             request,
             key,
+            waiter: Waiter::default(),
         };
         let guarded = Some(Guarded::new(unsent, limit, context, telemetry));
         Self {
@@ -215,12 +219,12 @@ where
 
     fn poll_steps(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<Res, Error>> {
         let mut this = self.project();
-        if this.unsent.is_some() {
-            let verdict = this
-                .governed
-                .as_mut()
-                .map(|governed| governed.poll_check(cx));
-            let verdict = ready!(verdict.unwrap_or(Poll::Ready(Ok(()))));
+        if let Some(unsent) = this.unsent {
+            let mut verdict =
+                ready!(unsent.poll_slot(this.limit.deadline, this.timer.as_mut(), cx));
+            if let (Ok(()), Some(governed)) = (&verdict, this.governed.as_mut()) {
+                verdict = ready!(governed.poll_check(cx));
+            }
             let unsent = this.unsent.take().expect("seen above");
             match verdict.and_then(|()| unsent.send()) {
                 Ok(work) => this.work.set(Some(work)),
@@ -255,6 +259,46 @@ where
     S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
     P: Protocol<Req, S::Response>,
 {
+    /// On a server, waits for room.
+    fn poll_slot(
+        &mut self,
+        deadline: Option<Instant>,
+        mut timer: Pin<&mut Timer>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let Start {
+            plan,
+            protocol,
+            link,
+            slot,
+            ..
+        } = &mut self.start;
+        while slot.is_none() && plan.events.side() == Side::Server {
+            let (names, now) = (protocol.names(&self.request), Instant::now());
+            let Some(gate) = plan
+                .nodes
+                .gate(plan.nodes.id(names.node), &plan.limits, now)
+            else {
+                break;
+            };
+            match self.waiter.poll_gate(
+                plan.asking(
+                    link.call,
+                    protocol.priority(&self.request),
+                    deadline,
+                    now,
+                    cx.waker(),
+                ),
+                &gate,
+                names,
+            )? {
+                Ok(taken) => *slot = Some(taken),
+                Err(until) => ready!(timer.as_mut().poll_until(until, cx)),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
     fn send(mut self) -> Result<Work<S, S::Future, P, Req, S::Response, P::Saved>, Error> {
         let Self {
             mut start, request, ..

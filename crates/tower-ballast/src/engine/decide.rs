@@ -7,19 +7,39 @@ use tokio::time::Instant;
 
 use super::{Plan, Safety, backoff};
 use crate::context::Offer;
-use crate::endpoint::{Endpoint, NodeId, PROBE_INTERVAL, PauseDecision};
+use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
 use crate::outcome::{Account, CallId, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
 
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
+/// What could make the next attempt fare better than the last.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Relief {
+    /// An endpoint that has not been tried could take it now.
+    pub(super) elsewhere: bool,
+    /// So could a group that the call has not reached yet.
+    pub(super) fallback: bool,
+    /// The node's rate is being learned, and will pace attempts this soon.
+    pub(super) paced_in: Option<Duration>,
+}
+
+pub(super) enum Retry {
+    After(Duration),
+    Elsewhere,
+    FallBack,
+}
+
 pub(super) struct RetryDecider {
     plan: Arc<Plan>,
     call: CallId,
-    node: NodeId,
-    /// The node's record, once it is known to have one.
-    record: Option<Arc<Endpoint>>,
-    within_call: Repeat,
+    /// Whose budget pays: the request's own node, which stands for a whole set.
+    payer: NodeId,
+    /// Where the attempt in hand goes.
+    pub(super) node: NodeId,
+    /// That node's record, once it is known to have one.
+    record: Option<Arc<NodeRecord>>,
+    safety: Safety,
     pub(super) deadline: Option<Instant>,
     has_callers_deadline: bool,
     /// Of the attempts that have ended. Those that met a node still starting are not counted.
@@ -30,8 +50,10 @@ pub(super) struct RetryDecider {
     waiting_since: Option<Instant>,
     /// How long pauses have held this call back so far.
     paused_for: Duration,
-    /// The budget has paid for the attempt in hand, and gets that back if it is never sent.
-    paid: bool,
+    /// The budget that has paid for the attempt in hand, and gets that back if it is never sent.
+    paid_by: Option<Arc<NodeRecord>>,
+    /// Waiting for a start is not a retry.
+    is_retry: bool,
 }
 
 impl RetryDecider {
@@ -45,9 +67,10 @@ impl RetryDecider {
         Self {
             plan,
             call: offer.call,
+            payer: node,
             node,
             record: None,
-            within_call: safety.within_call,
+            safety,
             deadline,
             has_callers_deadline: offer.has_callers_deadline,
             account: Account {
@@ -57,7 +80,8 @@ impl RetryDecider {
             standing: PauseDecision::Open,
             waiting_since: None,
             paused_for: Duration::ZERO,
-            paid: false,
+            paid_by: None,
+            is_retry: false,
         }
     }
 
@@ -68,12 +92,37 @@ impl RetryDecider {
             self.plan.retry.refusal_means_starting() && self.standing != PauseDecision::Overdue;
     }
 
+    pub(super) fn move_to(&mut self, node: NodeId) {
+        if std::mem::replace(&mut self.node, node) != node {
+            (self.record, self.standing) = (None, PauseDecision::Open);
+        }
+    }
+
+    /// Whether, after this failure, the work may have happened and must not happen anywhere else.
+    pub(super) fn must_stay(&self, failure: &Failure, below: Account) -> bool {
+        let mut account = self.account;
+        account.add(failure, below);
+        account.may_be_applied && self.safety.anywhere == Repeat::Never
+    }
+
+    /// Counts a hedge, whose end this call may never hear of.
+    pub(super) fn pay_for_hedge(&mut self, now: Instant) -> bool {
+        let is_paid = self.withdraw(now).is_some();
+        self.account.attempts += u32::from(is_paid);
+        self.account.may_be_applied |= is_paid;
+        is_paid
+    }
+
+    /// Makes this the decider of the hedge that `first` has just paid for.
+    pub(super) fn follow(&mut self, first: &Self) {
+        (self.account.attempts, self.has_callers_deadline) =
+            (first.account.attempts, first.has_callers_deadline);
+    }
+
     /// How long the node holds the next attempt back: `None` to send it now.
     pub(super) fn pause(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
-        let Plan {
-            retry, endpoints, ..
-        } = &*self.plan;
-        self.record = endpoints.find(self.node, &retry.budget, now);
+        let Plan { retry, nodes, .. } = &*self.plan;
+        self.record = nodes.find(self.node, &retry.budget, now);
         self.standing = self.record.as_ref().map_or(PauseDecision::Open, |node| {
             node.with_pause(|pause| pause.decide(retry.warmup.is_some(), now))
         });
@@ -116,18 +165,19 @@ impl RetryDecider {
         Some(self.account.report(failure, None))
     }
 
-    /// Takes a failure into account, and decides: a sleep before the next attempt, or a stop.
+    /// Takes a failure into account, and decides on the next attempt, or on a stop.
     pub(super) fn fail(
         &mut self,
         failure: &Failure,
         below: Account,
+        relief: Relief,
         now: Instant,
-    ) -> Result<Duration, Stop> {
+    ) -> Result<Retry, Stop> {
         let sent = self.account.add(failure, below);
         if sent == 0 {
             self.refund();
         }
-        self.paid = false;
+        (self.paid_by, self.is_retry) = (None, true);
         if failure.is_refusal() {
             let expired = failure.code() == Failure::DEADLINE_EXPIRED;
             return Err(if expired {
@@ -139,26 +189,41 @@ impl RetryDecider {
 
         self.leave_time_to_answer(now);
         let still_starting = self.tell_other_calls(failure, now);
+        // Each group is reached once, and adds no load to the one that failed. So it is free.
+        let falls_back = relief.fallback
+            && (failure.is_backends_own() || self.plan.retry.is_transient(failure))
+            && !self.plan.retry.forbids(failure)
+            && self.deadline.is_none_or(|deadline| now < deadline);
+        if falls_back && !relief.elsewhere {
+            return Ok(Retry::FallBack);
+        }
+        let retry = self
+            .check_worth(failure, below)
+            .and_then(|()| match still_starting {
+                Some(true) if !relief.elsewhere => {
+                    let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
+                    (self.account.attempts, self.is_retry) = (self.account.attempts - sent, false);
+                    Ok(Retry::After(wait))
+                }
+                Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
+                _ => self.pay_for_retry(failure, relief, now),
+            });
+        retry.or_else(|stop| falls_back.then_some(Retry::FallBack).ok_or(stop))
+    }
+
+    fn check_worth(&self, failure: &Failure, below: Account) -> Result<(), Stop> {
         let settings = &self.plan.retry;
-        let may_repeat = self.within_call == Repeat::Safe
+        let may_repeat = self.safety.within_call == Repeat::Safe
             || !self.account.may_be_applied
             || failure.proves_repeatable();
         if failure.is_exhausted() || below.gave_up {
-            return Err(Stop::Exhausted);
+            Err(Stop::Exhausted)
         } else if !settings.is_transient(failure) {
-            return Err(Stop::Permanent);
+            Err(Stop::Permanent)
         } else if !may_repeat {
-            return Err(Stop::UnsafeToRepeat);
-        }
-
-        match still_starting {
-            Some(true) => {
-                let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
-                self.account.attempts -= sent;
-                Ok(wait)
-            }
-            Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
-            _ => self.pay_for_retry(failure, now),
+            Err(Stop::UnsafeToRepeat)
+        } else {
+            Ok(())
         }
     }
 
@@ -172,21 +237,50 @@ impl RetryDecider {
         }
     }
 
-    fn pay_for_retry(&mut self, failure: &Failure, now: Instant) -> Result<Duration, Stop> {
+    fn pay_for_retry(
+        &mut self,
+        failure: &Failure,
+        relief: Relief,
+        now: Instant,
+    ) -> Result<Retry, Stop> {
         let settings = &self.plan.retry;
         if self.account.attempts >= settings.max_attempts {
             return Err(Stop::Attempts);
         }
         let retries_made = self.account.attempts.saturating_sub(1);
         let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
-        let delay = self.delay(failure.hint(), ceiling, now)?;
-        let budget = settings.budget;
-        self.paid = self.listed(now).bucket.withdraw(budget, now);
-        if self.paid {
-            Ok(delay)
-        } else {
-            Err(Stop::Budget)
+        let retry = match relief {
+            Relief {
+                elsewhere: true, ..
+            } if self.deadline.is_none_or(|at| now < at) => Retry::Elsewhere,
+            // The pace bounds the load, so the budget need not.
+            Relief {
+                paced_in: Some(soonest),
+                ..
+            } => {
+                return Ok(Retry::After(
+                    self.delay(failure.hint(), ceiling, now)?
+                        .max(self.within_half(soonest, now)),
+                ));
+            }
+            _ => Retry::After(self.delay(failure.hint(), ceiling, now)?),
+        };
+        // A refused connection was no load on the set.
+        if !(matches!(retry, Retry::Elsewhere) && failure.code() == Failure::CONNECTION_REFUSED) {
+            self.paid_by = Some(self.withdraw(now).ok_or(Stop::Budget)?);
         }
+        Ok(retry)
+    }
+
+    fn within_half(&self, time: Duration, now: Instant) -> Duration {
+        self.deadline
+            .map_or(time, |deadline| time.min((deadline - now) / 2))
+    }
+
+    fn withdraw(&self, now: Instant) -> Option<Arc<NodeRecord>> {
+        let budget = self.plan.retry.budget;
+        Some(self.plan.nodes.list(self.payer, &budget, now))
+            .filter(|payer| payer.bucket.withdraw(budget, now))
     }
 
     /// Passes on what a failure says about the whole node. If that is "starting", says whether the
@@ -201,6 +295,13 @@ impl RetryDecider {
         {
             let wait = hint.min(settings.max_hint);
             self.listed(now).with_pause(|pause| pause.extend(wait, now));
+        }
+        if let Some(hint) = failure
+            .hint()
+            .filter(|_| failure.is_throttle() && plan.is_routed())
+        {
+            self.listed(now)
+                .with_pause(|pause| pause.avoid(hint.min(settings.max_hint), now));
         }
         if let Some(warmup) = settings.warmup_for(failure) {
             return Some(
@@ -225,18 +326,14 @@ impl RetryDecider {
         }
     }
 
-    fn listed(&mut self, now: Instant) -> &Endpoint {
-        let Plan {
-            retry, endpoints, ..
-        } = &*self.plan;
+    fn listed(&mut self, now: Instant) -> &NodeRecord {
+        let Plan { retry, nodes, .. } = &*self.plan;
         self.record
-            .get_or_insert_with(|| endpoints.list(self.node, &retry.budget, now))
+            .get_or_insert_with(|| nodes.list(self.node, &retry.budget, now))
     }
 
     fn jitter(&self, ceiling: Duration) -> Duration {
-        self.plan
-            .endpoints
-            .draw(|rng| backoff::jitter(rng, ceiling))
+        self.plan.nodes.draw(|rng| backoff::jitter(rng, ceiling))
     }
 
     /// The sleep between looks at a node that is starting. Its jitter spreads the callers out when
@@ -288,14 +385,13 @@ impl RetryDecider {
 
     /// Gives back the budget for a retry that will not be sent.
     fn refund(&mut self) {
-        if let (true, Some(node)) = (std::mem::take(&mut self.paid), &self.record) {
-            node.bucket.deposit(1.0);
+        if let Some(payer) = self.paid_by.take() {
+            payer.bucket.deposit(1.0);
         }
     }
 
     pub(super) fn announce_retry(&self, failure: &Failure, delay: Duration) {
-        // Waiting for a start is free, and is not a retry.
-        if self.paid {
+        if self.is_retry {
             let (attempt, failure) = (self.account.attempts, failure.clone());
             self.plan.events.emit(EventKind::Retrying {
                 attempt,

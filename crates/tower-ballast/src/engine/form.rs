@@ -10,19 +10,27 @@ use tokio::time::Instant;
 use crate::timeout::Timer;
 
 /// See the module.
-pub trait Form: Default {
+pub trait Form<Res>: Default {
     /// Whether attempts have time limits and permits.
     const GUARDS_ATTEMPTS: bool;
 
     /// Polls the call's one timer, set to `at`.
     fn poll_timer(self: Pin<&mut Self>, at: Instant, cx: &mut task::Context<'_>) -> Poll<()>;
+
+    /// Keeps a failed reply, for a call whose retry may wait in vain.
+    fn keep_reply(self: Pin<&mut Self>, _: Res) {}
+
+    /// Gives up the reply that was kept.
+    fn take_reply(self: Pin<&mut Self>) -> Option<Res> {
+        None
+    }
 }
 
 /// For `RetryLayer`, which needs a timer only after a failure.
 #[derive(Default)]
 pub struct RetryOnly(Option<Pin<Box<Timer>>>);
 
-impl Form for RetryOnly {
+impl<Res> Form<Res> for RetryOnly {
     const GUARDS_ATTEMPTS: bool = false;
 
     fn poll_timer(self: Pin<&mut Self>, at: Instant, cx: &mut task::Context<'_>) -> Poll<()> {
@@ -36,17 +44,30 @@ impl Form for RetryOnly {
 
 /// For a stack.
 #[pin_project]
-#[derive(Default)]
-pub(crate) struct Whole(#[pin] Timer);
+pub(crate) struct Whole<Res>(#[pin] Timer, Option<Box<Res>>);
 
-impl Form for Whole {
+impl<Res> Default for Whole<Res> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(Timer::default(), None)
+    }
+}
+
+impl<Res> Form<Res> for Whole<Res> {
     const GUARDS_ATTEMPTS: bool = true;
 
     #[inline(always)]
     fn poll_timer(self: Pin<&mut Self>, at: Instant, cx: &mut task::Context<'_>) -> Poll<()> {
         self.project().0.poll_until(at, cx)
     }
+
+    fn keep_reply(self: Pin<&mut Self>, reply: Res) {
+        *self.project().1 = Some(Box::new(reply));
+    }
+
+    fn take_reply(self: Pin<&mut Self>) -> Option<Res> {
+        self.project().1.take().map(|reply| *reply)
+    }
 }
 
 crate::support::opaque_debug!(RetryOnly);
-crate::support::opaque_debug!(Whole);

@@ -1,26 +1,35 @@
 //! Runs a call. One future owns it, keeps its facts, and calls each rule as a function.
 
 mod admit;
+mod attempt;
 mod attempts;
 mod backoff;
 mod call;
 mod decide;
+mod ending;
 mod form;
+mod hedge;
+mod hedge_delay;
+mod inject;
 #[cfg(ballast_loom)]
 mod models;
-mod permits;
 mod plan;
 #[cfg(feature = "http")]
 mod resume;
+mod route;
 mod safety;
 mod service;
 mod settings;
 mod shared;
+mod start;
 mod state;
 
 pub(crate) use attempts::Attempts;
 pub(crate) use call::{CallFuture, keyed};
 pub(crate) use form::RetryOnly;
+pub(crate) use hedge_delay::HedgeDelay;
+pub(crate) use inject::Injection;
+pub(crate) use plan::Groups;
 pub(crate) use plan::{CurrentPlans, Plan, Plans};
 pub(crate) use safety::Safety;
 pub(crate) use service::Engine;

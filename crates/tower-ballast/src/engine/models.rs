@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::decide::RetryDecider;
 use super::{Plan, RetrySettings, Safety};
 use crate::context::Offer;
-use crate::endpoint::{Budget, Endpoints};
+use crate::endpoint::{Budget, Nodes};
 use crate::models::{explore, race};
 use crate::outcome::{Account, Failure, Repeat};
 use crate::telemetry::Events;
@@ -27,7 +27,7 @@ fn plan(burst: u32, ratio: f64) -> Arc<Plan> {
     };
     Arc::new(Plan::new(
         retry,
-        Arc::new(Endpoints::new(Some(0))),
+        Arc::new(Nodes::new(Some(0))),
         Events::default(),
     ))
 }
@@ -36,12 +36,13 @@ fn start(plan: &Arc<Plan>) -> RetryDecider {
     let safety = Safety {
         within_call: Repeat::Safe,
         for_caller: Repeat::Safe,
+        anywhere: Repeat::Safe,
     };
     note_call(plan);
     RetryDecider::new(
         plan.clone(),
         &Offer::new(),
-        plan.endpoints.id("a"),
+        plan.nodes.id("a"),
         safety,
         None,
     )
@@ -49,14 +50,15 @@ fn start(plan: &Arc<Plan>) -> RetryDecider {
 
 /// What the service does for each call. Says whether the node may hold it back.
 fn note_call(plan: &Arc<Plan>) -> bool {
-    plan.endpoints
-        .note_call(plan.endpoints.id("a"), &plan.retry.budget, Instant::now)
+    plan.nodes
+        .note_call(plan.nodes.id("a"), &plan.retry.budget, Instant::now)
 }
 
 /// Fails an attempt, and says whether the budget paid for another.
 fn retry(run: &mut RetryDecider) -> bool {
     let failure = Failure::from_code(Failure::CONNECTION_REFUSED);
-    run.fail(&failure, Account::EMPTY, Instant::now()).is_ok()
+    run.fail(&failure, Account::EMPTY, Default::default(), Instant::now())
+        .is_ok()
 }
 
 /// Spends the budget, and says how much there was.
@@ -103,16 +105,14 @@ fn a_sweep_never_hides_a_node_that_is_being_listed() {
     explore(|| {
         let plan = plan(1, 0.0);
         // This node is as good as new, so the next call's sweep may leave the list empty.
-        plan.endpoints.list(
-            plan.endpoints.id("b"),
+        plan.nodes.list(
+            plan.nodes.id("b"),
             &plan.retry.budget,
             crate::models::long_ago(),
         );
         let pause = |plan: &Arc<Plan>| {
             let now = Instant::now();
-            let node = plan
-                .endpoints
-                .list(plan.endpoints.id("a"), &plan.retry.budget, now);
+            let node = plan.nodes.list(plan.nodes.id("a"), &plan.retry.budget, now);
             node.with_pause(|pause| pause.extend(Duration::from_secs(1), now));
         };
         race(&plan, [pause, |plan| drop(start(plan))]);

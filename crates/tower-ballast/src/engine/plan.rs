@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use tokio::time::Instant;
 
-use super::RetrySettings;
+use super::{HedgeDelay, Injection, RetrySettings};
 use crate::breaker::Chain;
-use crate::endpoint::Endpoints;
+use crate::context::Priority;
+use crate::endpoint::{EndpointSet, LimitSettings, NodeId, Nodes};
 use crate::governance::GovernanceSettings;
 use crate::idempotency::KeyPlan;
+use crate::limit::Asking;
+use crate::outcome::CallId;
 use crate::telemetry::Events;
 
 /// All of one operation's settings, joined to the state that outlives them.
@@ -21,26 +26,96 @@ pub(crate) struct Plan {
     pub(crate) idle: Option<Duration>,
     pub(crate) retry: RetrySettings,
     pub(crate) breakers: Option<Arc<Chain>>,
+    pub(crate) limits: LimitSettings,
+    pub(crate) groups: Option<Groups>,
+    pub(crate) hedge: Option<Arc<HedgeDelay>>,
+    pub(crate) injection: Option<Injection>,
     pub(crate) governance: Option<Arc<GovernanceSettings>>,
     pub(crate) keys: Option<Arc<KeyPlan>>,
-    pub(crate) endpoints: Arc<Endpoints>,
+    pub(crate) nodes: Arc<Nodes>,
     pub(crate) events: Events,
 }
 
 impl Plan {
     /// A plan that only retries.
-    pub(crate) fn new(retry: RetrySettings, endpoints: Arc<Endpoints>, events: Events) -> Self {
+    pub(crate) fn new(retry: RetrySettings, nodes: Arc<Nodes>, events: Events) -> Self {
         Self {
             total: None,
             attempt: None,
             idle: None,
             retry,
             breakers: None,
+            limits: LimitSettings::default(),
+            groups: None,
+            hedge: None,
+            injection: None,
             governance: None,
             keys: None,
-            endpoints,
+            nodes,
             events,
         }
+    }
+
+    /// Whether the engine chooses where attempts go.
+    #[inline]
+    pub(super) fn is_routed(&self) -> bool {
+        self.groups
+            .as_ref()
+            .is_some_and(|groups| groups.first().is_some() || !groups.fallbacks.is_empty())
+    }
+
+    /// Whether a first attempt has steps to take before it can ask the breakers.
+    #[inline]
+    pub(super) fn has_steps(&self, node: NodeId) -> bool {
+        self.governance.is_some()
+            || self.injection.is_some()
+            || self.is_routed()
+            || self.nodes.may_have_gate(node, &self.limits)
+    }
+
+    pub(super) fn asking<'a>(
+        &'a self,
+        call: CallId,
+        priority: Option<Priority>,
+        deadline: Option<Instant>,
+        now: Instant,
+        waker: &'a Waker,
+    ) -> Asking<'a> {
+        let Self {
+            limits,
+            attempt,
+            events,
+            ..
+        } = self;
+        Asking {
+            limits,
+            attempt: *attempt,
+            events,
+            call,
+            priority,
+            deadline,
+            now,
+            waker,
+        }
+    }
+}
+
+/// A client's endpoints, and the groups that stand in for them, in order.
+#[derive(Clone, Debug)]
+pub(crate) struct Groups {
+    /// What the program has given, which comes before the policy's.
+    pub(crate) given: Arc<EndpointSet>,
+    pub(crate) stated: Option<Arc<EndpointSet>>,
+    pub(crate) fallbacks: Vec<Arc<EndpointSet>>,
+}
+
+impl Groups {
+    /// `None` where a request goes first to its own address.
+    #[inline]
+    pub(super) fn first(&self) -> Option<&Arc<EndpointSet>> {
+        Some(&self.given)
+            .filter(|set| set.is_given())
+            .or(self.stated.as_ref())
     }
 }
 

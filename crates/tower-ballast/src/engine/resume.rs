@@ -18,7 +18,7 @@ impl Plan {
         deadline: Option<Instant>,
         now: Instant,
     ) -> Option<Duration> {
-        let (retry, endpoints) = (&self.retry, &self.endpoints);
+        let (retry, nodes) = (&self.retry, &self.nodes);
         let fits = |delay: Duration| deadline.is_none_or(|deadline| delay < deadline - now);
         if !retry.is_transient(cut) || !fits(Duration::ZERO) {
             return None;
@@ -27,9 +27,9 @@ impl Plan {
             return Some(Duration::ZERO);
         };
         let ceiling = backoff::ceiling(retry.base_delay, retry.max_delay, spent.saturating_sub(1));
-        let delay = endpoints.draw(|rng| backoff::jitter(rng, ceiling));
+        let delay = nodes.draw(|rng| backoff::jitter(rng, ceiling));
         let pay = || {
-            let node = endpoints.list(endpoints.id(node), &retry.budget, now);
+            let node = nodes.list(nodes.id(node), &retry.budget, now);
             node.bucket.withdraw(retry.budget, now)
         };
         (spent < retry.max_attempts && fits(delay) && pay()).then_some(delay)

@@ -9,6 +9,8 @@ pub(crate) struct Safety {
     pub(crate) within_call: Repeat,
     /// A key that was made for this call does not cover another, so the two can differ.
     pub(crate) for_caller: Repeat,
+    /// A key protects the work only where it was first sent.
+    pub(crate) anywhere: Repeat,
 }
 
 impl Safety {
@@ -31,6 +33,7 @@ impl Safety {
         Self {
             within_call: unkeyed,
             for_caller: unkeyed,
+            anywhere: unkeyed,
         }
     }
 
@@ -49,6 +52,7 @@ impl Safety {
         Self {
             within_call: with_any_key(request),
             for_caller,
+            anywhere: unkeyed,
         }
     }
 }

@@ -10,7 +10,7 @@ use super::call::{CallFuture, Claimed};
 use super::form::RetryOnly;
 use super::plan::{CurrentPlans, Plans};
 use super::shared::SharedService;
-use super::state::Start;
+use super::start::Start;
 use crate::context::{self, Context, Link};
 use crate::event::Side;
 use crate::idempotency::{KeyPlan, Refusal};
@@ -123,6 +123,7 @@ impl<S: Clone, P> Engine<S, P> {
             protocol: self.protocol.clone(),
             link,
             offer,
+            slot: None,
         };
         (start, telemetry)
     }

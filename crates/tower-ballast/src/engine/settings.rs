@@ -62,7 +62,13 @@ impl RetrySettings {
             .only_retry
             .as_deref()
             .map_or(failure.is_transient(), listed);
-        (catalogued || listed(&self.also_retry)) && !listed(&self.never_retry)
+        (catalogued || listed(&self.also_retry)) && !self.forbids(failure)
+    }
+
+    pub(super) fn forbids(&self, failure: &Failure) -> bool {
+        self.never_retry
+            .iter()
+            .any(|code| code_matches(code, failure.code()))
     }
 
     /// The warm-up settings, if they take this failure to mean "starting".

@@ -45,6 +45,13 @@ impl<S> SharedService<S> {
             None => chain,
         }
     }
+
+    /// A failover has another transport to try, and so waits for none.
+    pub(super) fn waiting_breaker<'a>(&self, plan: &'a Plan) -> Option<&'a Chain> {
+        plan.breakers
+            .as_deref()
+            .filter(|chain| chain.settings.waits && self.transport.is_none())
+    }
 }
 
 impl<S: Clone> SharedService<S> {

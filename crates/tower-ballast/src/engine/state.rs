@@ -4,25 +4,16 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::attempt::Attempt;
 use super::decide::RetryDecider;
-use super::permits::Permits;
-use super::shared::SharedService;
+use super::route::Route;
+use super::start::Start;
 use super::{Plan, Safety};
-use crate::context::{Link, Offer};
 use crate::endpoint::NodeId;
 use crate::governance::Governed;
+use crate::limit::Waiter;
 use crate::outcome::{Error, Failure};
-use crate::telemetry::{AttemptTelemetry, CallTelemetry};
-use crate::timeout::TimeLimit;
-
-/// What a service hands to a call.
-pub(crate) struct Start<S, P> {
-    pub(super) plan: Arc<Plan>,
-    pub(super) shared: Arc<SharedService<S>>,
-    pub(super) protocol: P,
-    pub(super) link: Link,
-    pub(super) offer: Offer,
-}
+use crate::telemetry::CallTelemetry;
 
 pub(super) struct CallState<S, P, Req, Saved> {
     pub(super) start: Start<S, P>,
@@ -36,20 +27,16 @@ pub(super) struct CallState<S, P, Req, Saved> {
     pub(super) next: Option<Box<NextAttempt<S, Req>>>,
 }
 
-/// The attempt in hand.
-#[derive(Default)]
-pub(super) struct Attempt {
-    pub(super) limit: Option<TimeLimit>,
-    pub(super) permits: Permits,
-    pub(super) telemetry: AttemptTelemetry,
-}
-
 pub(super) struct NextAttempt<S, Req> {
     pub(super) decider: RetryDecider,
     pub(super) step: Step,
     /// The settings now in force, by which the attempt is admitted.
     pub(super) plan: Arc<Plan>,
     pub(super) request: Option<Req>,
+    pub(super) route: Option<Route>,
+    pub(super) waiter: Waiter,
+    pub(super) is_probe: bool,
+    pub(super) is_hedge: bool,
     /// Kept through the attempt, because some services cancel their calls when they are dropped.
     pub(super) service: Option<S>,
     pub(super) is_ready: bool,
@@ -63,14 +50,40 @@ pub(super) struct NextAttempt<S, Req> {
 pub(super) enum Step {
     /// `None` is for ever.
     Sleep(Option<Instant>),
+    Pick,
+    Breaker,
     Pause,
+    Gate,
     Ready,
+    /// Latency that the policy injects.
+    Delay(Instant),
     Govern,
     /// The first attempt was refused before the call's future was made.
     Refused(Option<Error>),
 }
 
 impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
+    #[inline(always)]
+    pub(super) fn new(
+        start: Start<S, P>,
+        node: NodeId,
+        safety: Safety,
+        saved: Option<Saved>,
+        deadline: Option<Instant>,
+        telemetry: CallTelemetry,
+    ) -> Self {
+        Self {
+            start,
+            node,
+            safety,
+            saved,
+            deadline,
+            telemetry,
+            attempt: Attempt::default(),
+            next: None,
+        }
+    }
+
     #[cold]
     pub(super) fn next(&mut self) -> &mut NextAttempt<S, Req> {
         let Start { plan, offer, .. } = &self.start;
@@ -83,9 +96,13 @@ impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
                     self.safety,
                     self.deadline,
                 ),
-                step: Step::Pause,
+                step: Step::Pick,
                 plan: plan.clone(),
                 request: None,
+                route: None,
+                waiter: Waiter::default(),
+                is_probe: false,
+                is_hedge: false,
                 service: None,
                 is_ready: false,
                 governed: None,

@@ -72,6 +72,7 @@ impl Admin {
     pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
         let mut router = Router::new()
             .route("/healthz", get(health))
+            .route("/limits", get(limits))
             .route("/breakers", get(list))
             .route("/breakers/check", get(check))
             .route("/breakers/open", change("open", Breaker::force_open))
@@ -189,6 +190,17 @@ async fn list(State(admin): State<Admin>, query: Selected) -> Result<Response, R
         admin.service(wanted.service.as_deref())?;
     }
     Ok(listing(selected(&admin, &wanted)))
+}
+
+async fn limits(State(admin): State<Admin>) -> Response {
+    let limits = Vec::from_iter(
+        admin
+            .registry
+            .services()
+            .iter()
+            .flat_map(ServicePolicy::limits),
+    );
+    Json(json!({ "limits": limits })).into_response()
 }
 
 fn selected(admin: &Admin, wanted: &Selection) -> Vec<Status> {

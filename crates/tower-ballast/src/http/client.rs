@@ -162,7 +162,7 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let mut result = ready!(this.inner.poll(cx));
+        let mut result = ready!(this.inner.poll(cx)).or_else(Error::into_injected_response);
         if let (Some(download), Ok(response)) = (this.download.take(), &mut result) {
             download.watch(response);
         }

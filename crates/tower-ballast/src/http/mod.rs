@@ -24,6 +24,7 @@
 //! Without it, the compiler says that `Http` is no `Protocol` for the client's own response type.
 
 mod adapter;
+mod address;
 #[cfg(feature = "axum-08")]
 mod admin;
 mod body;

@@ -33,6 +33,21 @@ impl Error {
             ),
             ErrorKind::Denied => (StatusCode::FORBIDDEN, "Governance denied the request"),
             ErrorKind::BreakerOpen => (StatusCode::SERVICE_UNAVAILABLE, "The breaker is open"),
+            ErrorKind::Overloaded => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "There is no room for the request",
+            ),
+            ErrorKind::Injected => {
+                let status = self
+                    .failure()
+                    .code()
+                    .strip_prefix("HTTP_")
+                    .and_then(|status| status.parse().ok());
+                (
+                    status.unwrap_or(StatusCode::BAD_GATEWAY),
+                    "The failure was injected on purpose",
+                )
+            }
             ErrorKind::Paused => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The upstream is not taking calls",
@@ -79,11 +94,21 @@ impl Error {
             headers.insert(&SHOULD_RETRY, HeaderValue::from_static("false"));
         }
         // A 503 with `Retry-After` would otherwise be read as "nothing happened".
-        if self.effect() == Effect::Unknown {
-            mark_effect_unknown(&mut response);
-        }
+        headers.insert(&EFFECT, HeaderValue::from_static(self.effect().as_str()));
         response.extensions_mut().insert(self.report().clone());
         response
+    }
+
+    /// An injected status reaches the caller as a real one would.
+    #[cold]
+    pub(super) fn into_injected_response(self) -> Result<Response<Body>, Self> {
+        let is_status =
+            self.kind() == ErrorKind::Injected && self.failure().code().starts_with("HTTP_");
+        if is_status {
+            Ok(self.to_problem())
+        } else {
+            Err(self)
+        }
     }
 
     /// The response of a handler that failed with this error, after doing who knows what.

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use http::{Extensions, HeaderName, HeaderValue, Method, Request, Response, Uri, Version};
 
+use super::address::address;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::labels::Matched;
 use super::packed::PackedHeaders;
 use super::{Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport};
+use crate::context::Priority;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::RepeatSetting;
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
@@ -216,6 +218,11 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         Some(request)
     }
 
+    fn duplicate(&self, saved: &SavedRequest) -> Option<Request<B>> {
+        // A recorded stream has one reader at a time.
+        saved.body.upload().is_none().then(|| self.restore(saved))?
+    }
+
     fn classify(&self, result: Result<&Response<Body>, &Error>) -> Option<Failure> {
         result.map_or_else(transport::classify, classify::response)
     }
@@ -253,6 +260,30 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         deadline::read(request.headers())
     }
 
+    fn priority(&self, request: &Request<B>) -> Option<Priority> {
+        let Source::Policy(service) = &self.0 else {
+            return None;
+        };
+        let current = service.current();
+        let header = current
+            .operation(labels::operation(request))
+            .settings
+            .limit
+            .priority_header
+            .as_ref()?;
+        let asked = request.headers().get(header)?.as_bytes().trim_ascii();
+        let known = [
+            ("high", Priority::High),
+            ("normal", Priority::Normal),
+            ("low", Priority::Low),
+        ];
+        known.into_iter().find_map(|(word, priority)| {
+            asked
+                .eq_ignore_ascii_case(word.as_bytes())
+                .then_some(priority)
+        })
+    }
+
     fn stamp(&self, request: &mut Request<B>, stamp: Stamp<'_>) {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
@@ -267,6 +298,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
                     let _ = entry.or_try_insert(value);
                 }
             }
+            Stamp::Endpoint(endpoint) => address(request, endpoint),
             Stamp::Attempt(number) => grpc::stamp_attempt(request.headers_mut(), number),
         }
     }

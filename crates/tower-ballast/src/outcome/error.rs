@@ -35,6 +35,10 @@ pub enum ErrorKind {
     StoreUnavailable,
     /// The program lacks something that its policy needs.
     Setup,
+    /// A concurrency or rate limit had no room for the call in time. The failure's code names it.
+    Overloaded,
+    /// The policy's `[inject]` failed the attempt on purpose, before it was sent.
+    Injected,
 }
 
 /// The one error type of every layer.

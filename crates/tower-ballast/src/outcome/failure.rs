@@ -169,6 +169,16 @@ impl Failure {
         matches!(self.category, Connection | Timeout | Server | Other)
     }
 
+    /// Whether the backend asked for less load, for now.
+    pub(crate) fn is_throttle(&self) -> bool {
+        self.category == Category::Throttled && self.transient
+    }
+
+    /// Whether a different backend might not fail this way, even where this one always would.
+    pub(crate) fn is_backends_own(&self) -> bool {
+        self.transient || self.counts_against_backend() || self.category == Category::Throttled
+    }
+
     /// This failure as the code around its call sees it, which may have done anything beforehand.
     pub(crate) fn nested(self) -> Self {
         Self {

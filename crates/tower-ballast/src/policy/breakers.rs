@@ -21,6 +21,8 @@ section! {
     BreakerSettings {
         /// `false` never refuses a call.
         enabled: bool = Kind::Flag => "true",
+        /// `wait` probes often and holds callers briefly. `refuse` turns them away for `recovery_timeout`.
+        on_open: OnOpen = OnOpen::KIND => "refuse",
         /// What gets a breaker of its own. An empty list is one breaker for the service.
         key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
         /// Opens after this many failures in a row.
@@ -56,6 +58,7 @@ words!(BreakerKind {
     Cluster = "cluster",
     Custom = "custom",
 });
+words!(OnOpen { Refuse = "refuse", Wait = "wait" });
 words!(BrakeMode { Signal = "signal", Block = "block" });
 
 section! {
@@ -177,7 +180,8 @@ impl BreakerKind {
         let all = [Identity::KEYS, BreakerSettings::KEYS, self.own_keys()];
         all.into_iter()
             .flatten()
-            .filter(|key| !idle.contains(&key.name))
+            // Callers wait for one breaker, and that is `[breaker]`.
+            .filter(|key| !idle.contains(&key.name) && key.name != "on_open")
     }
 }
 

@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use super::breakers::OnOpen;
+use super::files;
 use super::key::{Key, join};
 use super::overlay::OperationOverlay;
 use super::problem::{Problem, Problems};
 use super::source::Source;
 use super::table;
 use super::values::Values;
+use crate::protocol::Endpoint;
 
 /// Checks the effective `values` of a service, or of the operation whose table `prefix` gave `own`.
 pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &mut Problems) {
@@ -18,6 +21,7 @@ pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &m
         problems,
     };
     check.required_keys();
+    check.traffic();
 
     if values.is_on("timeout") {
         let why = "the total covers every attempt and sleep, so raise it or shorten the attempt";
@@ -38,7 +42,7 @@ pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &m
                 );
             }
         }
-        if values.get("retry.budget.burst") == Some(0_u32) {
+        if values.is_on("retry.budget") && values.get("retry.budget.burst") == Some(0_u32) {
             let problem =
                 Problem::warning("nothing is retried, whatever `ratio` and `per_second` earn")
                     .suggesting(Some(
@@ -101,6 +105,58 @@ impl Check<'_> {
                 &[short, long, section],
                 severity(message).suggesting(Some(why)),
             );
+        }
+    }
+
+    fn traffic(&mut self) {
+        let values = self.values;
+        if values.is_on("inject") {
+            let problem = Problem::warning("fails or delays calls on purpose");
+            self.report(
+                &["inject"],
+                problem.suggesting(Some("keep it out of production")),
+            );
+        }
+        if values.is_on("endpoints") {
+            let has_urls = values
+                .get::<Vec<String>>("endpoints.urls")
+                .is_none_or(|urls| !urls.is_empty());
+            if has_urls == values.is_on("endpoints.dns") {
+                self.report(
+                    &["endpoints"],
+                    Problem::error("needs either `urls` or `dns`"),
+                );
+            }
+            if values
+                .get::<Endpoint>("endpoints.dns")
+                .is_some_and(|name| name.scheme() == "https")
+            {
+                let why = "requests go to the addresses, which a certificate does not name; list `urls` instead";
+                self.report(
+                    &["endpoints.dns"],
+                    Problem::error("cannot be https").suggesting(Some(why)),
+                );
+            }
+        }
+        if values.is_on("breaker") && values.get("breaker.on_open") == Some(OnOpen::Wait) {
+            for key in [
+                "recovery_timeout",
+                "recovery_jitter",
+                "half_open_max_calls",
+                "success_threshold",
+            ] {
+                let path = join("breaker", key);
+                if matches!(values.entry(&path).map(|entry| &entry.source), Some(Source::File { path, .. }) if !files::is_defaults(path))
+                {
+                    let problem = Problem::warning(
+                        "has no effect on a waiting breaker, which probes at least once a second",
+                    );
+                    self.report(
+                        &[&path],
+                        problem.suggesting(Some("remove it, or write `on_open = \"refuse\"`")),
+                    );
+                }
+            }
         }
     }
 

@@ -134,7 +134,7 @@ struct WorstCase {
     /// Waits that a server asks for can stretch a call to this.
     limit: Option<Duration>,
     streams: bool,
-    /// `None` without retries.
+    /// `None` without retries, or without a budget.
     budget: Option<BudgetSettings>,
 }
 
@@ -154,13 +154,17 @@ impl WorstCase {
             time: timeout.enabled.then(|| time.min(timeout.total)),
             limit: timeout.enabled.then_some(timeout.total),
             streams: timeout.enabled && timeout.idle.is_some(),
-            budget: (attempts > 1).then(|| retry.budget.clone()),
+            budget: (attempts > 1 && retry.budget.enabled).then(|| retry.budget.clone()),
         }
     }
 
     /// Attempts for each call in a long outage, leaving out the budget's fixed allowance.
     fn sustained_load(&self) -> f64 {
-        let load = 1.0 + self.budget.as_ref().map_or(0.0, |budget| budget.ratio);
+        let load = 1.0
+            + self
+                .budget
+                .as_ref()
+                .map_or(f64::INFINITY, |budget| budget.ratio);
         (load.min(self.attempts.into()) * 1e6).round() / 1e6
     }
 }
@@ -206,6 +210,11 @@ impl fmt::Display for WorstCase {
                 self.sustained_load(),
                 budget.per_second,
                 budget.burst
+            ),
+            None if self.attempts > 1 => writeln!(
+                f,
+                "{} attempts for every call, because the budget is off",
+                self.attempts
             ),
             None => writeln!(f, "one attempt for each call"),
         }

@@ -32,6 +32,14 @@ pub(crate) enum Kind {
     Count(u64, u64),
     Number(f64, f64),
     Duration(Duration, Duration),
+    /// A duration, or this word.
+    DurationOr(&'static str),
+    /// A number a second, or `NUMBER/UNIT`.
+    Rate,
+    /// Of an endpoint.
+    Url,
+    /// A list of tables, which `fallback.rs` reads.
+    Fallbacks,
     Size,
     /// One of these, in any letter case.
     Word(&'static [&'static str]),
@@ -73,6 +81,10 @@ impl Kind {
                 format_duration(*min),
                 format_duration(*max)
             ),
+            Kind::DurationOr(word) => format!("\"{word}\", or a duration such as \"100ms\""),
+            Kind::Rate => "a number a second, or a rate such as \"900/min\"; from one a day to a million a second".to_owned(),
+            Kind::Url => "a URL such as \"http://10.0.0.1:8080/v1\"".to_owned(),
+            Kind::Fallbacks => "[[fallback]] for each group, with urls, headers, forward_credentials, enabled".to_owned(),
             Kind::Size => format!(
                 "a size up to {}, in B, KiB, MiB, kB or MB",
                 format_size(MAX_SIZE)

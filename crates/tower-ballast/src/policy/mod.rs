@@ -20,6 +20,7 @@ mod checks;
 mod document;
 mod environment;
 mod explain;
+mod fallback;
 mod files;
 mod key;
 mod matcher;

@@ -166,10 +166,19 @@ impl FileReader<'_> {
                 let problem = Problem::error("an operation needs a name of its own");
                 self.report(member, &prefix, problem);
             }
-            let (mut matcher, mut values) = (None, Values::default());
+            let (mut matcher, mut values, mut is_enabled) = (None, Values::default(), true);
             for inner in self.table(member, &prefix, "match, and any section of a policy") {
                 if inner.name == "match" {
                     matcher = Some(self.matcher(inner, &prefix));
+                } else if inner.name == "enabled" {
+                    match Kind::Flag.parse(&inner.raw) {
+                        Ok(flag) => is_enabled = flag == Value::Flag(true),
+                        Err(refusal) => self.report(
+                            inner,
+                            &join(&prefix, "enabled"),
+                            Problem::error(refusal.message),
+                        ),
+                    }
                 } else if inner.name == "preset" {
                     let problem = Problem::error("a preset applies to a whole service")
                         .suggesting(Some("move it to the top of the file, before any [section]"));
@@ -178,16 +187,23 @@ impl FileReader<'_> {
                     let problem = Problem::error("[proxy] applies to a whole service");
                     self.report(inner, &join(&prefix, "proxy"), problem);
                 } else {
-                    self.member(inner, &prefix, "", Settings::KEYS, &["match"], &mut values);
+                    self.member(
+                        inner,
+                        &prefix,
+                        "",
+                        Settings::KEYS,
+                        &["match", "enabled"],
+                        &mut values,
+                    );
                 }
             }
             let (name, source) = (member.name.clone(), self.source(member));
-            operations.push(OperationOverlay {
+            operations.extend(is_enabled.then_some(OperationOverlay {
                 name,
                 source,
                 matcher,
                 values,
-            });
+            }));
         }
     }
 

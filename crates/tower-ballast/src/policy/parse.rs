@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::document::Raw;
+use super::fallback::{Fallback, Fallbacks, HeaderSource, MAX_FALLBACKS};
 use super::key::{Key, Kind, MAX_LIST_ITEMS, MAX_SIZE, days};
 use super::problem::{PolicyError, Problem, Problems};
 use super::quantity::{self, QuantityError};
@@ -10,6 +11,7 @@ use super::route::Route;
 use super::source::Source;
 use super::suggest::{self, did_you_mean};
 use super::values::{Field, Value, Values};
+use crate::protocol::Endpoint;
 
 const MAX_TEXT_BYTES: usize = 4_096;
 
@@ -26,6 +28,14 @@ pub(crate) struct Refusal {
 fn refuse(raw: &Raw, why: &str) -> Refusal {
     Refusal {
         message: format!("{raw} {why}"),
+        suggestion: None,
+    }
+}
+
+/// For a value that may hold a secret, and so is not repeated.
+fn plainly(message: String) -> Refusal {
+    Refusal {
+        message,
         suggestion: None,
     }
 }
@@ -112,6 +122,7 @@ impl Kind {
     pub(crate) fn parse(&self, raw: &Raw) -> Result<Value, Refusal> {
         let text = match (self, raw) {
             (Kind::List(item), _) => return list(item, raw),
+            (Kind::Fallbacks, _) => return fallbacks(raw),
             (_, Raw::Text(text) | Raw::Bare(text)) => text.trim(),
             _ => return Err(refuse(raw, "is not allowed here")),
         };
@@ -152,6 +163,19 @@ impl Kind {
                     .map_err(|error| bad_quantity(raw, text, error, "duration", ["s", "ms"]))?;
                 within((*min..=*max).contains(&time), Value::Duration(time))
             }
+            Kind::DurationOr(word) if lower == *word => Ok(Value::Text(lower)),
+            Kind::DurationOr(_) => Kind::Duration(Duration::ZERO, days(1)).parse(raw),
+            Kind::Rate => {
+                let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
+                let period = quantity::duration(unit).or_else(|_| quantity::duration(&format!("1{}", unit.trim())));
+                let rate = count.trim().parse::<f64>().ok().zip(period.ok());
+                let rate = rate.map(|(count, period)| count / period.as_secs_f64()).ok_or_else(|| refuse(raw, "is not a rate"))?;
+                within((1.0 / 86_400.0..=1e6).contains(&rate), Value::Number(rate))
+            }
+            Kind::Url => match text.parse::<Endpoint>() {
+                Ok(endpoint) => Ok(Value::Text(endpoint.url().to_owned())),
+                Err(why) => Err(plainly(why.to_string())),
+            },
             Kind::Size => {
                 let bytes = quantity::size(text)
                     .map_err(|error| bad_quantity(raw, text, error, "size", ["B", "MiB"]))?;
@@ -192,7 +216,7 @@ impl Kind {
             Kind::Route => Err(refuse(raw, "is not a dataset and one destination")
                 .suggest("give each destination its own item, with no scheme, path or wildcard".to_owned())),
             Kind::File => Err(refuse(raw, "names no file")),
-            Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) | Kind::Breakers => {
+            Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) | Kind::Breakers | Kind::Fallbacks => {
                 Err(refuse(raw, "stands where a table of keys belongs"))
             }
         }
@@ -226,6 +250,71 @@ fn list(item: &Kind, raw: &Raw) -> Result<Value, Refusal> {
         }
     }
     refusal.map_or(Ok(Value::List(values)), Err)
+}
+
+fn fallbacks(raw: &Raw) -> Result<Value, Refusal> {
+    let groups = match raw {
+        Raw::List(groups) if groups.len() > MAX_FALLBACKS => {
+            return Err(refuse(
+                raw,
+                &format!("has more than {MAX_FALLBACKS} groups"),
+            ));
+        }
+        Raw::List(groups) => groups.as_slice(),
+        single => std::slice::from_ref(single),
+    };
+    let mut enabled = Vec::new();
+    for (number, group) in (1..).zip(groups) {
+        let in_group = |refusal: Refusal| Refusal {
+            message: format!("group {number}: {}", refusal.message),
+            ..refusal
+        };
+        enabled.extend(fallback(group).map_err(in_group)?);
+    }
+    Ok(Value::Fallbacks(Fallbacks(enabled)))
+}
+
+fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
+    const KEYS: [&str; 4] = ["urls", "headers", "forward_credentials", "enabled"];
+    let Raw::Table(members) = raw else {
+        return Err(plainly("is not a table".to_owned()));
+    };
+    let (mut group, mut is_enabled) = (Fallback::default(), true);
+    let flag = |raw| {
+        Kind::Flag
+            .parse(raw)
+            .map(|value| value == Value::Flag(true))
+    };
+    for member in members {
+        match (member.name.as_str(), &member.raw) {
+            ("urls", urls) => {
+                group.urls = Vec::from_value(&list(&Kind::Url, urls)?).unwrap_or_default()
+            }
+            ("forward_credentials", raw) => group.forward_credentials = flag(raw)?,
+            ("enabled", raw) => is_enabled = flag(raw)?,
+            ("headers", Raw::Table(headers)) => {
+                for header in headers {
+                    Kind::HeaderName.parse(&Raw::text(&header.name))?;
+                    let why = "must be a line of text, or { env = \"VARIABLE\" }";
+                    let source = HeaderSource::read(&header.raw)
+                        .ok_or_else(|| plainly(format!("the header `{}` {why}", header.name)))?;
+                    group
+                        .headers
+                        .push((header.name.trim().to_ascii_lowercase(), source));
+                }
+            }
+            ("headers", _) => return Err(plainly("`headers` is not a table".to_owned())),
+            (name, _) => {
+                return Err(
+                    refuse(&Raw::text(name), "is an unknown key").suggest(did_you_mean(name, KEYS))
+                );
+            }
+        }
+    }
+    match group.urls.is_empty() && is_enabled {
+        true => Err(plainly("needs `urls`".to_owned())),
+        false => Ok(is_enabled.then_some(group)),
+    }
 }
 
 fn bad_quantity(

@@ -36,3 +36,13 @@ pub(super) fn settings(name: &str) -> Vec<(&'static str, &'static str)> {
     ];
     [&common, also].concat()
 }
+
+/// What `adaptive = true` sets, after the preset.
+pub(super) const ADAPTIVE: &[(&str, &str)] = &[
+    ("breaker.on_open", "wait"),
+    ("breaker.failure_threshold", "20"),
+    // A backend that fails half of its requests still serves the other half.
+    ("breaker.failure_rate", "off"),
+    ("limit.learn", "true"),
+    ("http.resume", "true"),
+];

@@ -89,10 +89,17 @@ impl<'a> Resolver<'a> {
         checks::operations(&file.operations, problems);
 
         let effective = |operation: &Values, prefix: &str, problems: &mut Problems| {
+            let layers = [&variables, operation, &file.values, self.defaults];
+            let is_adaptive = layers.into_iter().find_map(|layer| layer.get("adaptive"));
+            let adaptive = match is_adaptive {
+                Some(true) => self.adaptive(&preset, problems),
+                _ => Values::default(),
+            };
             let mut values = Values::default();
             for layer in [
                 self.defaults,
                 &preset,
+                &adaptive,
                 &file.values,
                 operation,
                 &self.shared_variables,
@@ -132,6 +139,18 @@ impl<'a> Resolver<'a> {
             asks_for_breaker,
             values,
         })
+    }
+
+    /// It overrules the preset, but nothing that a file says.
+    fn adaptive(&self, preset: &Values, problems: &mut Problems) -> Values {
+        let mut values = Values::default();
+        for (path, text) in presets::ADAPTIVE {
+            if self.defaults.entry(path).is_none() || preset.entry(path).is_some() {
+                let source = Source::Derived("adaptive = true");
+                table::assign(&mut values, path, path, &Raw::text(text), source, problems);
+            }
+        }
+        values
     }
 
     /// Fills in what no source gave.

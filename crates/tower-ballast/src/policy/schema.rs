@@ -27,6 +27,7 @@ pub fn json_schema() -> String {
     let mut matcher = object(properties(MATCH_KEYS));
     matcher["description"] =
         json!("The requests that it applies to. Without it, calls given this name in code.");
+    operation.insert("enabled".to_owned(), for_kind(&Kind::Flag));
     operation.insert("match".to_owned(), matcher);
 
     service.insert("$schema".to_owned(), json!({ "type": "string" }));
@@ -78,6 +79,24 @@ fn for_kind(kind: &Kind) -> Json {
         Kind::Count(min, max) => json!({ "type": "integer", "minimum": min, "maximum": max }),
         Kind::Number(min, max) => json!({ "type": "number", "minimum": min, "maximum": max }),
         Kind::Duration(..) | Kind::Size => text(QUANTITY),
+        Kind::DurationOr(word) => json!({ "anyOf": [{ "const": word }, text(QUANTITY)] }),
+        Kind::Rate => {
+            json!({ "anyOf": [{ "type": "number", "exclusiveMinimum": 0 }, text("^[0-9. ]+/")] })
+        }
+        Kind::Url => text("^[A-Za-z][A-Za-z0-9+.-]*://"),
+        Kind::Fallbacks => {
+            let variable = object(Map::from_iter([("env".to_owned(), for_kind(&Kind::Name))]));
+            let keys = [
+                ("enabled", for_kind(&Kind::Flag)),
+                ("urls", for_kind(&Kind::List(&Kind::Url))),
+                ("forward_credentials", for_kind(&Kind::Flag)),
+                (
+                    "headers",
+                    json!({ "type": "object", "additionalProperties": { "anyOf": [{ "type": "string" }, variable] } }),
+                ),
+            ];
+            json!({ "type": "array", "items": object(Map::from_iter(keys.map(|(name, kind)| (name.to_owned(), kind)))) })
+        }
         Kind::Word(words) => json!({ "enum": words }),
         Kind::Code => text("^[A-Za-z0-9_.:/*-]+$"),
         Kind::HeaderName | Kind::Method => text(&format!("^{TOKEN}$")),

@@ -6,16 +6,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::breakers::{BreakerSettings, NamedBreakers};
+use super::fallback::Fallbacks;
 use super::key::{DAY, Kind, MILLISECOND, SECOND, days, section, words};
 use super::presets;
 use super::route::Route;
 use super::values::{Field, Value};
+use crate::protocol::Endpoint;
 
 section! {
     /// The effective settings of a service, or of one of its operations.
     Settings {
         /// Starting values for a kind of backend.
         preset: Option<String> = Kind::Word(presets::NAMES),
+        /// Turns on the waiting breaker, learned limits and resumed downloads. A file's own keys win.
+        adaptive: bool = Kind::Flag => "false",
+        /// Which calls go first in a queue, unless their `Context` says.
+        priority: PrioritySetting = PrioritySetting::KIND => "normal",
         /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol.
         repeat: RepeatSetting = RepeatSetting::KIND => "auto",
         /// Repeats calls that failed for a passing reason, when that is safe.
@@ -28,6 +34,16 @@ section! {
         breaker: BreakerSettings = Kind::Section(BreakerSettings::KEYS),
         /// Further breakers by name, each with a `kind`. A call takes all of their permits or none.
         breakers: NamedBreakers = Kind::Breakers,
+        /// Limits on concurrency and rate, and on waiting.
+        limit: LimitSettings = Kind::Section(LimitSettings::KEYS),
+        /// The replicas that calls are spread over. Off until named.
+        endpoints: Option<EndpointSettings> = Kind::OptionalSection(EndpointSettings::KEYS),
+        /// Groups that take a call, in order, when those before them are down or throttled.
+        fallback: Option<Fallbacks> = Kind::Fallbacks,
+        /// Sends a second attempt beside a slow one, if the request is safe. Off until named.
+        hedge: Option<HedgeSettings> = Kind::OptionalSection(HedgeSettings::KEYS),
+        /// Fails or delays attempts on purpose, for tests. Off until named.
+        inject: Option<InjectSettings> = Kind::OptionalSection(InjectSettings::KEYS),
         /// How much of an HTTP body is held in memory.
         http: HttpSettings = Kind::Section(HttpSettings::KEYS),
         /// Runs keyed work once and stores its result. Off until named; needs a store.
@@ -74,6 +90,8 @@ section! {
 section! {
     /// `retry.budget`
     BudgetSettings {
+        /// `false` leaves retries limited only by `max_attempts`, which can overload a backend.
+        enabled: bool = Kind::Flag => "true",
         /// Retries earned by each call.
         ratio: f64 = Kind::Number(0.0, 1_000.0) => "0.2",
         /// Retries earned each second.
@@ -110,6 +128,64 @@ section! {
         headers: Vec<String> = Kind::List(&Kind::HeaderName) => "x-request-timeout-ms",
         /// Wait for the inner service to be ready under the total limit, instead of in `poll_ready`.
         wait_for_ready: bool = Kind::Flag => "false",
+    }
+}
+
+section! {
+    /// `[limit]`
+    LimitSettings {
+        /// `false` sets and learns no limit.
+        enabled: bool = Kind::Flag => "true",
+        /// Learns a rate from throttles and a concurrency from timeouts. Both sleep while all is well.
+        learn: bool = Kind::Flag => "false",
+        /// The most attempts at once for each endpoint, each until its body has ended.
+        max_concurrency: Option<u32> = Kind::Count(1, 10_000_000),
+        /// The most attempts a second for each endpoint, evenly spaced.
+        max_rate: Option<f64> = Kind::Rate,
+        /// The longest wait in a queue. Built in: 250ms on a server; for a client, most of the time left, but `timeout.attempt` and 1s while the backend is down or overloaded.
+        max_wait: Option<Duration> = Kind::Duration(Duration::ZERO, days(30)),
+        /// The most calls in one queue. Further ones are refused at once.
+        max_waiting: usize = Kind::Count(0, 10_000_000) => "10000",
+        /// The request header that may say `high`, `normal` or `low`. Trust it only from your own callers.
+        priority_header: Option<String> = Kind::HeaderName,
+    }
+}
+
+section! {
+    /// `[endpoints]`
+    EndpointSettings {
+        /// `false` sends each request to its own address.
+        enabled: bool = Kind::Flag => "true",
+        /// The replicas. A request's path follows the path of the URL.
+        urls: Vec<Endpoint> = Kind::List(&Kind::Url) => "",
+        /// In place of `urls`: a URL whose host has one address for each replica.
+        dns: Option<Endpoint> = Kind::Url,
+        /// How often `dns` is looked up again.
+        refresh: Duration = Kind::Duration(MILLISECOND, DAY) => "10s",
+    }
+}
+
+section! {
+    /// `[hedge]`
+    HedgeSettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// How long an attempt runs alone: a duration, or `p95` of the last 1,000 successes.
+        after: HedgeAfter = Kind::DurationOr("p95") => "p95",
+    }
+}
+
+section! {
+    /// `[inject]`
+    InjectSettings {
+        /// `false` turns the section off.
+        enabled: bool = Kind::Flag => "true",
+        /// The share of attempts that fail without being sent.
+        error_rate: f64 = Kind::Number(0.0, 1.0) => "0",
+        /// The failure that they get.
+        code: String = Kind::Code => "HTTP_503",
+        /// The delay before each attempt. One as long as `timeout.attempt` is a timeout.
+        latency: Duration = Kind::Duration(Duration::ZERO, DAY) => "0s",
     }
 }
 
@@ -204,6 +280,7 @@ section! {
 }
 
 words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
+words!(PrioritySetting { High = "high", Normal = "normal", Low = "low" });
 words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
 words!(AuditSetting { Retries = "retries", All = "all", None = "none" });
 words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" });
@@ -224,5 +301,15 @@ impl Field for ScopeSetting {
             "code" => Some(Self::Code),
             other => Some(Self::Header(other.strip_prefix("header:")?.to_owned())),
         }
+    }
+}
+
+/// `hedge.after`: `None` for the percentile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HedgeAfter(pub(crate) Option<Duration>);
+
+impl Field for HedgeAfter {
+    fn from_value(value: &Value) -> Option<Self> {
+        (*value != Value::Invalid).then(|| Self(Duration::from_value(value)))
     }
 }

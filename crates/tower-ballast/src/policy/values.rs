@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::fallback::Fallbacks;
 use super::quantity;
 use super::source::Source;
+use crate::protocol::Endpoint;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
@@ -19,6 +21,7 @@ pub(crate) enum Value {
     Size(u64),
     Text(String),
     List(Vec<Value>),
+    Fallbacks(Fallbacks),
     /// The section at this path was named.
     Section,
     /// An optional key was turned off.
@@ -45,6 +48,7 @@ impl Value {
             Value::Duration(time) => Value::Number(time.as_nanos() as f64 / 1e6).to_json(),
             Value::Text(text) => json!(text),
             Value::List(items) => items.iter().map(Value::to_json).collect(),
+            Value::Fallbacks(groups) => groups.to_json(),
             Value::Section | Value::Off | Value::Invalid => serde_json::Value::Null,
         }
     }
@@ -61,7 +65,9 @@ impl fmt::Display for Value {
                 write!(f, "[{}]", items.join(", "))
             }
             Value::Section | Value::Off | Value::Invalid => f.write_str("off"),
-            Value::Flag(_) | Value::Count(_) | Value::Number(_) => self.to_json().fmt(f),
+            Value::Flag(_) | Value::Count(_) | Value::Number(_) | Value::Fallbacks(_) => {
+                self.to_json().fmt(f)
+            }
         }
     }
 }
@@ -172,5 +178,7 @@ fields! {
     f64: Value::Number(number) => Some(*number),
     Duration: Value::Duration(time) => Some(*time),
     String: Value::Text(text) => Some(text.clone()),
+    Endpoint: Value::Text(url) => url.parse().ok(),
+    Fallbacks: Value::Fallbacks(groups) => Some(groups.clone()),
     PathBuf: Value::Text(text) => Some(text.into()),
 }

@@ -105,6 +105,10 @@ impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
         Some(saved.clone())
     }
 
+    fn duplicate(&self, saved: &Req) -> Option<Req> {
+        Some(saved.clone())
+    }
+
     fn classify(&self, result: Result<&Res, &Error>) -> Option<Failure> {
         self.0.classify.as_ref()?(result)
     }

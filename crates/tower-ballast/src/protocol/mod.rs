@@ -3,6 +3,7 @@
 mod closures;
 mod declaration;
 mod digest;
+mod endpoint;
 mod names;
 mod stream;
 
@@ -11,9 +12,12 @@ use std::time::Duration;
 pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
+pub(crate) use endpoint::Foreign;
+pub use endpoint::{Endpoint, InvalidEndpoint};
 pub use names::Names;
 pub use stream::{StreamEnd, StreamLimit};
 
+use crate::context::Priority;
 use crate::outcome::{Error, ErrorKind, Failure, Repeat, Report};
 
 /// Describes a family of requests and their responses: which results are failures, which requests
@@ -58,6 +62,12 @@ pub trait Protocol<Req, Res>: Clone {
     /// Makes the request for another attempt, or `None` if it has proved not to be replayable.
     fn restore(&self, saved: &Self::Saved) -> Option<Req>;
 
+    /// Makes a request for a hedge, which is in flight beside an earlier attempt and must not
+    /// disturb it. With `None`, nothing is hedged.
+    fn duplicate(&self, saved: &Self::Saved) -> Option<Req> {
+        None
+    }
+
     /// Says how an attempt failed, or `None` if there is nothing to say.
     ///
     /// `None` for a response is success. `None` for an error keeps [`Error::failure`], which knows
@@ -90,6 +100,11 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// The time that the request itself says its caller will wait.
     fn time_left(&self, request: &Req) -> Option<Duration> {
+        None
+    }
+
+    /// The priority that the request itself asks for. The [`Context`](crate::Context)'s overrides it.
+    fn priority(&self, request: &Req) -> Option<Priority> {
         None
     }
 
@@ -132,6 +147,9 @@ pub enum Stamp<'a> {
     Attempt(u32),
     /// An idempotency key for a request that has none. Every attempt will carry it.
     Key(&'a str),
+    /// Where this attempt goes, under a policy with endpoints or fallbacks. The request's
+    /// [`names`](Protocol::names) must then give that [`node`](Endpoint::node), or it is not sent.
+    Endpoint(&'a Endpoint),
 }
 
 /// The protocol that knows nothing about its requests: they have no names and are never sent twice.

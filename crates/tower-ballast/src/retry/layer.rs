@@ -5,7 +5,7 @@ use tower::Layer;
 
 use super::Retry;
 use crate::bounds::IsClone;
-use crate::endpoint::{Budget, Endpoints, Warmup};
+use crate::endpoint::{Budget, Nodes, Warmup};
 use crate::engine::{CurrentPlans, Engine, Plan, RetrySettings};
 use crate::telemetry::Events;
 
@@ -20,10 +20,10 @@ pub struct RetryLayer<P> {
 impl<P> RetryLayer<P> {
     /// Retries the requests that `protocol` describes, with the defaults given below.
     pub fn new(protocol: P) -> Self {
-        let endpoints = Arc::new(Endpoints::new(None));
+        let nodes = Arc::new(Nodes::new(None));
         Self {
             protocol,
-            plan: Plan::new(RetrySettings::default(), endpoints, Events::default()),
+            plan: Plan::new(RetrySettings::default(), nodes, Events::default()),
             wait_for_ready: false,
         }
     }
@@ -114,7 +114,7 @@ impl<P> RetryLayer<P> {
     /// step. The layer starts a new budget, apart from any earlier clone's.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
-        self.plan.endpoints = Arc::new(Endpoints::new(Some(seed)));
+        self.plan.nodes = Arc::new(Nodes::new(Some(seed)));
         self
     }
 

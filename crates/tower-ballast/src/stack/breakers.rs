@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use crate::breaker::{self, Brake, Chain, KeyPart, OpenNodes, Restarts, Table};
 use crate::event::{DEFAULT_BREAKER, Side};
-use crate::policy::breakers::{BrakeMode, BreakerKind, NamedBreaker};
+use crate::policy::breakers::{BrakeMode, BreakerKind, NamedBreaker, OnOpen};
 use crate::policy::{self, BreakerKeyPart, BreakerSettings};
 use crate::support::lock;
 use crate::telemetry::Events;
@@ -152,6 +152,7 @@ fn common(breaker: &BreakerSettings, side: Side) -> breaker::BreakerSettings {
     });
     breaker::BreakerSettings {
         key: key.collect(),
+        waits: breaker.on_open == OnOpen::Wait,
         failure_threshold: breaker.failure_threshold,
         failure_rate: breaker.failure_rate,
         window: breaker.window,

@@ -13,7 +13,9 @@ mod policies;
 mod registry;
 mod reload;
 mod service_policy;
+mod sets;
 mod state;
+mod traffic;
 mod version;
 
 pub use assembly::{Stack, StackLayer};

@@ -6,8 +6,9 @@ use super::ServicePolicy;
 use super::breakers::Tables;
 use super::governance::Backends;
 use super::keys::Keys;
+use super::sets::{self, Sets};
 use super::state::State;
-use crate::endpoint::Endpoints;
+use crate::endpoint::Nodes;
 use crate::event::EventKind;
 use crate::governance::{Consents, Gate, Ledger};
 use crate::idempotency::{Ending, Record, Store};
@@ -98,11 +99,13 @@ impl Policies {
             return Ok(service.clone());
         }
         self.keys.check(registry.set.get(name)?)?;
+        sets::check(registry.set.get(name)?)?;
         let state = State {
             keys: self.keys.clone(),
             events: self.events.for_service(name),
-            endpoints: Arc::new(Endpoints::new(self.seed)),
+            nodes: Arc::new(Nodes::new(self.seed)),
             breakers: Tables::new(self.seed),
+            sets: Sets::default(),
         };
         let governance = registry
             .governance
@@ -125,6 +128,7 @@ impl Policies {
         let mut governance = Vec::new();
         for (_, policy) in &updates {
             self.keys.check(policy)?;
+            sets::check(policy)?;
             let events = self.events.for_service(policy.name());
             governance.push(registry.governance.rules(policy, &events)?);
         }

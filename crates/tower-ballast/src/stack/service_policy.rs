@@ -49,6 +49,10 @@ impl ServicePolicy {
         self.0.version.load()
     }
 
+    pub(super) fn state(&self) -> &State {
+        &self.0.state
+    }
+
     pub(super) fn plans(&self, side: Side) -> &CurrentPlans {
         &self.0.plans[side as usize]
     }

@@ -2,7 +2,8 @@ use std::sync::Arc;
 
 use super::breakers::Tables;
 use super::keys::Keys;
-use crate::endpoint::Endpoints;
+use super::sets::Sets;
+use crate::endpoint::Nodes;
 use crate::telemetry::Events;
 
 /// What a service's calls share. It is kept apart from the settings, so that reloading keeps it.
@@ -10,6 +11,7 @@ use crate::telemetry::Events;
 pub(super) struct State {
     pub(super) events: Events,
     pub(super) keys: Keys,
-    pub(super) endpoints: Arc<Endpoints>,
+    pub(super) nodes: Arc<Nodes>,
     pub(super) breakers: Tables,
+    pub(super) sets: Sets,
 }

@@ -8,11 +8,12 @@ use super::governance::Rules;
 use super::keys;
 use super::state::State;
 use crate::breaker::Chain;
-use crate::endpoint::{Budget, Warmup};
-use crate::engine::{Plan, Plans, RetrySettings};
+use crate::context::Priority;
+use crate::endpoint::{Budget, LimitSettings, Warmup};
+use crate::engine::{HedgeDelay, Injection, Plan, Plans, RetrySettings};
 use crate::event::Side;
 use crate::outcome::Repeat;
-use crate::policy::{self, Policy, RepeatSetting};
+use crate::policy::{self, Policy, PrioritySetting, RepeatSetting};
 
 pub(super) const SIDES: [Side; 2] = [Side::Client, Side::Server];
 
@@ -41,6 +42,7 @@ impl PolicyVersion {
             let governance = rules.next().flatten();
             let sides = SIDES.map(|side| {
                 let mut plan = plan(settings, side, state);
+                plan.limits = limits(name, settings, &policy.base, side);
                 let chains = Chains::new(
                     settings,
                     side,
@@ -119,16 +121,61 @@ impl Operation {
     }
 }
 
-/// All but the breakers and governance.
+/// A server's callers are better served by a quick refusal, after which they can go elsewhere.
+const SERVER_WAIT: Duration = Duration::from_millis(250);
+
+fn limits(
+    operation: &str,
+    settings: &policy::Settings,
+    base: &policy::Settings,
+    side: Side,
+) -> LimitSettings {
+    let stated = |limit: &policy::LimitSettings| match limit.enabled {
+        true => (limit.max_concurrency, limit.max_rate, limit.learn),
+        false => (None, None, false),
+    };
+    let (limit, is_server) = (&settings.limit, side == Side::Server);
+    let (max_concurrency, max_rate, learn) = stated(limit);
+    LimitSettings {
+        max_concurrency,
+        max_rate,
+        learn,
+        max_wait: limit.max_wait.or(is_server.then_some(SERVER_WAIT)),
+        max_waiting: limit.max_waiting,
+        priority: match settings.priority {
+            PrioritySetting::High => Priority::High,
+            PrioritySetting::Normal => Priority::Normal,
+            PrioritySetting::Low => Priority::Low,
+        },
+        operation: if stated(limit) == stated(&base.limit) {
+            ""
+        } else {
+            operation
+        }
+        .into(),
+        is_server,
+    }
+}
+
+/// All but the breakers, the limits and governance.
 fn plan(settings: &policy::Settings, side: Side, state: &State) -> Plan {
     let (limits, retry) = (&settings.timeout, retry_settings(settings, side));
     let limit = |limit: Duration| limits.enabled.then_some(limit);
+    let is_client = side == Side::Client;
+    let hedge = settings.hedge.as_ref().filter(|_| is_client);
     Plan {
+        groups: is_client.then(|| state.sets.groups(settings)),
+        hedge: hedge.map(|hedge| Arc::new(HedgeDelay::new(hedge.after.0))),
+        injection: settings.inject.as_ref().map(|inject| Injection {
+            error_rate: inject.error_rate,
+            code: inject.code.clone(),
+            latency: inject.latency,
+        }),
         total: limit(limits.total),
         attempt: limit(limits.attempt),
         idle: limits.idle.and_then(limit),
         keys: keys::plan(settings, side, retry.repeat, &state.keys, &state.events),
-        ..Plan::new(retry, state.endpoints.clone(), state.events.on_side(side))
+        ..Plan::new(retry, state.nodes.clone(), state.events.on_side(side))
     }
 }
 
@@ -155,10 +202,13 @@ fn retry_settings(settings: &policy::Settings, side: Side) -> RetrySettings {
         },
         upstream_honors_key: retries && retry.upstream_honors_key,
         pause_on_throttle: retries && retry.pause_on_throttle,
-        budget: Budget {
-            ratio: budget.ratio,
-            per_second: budget.per_second,
-            burst: budget.burst,
+        budget: match budget.enabled {
+            true => Budget {
+                ratio: budget.ratio,
+                per_second: budget.per_second,
+                burst: budget.burst,
+            },
+            false => Budget::UNLIMITED,
         },
         warmup: warmup.map(|warmup| Warmup {
             max: warmup.max,

@@ -26,6 +26,13 @@ const REFUSALS: &str = "ballast_refusals_total";
 const KEYED: &str = "ballast_keyed_calls_total";
 const TRANSITIONS: &str = "ballast_breaker_transitions_total";
 const OPEN: &str = "ballast_breakers_open";
+const WAITING: &str = "ballast_calls_waiting";
+const WAITS: &str = "ballast_wait_duration_seconds";
+const CONCURRENCY_LIMIT: &str = "ballast_concurrency_limit";
+const RATE_LIMIT: &str = "ballast_rate_limit";
+const HEDGES: &str = "ballast_hedges_total";
+const FALLBACKS: &str = "ballast_fallbacks_total";
+const INJECTED: &str = "ballast_injected_failures_total";
 
 const STATES: [BreakerState; 3] = [
     BreakerState::Closed,
@@ -47,11 +54,21 @@ fn describe() {
         (REFUSALS, "Calls that a layer in this process refused."),
         (KEYED, "Calls that carried an idempotency key."),
         (TRANSITIONS, "Breaker changes, by the new state."),
+        (HEDGES, "Attempts sent beside a slow one."),
+        (FALLBACKS, "Calls that moved on to a fallback group."),
+        (INJECTED, "Attempts failed on purpose by the policy."),
     ] {
         metrics::describe_counter!(name, help);
     }
     metrics::describe_gauge!(IN_FLIGHT, "Calls that have begun and not ended.");
     metrics::describe_gauge!(OPEN, "Breakers that are open or half-open.");
+    metrics::describe_gauge!(WAITING, "Calls in a queue, by what they wait for.");
+    metrics::describe_gauge!(CONCURRENCY_LIMIT, "The limit in force, or 0 for none.");
+    metrics::describe_gauge!(
+        RATE_LIMIT,
+        "The limit in force, in attempts a second, or 0 for none."
+    );
+    metrics::describe_histogram!(WAITS, Unit::Seconds, "Time in a queue.");
     metrics::describe_histogram!(DURATION, Unit::Seconds, "Call time, with retries.");
 }
 
@@ -92,12 +109,29 @@ impl MeterCache {
     }
 }
 
-/// One breaker's part in the gauge of open ones. It ends on drop, so a breaker that is forgotten or
-/// reloaded away does not stay counted.
+/// The limits in force at one node. They read 0 once it is forgotten.
 #[derive(Debug)]
-pub(crate) struct CountedOpen(Gauge);
+pub(crate) struct LimitGauges([Gauge; 2]);
 
-impl Drop for CountedOpen {
+impl LimitGauges {
+    pub(crate) fn set(&self, concurrency: Option<u32>, rate: Option<f64>) {
+        self.0[0].set(concurrency.unwrap_or(0));
+        self.0[1].set(rate.unwrap_or(0.0));
+    }
+}
+
+impl Drop for LimitGauges {
+    fn drop(&mut self) {
+        self.set(None, None);
+    }
+}
+
+/// One open breaker's or waiting call's part in a gauge. It ends on drop, so that one which is
+/// forgotten or cancelled does not stay counted.
+#[derive(Debug)]
+pub(crate) struct Counted(Gauge);
+
+impl Drop for Counted {
     fn drop(&mut self) {
         self.0.decrement(1);
     }
@@ -118,6 +152,12 @@ pub(crate) struct Meters {
     give_ups: ByLabel<Counter>,
     refusals: ByLabel<Counter>,
     keyed: ByLabel<Counter>,
+    hedges: Counter,
+    injected: Counter,
+    fallbacks: ByLabel<Counter>,
+    waits: ByLabel<(Gauge, Histogram)>,
+    /// The nodes that the limits' gauges name, which bounds them.
+    limited_nodes: ByLabel<String>,
     /// By code, then category.
     failures: ByLabel<Arc<Group<Counter>>>,
     /// By node, then breaker, then state.
@@ -193,6 +233,11 @@ impl Meters {
             give_ups: ByLabel::default(),
             refusals: ByLabel::default(),
             keyed: ByLabel::default(),
+            hedges: plain(HEDGES),
+            injected: plain(INJECTED),
+            fallbacks: ByLabel::default(),
+            waits: ByLabel::default(),
+            limited_nodes: ByLabel::default(),
             failures: ByLabel::default(),
             transitions: ByLabel::default(),
         }
@@ -245,10 +290,34 @@ impl Meters {
     }
 
     /// Counts one more open key of a section. Both labels come from the policy, which bounds them.
-    pub(crate) fn count_as_open(&self, breaker: &str, kind: &str) -> CountedOpen {
+    pub(crate) fn count_as_open(&self, breaker: &str, kind: &str) -> Counted {
         let gauge = gauge!(OPEN, self.labels([("breaker", breaker), ("kind", kind)]));
         gauge.increment(1);
-        CountedOpen(gauge)
+        Counted(gauge)
+    }
+
+    pub(crate) fn count_as_waiting(&self, cause: &str) -> Counted {
+        let (gauge, _) = self.waits(cause);
+        gauge.increment(1);
+        Counted(gauge)
+    }
+
+    fn waits(&self, cause: &str) -> (Gauge, Histogram) {
+        let labels = || self.labels([("cause", cause)]);
+        self.waits.get(cause, |_| {
+            (gauge!(WAITING, labels()), histogram!(WAITS, labels()))
+        })
+    }
+
+    pub(crate) fn limit_gauges(&self, node: &str, operation: &str, side: Side) -> LimitGauges {
+        let side = if side == Side::Server {
+            "server"
+        } else {
+            "client"
+        };
+        let node = self.limited_nodes.get(node, |node| node);
+        let labels = [("side", side), ("node", &node), ("operation", operation)];
+        LimitGauges([CONCURRENCY_LIMIT, RATE_LIMIT].map(|name| gauge!(name, self.labels(labels))))
     }
 
     pub(super) fn count_event(&self, kind: &EventKind, side: Side) {
@@ -261,6 +330,12 @@ impl Meters {
             }
             EventKind::Key { outcome } => self.count(&self.keyed, KEYED, ("outcome", outcome)),
             EventKind::Resuming { .. } => self.resumes.increment(1),
+            EventKind::Waited { cause, time } => self.waits(cause).1.record(*time),
+            EventKind::Hedged {} => self.hedges.increment(1),
+            EventKind::Injected {} => self.injected.increment(1),
+            EventKind::FellBack { group } => {
+                self.count(&self.fallbacks, FALLBACKS, ("group", &group.to_string()))
+            }
             EventKind::WarmingUp {} => self.warmups.increment(1),
             EventKind::TimedOut { .. } => self.timeouts.increment(1),
             EventKind::Breaker { key, state } => self.count_transition(key, *state),

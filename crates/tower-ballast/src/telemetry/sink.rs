@@ -165,6 +165,10 @@ fn log(service: &str, kind: &EventKind) {
             tracing::debug!(service, delivered, code = failure.code(), "resuming");
         }
         EventKind::WarmingUp {} => tracing::debug!(service, "waiting for the node to start"),
+        EventKind::Waited { cause, time } => tracing::debug!(service, cause, ?time, "waited"),
+        EventKind::Hedged {} => tracing::debug!(service, "hedging"),
+        EventKind::FellBack { group } => tracing::debug!(service, group, "falling back"),
+        EventKind::Injected {} => tracing::warn!(service, "injected a failure"),
         EventKind::PolicyReloaded => tracing::info!("policies reloaded"),
         EventKind::PolicyRejected { reason } => {
             tracing::error!("keeping the old policies: {reason}")

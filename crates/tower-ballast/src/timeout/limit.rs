@@ -41,7 +41,7 @@ impl Timer {
 
 #[derive(Clone, Copy)]
 pub(crate) struct TimeLimit {
-    started: Instant,
+    pub(crate) started: Instant,
     pub(crate) deadline: Option<Instant>,
     /// The deadline is this limit's own, not a caller's shorter one.
     is_own: bool,

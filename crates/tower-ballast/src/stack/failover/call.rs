@@ -209,7 +209,7 @@ impl Tried {
             _ if has_expired(deadline) => return Err(Stop::Deadline),
             Category::Refused if unavailable => {}
             Category::Refused => return Err(Stop::Refused),
-            _ if failure.is_transient() || failure.counts_against_backend() => {}
+            _ if failure.is_backends_own() => {}
             _ => return Err(Stop::Permanent),
         }
         if self.within_call == Repeat::Never && self.account.may_be_applied {

@@ -1,33 +1,48 @@
 //! What an attempt holds from its admission until its body has ended.
 
+use std::time::Duration;
+
 use crate::breaker::BreakerPermit;
+use crate::endpoint::{LoadGuard, Slot};
 use crate::outcome::{Error, Failure};
 use crate::protocol::{Protocol, StreamEnd};
 use crate::telemetry::CallTelemetry;
 
 /// Each settles when it is dropped.
 #[derive(Default)]
-pub(super) struct Permits {
-    pub(super) breaker: Option<BreakerPermit>,
+pub(crate) struct Permits {
+    pub(crate) breaker: Option<BreakerPermit>,
+    pub(crate) slot: Option<Box<Slot>>,
+    pub(crate) load: Option<Box<LoadGuard>>,
 }
 
 impl Permits {
+    /// Ends the attempt. After a throttle, says how soon a retry will be paced.
     #[inline]
-    pub(super) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) {
+    pub(crate) fn settle(
+        &mut self,
+        failure: Option<&Failure>,
+        error: Option<&Error>,
+    ) -> Option<Duration> {
         if let Some(breaker) = &mut self.breaker {
             breaker.settle(failure, error);
         }
+        if let Some(mut load) = self.load.take() {
+            load.learn(failure);
+        }
+        self.slot.take()?.learn(failure)
     }
 
     /// Ends a call whose head is good: now, or with its body if that is still to come.
     #[inline(always)]
-    pub(super) fn succeed<Req, Res>(
+    pub(crate) fn succeed<Req, Res>(
         &mut self,
         telemetry: &mut CallTelemetry,
         protocol: &impl Protocol<Req, Res>,
         response: &mut Res,
     ) {
-        if (self.breaker.is_some() || telemetry.is_on()) && protocol.is_streaming(response) {
+        let holds_any = self.breaker.is_some() || self.slot.is_some() || self.load.is_some();
+        if (holds_any || telemetry.is_on()) && protocol.is_streaming(response) {
             protocol.on_stream_end(response, std::mem::take(self).at_end_of_stream(telemetry));
         } else {
             self.settle(None, None);
@@ -41,10 +56,22 @@ impl Permits {
         self.breaker
             .iter_mut()
             .for_each(BreakerPermit::settle_probes);
+        // Latency is measured to the head.
+        self.slot.as_mut().and_then(|slot| slot.learn(None));
+        self.load.iter_mut().for_each(|load| load.learn(None));
         let count = telemetry.end_at_head();
         StreamEnd::new(move |failure| {
             self.settle(failure, None);
             count(failure);
         })
+    }
+
+    /// Ends an attempt that another has beaten, which is no evidence against its node.
+    pub(crate) fn withdraw(&mut self) {
+        drop(
+            std::mem::take(self)
+                .breaker
+                .map(BreakerPermit::ignoring_drop),
+        );
     }
 }

@@ -1,0 +1,359 @@
+//! One node's concurrency and rate limits, stated and learned, with the queue before them.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::concurrency::LearnedConcurrency;
+use super::rate::LearnedRate;
+use crate::context::{Priority, earliest};
+use crate::outcome::{Category, Failure};
+use crate::protocol::Names;
+use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::support::lock;
+use crate::telemetry::{Events, LimitGauges};
+
+/// A call whose timer fired this late does not push the next one back. Timers are not finer.
+const TIMER_SLACK: Duration = Duration::from_millis(5);
+/// How long an idle server remembers how quickly it can answer.
+const SERVER_MEMORY: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug)]
+pub(crate) struct LimitSettings {
+    pub(crate) max_concurrency: Option<u32>,
+    pub(crate) max_rate: Option<f64>,
+    pub(crate) learn: bool,
+    pub(crate) max_wait: Option<Duration>,
+    pub(crate) max_waiting: usize,
+    pub(crate) priority: Priority,
+    /// The operation that has these limits to itself, or else empty.
+    pub(crate) operation: Arc<str>,
+    pub(crate) is_server: bool,
+}
+
+impl Default for LimitSettings {
+    fn default() -> Self {
+        let (max_concurrency, max_rate, learn, max_wait, priority, operation, is_server) =
+            Default::default();
+        Self {
+            max_concurrency,
+            max_rate,
+            learn,
+            max_wait,
+            max_waiting: 10_000,
+            priority,
+            operation,
+            is_server,
+        }
+    }
+}
+
+impl LimitSettings {
+    /// A server has no breaker to rest it, so it must learn its best time while it is well.
+    #[inline]
+    pub(crate) fn is_always_on(&self) -> bool {
+        self.max_concurrency.is_some() || self.max_rate.is_some() || (self.learn && self.is_server)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Gate {
+    /// Given by the first call that passes.
+    name: OnceLock<Name>,
+    queue: Arc<Queue>,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct Name {
+    node: String,
+    operation: Arc<str>,
+    is_server: bool,
+    gauges: Option<LimitGauges>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    in_flight: u32,
+    /// When the rate allows the next attempt.
+    next_at: Option<Instant>,
+    last_used: Option<Instant>,
+    /// The stated limits, as the last call had them.
+    max_concurrency: Option<u32>,
+    max_rate: Option<f64>,
+    rate: Option<LearnedRate>,
+    concurrency: Option<LearnedConcurrency>,
+}
+
+/// A gate at one moment.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+pub(crate) struct GateReading {
+    pub(crate) node: String,
+    pub(crate) operation: String,
+    pub(crate) side: &'static str,
+    pub(crate) in_flight: u32,
+    pub(crate) waiting: usize,
+    pub(crate) concurrency: Option<u32>,
+    pub(crate) rate: Option<f64>,
+}
+
+impl State {
+    fn advance(&mut self, is_server: bool, now: Instant) {
+        self.rate.take_if(|rate| !rate.advance(now));
+        self.concurrency
+            .take_if(|learned| !learned.advance(now) && !is_server);
+    }
+
+    fn adopt(&mut self, limits: &LimitSettings, now: Instant) {
+        (self.max_concurrency, self.max_rate) = (limits.max_concurrency, limits.max_rate);
+        if !limits.learn {
+            (self.rate, self.concurrency) = (None, None);
+        } else if limits.is_server {
+            self.concurrency
+                .get_or_insert_with(|| LearnedConcurrency::new(now));
+        }
+        self.advance(limits.is_server, now);
+    }
+
+    fn learned_concurrency(&self) -> Option<u32> {
+        self.concurrency.as_ref()?.limit()
+    }
+
+    fn concurrency(&self) -> Option<u32> {
+        earliest(self.max_concurrency, self.learned_concurrency())
+    }
+
+    fn rate(&self) -> Option<f64> {
+        let learned = self.rate.as_ref().and_then(LearnedRate::rate);
+        self.max_rate.into_iter().chain(learned).reduce(f64::min)
+    }
+
+    fn is_full(&self) -> bool {
+        self.concurrency()
+            .is_some_and(|limit| self.in_flight >= limit)
+    }
+
+    fn too_soon(&self, now: Instant) -> Option<Instant> {
+        self.next_at.filter(|at| *at > now && self.rate().is_some())
+    }
+
+    /// Takes a slot and the rate's token together, so that neither is held while waiting for the other.
+    /// Gives the time that the token stands for.
+    fn enter(&mut self, now: Instant) -> Result<Duration, Option<Instant>> {
+        if self.is_full() {
+            if let Some(learned) = self.concurrency.as_mut().filter(|it| it.limit().is_some()) {
+                learned.note_trouble(now);
+            }
+            return Err(None);
+        }
+        if let Some(at) = self.too_soon(now) {
+            self.rate.iter_mut().for_each(|rate| rate.note_wait(now));
+            return Err(Some(at));
+        }
+        let gap = self
+            .rate()
+            .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(rate.recip()));
+        self.next_at = Some(
+            self.next_at
+                .filter(|at| now - *at <= TIMER_SLACK)
+                .unwrap_or(now)
+                + gap,
+        );
+        self.rate.iter_mut().for_each(|rate| rate.note_sent(1.0));
+        (self.in_flight, self.last_used) = (self.in_flight + 1, Some(now));
+        Ok(gap)
+    }
+
+    /// See [`Slot::learn`].
+    fn learn(
+        &mut self,
+        failure: Option<&Failure>,
+        is_server: bool,
+        sent: Instant,
+        now: Instant,
+    ) -> Option<Duration> {
+        match failure {
+            None => self
+                .concurrency
+                .as_mut()?
+                .note_success(sent, now, self.in_flight),
+            // A handler's throttle is about one caller, and must not slow the others.
+            Some(failure) if failure.is_throttle() && !is_server => {
+                let rate = self.rate.get_or_insert_with(|| LearnedRate::new(now));
+                return Some(rate.note_throttle(failure.hint().unwrap_or_default(), now));
+            }
+            Some(failure) if failure.category() == Category::Timeout => {
+                let learned = self
+                    .concurrency
+                    .get_or_insert_with(|| LearnedConcurrency::new(now));
+                learned.note_timeout(sent, now, self.in_flight);
+            }
+            Some(_) => {}
+        }
+        None
+    }
+}
+
+impl Gate {
+    pub(crate) fn name_once(&self, names: Names<'_>, limits: &LimitSettings, events: &Events) {
+        self.name.get_or_init(|| {
+            let node = if limits.is_server {
+                ""
+            } else {
+                names.public_node()
+            };
+            Name {
+                gauges: events.with_meters(|meters| {
+                    meters.limit_gauges(node, &limits.operation, events.side())
+                }),
+                node: node.to_owned(),
+                operation: limits.operation.clone(),
+                is_server: limits.is_server,
+            }
+        });
+    }
+
+    pub(crate) fn poll_turn(
+        self: &Arc<Self>,
+        limits: &LimitSettings,
+        place: &mut Option<Place>,
+        applicant: Applicant<'_>,
+        now: Instant,
+    ) -> Turn<Slot> {
+        self.queue.poll_turn(place, applicant, || {
+            let mut state = lock(&self.state);
+            state.adopt(limits, now);
+            let token = state.enter(now);
+            self.show(&state);
+            Ok(Slot {
+                gate: self.clone(),
+                token: token?,
+                learns: limits.learn,
+                progress: Progress::Unsent,
+            })
+        })
+    }
+
+    /// Whether a call would pass at once.
+    pub(crate) fn has_room(&self, now: Instant) -> bool {
+        let is_free = |state: &State| !state.is_full() && state.too_soon(now).is_none();
+        self.queue.len() == 0 && is_free(&lock(&self.state))
+    }
+
+    /// Whether a learned concurrency limit is in force.
+    pub(crate) fn is_overloaded(&self) -> bool {
+        lock(&self.state).learned_concurrency().is_some()
+    }
+
+    /// Whether the node has lately thrown throttles or been overloaded.
+    pub(crate) fn is_in_trouble(&self) -> bool {
+        self.is_overloaded() || lock(&self.state).rate.is_some()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        lock(&self.state).is_full()
+    }
+
+    pub(super) fn wake(&self, failure: &Failure, sent: Instant, now: Instant) -> Option<Duration> {
+        self.change(now, |state| state.learn(Some(failure), false, sent, now))
+    }
+
+    pub(super) fn is_as_good_as_new(&self, now: Instant) -> bool {
+        let is_empty = self.queue.len() == 0;
+        let mut state = lock(&self.state);
+        state.advance(self.is_server(), now);
+        let is_forgotten =
+            self.is_server() && state.last_used.is_none_or(|at| now - at > SERVER_MEMORY);
+        is_empty
+            && state.too_soon(now).is_none()
+            && state.rate.is_none()
+            && (state.concurrency.is_none() || is_forgotten)
+    }
+
+    pub(crate) fn read(&self) -> Option<GateReading> {
+        let (name, waiting) = (self.name.get()?, self.queue.len());
+        self.change(Instant::now(), |state| {
+            Some(GateReading {
+                node: name.node.clone(),
+                operation: name.operation.to_string(),
+                side: if name.is_server { "server" } else { "client" },
+                in_flight: state.in_flight,
+                waiting,
+                concurrency: state.concurrency(),
+                rate: state.rate(),
+            })
+        })
+    }
+
+    fn is_server(&self) -> bool {
+        self.name.get().is_some_and(|name| name.is_server)
+    }
+
+    fn change<R>(&self, now: Instant, f: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = lock(&self.state);
+        state.advance(self.is_server(), now);
+        let result = f(&mut state);
+        // Old calls have the least time left, so under overload the newest goes first.
+        let is_overloaded = state.learned_concurrency().is_some();
+        self.show(&state);
+        drop(state);
+        self.queue.wake_front(is_overloaded);
+        result
+    }
+
+    fn show(&self, state: &State) {
+        if let Some(gauges) = self.name.get().and_then(|name| name.gauges.as_ref()) {
+            gauges.set(state.concurrency(), state.rate());
+        }
+    }
+}
+
+/// One attempt's share of a node's limits. It is held until the attempt's body has ended.
+#[derive(Debug)]
+pub(crate) struct Slot {
+    gate: Arc<Gate>,
+    token: Duration,
+    learns: bool,
+    progress: Progress,
+}
+
+#[derive(Debug)]
+enum Progress {
+    Unsent,
+    Sent(Instant),
+    Answered,
+}
+
+impl Slot {
+    pub(crate) fn note_sent(&mut self, now: Instant) {
+        self.progress = Progress::Sent(now);
+    }
+
+    /// Learns from the attempt's head. After a throttle, says how soon a retry will be paced.
+    pub(crate) fn learn(&mut self, failure: Option<&Failure>) -> Option<Duration> {
+        let Progress::Sent(sent) = self.progress else {
+            return None;
+        };
+        self.progress = Progress::Answered;
+        let (now, is_server) = (self.learns.then(Instant::now)?, self.gate.is_server());
+        self.gate
+            .change(now, |state| state.learn(failure, is_server, sent, now))
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // A caller's hanging up is all that a server sees of its timeout.
+        if matches!(self.progress, Progress::Sent(_)) && self.gate.is_server() {
+            self.learn(Some(&Failure::from_code(Failure::TIMEOUT)));
+        }
+        self.gate.change(Instant::now(), |state| {
+            state.in_flight -= 1;
+            if let Progress::Unsent = self.progress {
+                state.next_at = state.next_at.and_then(|at| at.checked_sub(self.token));
+                state.rate.iter_mut().for_each(|rate| rate.note_sent(-1.0));
+            }
+        });
+    }
+}

@@ -1,0 +1,138 @@
+//! All that one layer or policy knows of its nodes.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use tokio::time::Instant;
+
+use super::table::Table;
+use super::{Budget, Gate, LimitSettings, NodeId, NodeRecord};
+use crate::outcome::{Category, Failure};
+use crate::sync::{Mutex, lock};
+
+#[derive(Debug)]
+pub(crate) struct Nodes {
+    hasher: foldhash::quality::RandomState,
+    /// Of the nodes that have been retried or paused.
+    records: Table<NodeRecord>,
+    /// Of the nodes that have a limit, or are being watched for one.
+    gates: Table<Gate>,
+    rng: Mutex<SmallRng>,
+}
+
+impl Nodes {
+    pub(crate) fn new(seed: Option<u64>) -> Self {
+        Self {
+            hasher: Default::default(),
+            records: Table::new(),
+            gates: Table::new(),
+            rng: Mutex::new(SmallRng::seed_from_u64(seed.unwrap_or_else(rand::random))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn id(&self, node: &str) -> NodeId {
+        NodeId(if node.is_empty() {
+            0
+        } else {
+            self.hasher.hash_one(node)
+        })
+    }
+
+    /// Adds what a new call earns to its node's budget, and says whether the node may be paused.
+    #[inline]
+    pub(crate) fn note_call(
+        &self,
+        id: NodeId,
+        budget: &Budget,
+        now: impl FnOnce() -> Instant,
+    ) -> bool {
+        if !self.records.may_have(id) {
+            return false;
+        }
+        std::hint::cold_path();
+        self.find(id, budget, now()).is_some_and(|node| {
+            node.bucket.deposit(budget.ratio);
+            node.may_be_paused()
+        })
+    }
+
+    /// A node's record, if it has one.
+    pub(crate) fn find(
+        &self,
+        id: NodeId,
+        budget: &Budget,
+        now: Instant,
+    ) -> Option<Arc<NodeRecord>> {
+        self.records
+            .find(id, now, |node| node.is_as_good_as_new(*budget, now))
+    }
+
+    /// A node's record, made if need be.
+    pub(crate) fn list(&self, id: NodeId, budget: &Budget, now: Instant) -> Arc<NodeRecord> {
+        let add = || self.records.add(id, || NodeRecord::new(now));
+        self.find(id, budget, now).unwrap_or_else(add)
+    }
+
+    /// Whether an attempt may have a limit to pass.
+    #[inline]
+    pub(crate) fn may_have_gate(&self, id: NodeId, limits: &LimitSettings) -> bool {
+        limits.is_always_on() || (limits.learn && self.gates.may_have(self.gate_id(id, limits)))
+    }
+
+    /// The limits that an attempt has to pass, if there are any.
+    pub(crate) fn gate(
+        &self,
+        id: NodeId,
+        limits: &LimitSettings,
+        now: Instant,
+    ) -> Option<Arc<Gate>> {
+        if !self.may_have_gate(id, limits) {
+            return None;
+        }
+        let id = self.gate_id(id, limits);
+        let found = self.gates.find(id, now, |gate| gate.is_as_good_as_new(now));
+        found.or_else(|| {
+            limits
+                .is_always_on()
+                .then(|| self.gates.add(id, Gate::default))
+        })
+    }
+
+    /// Takes note of the failure of an attempt that passed no gate. See [`Slot::learn`](super::Slot::learn).
+    pub(crate) fn wake_limits(
+        &self,
+        id: NodeId,
+        limits: &LimitSettings,
+        failure: &Failure,
+        sent: Instant,
+    ) -> Option<Duration> {
+        if !limits.learn || !(failure.is_throttle() || failure.category() == Category::Timeout) {
+            return None;
+        }
+        let add = || self.gates.add(self.gate_id(id, limits), Gate::default);
+        let now = Instant::now();
+        self.gate(id, limits, now)
+            .unwrap_or_else(add)
+            .wake(failure, sent, now)
+    }
+
+    pub(crate) fn gates(&self) -> Vec<Arc<Gate>> {
+        self.gates.all()
+    }
+
+    #[inline]
+    fn gate_id(&self, id: NodeId, limits: &LimitSettings) -> NodeId {
+        // A server is one node, whatever its callers name it.
+        let node = if limits.is_server { u64::MAX } else { id.0 };
+        NodeId(node ^ self.id(&limits.operation).0.rotate_left(1))
+    }
+
+    /// One generator serves all clones of a layer, so that they never move in step.
+    pub(crate) fn draw<R>(&self, f: impl FnOnce(&mut SmallRng) -> R) -> R {
+        f(&mut lock(&self.rng))
+    }
+}

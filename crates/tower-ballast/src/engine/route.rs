@@ -1,0 +1,169 @@
+//! Where one call's attempts go: which endpoints it has tried, and which is next.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::Plan;
+use crate::breaker::Chain;
+use crate::endpoint::{Member, NodeId};
+use crate::outcome::CallId;
+use crate::protocol::{Endpoint, Names};
+
+#[derive(Clone)]
+pub(super) struct Route {
+    /// The request's own, kept because a choice is made while it is away.
+    names: [String; 4],
+    /// Where the attempt in hand goes, once that is settled.
+    pub(super) choice: Option<Choice>,
+    /// Since the last sleep.
+    tried: Vec<NodeId>,
+    /// The last group that the call has reached. The first is 0.
+    pub(super) furthest: usize,
+    /// The work may have happened at the chosen endpoint, so it must go to no other.
+    pub(super) is_pinned: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Choice {
+    pub(super) group: usize,
+    /// `None` is the request's own address.
+    pub(super) member: Option<Member>,
+    pub(super) node: NodeId,
+}
+
+/// What a choice goes by.
+#[derive(Clone, Copy)]
+pub(super) struct Prospect<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) breakers: Option<&'a Arc<Chain>>,
+    pub(super) now: Instant,
+}
+
+impl Prospect<'_> {
+    /// Whether an attempt would be sent at once.
+    fn can_admit(self, names: Names<'_>) -> bool {
+        let (
+            Plan {
+                nodes,
+                retry,
+                limits,
+                ..
+            },
+            now,
+        ) = (self.plan, self.now);
+        let node = nodes.id(names.node);
+        let record = nodes
+            .find(node, &retry.budget, now)
+            .filter(|record| record.may_be_paused());
+        self.breakers
+            .is_none_or(|chain| chain.check(names, CallId::NONE, now).is_ok())
+            && !record.is_some_and(|record| record.with_pause(|pause| pause.is_avoided(now)))
+            && nodes
+                .gate(node, limits, now)
+                .is_none_or(|gate| gate.has_room(now))
+    }
+
+    /// Whether the node could take work that nobody has asked for.
+    pub(super) fn is_at_ease(self, names: Names<'_>) -> bool {
+        let Plan { nodes, limits, .. } = self.plan;
+        self.can_admit(names)
+            && self.breakers.is_none_or(|chain| chain.is_at_ease(names))
+            && !nodes
+                .gate(nodes.id(names.node), limits, self.now)
+                .is_some_and(|gate| gate.is_in_trouble())
+    }
+}
+
+impl Route {
+    pub(super) fn new(names: Names<'_>) -> Self {
+        let (choice, tried, furthest, is_pinned) = Default::default();
+        Self {
+            names: names.parts().map(str::to_owned),
+            choice,
+            tried,
+            furthest,
+            is_pinned,
+        }
+    }
+
+    pub(super) fn member(&self) -> Option<&Member> {
+        self.choice.as_ref()?.member.as_ref()
+    }
+
+    /// The names of the attempt in hand.
+    pub(super) fn names(&self) -> Names<'_> {
+        self.names_at(self.member().map(|member| &member.endpoint))
+    }
+
+    fn names_at<'a>(&'a self, endpoint: Option<&'a Endpoint>) -> Names<'a> {
+        let [node, transport, stage, operation] = &self.names;
+        Names {
+            node: endpoint.map_or(node, Endpoint::node),
+            transport,
+            stage,
+            operation,
+        }
+    }
+
+    /// An endpoint may change more of a request's names than its node.
+    pub(super) fn correct_names(&mut self, stamped: Names<'_>) {
+        for (own, name) in self.names.iter_mut().zip(stamped.parts()).skip(1) {
+            name.clone_into(own);
+        }
+    }
+
+    pub(super) fn note_tried(&mut self) {
+        self.tried
+            .extend(self.choice.as_ref().map(|choice| choice.node));
+    }
+
+    /// Makes every endpoint worth trying again, after a sleep.
+    pub(super) fn start_over(&mut self) {
+        self.tried.clear();
+        self.choice.take_if(|_| !self.is_pinned);
+    }
+
+    /// An endpoint in `groups` that has not been tried, and can take the attempt now.
+    pub(super) fn find_ready(
+        &self,
+        prospect: Prospect<'_>,
+        groups: impl Iterator<Item = usize>,
+    ) -> Option<Choice> {
+        let is_new = |names: Names<'_>| !self.tried.contains(&prospect.plan.nodes.id(names.node));
+        self.find(prospect, groups, |names| {
+            is_new(names) && prospect.can_admit(names)
+        })
+    }
+
+    /// The best endpoint that `is_fit` takes, in the first of `groups` that has one.
+    pub(super) fn find(
+        &self,
+        Prospect { plan, now, .. }: Prospect<'_>,
+        groups: impl Iterator<Item = usize>,
+        is_fit: impl Fn(Names<'_>) -> bool,
+    ) -> Option<Choice> {
+        let sets = plan.groups.as_ref().filter(|_| !self.is_pinned)?;
+        groups
+            .take_while(|group| *group <= sets.fallbacks.len())
+            .find_map(|group| {
+                let member = match group
+                    .checked_sub(1)
+                    .map_or(sets.first(), |at| sets.fallbacks.get(at))
+                {
+                    Some(set) => {
+                        Some(set.pick(&plan.nodes, now, |it| is_fit(self.names_at(Some(it))))?)
+                    }
+                    None => is_fit(self.names_at(None)).then_some(None)?,
+                };
+                let node = plan
+                    .nodes
+                    .id(self.names_at(member.as_ref().map(|it| &it.endpoint)).node);
+                Some(Choice {
+                    group,
+                    member,
+                    node,
+                })
+            })
+    }
+}

@@ -1,0 +1,62 @@
+//! Sends a request to the endpoint that was chosen for it.
+
+use http::header::HOST;
+use http::{HeaderName, HeaderValue, Request, Uri};
+
+use crate::protocol::Endpoint;
+use crate::support::is_credential;
+
+/// A request that cannot be addressed keeps its URI, and the engine then refuses it.
+pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
+    let target = request
+        .uri()
+        .path_and_query()
+        .map_or("/", |target| target.as_str());
+    let slash = if target.starts_with('/') { "" } else { "/" };
+    let Ok(uri) = Uri::try_from(format!("{}{slash}{target}", endpoint.url())) else {
+        return;
+    };
+    *request.uri_mut() = uri;
+    let headers = request.headers_mut();
+    if endpoint.is_fallback() {
+        headers.remove(HOST);
+    } else if let Some(Ok(name)) = endpoint.dns_name().map(HeaderValue::from_str)
+        && let Ok(entry) = headers.try_entry(HOST)
+    {
+        let _ = entry.or_try_insert(name);
+    }
+    if !endpoint.gets_credentials() {
+        let secret = headers
+            .iter()
+            .filter(|(name, value)| value.is_sensitive() || may_be_secret(name.as_str()));
+        for name in Vec::from_iter(secret.map(|(name, _)| name.clone())) {
+            headers.remove(name);
+        }
+    }
+    for (name, value) in endpoint.headers() {
+        if let (Ok(name), Ok(mut value)) = (
+            HeaderName::try_from(name),
+            HeaderValue::from_bytes(value.as_bytes()),
+        ) {
+            value.set_sensitive(true);
+            let _ = headers.try_insert(name, value);
+        }
+    }
+}
+
+/// Providers name their keys in too many ways for a list, and a header too few does less harm.
+fn may_be_secret(name: &str) -> bool {
+    const WORDS: [&str; 9] = [
+        "auth",
+        "key",
+        "token",
+        "secret",
+        "signature",
+        "password",
+        "credential",
+        "session",
+        "jwt",
+    ];
+    is_credential(name)
+        || (name != "idempotency-key" && WORDS.iter().any(|word| name.contains(word)))
+}

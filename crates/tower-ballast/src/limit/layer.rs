@@ -1,0 +1,105 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use tower::Layer;
+
+use super::LimitStatus;
+use super::service::{Limit, Rules};
+use crate::bounds::IsClone;
+use crate::breaker::CircuitBreakerLayer;
+use crate::endpoint::Nodes;
+use crate::telemetry::Events;
+
+/// Limits the concurrency and the rate of calls to each node. See the [module](crate::limit).
+///
+/// All the services that one layer and its clones make share the limits.
+#[derive(Clone, Debug)]
+pub struct LimitLayer<P> {
+    protocol: P,
+    rules: Rules,
+}
+
+impl<P> LimitLayer<P> {
+    /// Limits nothing yet, for each node that `protocol` names.
+    pub fn new(protocol: P) -> Self {
+        let (limits, breaker, events) = Default::default();
+        let nodes = Arc::new(Nodes::new(None));
+        Self {
+            protocol,
+            rules: Rules {
+                limits,
+                breaker,
+                nodes,
+                events,
+            },
+        }
+    }
+
+    /// The most attempts at once, at least 1. Default: unset.
+    #[must_use]
+    pub fn max_concurrency(mut self, attempts: u32) -> Self {
+        self.rules.limits.max_concurrency = Some(attempts.max(1));
+        self
+    }
+
+    /// The most attempts a second, evenly spaced. It is at least one a day. Default: unset.
+    #[must_use]
+    pub fn max_rate(mut self, per_second: f64) -> Self {
+        self.rules.limits.max_rate = Some(per_second.max(1.0 / 86_400.0));
+        self
+    }
+
+    /// Learns a rate from throttles, and a concurrency from the timeouts of a layer below. Default: off.
+    #[must_use]
+    pub fn learn(mut self, learn: bool) -> Self {
+        self.rules.limits.learn = learn;
+        self
+    }
+
+    /// The longest wait in a queue. Default: until the deadline is near, but 11 s while the node is
+    /// down or overloaded.
+    #[must_use]
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.rules.limits.max_wait = Some(wait);
+        self
+    }
+
+    /// The most calls in one queue. Further ones are refused at once. Default: 10,000.
+    #[must_use]
+    pub fn max_waiting(mut self, calls: usize) -> Self {
+        self.rules.limits.max_waiting = calls;
+        self
+    }
+
+    /// Adds `breaker`, which then probes often and holds its callers instead of refusing them. Its
+    /// failures in a row must span a second, and its settings for recovery do not apply.
+    #[must_use]
+    pub fn waiting_breaker(mut self, breaker: CircuitBreakerLayer<P>) -> Self {
+        self.rules.breaker = Some(breaker.into_waiting_chain());
+        self
+    }
+
+    /// Sends this layer's events to `events`.
+    #[must_use]
+    pub fn events(mut self, events: Events) -> Self {
+        self.rules.events = events;
+        self
+    }
+
+    /// The state of each node that has a limit, or is being watched for one.
+    pub fn limits(&self) -> Vec<LimitStatus> {
+        LimitStatus::all(self.rules.events.service(), &self.rules.nodes)
+    }
+}
+
+impl<S: IsClone, P: Clone> Layer<S> for LimitLayer<P> {
+    type Service = Limit<S, P>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Limit {
+            inner,
+            protocol: self.protocol.clone(),
+            rules: Arc::new(self.rules.clone()),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Holds calls back until their node has room for them.
+//!
+//! Under a policy, `[limit]` and `adaptive = true` do this within the stack. [`LimitLayer`] does it
+//! for layers that are built by hand. Put it below the retry layer, and above the attempt's timeout.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_ballast::{CircuitBreakerLayer, FnProtocol, LimitLayer, RetryLayer, TimeoutLayer};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), tower_ballast::BoxError> {
+//! let protocol = FnProtocol::new();
+//! let breaker = CircuitBreakerLayer::new(protocol.clone()).failure_threshold(20);
+//! let service = ServiceBuilder::new()
+//!     .layer(RetryLayer::new(protocol.clone()))
+//!     .layer(LimitLayer::new(protocol).max_concurrency(8).learn(true).waiting_breaker(breaker))
+//!     .layer(TimeoutLayer::new(Duration::from_secs(5)))
+//!     .service_fn(|n: u32| async move { std::io::Result::Ok(n + 1) });
+//!
+//! assert_eq!(service.oneshot(1).await?, 2);
+//! # Ok(()) }
+//! ```
+//!
+//! Unlike tower's limits, a call waits inside its future, within its deadline and in the order of
+//! its [`Priority`](crate::Priority), and holds its slot until its response's body has ended. A call
+//! that waits in vain gets [`ErrorKind::Overloaded`](crate::ErrorKind), and was not applied.
+
+mod layer;
+mod permits;
+mod service;
+mod status;
+mod waiter;
+
+pub use layer::LimitLayer;
+pub(crate) use permits::Permits;
+pub use service::Limit;
+pub use status::LimitStatus;
+pub(crate) use waiter::{Answer, Asking, USUAL_ATTEMPT, Waiter};

@@ -1,0 +1,175 @@
+//! One call's waiting, for a breaker or a limit: for how long, and the refusal when it is in vain.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::breaker::{Chain, LONGEST_PROBE_GAP};
+use crate::context::{Context, Priority, earliest};
+use crate::endpoint::{Gate, LimitSettings, Slot};
+use crate::event::EventKind;
+use crate::outcome::{CallId, Error, ErrorKind};
+use crate::protocol::Names;
+use crate::queue::{Applicant, Place, Turn};
+use crate::telemetry::{Counted, Events};
+
+/// Stands for the attempt's timeout where there is none.
+pub(crate) const USUAL_ATTEMPT: Duration = Duration::from_secs(10);
+/// What a refused caller is told to wait, and how often an overdue one looks whether trouble has begun.
+const SOON: Duration = Duration::from_secs(1);
+
+/// `Ok(Err(at))` is a wait: until a wake-up, or else until `at`.
+pub(crate) type Answer<T> = Result<Result<T, Instant>, Error>;
+
+/// The facts of the call that is asking.
+#[derive(Clone, Copy)]
+pub(crate) struct Asking<'a> {
+    pub(crate) limits: &'a LimitSettings,
+    pub(crate) attempt: Option<Duration>,
+    pub(crate) events: &'a Events,
+    pub(crate) call: CallId,
+    /// What the request itself asks for.
+    pub(crate) priority: Option<Priority>,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) now: Instant,
+    pub(crate) waker: &'a Waker,
+}
+
+#[derive(Default)]
+pub(crate) struct Waiter {
+    place: Option<Place>,
+    /// When the wait began, and for what.
+    waiting: Option<(Instant, &'static str, Option<Counted>)>,
+}
+
+impl Waiter {
+    /// Waits for a waiting breaker, and says whether the call is its probe.
+    pub(crate) fn poll_breaker(
+        &mut self,
+        ask: Asking<'_>,
+        chain: &Chain,
+        names: Names<'_>,
+        is_safe: bool,
+    ) -> Answer<bool> {
+        // A probe is likely to fail, which only a safe call can get over.
+        let (applicant, was_elsewhere) = (ask.applicant(is_safe), self.place.is_none());
+        let (turn, is_open) = chain.poll_turn(names, &mut self.place, applicant, ask.now);
+        // A call that comes from another node's queue keeps the time that it has waited there.
+        if was_elsewhere && matches!(turn, Turn::Go(false)) {
+            return Ok(Ok(false));
+        }
+        self.answer(ask, turn, "breaker", is_open, || {
+            chain.still_open(names, ask.call)
+        })
+    }
+
+    pub(crate) fn poll_gate(
+        &mut self,
+        ask: Asking<'_>,
+        gate: &Arc<Gate>,
+        names: Names<'_>,
+    ) -> Answer<Box<Slot>> {
+        gate.name_once(names, ask.limits, ask.events);
+        let turn = gate.poll_turn(ask.limits, &mut self.place, ask.applicant(false), ask.now);
+        let is_waiting = !matches!(turn, Turn::Go(_));
+        let (cause, code, message) = match is_waiting && gate.is_full() {
+            true => (
+                "concurrency",
+                "ConcurrencyLimit",
+                "the concurrency limit had no room in time",
+            ),
+            false => ("rate", "RateLimit", "the rate limit had no room in time"),
+        };
+        let answer = self.answer(ask, turn, cause, is_waiting && gate.is_overloaded(), || {
+            ask.refuse(code, message)
+        });
+        answer.map(|answer| answer.map(Box::new))
+    }
+
+    /// Waits for a set to have an endpoint. The caller looks again by itself.
+    pub(crate) fn poll_no_endpoint(&mut self, ask: Asking<'_>) -> Answer<()> {
+        self.answer(ask, Turn::Wait(None), "endpoint", true, || {
+            ask.refuse("NoEndpoint", "the service has no endpoint")
+        })
+    }
+
+    /// Leaves the queue for another node's. The time waited still counts.
+    pub(crate) fn step_out(&mut self) {
+        self.place = None;
+    }
+
+    fn answer<T>(
+        &mut self,
+        ask: Asking<'_>,
+        turn: Turn<T>,
+        cause: &'static str,
+        is_trouble: bool,
+        in_vain: impl FnOnce() -> Error,
+    ) -> Answer<T> {
+        let ending = match turn {
+            Turn::Go(taken) => Ok(Ok(taken)),
+            Turn::Full => Err(ask.refuse("QueueFull", "too many calls are waiting already")),
+            Turn::Wait(until) => {
+                let count = || {
+                    ask.events
+                        .with_meters(|meters| meters.count_as_waiting(cause))
+                };
+                let (since, ..) = self
+                    .waiting
+                    .get_or_insert_with(|| (ask.now, cause, count()));
+                match ask.next_look(*since, is_trouble) {
+                    Some(look) => return Ok(Err(until.map_or(look, |until| until.min(look)))),
+                    None => Err(in_vain()),
+                }
+            }
+        };
+        self.end(ask);
+        ending
+    }
+
+    pub(crate) fn end(&mut self, ask: Asking<'_>) {
+        self.place = None;
+        if let Some((since, cause, _)) = self.waiting.take() {
+            ask.events.emit(EventKind::Waited {
+                cause,
+                time: ask.now - since,
+            });
+        }
+    }
+}
+
+impl<'a> Asking<'a> {
+    fn applicant(&self, is_preferred: bool) -> Applicant<'a> {
+        let priority = Context::current()
+            .priority()
+            .or(self.priority)
+            .unwrap_or(self.limits.priority);
+        Applicant {
+            rank: priority as u8 * 2 + u8::from(is_preferred),
+            max_waiting: self.limits.max_waiting,
+            waker: self.waker,
+        }
+    }
+
+    /// When a call that has waited `since` must next ask whether to give up. `None` is now.
+    fn next_look(&self, since: Instant, is_trouble: bool) -> Option<Instant> {
+        let attempt = self.attempt.unwrap_or(USUAL_ATTEMPT);
+        // An attempt that is sent with no time left would only be wasted, and its outcome unknown.
+        let in_time = self.deadline.map(|at| at - attempt.min((at - since) / 4));
+        // Long enough for the answer to a probe that was sent after the call came.
+        let patience =
+            since.checked_add(self.limits.max_wait.unwrap_or(attempt + LONGEST_PROBE_GAP));
+        let is_binding = is_trouble || self.limits.max_wait.is_some();
+        let look = match patience {
+            Some(end) if is_binding || end > self.now => end,
+            _ => self.now + SOON,
+        };
+        earliest(in_time, Some(look)).filter(|at| *at > self.now)
+    }
+
+    fn refuse(&self, code: &'static str, message: &'static str) -> Error {
+        Error::refusal(ErrorKind::Overloaded, self.call, code, message).with_retry_after(SOON)
+    }
+}

@@ -1,0 +1,106 @@
+//! `[[fallback]]`. Its headers may be secrets, so their values are never shown.
+
+use std::fmt;
+
+use serde_json::json;
+
+use super::document::Raw;
+use crate::protocol::{Endpoint, Foreign};
+
+pub(super) const MAX_FALLBACKS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Fallbacks(pub(crate) Vec<Fallback>);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Fallback {
+    pub(super) urls: Vec<Endpoint>,
+    pub(super) headers: Vec<(String, HeaderSource)>,
+    pub(super) forward_credentials: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum HeaderSource {
+    Text(String),
+    Variable(String),
+}
+
+fn is_one_line(text: &str) -> bool {
+    !text.is_empty() && !text.contains(char::is_control)
+}
+
+impl HeaderSource {
+    pub(super) fn read(raw: &Raw) -> Option<Self> {
+        let line = |raw: &Raw| match raw {
+            Raw::Text(text) | Raw::Bare(text) => {
+                Some(text.trim().to_owned()).filter(|text| is_one_line(text))
+            }
+            _ => None,
+        };
+        match raw {
+            Raw::Table(members) => match &members[..] {
+                [only] if only.name == "env" => line(&only.raw).map(Self::Variable),
+                _ => None,
+            },
+            text => line(text).map(Self::Text),
+        }
+    }
+}
+
+impl fmt::Debug for HeaderSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(_) => f.write_str("(hidden)"),
+            Self::Variable(name) => write!(f, "${name}"),
+        }
+    }
+}
+
+impl Fallback {
+    /// The group's endpoints, with their headers. It fails with the name of a variable that is not
+    /// set to a line of text.
+    pub(crate) fn endpoints(&self) -> Result<Vec<Endpoint>, &str> {
+        let mut headers = Vec::new();
+        for (name, source) in &self.headers {
+            let value = match source {
+                HeaderSource::Text(text) => text.clone(),
+                HeaderSource::Variable(variable) => {
+                    let value = std::env::var(variable)
+                        .unwrap_or_default()
+                        .trim()
+                        .to_owned();
+                    Some(value)
+                        .filter(|value| is_one_line(value))
+                        .ok_or(variable.as_str())?
+                }
+            };
+            headers.push((name.clone(), value));
+        }
+        let foreign = Foreign {
+            headers,
+            gets_credentials: self.forward_credentials,
+        };
+        Ok(self
+            .urls
+            .iter()
+            .map(|url| url.clone().into_fallback(foreign.clone()))
+            .collect())
+    }
+}
+
+impl Fallbacks {
+    pub(super) fn to_json(&self) -> serde_json::Value {
+        let group = |group: &Fallback| {
+            let headers = group
+                .headers
+                .iter()
+                .map(|(name, source)| (name.clone(), json!(format!("{source:?}"))));
+            json!({
+                "urls": Vec::from_iter(group.urls.iter().map(Endpoint::url)),
+                "headers": serde_json::Map::from_iter(headers),
+                "forward_credentials": group.forward_credentials,
+            })
+        };
+        self.0.iter().map(group).collect()
+    }
+}

@@ -1,0 +1,154 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::sync::Arc;
+
+/// One of the addresses that a service's calls can go to: `scheme://host[:port][/base]`.
+///
+/// A [`Protocol`](crate::Protocol) is given the chosen one as [`Stamp::Endpoint`](crate::Stamp::Endpoint).
+///
+/// ```
+/// let endpoint: tower_ballast::Endpoint = "https://eu.example.com:8443/v1".parse()?;
+/// assert_eq!(endpoint.node(), "eu.example.com:8443");
+/// # Ok::<(), tower_ballast::BoxError>(())
+/// ```
+#[derive(Clone, PartialEq, Eq)]
+pub struct Endpoint(Arc<Parts>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Parts {
+    url: String,
+    /// Where the node begins and ends in `url`.
+    node: (usize, usize),
+    /// The DNS name that the node is an address of.
+    name: Option<String>,
+    /// Set for a fallback, which is somebody else's service.
+    foreign: Option<Foreign>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Foreign {
+    pub(crate) headers: Vec<(String, String)>,
+    pub(crate) gets_credentials: bool,
+}
+
+/// Why a text is not an [`Endpoint`]. It leaves the text out, which may hold a password.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InvalidEndpoint(&'static str);
+
+impl FromStr for Endpoint {
+    type Err = InvalidEndpoint;
+
+    fn from_str(url: &str) -> Result<Self, InvalidEndpoint> {
+        let url = url.trim().trim_end_matches('/');
+        let made_of = |text: &str, marks: &str| {
+            text.chars()
+                .all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+        };
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        let (node, base) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let port = node
+            .rsplit_once(':')
+            .map(|(_, port)| port)
+            .filter(|port| !port.ends_with(']'));
+        let why = if scheme.is_empty() || !made_of(scheme, "+-.") {
+            "it must begin with a scheme, such as `http://`"
+        } else if rest.contains(['@', '?', '#']) {
+            "it must have no user, password, query or fragment"
+        } else if node.is_empty() || node.starts_with(':') || !made_of(node, "-._:[]") {
+            "its host is not valid"
+        } else if port.is_some_and(|port| port.parse::<u16>().is_err()) {
+            "its port is not valid"
+        } else if !made_of(base, "/-._~%!$&'()*+,;=:") {
+            "its path has a character that must be escaped"
+        } else {
+            let start = scheme.len() + "://".len();
+            let url = format!("{}://{rest}", scheme.to_ascii_lowercase());
+            return Ok(Self(Arc::new(Parts {
+                url,
+                node: (start, start + node.len()),
+                name: None,
+                foreign: None,
+            })));
+        };
+        Err(InvalidEndpoint(why))
+    }
+}
+
+impl Endpoint {
+    /// The whole address, with no `/` at its end.
+    pub fn url(&self) -> &str {
+        &self.0.url
+    }
+
+    /// The host and port, by which its breaker and limits are known.
+    pub fn node(&self) -> &str {
+        &self.0.url[self.0.node.0..self.0.node.1]
+    }
+
+    /// The headers that the policy gives a fallback. They may be secrets.
+    pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        let headers = self.0.foreign.iter().flat_map(|foreign| &foreign.headers);
+        headers.map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Whether the caller's own credentials may be sent there.
+    pub fn gets_credentials(&self) -> bool {
+        self.0
+            .foreign
+            .as_ref()
+            .is_none_or(|foreign| foreign.gets_credentials)
+    }
+
+    pub(crate) fn scheme(&self) -> &str {
+        &self.0.url[..self.0.node.0 - "://".len()]
+    }
+
+    pub(crate) fn base_path(&self) -> &str {
+        &self.0.url[self.0.node.1..]
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn dns_name(&self) -> Option<&str> {
+        self.0.name.as_deref()
+    }
+
+    #[cfg(feature = "http")]
+    pub(crate) fn is_fallback(&self) -> bool {
+        self.0.foreign.is_some()
+    }
+
+    pub(crate) fn into_fallback(mut self, foreign: Foreign) -> Self {
+        Arc::make_mut(&mut self.0).foreign = Some(foreign);
+        self
+    }
+
+    pub(crate) fn host_and_port(&self) -> String {
+        let node = self.node();
+        let has_port = node.contains(':') && !node.ends_with(']');
+        format!("{node}{}", if has_port { "" } else { ":80" })
+    }
+
+    /// The same service at one of the addresses of its name.
+    pub(crate) fn at_address(&self, address: SocketAddr) -> Option<Self> {
+        let mut found: Self = format!("{}://{address}{}", self.scheme(), self.base_path())
+            .parse()
+            .ok()?;
+        Arc::make_mut(&mut found.0).name = Some(self.node().to_owned());
+        Some(found)
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.url()).finish()
+    }
+}
+
+impl fmt::Display for InvalidEndpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "not the URL of an endpoint: {}", self.0)
+    }
+}
+
+impl std::error::Error for InvalidEndpoint {}

@@ -1,0 +1,136 @@
+//! A bounded queue of waiting calls, for breakers and limits alike.
+//!
+//! Only the call at the front asks whether it may go, and only it sets a timer for that. Whoever
+//! frees something wakes the front.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use tokio::time::Instant;
+
+use crate::support::lock;
+
+/// A rank, of which the highest goes first, and a number in the order of arrival.
+type Key = (Reverse<u8>, u64);
+
+#[derive(Debug, Default)]
+pub(crate) struct Queue(Mutex<Waiting>);
+
+#[derive(Debug, Default)]
+struct Waiting {
+    calls: BTreeMap<Key, Waker>,
+    arrivals: u64,
+    newest_first: bool,
+}
+
+/// A call's request for its turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Applicant<'a> {
+    pub(crate) rank: u8,
+    pub(crate) max_waiting: usize,
+    pub(crate) waker: &'a Waker,
+}
+
+pub(crate) enum Turn<T> {
+    Go(T),
+    /// Until a wake-up, or else until this time.
+    Wait(Option<Instant>),
+    /// There was no room, or a call of higher rank has taken the place.
+    Full,
+}
+
+/// A call's place, which it leaves on drop.
+pub(crate) struct Place {
+    queue: Arc<Queue>,
+    key: Key,
+}
+
+impl Queue {
+    /// Asks `try_go` if the call is first. It answers with what the call may take, or with the time
+    /// at which to ask again.
+    pub(crate) fn poll_turn<T>(
+        self: &Arc<Self>,
+        place: &mut Option<Place>,
+        applicant: Applicant<'_>,
+        try_go: impl FnOnce() -> Result<T, Option<Instant>>,
+    ) -> Turn<T> {
+        place.take_if(|place| !Arc::ptr_eq(&place.queue, self));
+        let mut waiting = lock(&self.0);
+        let key = match place {
+            Some(place) if waiting.calls.contains_key(&place.key) => place.key,
+            Some(_) => return Turn::Full,
+            None => (Reverse(applicant.rank), waiting.arrivals),
+        };
+        let is_first = waiting
+            .front()
+            .is_none_or(|(front, _)| match waiting.newest_first {
+                true => (key.0, front.1) <= (front.0, key.1),
+                false => key <= *front,
+            });
+        let until = match is_first.then(try_go) {
+            Some(Ok(taken)) => {
+                drop(waiting);
+                *place = None;
+                return Turn::Go(taken);
+            }
+            Some(Err(until)) => until,
+            None => None,
+        };
+        if place.is_none() {
+            if waiting.calls.len() >= applicant.max_waiting && !waiting.turn_out_below(key) {
+                return Turn::Full;
+            }
+            waiting.arrivals += 1;
+            *place = Some(Place {
+                queue: self.clone(),
+                key,
+            });
+        }
+        waiting.calls.insert(key, applicant.waker.clone());
+        Turn::Wait(until)
+    }
+
+    /// Lets the first call ask again, and says whether there is one.
+    pub(crate) fn wake_front(&self, newest_first: bool) -> bool {
+        let mut waiting = lock(&self.0);
+        waiting.newest_first = newest_first;
+        waiting.wake_front()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        lock(&self.0).calls.len()
+    }
+}
+
+impl Waiting {
+    fn front(&self) -> Option<(&Key, &Waker)> {
+        let oldest = self.calls.first_key_value()?;
+        match self.newest_first {
+            true => self.calls.range(..=(oldest.0.0, u64::MAX)).next_back(),
+            false => Some(oldest),
+        }
+    }
+
+    fn wake_front(&self) -> bool {
+        self.front()
+            .inspect(|(_, waker)| waker.wake_by_ref())
+            .is_some()
+    }
+
+    fn turn_out_below(&mut self, key: Key) -> bool {
+        let lower = self.calls.last_entry().filter(|last| last.key().0 > key.0);
+        lower.map(|last| last.remove().wake()).is_some()
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut waiting = lock(&self.queue.0);
+        // Even one that was not first may have been woken as such.
+        if waiting.calls.remove(&self.key).is_some() {
+            waiting.wake_front();
+        }
+    }
+}
