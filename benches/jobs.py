@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times jobs beside their bare commands, and beside DVC on the same pipeline. Linux only.
 
-    benches/jobs.py target/release/ballast [--dvc PATH] [--scale 10] [--repeat 3] [large] [files] [steps]
+    benches/jobs.py target/release/ballast [--dvc PATH] [--scale 10] [--repeat 3] [--limit 60] [large] [files] [steps]
 
 Work is done under $TMPDIR. Every timed command ends with `sync`, so each pays for what it leaves to be written.
 """
@@ -20,9 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1 << 20
+TIMED_OUT = 124
 # A file changed more lately than this is read again, whatever its times say.
 SETTLING_SECONDS = 3
-ENV = {"PATH": os.environ["PATH"], "DVC_NO_ANALYTICS": "1"}
+# The last two keep DVC from reporting its use and from looking for updates.
+ENV = {"PATH": os.environ["PATH"], "DVC_NO_ANALYTICS": "1", "CI": "1"}
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Cost:
     peak_mib: float
     read: int
     written: int
+    stopped: bool
 
 
 def large(scale: float) -> Work:
@@ -104,10 +107,11 @@ def timed(command: str, folder: Path) -> Cost:
     before, start = transferred(), time.perf_counter()
     process = subprocess.Popen(["sh", "-c", f"{command} && sync"], cwd=folder, env=env, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    code = os.waitstatus_to_exitcode(status)
+    if code not in (0, TIMED_OUT):
         sys.exit(f"failed: {command}")
     read, written = (now - then for now, then in zip(transferred(), before))
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, read, written)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, read, written, code == TIMED_OUT)
 
 
 def measure(work: Work, args: argparse.Namespace, folder: Path) -> dict[str, list[Cost]]:
@@ -115,7 +119,7 @@ def measure(work: Work, args: argparse.Namespace, folder: Path) -> dict[str, lis
     tools = {"bare": ("", work.bare), "ballast": ("", f"{args.ballast.resolve()} run j.job.toml --quiet")}
     if args.dvc:
         setup = f"{args.dvc} init -q --no-scm && {args.dvc} config core.analytics false && {args.dvc} config core.check_update false"
-        tools["dvc"] = (setup, f"{args.dvc} repro -q")
+        tools["dvc"] = (setup, f"timeout {args.limit} {args.dvc} repro -q")
     work.make_data(folder / "data")
     time.sleep(SETTLING_SECONDS)
     costs: dict[str, list[Cost]] = {}
@@ -126,6 +130,8 @@ def measure(work: Work, args: argparse.Namespace, folder: Path) -> dict[str, lis
                 timed(setup, folder)
             for label in [name] if name == "bare" else [name, f"{name}, nothing changed"]:
                 costs.setdefault(label, []).append(timed(command, folder))
+                if costs[label][-1].stopped:
+                    break
             for path in set(folder.iterdir()) - {folder / "data"}:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
     return costs
@@ -140,6 +146,8 @@ def report(work: Work, costs: dict[str, list[Cost]]) -> None:
         line = f"  {label:<25}{median:7.2f} s ({min(times):.2f} to {max(times):.2f}) {median / bare:6.2f} x bare {last.peak_mib:5.0f} MiB"
         if work.data_bytes:
             line += f"  read {last.read / work.data_bytes:.1f} x, wrote {last.written / work.data_bytes:.1f} x"
+        if any(cost.stopped for cost in runs):
+            line = f"  {label:<25}stopped, unfinished, after {max(times):.0f} s"
         print(line, flush=True)
 
 
@@ -149,6 +157,7 @@ def main() -> None:
     parser.add_argument("ballast", type=Path)
     parser.add_argument("kinds", nargs="*", metavar="KIND", help=f"of {', '.join(kinds)}; by default, all")
     parser.add_argument("--dvc", help="the dvc command, to time it too")
+    parser.add_argument("--limit", type=int, default=0, help="stop DVC after this many seconds")
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--repeat", type=int, default=3)
     args = parser.parse_intermixed_args()
