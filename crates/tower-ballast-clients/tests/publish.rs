@@ -307,6 +307,20 @@ async fn removing_takes_only_a_releases_own_files_and_never_the_current_ones() {
 }
 
 #[tokio::test]
+async fn a_large_file_is_copied_and_hashed_whole() {
+    let (folder, publisher) = folder_with(&[]).await;
+    let source = folder.path().join("source");
+    let mut content: Vec<u8> = (0..=250).collect();
+    content = content.repeat(67_000);
+    fs::write(&source, &content).unwrap();
+    let sha256 = tower_ballast::governance::Digest::of(&content).to_string();
+    let release =
+        Release::new("v1").hashed_file("file", &source, &sha256, content.len() as u64, false);
+    publisher.publish(&release).await.unwrap();
+    assert!(fs::read(folder.path().join("current/file")).unwrap() == content);
+}
+
+#[tokio::test]
 async fn a_file_that_differs_from_its_known_checksum_is_not_published() {
     let (folder, publisher) = folder_with(&[]).await;
     let source = folder.path().join("source");

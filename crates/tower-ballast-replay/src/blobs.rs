@@ -1,7 +1,6 @@
-//! Content-addressed snapshots. Every read checks the digest, and memory use is one buffer a core.
+//! Content-addressed snapshots. Every read checks the digest, and memory use is a few buffers a core.
 //!
-//! A snapshot that is whole and durable is *sealed*: the nanoseconds of its modification time are
-//! taken from its digest. Any write breaks the seal, so a sealed one is known to be there unread.
+//! A snapshot that is whole and durable is [sealed](disk::seal), and so known to be there unread.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -9,13 +8,15 @@ use std::{
     io::{self, Read},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::{NamedTempFile, TempPath};
-use tower_ballast_clients::publish::{Checksum, disk};
+use tower_ballast_clients::publish::{
+    Checksum,
+    disk::{self, Lasting},
+};
 
 use crate::error::{At, Error, Result};
 
@@ -39,12 +40,6 @@ impl Blob {
             size: checksum.size(),
             executable: false,
         }
-    }
-
-    /// Never zero, which is all that a coarse file system can store.
-    fn seal(&self) -> u32 {
-        let digits = self.sha256.get(..7).unwrap_or_default();
-        u32::from_str_radix(digits, 16).unwrap_or_default() + 1
     }
 }
 
@@ -90,7 +85,7 @@ pub(crate) fn each_chunk(
 }
 
 pub(crate) fn digest_file(path: &Path) -> Result<Blob> {
-    let checksum = File::open(path).and_then(|file| disk::checksum(&file));
+    let checksum = File::open(path).and_then(|file| disk::checksum(&file, Lasting::No));
     Ok(Blob::new(&checksum.at(path)?))
 }
 
@@ -171,16 +166,14 @@ impl Blobs {
             // An output that became its snapshot may be collected again after a crash.
             let mode = if blob.executable { 0o700 } else { 0o600 };
             fs::set_permissions(&file, fs::Permissions::from_mode(mode)).at(&path)?;
-            stamp(&file, blob.seal());
+            disk::seal(&file, &blob.sha256);
             file.persist(&path).map_err(|error| error.error).at(&path)?;
         }
         disk::sync(folders.iter().map(PathBuf::as_path)).at(&self.root)
     }
 
     pub(crate) fn is_sealed(&self, blob: &Blob) -> bool {
-        fs::metadata(self.path(blob)).is_ok_and(|found| {
-            found.len() == blob.size && found.mtime_nsec() == i64::from(blob.seal())
-        })
+        disk::is_sealed(&self.path(blob), &blob.sha256, blob.size)
     }
 
     /// Reads a snapshot with `read`, which gives the SHA-256 of what it saw. A missing or damaged one is `Refused`.
@@ -197,14 +190,17 @@ impl Blobs {
         if read(&file)? == blob.sha256 {
             return Ok(());
         }
-        // A failing disk changes no time, and the next good copy must replace this one.
-        stamp(&path, 0);
+        // The next good copy must replace this one.
+        disk::unseal(&path);
         Err(damaged("corrupt"))
     }
 
     pub(crate) fn verify(&self, blob: &Blob) -> Result<()> {
         self.checked(blob, |file| {
-            Ok(disk::checksum(file).at(&self.path(blob))?.sha256().into())
+            Ok(disk::checksum(file, Lasting::No)
+                .at(&self.path(blob))?
+                .sha256()
+                .into())
         })
     }
 
@@ -239,7 +235,10 @@ impl Blobs {
         }
         let copy = |(name, blob, path): &(&String, &Blob, PathBuf)| {
             self.checked(blob, |file| {
-                Ok(disk::copy(file, path, None).at(path)?.sha256().into())
+                Ok(disk::copy(file, path, Lasting::No)
+                    .at(path)?
+                    .sha256()
+                    .into())
             })
             .map_err(|error| error.about(name))?;
             match blob.executable {
@@ -260,8 +259,8 @@ fn receive(path: &Path, incoming: &Path, originals: Originals) -> Result<(TempPa
         && before.nlink() == 1
         && before.uid() == rustix::process::geteuid().as_raw();
     let bring = |to: &Path| match movable && fs::hard_link(path, to).is_ok() {
-        true => disk::checksum(&source),
-        false => disk::copy(&source, to, None),
+        true => disk::checksum(&source, Lasting::Yes),
+        false => disk::copy(&source, to, Lasting::Yes),
     };
     let name = uuid::Uuid::new_v4().to_string();
     let scratch = TempPath::try_from_path(incoming.join(name)).at(incoming)?;
@@ -275,11 +274,4 @@ fn receive(path: &Path, incoming: &Path, originals: Originals) -> Result<(TempPa
     }
     blob.executable = before.permissions().mode() & 0o100 != 0;
     Ok((scratch, blob))
-}
-
-/// Sets the nanoseconds of a file's modification time. Without a seal, a snapshot is only read more often.
-fn stamp(path: &Path, nanoseconds: u32) {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let time = SystemTime::UNIX_EPOCH + Duration::new(now.as_secs().saturating_sub(1), nanoseconds);
-    let _ = File::open(path).and_then(|file| file.set_modified(time));
 }

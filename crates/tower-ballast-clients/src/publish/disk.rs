@@ -1,59 +1,149 @@
 //! Blocking work on local files, shared with `tower-ballast-replay`. Not public API.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::thread;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::{self, ScopedJoinHandle};
+use std::time::{Duration, SystemTime};
 
 use super::Checksum;
 use super::format::Summer;
 
+/// From this size on, a file is worth threads of its own, and worth not copying.
+pub(super) const LARGE_BYTES: u64 = 16 << 20;
 const BUFFER_BYTES: u64 = 256 << 10;
+const BUFFERS_IN_FLIGHT: usize = 8;
+const WRITE_BACK_EVERY: Duration = Duration::from_millis(100);
 /// Above this many paths, syncing their whole file system is quicker than syncing each.
 #[cfg(target_os = "linux")]
 const MAX_SINGLE_SYNCS: usize = 64;
 
+/// Whether a file will be synced. A large one then goes to the disk while it is hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lasting {
+    /// The caller syncs it next.
+    Yes,
+    /// It may never reach the disk.
+    No,
+}
+
 /// Reads a file to its end.
-pub fn checksum(file: &File) -> io::Result<Checksum> {
-    read_into(file, io::sink())
+pub fn checksum(file: &File, lasting: Lasting) -> io::Result<Checksum> {
+    read_into(file, io::sink(), (lasting == Lasting::Yes).then_some(file))
 }
 
 /// Makes a copy that shares nothing changeable with `from`, and gives the copy's checksum.
-///
-/// A clone has the very blocks of `from`, so it is not read if their checksum is `known`.
-pub fn copy(from: &File, to: &Path, known: Option<&Checksum>) -> io::Result<Checksum> {
+pub fn copy(from: &File, to: &Path, lasting: Lasting) -> io::Result<Checksum> {
     let to = File::create_new(to)?;
     match clone(from, &to) {
-        true => known.cloned().map_or_else(|| checksum(&to), Ok),
-        false => read_into(from, to),
+        true => checksum(&to, lasting),
+        false => read_into(from, &to, (lasting == Lasting::Yes).then_some(&to)),
     }
 }
 
+/// Gives `to` the very blocks of `from`, until either is written to, if the file system can.
 #[cfg(target_os = "linux")]
-fn clone(from: &File, to: &File) -> bool {
+pub(super) fn clone(from: &File, to: &File) -> bool {
     rustix::fs::ioctl_ficlone(to, from).is_ok()
 }
 
 #[cfg(not(target_os = "linux"))]
-fn clone(_: &File, _: &File) -> bool {
+pub(super) fn clone(_: &File, _: &File) -> bool {
     false
 }
 
-fn read_into(mut file: &File, mut copy: impl Write) -> io::Result<Checksum> {
-    let length = file.metadata()?.len().clamp(4096, BUFFER_BYTES);
-    let (mut buffer, mut summer) = (vec![0; length as usize], Summer::default());
-    loop {
-        match file.read(&mut buffer) {
-            Ok(0) => return Ok(summer.finish()),
-            Ok(read) => {
-                summer.add(&buffer[..read]);
-                copy.write_all(&buffer[..read])?;
-            }
+fn read_into(
+    mut file: &File,
+    mut copy: impl Write,
+    lasting: Option<&File>,
+) -> io::Result<Checksum> {
+    let length = file.metadata()?.len();
+    let new_buffer = || vec![0; length.clamp(4096, BUFFER_BYTES) as usize];
+    let mut pass = |buffer: &mut [u8]| loop {
+        match file.read(buffer) {
+            Ok(read) => return copy.write_all(&buffer[..read]).map(|()| read),
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
+    };
+    let mut summer = Summer::default();
+    if length < LARGE_BYTES {
+        let mut buffer = new_buffer();
+        while let read @ 1.. = pass(&mut buffer)? {
+            summer.add(&buffer[..read]);
+        }
+        return Ok(summer.finish());
     }
+    thread::scope(|scope| {
+        let (copying, copied) = mpsc::channel();
+        let syncer = lasting.map(|file| scope.spawn(move || write_back(file, &copied)));
+        let (send_full, full) = mpsc::channel::<(Vec<u8>, usize)>();
+        let (send_spent, spent) = mpsc::channel();
+        let hasher = scope.spawn(move || {
+            for (buffer, read) in full {
+                summer.add(&buffer[..read]);
+                let _ = send_spent.send(buffer);
+            }
+            summer.finish()
+        });
+        let fresh = std::iter::repeat_with(new_buffer).take(BUFFERS_IN_FLIGHT);
+        for mut buffer in fresh.chain(&spent) {
+            let read = pass(&mut buffer)?;
+            if read == 0 || send_full.send((buffer, read)).is_err() {
+                break;
+            }
+        }
+        drop((send_full, copying));
+        // The system tells of a failed write only once, so the later sync would not.
+        syncer.map_or(Ok(()), joined).map(|()| joined(hasher))
+    })
+}
+
+/// Syncs a file again and again, until the sender of `until` is dropped.
+fn write_back(file: &File, until: &mpsc::Receiver<()>) -> io::Result<()> {
+    while until.recv_timeout(WRITE_BACK_EVERY) == Err(RecvTimeoutError::Timeout) {
+        file.sync_data()?;
+    }
+    Ok(())
+}
+
+fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Marks a file as whole, by taking the nanoseconds of its modification time from its digest. Any
+/// write breaks the seal. Without one a file is only read or copied more often, so failure is ignored.
+pub fn seal(path: &Path, sha256: &str) {
+    stamp(path, seal_of(sha256));
+}
+
+/// Removes the seal of a file that proved to be damaged. A failing disk changes no time.
+pub fn unseal(path: &Path) {
+    stamp(path, 0);
+}
+
+/// Whether nothing has written to a file since it was [sealed](seal) with this content.
+pub fn is_sealed(path: &Path, sha256: &str, size: u64) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| {
+        found.is_file() && found.len() == size && found.mtime_nsec() == i64::from(seal_of(sha256))
+    })
+}
+
+/// Never zero, which is all that a coarse file system can store.
+fn seal_of(sha256: &str) -> u32 {
+    let digits = sha256.get(..7).unwrap_or_default();
+    u32::from_str_radix(digits, 16).unwrap_or_default() + 1
+}
+
+fn stamp(path: &Path, nanoseconds: u32) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let time = SystemTime::UNIX_EPOCH + Duration::new(now.as_secs().saturating_sub(1), nanoseconds);
+    let _ = File::open(path).and_then(|file| file.set_modified(time));
 }
 
 /// Does `work` on each item, on every core, and gives the results in order.
@@ -71,8 +161,7 @@ pub fn in_parallel<T: Sync, R: Send, E: Send>(
         let threads: Vec<_> = shares.map(|share| scope.spawn(|| each(share))).collect();
         let mut results = Vec::with_capacity(items.len());
         for thread in threads {
-            let done = thread.join();
-            results.extend(done.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            results.extend(joined(thread)?);
         }
         Ok(results)
     })

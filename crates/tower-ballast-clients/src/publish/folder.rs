@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::disk::{self, Lasting};
 use super::release::Source;
-use super::{Checksum, Error, Manifest, Release, disk};
+use super::{Checksum, Error, Manifest, Release};
 
 /// Makes the folder, and refuses one whose `current` could not be replaced.
 pub(super) fn prepare(folder: &Path) -> Result<PathBuf, Error> {
@@ -26,10 +27,17 @@ pub(super) async fn stage(
     folder: &Path,
     release: &Release,
     manifest: &Manifest,
+    current: Option<&Manifest>,
 ) -> Result<(), Error> {
+    let twin = |name: &str| {
+        let file = &manifest.files[name];
+        let current = current.filter(|it| it.files.get(name) == Some(file))?;
+        (file.size >= disk::LARGE_BYTES).then(|| Place::of(folder, current, name).path)
+    };
     let files = release.files.iter().map(|(name, source)| Transfer {
         place: Place::of(folder, manifest, name),
         source: source.clone(),
+        twin: twin(name),
         expected: manifest.files[name].clone(),
     });
     let (files, id): (Vec<_>, _) = (files.collect(), release.id.clone());
@@ -71,6 +79,8 @@ impl Place {
 struct Transfer {
     place: Place,
     source: Source,
+    /// The same content in the current release.
+    twin: Option<PathBuf>,
     expected: Checksum,
 }
 
@@ -84,21 +94,32 @@ impl Transfer {
         match &self.source {
             Source::Bytes(bytes) => fs::write(unfinished, bytes).map_err(Error::io(path)),
             Source::File { path: from, .. } | Source::Hashed { path: from, .. } => {
-                let unchanged = matches!(
-                    self.source,
-                    Source::Hashed {
-                        unchanged: true,
-                        ..
-                    }
-                );
-                let known = unchanged.then_some(&self.expected);
                 let file = File::open(from).map_err(Error::io(from))?;
-                match disk::copy(&file, unfinished, known).map_err(Error::io(path))? {
-                    found if found == self.expected => Ok(()),
-                    _ => Err(Error::changed_at_source(path.display())),
+                if self.source.is_unchanged() && self.share(&file).map_err(Error::io(path))? {
+                    return Ok(());
                 }
+                let found = disk::copy(&file, unfinished, Lasting::Yes).map_err(Error::io(path))?;
+                if found != self.expected {
+                    return Err(Error::changed_at_source(path.display()));
+                }
+                if self.source.is_unchanged() && found.size >= disk::LARGE_BYTES {
+                    disk::seal(unfinished, &found.sha256);
+                }
+                Ok(())
             }
         }
+    }
+
+    /// Makes the file without reading it, if it can. It is never a link to its source.
+    fn share(&self, source: &File) -> io::Result<bool> {
+        let (to, Checksum { size, sha256 }) = (&self.place.unfinished, &self.expected);
+        if disk::clone(source, &File::create_new(to)?) {
+            return Ok(true);
+        }
+        fs::remove_file(to)?;
+        let is_whole = |twin: &&PathBuf| disk::is_sealed(twin, sha256, *size);
+        let twin = self.twin.as_ref().filter(is_whole);
+        Ok(twin.is_some_and(|twin| fs::hard_link(twin, to).is_ok()))
     }
 }
 

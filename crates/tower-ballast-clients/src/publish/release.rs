@@ -68,7 +68,8 @@ impl Release {
     /// Adds a local file whose SHA-256 and size are known already, so that it is read only once.
     ///
     /// If it proves to differ, nothing is published, but the id stays bound to this checksum. With
-    /// `unchanged` you vouch for it, and a folder that can clone it does not read it at all.
+    /// `unchanged` you vouch for it, and a folder need not read it at all: it clones the file or, if
+    /// that is large, links to the same one in the current release.
     #[must_use]
     #[doc(hidden)]
     pub fn hashed_file(
@@ -182,12 +183,24 @@ pub(super) enum Source {
     Hashed {
         path: PathBuf,
         known: Checksum,
+        #[cfg_attr(not(unix), allow(dead_code))]
         unchanged: bool,
     },
     Bytes(Bytes),
 }
 
 impl Source {
+    #[cfg(unix)]
+    pub(super) fn is_unchanged(&self) -> bool {
+        matches!(
+            self,
+            Self::Hashed {
+                unchanged: true,
+                ..
+            }
+        )
+    }
+
     pub(super) async fn open(&self) -> Result<BoxStream<'_, Result<Bytes, Error>>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => stream::iter(chunks(bytes).map(Ok)).boxed(),

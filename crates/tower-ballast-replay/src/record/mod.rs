@@ -386,11 +386,18 @@ fn parse_entry(text: &str) -> Result<Entry> {
         format: u32,
     }
     let damaged = |error| Error::unavailable(format_args!("its journal is damaged: {error}"));
-    match serde_json::from_str::<Versioned>(text)
-        .map_err(damaged)?
-        .format
-    {
-        ..=FORMAT => serde_json::from_str(text).map_err(damaged),
+    let entry = serde_json::from_str::<Entry>(text);
+    let format = match &entry {
+        Ok(entry) => entry.format,
+        // A newer one may have other fields.
+        Err(_) => {
+            serde_json::from_str::<Versioned>(text)
+                .map_err(damaged)?
+                .format
+        }
+    };
+    match format {
+        ..=FORMAT => entry.map_err(damaged),
         newer => Err(Error::refused(format_args!(
             "it is recorded in format {newer}, and this release reads up to {FORMAT}; upgrade tower-ballast"
         ))),

@@ -15,7 +15,10 @@ use std::sync::{Arc, OnceLock};
 use tower_ballast_clients::storage::Connector;
 
 pub(crate) use self::{
-    current::Published, http::authorization, releases::Bundle, settings::policy,
+    current::Published,
+    http::authorization,
+    releases::{Bundle, Outputs},
+    settings::policy,
 };
 use self::{http::Http, lakefs::Lakefs, settings::Env};
 use crate::{error::Result, job::Source};

@@ -25,6 +25,14 @@ pub(crate) struct Bundle<'a> {
     pub(crate) manifest: &'a Tree,
 }
 
+/// What a release is made from.
+pub(crate) struct Outputs<'a> {
+    pub(crate) manifest: &'a Tree,
+    pub(crate) blobs: &'a Blobs,
+    /// Whether a file that nothing has written to may be taken unread.
+    pub(crate) reusing: bool,
+}
+
 /// A place with a pointer to its current release.
 enum Shelf<'a> {
     Objects(Publisher),
@@ -77,8 +85,11 @@ impl Remotes {
         job_target: &Target,
         target: &Target,
         id: &str,
-        manifest: &Tree,
-        blobs: &Blobs,
+        Outputs {
+            manifest,
+            blobs,
+            reusing,
+        }: Outputs<'_>,
         gives_way: GivesWay<'_>,
     ) -> Result<Published> {
         let publisher = match self.shelf(target)? {
@@ -96,7 +107,7 @@ impl Remotes {
         let release = manifest
             .iter()
             .fold(Release::new(id), |release, (name, blob)| {
-                let (path, unchanged) = (blobs.path(blob), blobs.is_sealed(blob));
+                let (path, unchanged) = (blobs.path(blob), reusing && blobs.is_sealed(blob));
                 release.hashed_file(name, path, &blob.sha256, blob.size, unchanged)
             });
         let published = publisher.publish_unless(&release, |current| gives_way(current.release()));

@@ -10,7 +10,7 @@ use crate::{
     files::ATTESTATION,
     provenance::attestation,
     record::{Category, Cause, Event, Publication, State},
-    remote::Published,
+    remote::{Outputs, Published},
 };
 
 /// Whether the run of `release` started after the run `id`. A run's id begins with the time of its start.
@@ -60,9 +60,15 @@ impl Session<'_> {
         manifest.insert(ATTESTATION.into(), statement);
         self.audit("publish", &digest_of(&manifest), None).await?;
         let gives_way = |current: &str| !self.runner.overwrite_newer && is_newer(current, &self.id);
-        let (remotes, blobs) = (&self.runner.remotes, &self.runner.blobs);
+        let outputs = Outputs {
+            manifest: &manifest,
+            blobs: &self.runner.blobs,
+            reusing: self.is_reusing(),
+        };
         let published =
-            remotes.publish(&job_target, &target, &self.id, &manifest, blobs, &gives_way);
+            self.runner
+                .remotes
+                .publish(&job_target, &target, &self.id, outputs, &gives_way);
         let about = format!(
             "cannot publish to {job_target} (its steps are finished, and resuming tries again)"
         );

@@ -26,10 +26,15 @@ impl Session<'_> {
         })
     }
 
+    /// Whether it may take what an earlier run left.
+    pub(super) fn is_reusing(&self) -> bool {
+        let record = self.record();
+        self.plan.job.reuse && record.replay.is_none() && !self.runner.fresh && !record.origin.fresh
+    }
+
     /// Finishes the step without running it, if it can.
     pub(super) async fn reuse(&self, name: &str) -> Result<()> {
-        let fresh = self.runner.fresh || self.record().origin.fresh;
-        let Some(key) = self.reuse_key(name).filter(|_| !fresh) else {
+        let Some(key) = self.reuse_key(name).filter(|_| self.is_reusing()) else {
             return Ok(());
         };
         let _held = self.runner.hold_snapshots().await?;

@@ -27,7 +27,7 @@ impl Runner {
     /// place failed, and the error names the run to resume.
     pub async fn run(&self, job: &Job) -> Result<Report> {
         let id = Box::pin(self.start(job)).await?;
-        Box::pin(self.resume(&id)).await
+        Box::pin(self.take_up(&id)).await
     }
 
     /// Freezes and records a run, and gives its id.
@@ -63,7 +63,11 @@ impl Runner {
     /// Takes a run or replay further, without repeating finished steps. One that has ended is only reported.
     pub async fn resume(&self, run: &str) -> Result<Report> {
         let id = self.load(run).await?.id;
-        let session = Session::open(self, &id).await?;
+        self.take_up(&id).await
+    }
+
+    async fn take_up(&self, id: &str) -> Result<Report> {
+        let session = Session::open(self, id).await?;
         session.finish(Box::pin(session.drive())).await
     }
 

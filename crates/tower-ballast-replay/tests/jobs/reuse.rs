@@ -186,3 +186,35 @@ async fn an_output_with_a_second_name_cannot_change_its_snapshot() {
         ("twice\n", "")
     );
 }
+
+#[tokio::test]
+async fn a_large_file_is_shared_with_the_release_before_only_while_it_is_whole() {
+    use std::os::unix::fs::{FileExt, MetadataExt};
+    let site = site().await;
+    let large = step("a", "head -c 16777216 /dev/zero >out/o", "outputs = ['o']");
+    let job = site.job(&format!("reuse = true\n{large}"));
+    let current = site.path("site/current/a/o");
+    let publish = async |runner: tower_ballast_replay::Runner| {
+        runner.run(&job).await.unwrap();
+        let found = fs::read(&current).unwrap();
+        assert!(found == vec![0; 16 << 20]);
+        current.metadata().unwrap().nlink()
+    };
+    assert_eq!(publish(site.runner.clone()).await, 1);
+    let clone = std::process::Command::new("cp")
+        .arg("--reflink=always")
+        .args([&current, &site.path("clone")])
+        .output();
+    let links = if clone.unwrap().status.success() {
+        1
+    } else {
+        2
+    };
+    assert_eq!(publish(site.runner.clone()).await, links);
+    assert_eq!(publish(site.runner.clone().fresh(true)).await, 1);
+
+    publish(site.runner.clone()).await;
+    let edited = fs::File::options().write(true).open(&current).unwrap();
+    edited.write_all_at(b"x", 7).unwrap();
+    assert_eq!(publish(site.runner.clone()).await, 1);
+}
