@@ -1,7 +1,7 @@
 //! Pulls records from a rate-limited API, archives each in S3, has a model name its topic, and
 //! writes it to Neo4j. Kill it and run it again: every record ends up there once.
 //!
-//! `cargo run --example etl`. See `docs/etl.md` for the variables that it needs.
+//! `cargo run --example etl`. See `docs/guides/etl.md` for the variables that it needs.
 
 mod pipeline;
 

@@ -89,7 +89,7 @@ fn every_metric_and_label_that_the_dashboard_alerts_and_manual_name_is_emitted()
     for text in [
         dashboard_queries().join("\n"),
         read("monitoring/alerts.yml"),
-        read("docs/telemetry.md").replace("tower_ballast_", ""),
+        read("docs/reference/telemetry.md").replace("tower_ballast_", ""),
     ] {
         let named = selectors(&text);
         assert!(named.len() >= 9, "{named:?}");

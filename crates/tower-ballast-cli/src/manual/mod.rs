@@ -49,7 +49,7 @@ fn every_snippet_and_link_is_right() {
     assert!(
         pages
             .iter()
-            .any(|page| page.path.ends_with("docs/retries.md"))
+            .any(|page| page.path.ends_with("docs/guides/retries.md"))
     );
     let problems: Vec<_> = pages.iter().flat_map(problems).collect();
     assert!(problems.is_empty(), "\n{}\n", problems.join("\n"));
@@ -123,7 +123,7 @@ fn each_kind_of_mistake_is_found() {
         ("`cargo run --example ghost`", "no example `ghost`"),
         ("[a](ghost.md)", "ghost.md"),
         ("![a](ghost.svg)", "ghost.svg"),
-        ("[a](retries.md#ghost)", "no heading"),
+        ("[a](guides/retries.md#ghost)", "no heading"),
         ("[a](#ghost)", "no heading"),
     ];
     let fenced = fenced.map(|(kind, code, cause)| (format!("```{kind}\n{code}\n```"), cause));

@@ -49,7 +49,7 @@ fn the_schema_takes_the_shipped_policies_and_refuses_mistakes() {
 
 #[test]
 fn the_manual_names_every_key() {
-    let manual = fs::read_to_string(repository().join("docs/policies.md")).unwrap();
+    let manual = fs::read_to_string(repository().join("docs/reference/policies.md")).unwrap();
     let folder = folder(&[(
         "a.toml",
         "[warmup]\n[governance]\n[idempotency]\nscope = 'none'",
@@ -63,7 +63,7 @@ fn the_manual_names_every_key() {
     {
         assert!(
             manual.contains(&format!("`{key}`")),
-            "docs/policies.md lacks `{key}`"
+            "docs/reference/policies.md lacks `{key}`"
         );
     }
 }
