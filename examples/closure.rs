@@ -3,13 +3,26 @@
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tower_ballast::{BoxError, Policies, Repeat};
+use tower_ballast::{BoxError, Failure, Policies, Repeat};
 
 /// Stands for a database whose connection breaks on the first two calls.
 async fn query(calls: &AtomicU32) -> io::Result<u32> {
     match calls.fetch_add(1, Ordering::Relaxed) {
         0 | 1 => Err(io::ErrorKind::ConnectionReset.into()),
         _ => Ok(42),
+    }
+}
+
+/// Stands for a client whose methods take `&mut self`.
+struct Cursor {
+    rows_left: u32,
+}
+
+impl Cursor {
+    async fn next(&mut self) -> io::Result<u32> {
+        let row = self.rows_left.checked_sub(1);
+        self.rows_left = row.ok_or(io::ErrorKind::NotFound)?;
+        Ok(self.rows_left)
     }
 }
 
@@ -35,6 +48,19 @@ async fn main() -> Result<(), BoxError> {
             println!("check before trying again: {error:#}")
         }
         other => println!("append: {other:?}"),
+    }
+
+    let mut cursor = Cursor { rows_left: 1 };
+    for _ in 0..2 {
+        let next = warehouse.call().classifier(|result| {
+            let error = result.err()?.downcast_ref::<io::Error>()?;
+            (error.kind() == io::ErrorKind::NotFound).then(|| Failure::rejected("NotFound"))
+        });
+        let row = next.run_with(&mut cursor, |mut cursor| async move { cursor.next().await });
+        match row.await {
+            Ok(row) => println!("row {row}"),
+            Err(error) => println!("no row: {}", error.failure().code()),
+        }
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! | `aws-sdk-s3`, `object_store` | `storage`: the stack as their HTTP layer |
 //! | `neo4rs`, `sqlx` | `transaction`: a whole transaction as the unit of retry |
 //! | `reqwest` | `reqwest`: its own request builder, sent through the stack |
+//! | `reqwest-middleware` | `reqwest`: the stack as a middleware of that crate |
 //! | `publish` | `publish`: a set of files made visible all at once, or not at all |
 
 #[cfg(feature = "publish")]

@@ -184,3 +184,29 @@ fn the_example_moves_money_both_ways_and_loses_none() {
         "80\n120"
     );
 }
+
+#[tokio::test]
+async fn a_connection_and_a_transaction_are_lent_to_a_spawned_closure() {
+    use sqlx::{Connection, SqliteConnection};
+
+    let task = tokio::spawn(async {
+        let mut connection = SqliteConnection::connect("sqlite::memory:").await.unwrap();
+        let (stock, create) = (policy(&[]), "CREATE TABLE stock AS SELECT 7 AS n");
+        let created = stock.call().run_with(&mut connection, |mut db| async move {
+            query(create).execute(&mut *db).await
+        });
+        created.await.unwrap();
+        let mut transaction = connection.begin().await.unwrap();
+        let read = stock
+            .call()
+            .run_with(&mut transaction, |mut db| async move {
+                query_scalar("SELECT n FROM stock")
+                    .fetch_one(&mut **db)
+                    .await
+            });
+        let count: i64 = read.await.unwrap();
+        transaction.commit().await.unwrap();
+        count
+    });
+    assert_eq!(task.await.unwrap(), 7);
+}

@@ -4,6 +4,7 @@ mod clients;
 mod grpc;
 mod http2;
 mod llama;
+mod middleware;
 mod nginx;
 
 use tower_ballast::{Policies, Report, ServicePolicy};

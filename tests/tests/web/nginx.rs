@@ -9,10 +9,10 @@ use tower_ballast_clients::reqwest::SendThrough;
 
 use crate::{client, policy, report, run_example};
 
-const QUICK: &str = "retry = { max_attempts = 3, base_delay = '1ms' }\n";
+pub(crate) const QUICK: &str = "retry = { max_attempts = 3, base_delay = '1ms' }\n";
 
 /// How many requests that start so nginx has had.
-async fn count(nginx: &Nginx, start: &str) -> usize {
+pub(crate) async fn count(nginx: &Nginx, start: &str) -> usize {
     // nginx logs in order, so once this one is there, all the earlier ones are.
     let mark = format!("/mark-{}", nginx.requests().len());
     client().get(nginx.http_url() + &mark).send().await.unwrap();
@@ -27,7 +27,7 @@ async fn count(nginx: &Nginx, start: &str) -> usize {
 }
 
 /// One of each kind that reqwest treats in its own way.
-fn bodies() -> [Body; 3] {
+pub(crate) fn bodies() -> [Body; 3] {
     let pieces = ["an ", "order"].map(Ok::<_, Infallible>);
     [
         "an order".into(),

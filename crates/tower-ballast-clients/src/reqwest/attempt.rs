@@ -16,7 +16,6 @@ pub(super) async fn send(
     request: Request<Body>,
     in_memory: bool,
 ) -> Result<Response<Body>, BoxError> {
-    let may_write = !request.method().is_safe();
     let (head, body) = request.into_parts();
     let (witness, body) = if in_memory {
         Witness::of_bytes(body.collect().await?.to_bytes())
@@ -24,37 +23,59 @@ pub(super) async fn send(
         Witness::of_stream(body)
     };
     let request = reqwest::Request::try_from(Request::from_parts(head, body)).map_err(cause)?;
-    let asked = request.url().clone();
-
+    let sent = Sent::of(&request, witness);
     // Kept alive, because the witness tells by what this future still holds.
     let mut exchange = pin!(client.execute(request));
-    let response = match exchange.as_mut().await {
-        Ok(response) => response,
-        Err(error) if may_write && failed_after_redirect(&error, &witness) => {
-            // With a refused connection or stream as its cause, this would read as "nothing was sent".
-            let message = "the request was redirected to a server that did not answer";
-            return Err(io::Error::new(io::ErrorKind::NotConnected, message).into());
-        }
-        Err(error) => return Err(cause(error)),
-    };
-
-    let url = response.url().clone();
-    let failed = response.error_for_status_ref().is_err();
-    let mut response = Response::from(response).map(|body| Body::new(body.map_err(cause)));
-    if may_write && failed && (url != asked || witness.became_a_get()) {
-        // The page that a write redirects to may refuse, when the write itself is done.
-        let unknown = HeaderValue::from_static(Effect::Unknown.as_str());
-        response.headers_mut().insert("ballast-effect", unknown);
-    }
-    response.extensions_mut().extend(url_extension(url));
-    Ok(response)
+    sent.conclude(exchange.as_mut().await)
 }
 
-fn failed_after_redirect(error: &reqwest::Error, witness: &Witness) -> bool {
-    if error.is_connect() {
-        witness.reached_a_server()
-    } else {
-        error.is_request() && !error.is_timeout() && witness.became_a_get()
+/// What it takes to judge a request's result, once reqwest has the request.
+pub(super) struct Sent {
+    may_write: bool,
+    url: Url,
+    witness: Witness,
+}
+
+impl Sent {
+    pub(super) fn of(request: &reqwest::Request, witness: Witness) -> Self {
+        Self {
+            may_write: !request.method().is_safe(),
+            url: request.url().clone(),
+            witness,
+        }
+    }
+
+    pub(super) fn conclude(
+        self,
+        result: reqwest::Result<reqwest::Response>,
+    ) -> Result<Response<Body>, BoxError> {
+        let response = match result {
+            Ok(response) => response,
+            Err(error) if self.may_write && self.failed_after_redirect(&error) => {
+                // With a refused connection or stream as its cause, this would read as "nothing was sent".
+                let message = self.witness.explain(&error.without_url());
+                return Err(io::Error::new(io::ErrorKind::NotConnected, message).into());
+            }
+            Err(error) => return Err(cause(error)),
+        };
+        let url = response.url().clone();
+        let failed = response.error_for_status_ref().is_err();
+        let mut response = Response::from(response).map(|body| Body::new(body.map_err(cause)));
+        if self.may_write && failed && (url != self.url || self.witness.became_a_get()) {
+            // The page that a write redirects to may refuse, when the write itself is done.
+            let unknown = HeaderValue::from_static(Effect::Unknown.as_str());
+            response.headers_mut().insert("ballast-effect", unknown);
+        }
+        response.extensions_mut().extend(url_extension(url));
+        Ok(response)
+    }
+
+    fn failed_after_redirect(&self, error: &reqwest::Error) -> bool {
+        if error.is_connect() {
+            self.witness.reached_a_server()
+        } else {
+            error.is_request() && !error.is_timeout() && self.witness.became_a_get()
+        }
     }
 }
 
@@ -68,7 +89,7 @@ pub(super) fn url_extension(url: Url) -> Extensions {
 }
 
 /// reqwest's error with no URL, and with its timeouts in a type that the stack knows.
-fn cause(error: reqwest::Error) -> BoxError {
+pub(super) fn cause(error: reqwest::Error) -> BoxError {
     let error = error.without_url();
     if error.is_timeout() {
         io::Error::new(io::ErrorKind::TimedOut, error).into()

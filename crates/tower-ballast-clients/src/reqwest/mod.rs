@@ -16,19 +16,27 @@
 //!
 //! Without `retry::never()`, reqwest itself resends what an HTTP/2 server has turned away. That is
 //! safe, but outside the retry budget.
+//!
+//! For a client of reqwest-middleware, the feature `reqwest-middleware` adds `Ballast`.
 
 mod attempt;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
 mod witness;
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 
 use http::Extensions;
 use http_body_util::BodyExt;
 use reqwest::{RequestBuilder, Response};
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, Service, service_fn};
 use tower_ballast::http::Body;
 use tower_ballast::{Error, ServicePolicy};
+
+#[cfg(feature = "reqwest-middleware")]
+pub use middleware::Ballast;
 
 /// Sends a reqwest request through a service's stack.
 pub trait SendThrough: sealed::Sealed {
@@ -71,31 +79,49 @@ impl Sending {
     }
 
     async fn send(self) -> Result<Response, Error> {
-        let invalid = |error: reqwest::Error| Error::invalid_request(error.without_url());
         let (client, request) = self.request.build_split();
-        let request = request.map_err(invalid)?;
-        if !matches!(request.url().scheme(), "http" | "https") {
-            return Err(Error::invalid_request("the URL is not http or https"));
-        }
-        // A stored result has no URL of its own, so the request's is the default.
-        let mut extensions = attempt::url_extension(request.url().clone());
-        let request = http::Request::try_from(request).map_err(invalid)?;
-        let (mut head, body) = request.into_parts();
-        head.extensions.extend(self.extensions);
-
-        let in_memory = body.as_bytes().is_some();
-        let body = if in_memory {
-            body.collect().await.map_err(invalid)?.to_bytes().into()
-        } else {
-            Body::new(body)
-        };
-        let attempts = service_fn(move |request| attempt::send(client.clone(), request, in_memory));
-        let stack = self.service.http_client().layer(attempts);
-        let mut response = stack.oneshot(http::Request::from_parts(head, body)).await?;
-        extensions.extend(std::mem::take(response.extensions_mut()));
-        *response.extensions_mut() = extensions;
-        Ok(response.map(reqwest::Body::wrap).into())
+        send(request.map_err(invalid)?, self.extensions, |in_memory| {
+            let attempt = move |request| attempt::send(client.clone(), request, in_memory);
+            self.service.http_client().layer(service_fn(attempt))
+        })
+        .await
     }
+}
+
+fn invalid(error: reqwest::Error) -> Error {
+    Error::invalid_request(error.without_url())
+}
+
+/// Sends `request` through the service that `stack` makes, which is told whether the body is in memory.
+async fn send<S>(
+    request: reqwest::Request,
+    given: Extensions,
+    stack: impl FnOnce(bool) -> S,
+) -> Result<Response, Error>
+where
+    S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Error>,
+{
+    if !matches!(request.url().scheme(), "http" | "https") {
+        return Err(Error::invalid_request("the URL is not http or https"));
+    }
+    // A stored result has no URL of its own, so the request's is the default.
+    let mut extensions = attempt::url_extension(request.url().clone());
+    let request = http::Request::try_from(request).map_err(invalid)?;
+    let (mut head, body) = request.into_parts();
+    head.extensions.extend(given);
+
+    let in_memory = body.as_bytes().is_some();
+    let body = if in_memory {
+        body.collect().await.map_err(invalid)?.to_bytes().into()
+    } else {
+        Body::new(body)
+    };
+    let (mut stack, request) = (stack(in_memory), http::Request::from_parts(head, body));
+    poll_fn(|cx| stack.poll_ready(cx)).await?;
+    let mut response = stack.call(request).await?;
+    extensions.extend(std::mem::take(response.extensions_mut()));
+    *response.extensions_mut() = extensions;
+    Ok(response.map(reqwest::Body::wrap).into())
 }
 
 impl IntoFuture for Sending {

@@ -20,6 +20,9 @@ pub(super) enum Witness {
     Kept(Arc<Bytes>),
     /// Any other body is first looked at when there is a connection to send it on.
     Touched(Arc<AtomicBool>),
+    /// A chain of middleware drops reqwest's future, and all that it held, before it gives a result.
+    #[cfg(feature = "reqwest-middleware")]
+    Absent { may_redirect: bool },
 }
 
 impl Witness {
@@ -40,13 +43,29 @@ impl Witness {
     }
 
     pub(super) fn became_a_get(&self) -> bool {
-        matches!(self, Self::Kept(bytes) if Arc::strong_count(bytes) == 1)
+        match self {
+            Self::Kept(bytes) => Arc::strong_count(bytes) == 1,
+            Self::Touched(_) => false,
+            #[cfg(feature = "reqwest-middleware")]
+            Self::Absent { may_redirect } => *may_redirect,
+        }
     }
 
     pub(super) fn reached_a_server(&self) -> bool {
         match self {
-            Self::Kept(_) => self.became_a_get(),
             Self::Touched(touched) => touched.load(Ordering::Acquire),
+            _ => self.became_a_get(),
+        }
+    }
+
+    /// Words for an error that came, or may have come, after a redirect.
+    pub(super) fn explain(&self, error: &(dyn std::error::Error + 'static)) -> String {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        let root = causes.last().unwrap_or(error);
+        match self {
+            #[cfg(feature = "reqwest-middleware")]
+            Self::Absent { .. } => format!("the request failed, perhaps after a redirect: {root}"),
+            _ => format!("the request was redirected to a server that did not answer: {root}"),
         }
     }
 }

@@ -124,9 +124,7 @@ impl Progress {
 
 /// The caller's fault, found before anything was changed.
 fn rejected(code: &'static str) -> Failure {
-    Failure::permanent(code)
-        .with_category(Category::Client)
-        .with_effect(Effect::NotApplied)
+    Failure::rejected(code).with_effect(Effect::NotApplied)
 }
 
 /// A driver's I/O error. It has no effect of its own to report: only the phase tells.

@@ -8,8 +8,26 @@ pub(super) use super::headers::is_failure;
 use super::headers::{EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
 use super::resend::Resend;
+use super::transport;
 use crate::context;
-use crate::outcome::{Category, Effect, Failure, Report, Stop};
+use crate::outcome::{Category, Effect, Error, Failure, Report, Stop};
+
+/// The rules of HTTP, as the classifier of a closure or an [`FnProtocol`](crate::FnProtocol). It
+/// reads a response's head, and not its body.
+///
+/// It takes a 429 or a refused connection to mean that nothing was applied, so the closure must do
+/// nothing but send that one request.
+///
+/// ```
+/// # async fn send(_: &str) -> std::io::Result<http::Response<()>> { Ok(Default::default()) }
+/// # async fn run(api: tower_ballast::ServicePolicy) -> Result<(), tower_ballast::Error> {
+/// let call = api.call().classifier(tower_ballast::http::classify);
+/// let response = call.failover(&["direct", "relay"], send).await?;
+/// # Ok(()) }
+/// ```
+pub fn classify<B>(result: Result<&Response<B>, &Error>) -> Option<Failure> {
+    result.map_or_else(transport::classify, response)
+}
 
 #[inline]
 pub(super) fn response<B>(response: &Response<B>) -> Option<Failure> {

@@ -22,13 +22,21 @@ use crate::telemetry;
 impl ServicePolicy {
     /// The whole stack, for an HTTP client. See the [`http`](crate::http) module.
     pub fn http_client(&self) -> HttpClientLayer {
-        HttpClientLayer(self.clone(), Http::of(self).client_codec())
+        HttpClientLayer {
+            service: self.clone(),
+            codec: Http::of(self).client_codec(),
+            may_resume: true,
+        }
     }
 }
 
 /// The layer that [`ServicePolicy::http_client`] makes.
 #[derive(Clone, Debug)]
-pub struct HttpClientLayer(ServicePolicy, HttpCodec);
+pub struct HttpClientLayer {
+    service: ServicePolicy,
+    codec: HttpCodec,
+    may_resume: bool,
+}
 
 impl HttpClientLayer {
     /// Finds whose idempotency key it is, for `scope = "code"`. See [`HttpCodec::scope`].
@@ -37,7 +45,20 @@ impl HttpClientLayer {
         self,
         find: impl Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        Self(self.0, self.1.scope(find))
+        Self {
+            codec: self.codec.scope(find),
+            ..self
+        }
+    }
+
+    /// Not public API: for a client that cannot send once its response has been returned.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_resume(self) -> Self {
+        Self {
+            may_resume: false,
+            ..self
+        }
     }
 }
 
@@ -45,13 +66,14 @@ impl<S: IsClone> Layer<S> for HttpClientLayer {
     type Service = HttpClient<S>;
 
     fn layer(&self, inner: S) -> HttpClient<S> {
-        let http = Http::of(&self.0);
+        let http = Http::of(&self.service);
         let adapted = http.adapter().layer(inner);
-        let stack = self.0.stack(http.clone()).codec(self.1.clone());
+        let stack = self.service.stack(http.clone()).codec(self.codec.clone());
         HttpClient {
             stack: stack.layer(adapted),
             shared: Arc::new(Shared {
-                service: self.0.clone(),
+                service: self.service.clone(),
+                may_resume: self.may_resume,
                 http,
                 spare: OnceLock::new(),
             }),
@@ -71,6 +93,7 @@ pub struct HttpClient<S> {
 #[derive(Debug)]
 struct Shared<S> {
     service: ServicePolicy,
+    may_resume: bool,
     http: Http,
     /// A copy of the stack, so that only a download which is cut pays for cloning it.
     spare: OnceLock<Mutex<HttpStack<S>>>,
@@ -110,7 +133,7 @@ where
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
         let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
         labels::match_operation(&current, &mut request);
-        let resuming = (request.method() == Method::GET)
+        let resuming = (request.method() == Method::GET && self.shared.may_resume)
             .then(|| current.operation(labels::operation(&request)).resuming());
         let download = resuming.flatten().and_then(|plan| {
             let shared = self.shared.clone();

@@ -52,6 +52,7 @@ pub use adapter::{Adapter, AdapterLayer};
 #[cfg(feature = "axum-08")]
 pub use admin::Admin;
 pub use body::{Body, ReplayBody, RequestBody, SavedBody};
+pub use classify::classify;
 pub use client::{HttpClient, HttpClientLayer};
 pub use keys::{HttpCodec, Replayed};
 pub use labels::{Operation, Stage};

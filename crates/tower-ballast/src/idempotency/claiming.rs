@@ -31,7 +31,7 @@ impl KeyPlan {
         request: &Req,
     ) -> Option<Refusal> {
         let why = "the policy has [idempotency], and this call cannot claim a key: \
-                   give the stack a `codec`, or use `run_once`";
+                   give the stack a `codec`, or use `run_once` or `failover_once`";
         (protocol.key(request).is_some() || self.needs_key(protocol, request))
             .then_some(Refusal::Setup(why))
     }

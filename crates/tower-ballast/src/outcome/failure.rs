@@ -81,7 +81,8 @@ impl Failure {
     }
 
     /// A failure that would only happen again. It starts as [`Category::Other`] with
-    /// [`Effect::Unknown`].
+    /// [`Effect::Unknown`], so a breaker counts it. For the request's own fault, use
+    /// [`rejected`](Self::rejected).
     pub fn permanent(code: impl Into<Cow<'static, str>>) -> Self {
         Self {
             code: code.into(),
@@ -95,7 +96,16 @@ impl Failure {
         }
     }
 
-    /// Sets the category.
+    /// The backend's answer that the request itself is at fault, such as "not found" or "invalid".
+    /// It is not retried, no breaker counts it, and the call's outcome is not unknown.
+    ///
+    /// It starts as [`Category::Client`] with [`Effect::Unknown`], since the closure or handler may
+    /// have done other work first.
+    pub fn rejected(code: impl Into<Cow<'static, str>>) -> Self {
+        Self::permanent(code).with_category(Category::Client)
+    }
+
+    /// Sets the category, which decides whether a breaker counts the failure.
     #[must_use]
     pub fn with_category(self, category: Category) -> Self {
         Self { category, ..self }

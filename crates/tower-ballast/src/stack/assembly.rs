@@ -124,3 +124,30 @@ where
         })
     }
 }
+
+/// A transport's stack, in a failover that sees to the keys itself.
+pub(super) struct Claimless<S, P>(Engine<S, P>);
+
+impl<S, P> Stack<S, P> {
+    pub(super) fn claiming_nothing(self) -> Claimless<S, P> {
+        Claimless(self.0)
+    }
+}
+
+impl<S, P, Req> Service<Req> for Claimless<S, P>
+where
+    S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
+    P: Protocol<Req, S::Response>,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
+
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        self.0.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        self.0.call::<Self, _>(request, |_, _, _| None)
+    }
+}

@@ -1,5 +1,6 @@
 //! The closure form: the whole stack around one async closure.
 
+mod lent;
 mod once;
 
 use std::borrow::Cow;
@@ -7,6 +8,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use tower::{Layer, Service, ServiceExt, service_fn};
+
+pub use lent::Lent;
 
 use super::ServicePolicy;
 use super::failover::FailoverCall;
@@ -129,7 +132,39 @@ impl<T> Call<T> {
         }
     }
 
-    /// Classifies the closure's results, as [`Protocol::classify`] does.
+    /// Classifies the closure's results, as [`Protocol::classify`] does. `None` leaves an `Ok` a
+    /// success, and an error as it is: transient if a connection broke, and otherwise permanent and
+    /// counted by the breaker.
+    ///
+    /// | The result is | Return | Retried | Counted by the breaker |
+    /// | --- | --- | --- | --- |
+    /// | The request's own fault | [`Failure::rejected`] | no | no |
+    /// | A fault of the backend that may pass | [`Failure::transient`] | if safe | yes |
+    /// | One that will not | [`Failure::permanent`] | no | yes |
+    /// | A request for less load | `transient`, with [`Category::Throttled`](crate::Category) | if safe | no |
+    ///
+    /// A retry is safe if the call has [`Repeat::Safe`], or if the failure has
+    /// [`with_effect(Effect::NotApplied)`](Failure::with_effect): say that only when the closure
+    /// certainly changed nothing.
+    ///
+    /// ```
+    /// use std::io;
+    /// use tower_ballast::{Effect, Failure, ServicePolicy};
+    ///
+    /// # async fn reserve() -> io::Result<u32> { Ok(1) }
+    /// # async fn run(stock: ServicePolicy) -> Result<u32, tower_ballast::Error> {
+    /// let call = stock.call().classifier(|result| {
+    ///     match result.err()?.downcast_ref::<io::Error>()?.kind() {
+    ///         io::ErrorKind::NotFound => Some(Failure::rejected("NotFound")),
+    ///         io::ErrorKind::ResourceBusy => {
+    ///             Some(Failure::transient("Busy").with_effect(Effect::NotApplied))
+    ///         }
+    ///         _ => None,
+    ///     }
+    /// });
+    /// call.run(reserve).await
+    /// # }
+    /// ```
     pub fn classifier(
         self,
         classify: impl Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync + 'static,
@@ -140,7 +175,8 @@ impl<T> Call<T> {
         }
     }
 
-    /// Runs `attempt` through the stack, once for each attempt. It may borrow.
+    /// Runs `attempt` through the stack, once for each attempt. It may borrow; for a `&mut` client
+    /// use [`run_with`](Self::run_with).
     pub async fn run<F, E>(self, attempt: impl FnMut() -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
@@ -158,7 +194,9 @@ impl<T> Call<T> {
     }
 
     /// Like [`run`](Self::run), over each of `transports` in turn as
-    /// [`ServicePolicy::failover`] describes. `attempt` is given the transport's name.
+    /// [`ServicePolicy::failover`] describes. `attempt` is given the transport's name. An `Ok` that
+    /// holds a failing reply, such as a 503, moves on only if the [`classifier`](Self::classifier)
+    /// calls it a failure.
     pub async fn failover<'t, F, E>(
         self,
         transports: &[&'t str],

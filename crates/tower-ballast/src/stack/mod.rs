@@ -19,7 +19,7 @@ mod traffic;
 mod version;
 
 pub use assembly::{Stack, StackLayer};
-pub use call::Call;
+pub use call::{Call, Lent};
 pub use failover::Failover;
 pub use policies::Policies;
 pub use registry::BreakerRegistry;

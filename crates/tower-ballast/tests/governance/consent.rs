@@ -159,3 +159,17 @@ async fn denials_spend_no_budget_and_count_no_failure() {
         "the one retry in the budget is still there"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failover_serves_no_stored_result_once_consent_is_withdrawn() {
+    let world = World::new();
+    let service = world.service(&format!("{CONSENT}idempotency.scope = 'none'"));
+    let ask = || {
+        let world = world.clone();
+        let ask = call(&service).failover_once("k", &["a", "b"], move |_| world.send(0));
+        on_behalf_of("ann", ask)
+    };
+    assert_eq!((ask().await.unwrap(), ask().await.unwrap()), (1, 1));
+    world.withdraw();
+    assert_eq!((&*denial(ask().await), world.sent()), ("NoConsent", 1));
+}

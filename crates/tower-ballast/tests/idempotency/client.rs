@@ -14,7 +14,7 @@ use crate::{Runs, SECOND, memory, policies, post, states, summary};
 type Upstream = BoxCloneService<Request<Body>, Response<Body>, io::Error>;
 
 /// An upstream that gives these answers in turn, and then 200.
-fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
+pub(crate) fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
     let runs = Runs::default();
     let counted = runs.clone();
     let answer = move |_| {

@@ -2,6 +2,7 @@
 
 mod client;
 mod closures;
+mod failover;
 mod server;
 
 use std::sync::Arc;

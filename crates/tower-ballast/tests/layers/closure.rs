@@ -132,3 +132,56 @@ async fn a_named_operation_has_its_own_settings() {
         assert_eq!(start.elapsed(), secs(limit));
     }
 }
+
+/// Hangs on its first query, and breaks on its second.
+#[derive(Default)]
+struct Connection(Vec<String>);
+
+struct Transaction<'c>(&'c mut Connection);
+
+impl Transaction<'_> {
+    async fn query(&mut self, sql: &str) -> Result<usize, tower_ballast::BoxError> {
+        self.0.0.push(sql.to_owned());
+        match self.0.0.len() {
+            1 => std::future::pending().await,
+            2 => Err(io::Error::from(ConnectionRefused).into()),
+            count => Ok(count),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_is_borrowed_mutably_serves_each_attempt_in_a_spawned_task() {
+    async fn query(call: Call<usize>, transaction: &mut Transaction<'_>, sql: &str) -> usize {
+        let attempts = call.run_with(transaction, |mut it| async move { it.query(sql).await });
+        attempts.await.unwrap()
+    }
+    let call = policy("").call().repeat(Repeat::Safe);
+    let task = tokio::spawn(async move {
+        let (mut connection, sql) = (Connection::default(), String::from("SELECT 1"));
+        let count = query(call, &mut Transaction(&mut connection), &sql).await;
+        (count, connection.0)
+    });
+    assert_eq!(task.await.unwrap(), (3, vec!["SELECT 1".to_owned(); 3]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejection_is_an_answer_and_never_opens_the_breaker() {
+    for (failure, sent, is_unknown) in [
+        (Failure::rejected("NotFound"), 20, false),
+        (Failure::permanent("NotFound"), 5, true),
+    ] {
+        let (service, mut errors) = (policy(""), Vec::new());
+        for _ in 0..20 {
+            let failure = failure.clone();
+            let call = service.call().classifier(move |_| Some(failure.clone()));
+            let missing = || async { Err::<(), _>(io::Error::from(io::ErrorKind::NotFound)) };
+            errors.push(call.run(missing).await.unwrap_err());
+        }
+        let attempts: u32 = errors.iter().map(|error| error.attempts()).sum();
+        assert_eq!(
+            (attempts, errors[0].is_outcome_unknown()),
+            (sent, is_unknown)
+        );
+    }
+}

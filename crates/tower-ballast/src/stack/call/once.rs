@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, Service, ServiceExt, service_fn};
 
 use super::{Call, ClosureProtocol};
 use crate::context;
@@ -14,7 +14,7 @@ use crate::idempotency::{Codec, Ending, Fingerprint, Refusal};
 use crate::outcome::{BoxError, CallId, Error};
 use crate::support::lock;
 
-/// What only [`Call::run_once`] needs.
+/// What only a call with a key needs.
 #[derive(Clone, Default)]
 pub(super) struct Once {
     scope: Option<String>,
@@ -50,32 +50,7 @@ impl<T> Call<T> {
         F: Future<Output = Result<T, E>> + Send + 'static,
         E: Into<BoxError> + 'static,
     {
-        if self
-            .service
-            .current()
-            .operation(&self.operation)
-            .settings
-            .idempotency
-            .as_ref()
-            .is_none_or(|keys| !keys.enabled)
-        {
-            return Err(
-                Refusal::Setup("`run_once` needs an [idempotency] section in the policy")
-                    .into_error(CallId::NONE),
-            );
-        }
-        let input = self
-            .once
-            .input
-            .as_ref()
-            .map_or(&[][..], |input| input.as_bytes());
-        let fingerprint = Fingerprint::of([self.operation.as_bytes(), input]);
-        let codec = OnceCodec {
-            key: key.into(),
-            scope: self.once.scope.take(),
-            fingerprint,
-        };
-
+        let codec = self.codec(key.into())?;
         let attempt = Arc::new(std::sync::Mutex::new(attempt));
         let closure = service_fn(move |()| {
             context::withdraw_offer();
@@ -87,6 +62,65 @@ impl<T> Call<T> {
             .stack(ClosureProtocol(Arc::new(self)))
             .codec(codec);
         layers.layer(closure).oneshot(()).await
+    }
+
+    /// Like [`failover`](Self::failover), but claims `key` first, as [`run_once`](Self::run_once)
+    /// does. One claim covers all the transports.
+    pub async fn failover_once<F, E>(
+        mut self,
+        key: impl Into<String>,
+        transports: &[&'static str],
+        attempt: impl FnMut(&'static str) -> F + Send + 'static,
+    ) -> Result<T, Error>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let call = {
+            let codec = self.codec(key.into())?;
+            let attempt = Arc::new(std::sync::Mutex::new(attempt));
+            let transports = transports.iter().map(|&name| {
+                let attempt = attempt.clone();
+                let closure = service_fn(move |()| {
+                    context::withdraw_offer();
+                    lock(&attempt)(name)
+                });
+                (name, closure)
+            });
+            let (service, protocol) = (self.service.clone(), ClosureProtocol(Arc::new(self)));
+            // A failover is always ready.
+            service.failover(protocol, transports).codec(codec).call(())
+        };
+        call.await
+    }
+
+    fn codec(&mut self, key: String) -> Result<OnceCodec, Error> {
+        if self
+            .service
+            .current()
+            .operation(&self.operation)
+            .settings
+            .idempotency
+            .as_ref()
+            .is_none_or(|keys| !keys.enabled)
+        {
+            return Err(Refusal::Setup(
+                "`run_once` and `failover_once` need an [idempotency] section in the policy",
+            )
+            .into_error(CallId::NONE));
+        }
+        let input = self
+            .once
+            .input
+            .as_ref()
+            .map_or(&[][..], |input| input.as_bytes());
+        let fingerprint = Fingerprint::of([self.operation.as_bytes(), input]);
+        Ok(OnceCodec {
+            key,
+            scope: self.once.scope.take(),
+            fingerprint,
+        })
     }
 }
 

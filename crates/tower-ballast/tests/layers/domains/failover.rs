@@ -289,3 +289,55 @@ async fn a_server_says_that_retries_are_spent_only_if_its_whole_failover_gave_up
         );
     }
 }
+
+/// What a first transport answers, to which method, and whether the second is then asked.
+const FAILING_REPLIES: [(&str, u16, Option<&str>, bool); 7] = [
+    ("GET", 503, None, true),
+    ("GET", 500, None, true),
+    ("GET", 404, None, false),
+    ("POST", 503, None, false),
+    ("POST", 503, Some("1"), true),
+    ("POST", 503, Some("3600"), true),
+    ("POST", 429, None, true),
+];
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_http_response_moves_on_unless_unsafe_work_may_have_happened() {
+    use tower_ballast::http::{Body, Http};
+
+    use crate::scripted::{reply, report, upstream};
+
+    for (method, status, wait, moves_on) in FAILING_REPLIES {
+        let request = || {
+            let request = http::Request::builder().method(method).uri("http://a/");
+            request.body(Body::empty()).unwrap()
+        };
+        let headers: Vec<_> = wait.iter().map(|wait| ("retry-after", *wait)).collect();
+        let first = upstream(move |_| reply(status, &headers, "")).0;
+        let (second, asked) = upstream(|_| reply(200, &[], ""));
+        let transport = |name| if name == "first" { &first } else { &second }.clone();
+        let names = ["first", "second"];
+
+        let adapted = names.map(|name| (name, Http::new().adapter().layer(transport(name))));
+        let service = load(TWICE).1.failover(Http::new(), adapted);
+        let by_service = service.oneshot(request()).await.unwrap();
+
+        let repeat = match method {
+            "GET" => Repeat::Safe,
+            _ => Repeat::Never,
+        };
+        let call = load(TWICE).1.call().repeat(repeat);
+        let call = call.classifier(tower_ballast::http::classify);
+        let by_closure = call.failover(&names, |name| transport(name).oneshot(request()));
+        let by_closure = by_closure.await.unwrap();
+
+        let expected = if moves_on { (200, 2) } else { (status, 0) };
+        for response in [&by_service, &by_closure] {
+            let got = (response.status().as_u16(), asked.count());
+            assert_eq!(got, expected, "{method} {status} {wait:?}");
+        }
+        if (method, moves_on) == ("POST", false) {
+            assert!(report(&by_service).is_outcome_unknown());
+        }
+    }
+}

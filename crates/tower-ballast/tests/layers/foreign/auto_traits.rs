@@ -58,6 +58,7 @@ const _: () = {
     sends::<Stack<Inner, Plain<Req>>, Req>();
     sends::<Stack<Inner, Plain<Req>, Keys<Req>>, Req>();
     sends::<Failover<Inner, Plain<Req>>, Req>();
+    sends::<Failover<Inner, Plain<Req>, Keys<Req>>, Req>();
 
     type Web = BoxCloneService<Request<Body>, http::Response<Body>, io::Error>;
     sends::<Adapter<Web>, Request<Body>>();
@@ -100,5 +101,7 @@ const _: fn(&ServicePolicy) = |policy| {
     let work = move || std::future::ready(io::Result::Ok(not_sync.get()));
     is_send(policy.call().run(work.clone()));
     is_send(policy.call().run_once("key", work.clone()));
+    let lent = work.clone();
+    is_send(policy.call().run_with(&mut Cell::new(0), move |_| lent()));
     is_send(policy.call().failover(&["a"], move |_| work()));
 };

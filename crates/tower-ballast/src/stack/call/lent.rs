@@ -1,0 +1,71 @@
+//! The closure form with a client that is borrowed mutably.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::Call;
+use crate::outcome::{BoxError, Error};
+use crate::support::lock;
+
+/// The client of [`Call::run_with`], for one attempt. It dereferences to the client itself.
+// Owned rather than borrowed: rustc cannot prove `Send` for a future that awaits an `AsyncFnMut`.
+pub struct Lent<'a, C: ?Sized>(OwnedMutexGuard<&'a mut C>);
+
+impl<T> Call<T> {
+    /// Like [`run`](Self::run), but lends `client` to each attempt in turn. Use it for a connection
+    /// or a transaction whose methods take `&mut self`.
+    ///
+    /// ```
+    /// # struct Connection;
+    /// # impl Connection { async fn count(&mut self, _: &str) -> std::io::Result<u32> { Ok(3) } }
+    /// # async fn count(stock: tower_ballast::ServicePolicy, mut connection: Connection) {
+    /// let count = stock.call().run_with(&mut connection, |mut connection| async move {
+    ///     connection.count("rope").await
+    /// });
+    /// assert_eq!(count.await.unwrap(), 3);
+    /// # }
+    /// ```
+    ///
+    /// An attempt that runs out of time is dropped where it stands, and the next one gets the client
+    /// as that left it. Reconnect in the closure if the client does not survive that.
+    pub async fn run_with<'a, C: ?Sized, F, E>(
+        self,
+        client: &'a mut C,
+        attempt: impl FnMut(Lent<'a, C>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        let client = &Arc::new(Mutex::new(client));
+        let attempt = &std::sync::Mutex::new(attempt);
+        self.run(|| async move {
+            let client = Lent(client.clone().lock_owned().await);
+            let future = lock(attempt)(client);
+            future.await
+        })
+        .await
+    }
+}
+
+impl<C: ?Sized> Deref for Lent<'_, C> {
+    type Target = C;
+
+    fn deref(&self) -> &C {
+        &self.0
+    }
+}
+
+impl<C: ?Sized> DerefMut for Lent<'_, C> {
+    fn deref_mut(&mut self) -> &mut C {
+        &mut self.0
+    }
+}
+
+impl<C: ?Sized> std::fmt::Debug for Lent<'_, C> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Lent").finish_non_exhaustive()
+    }
+}
