@@ -12,6 +12,7 @@ use pin_project::pin_project;
 use tokio::time::{Instant, Sleep, sleep};
 use tower::{Layer, Service};
 
+use super::address::Fallback;
 use super::body::Upload;
 use super::error_body::Rules;
 use super::headers::{is_failure, is_live_stream};
@@ -89,6 +90,7 @@ where
             is_numbered_retry(request.headers()).then_some(Resend::ByCaller)
         };
         let upload = request.extensions_mut().remove();
+        let fallback = request.extensions_mut().remove();
         labels::Matched::reclaim(request.extensions_mut());
         telemetry::http::note_request(&mut request, offer.attempt);
         // Watching allocates, and a safe request is sent again whatever became of it.
@@ -106,6 +108,7 @@ where
             upload,
             connection,
             resend,
+            fallback,
         }
     }
 }
@@ -123,6 +126,7 @@ pub struct AdapterFuture<F> {
     upload: Option<Upload>,
     connection: Option<ConnectionWatch>,
     resend: Option<Resend>,
+    fallback: Option<Fallback>,
 }
 
 /// A response whose body is being read ahead.
@@ -154,6 +158,9 @@ where
                 None => return Poll::Pending,
             },
         };
+        if let (Some(fallback), Ok(response)) = (&self.fallback, &mut result) {
+            response.extensions_mut().insert(fallback.clone());
+        }
         match (self.resend, &mut result) {
             (Some(resend), Ok(response)) => drop(response.extensions_mut().insert(resend)),
             (Some(Resend::ByCaller), Err(error)) => {

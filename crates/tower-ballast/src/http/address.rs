@@ -6,6 +6,10 @@ use http::{HeaderName, HeaderValue, Request, Uri};
 use crate::protocol::Endpoint;
 use crate::support::is_credential;
 
+/// The fallback that a request goes to. The adapter moves it to the response.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Fallback(Endpoint);
+
 /// A request that cannot be addressed keeps its URI, and the engine then refuses it.
 pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     let target = request
@@ -17,6 +21,9 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
         return;
     };
     *request.uri_mut() = uri;
+    if endpoint.is_fallback() {
+        request.extensions_mut().insert(Fallback(endpoint.clone()));
+    }
     let headers = request.headers_mut();
     if endpoint.is_fallback() {
         headers.remove(HOST);

@@ -356,6 +356,26 @@ async fn a_resume_passes_the_breaker_and_a_dropped_body_sends_none() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn replicas_share_a_download_and_a_fallback_only_finishes_its_own() {
+    let replicas = "endpoints.urls = ['http://a', 'http://b']";
+    let fallback = "[[fallback]]\nurls = ['http://other']";
+    let down = || Reply::Fault(ErrorKind::ConnectionRefused);
+    let moves_away = move |n| match n {
+        0 => whole(4),
+        1 => down(),
+        _ => part(4..10, 10),
+    };
+    let outcome = download(&format!("{ON}{replicas}"), get(), moves_away).await;
+    outcome.assert_read(OBJECT);
+    let outcome = download(&format!("{ON}{fallback}"), get(), moves_away).await;
+    outcome.assert_cut("0123", 3);
+
+    let stays_away = move |n| if n % 2 == 0 { down() } else { cut_once(n / 2) };
+    let outcome = download(&format!("{ON}{fallback}"), get(), stays_away).await;
+    outcome.assert_read(OBJECT);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_resume_is_announced_and_counted_in_the_context_of_its_call() {
     let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
     let _local = metrics::set_default_local_recorder(&recorder);

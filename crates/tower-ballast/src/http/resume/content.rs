@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::Body as _;
 
 use crate::http::Body;
+use crate::http::address::Fallback;
 use crate::http::headers::text;
 use crate::outcome::Report;
 
@@ -15,6 +16,8 @@ use crate::outcome::Report;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Content {
     etag: HeaderValue,
+    /// It is another service, whose tags may happen to be the same.
+    fallback: Option<Fallback>,
     /// Some servers give every coding of an object the same tag.
     codings: Vec<HeaderValue>,
     /// It came under 206.
@@ -47,6 +50,7 @@ impl Content {
             text(headers, ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("none"));
         (is_as_sent && end - start == length && !has_failed && !has_no_ranges).then(|| Self {
             etag: etag.clone(),
+            fallback: response.extensions().get().cloned(),
             codings: headers.get_all(CONTENT_ENCODING).iter().cloned().collect(),
             is_part,
             start,
