@@ -184,3 +184,36 @@ fn address(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::Router;
+    use http_body_util::BodyExt;
+    use tokio::net::TcpListener;
+    use tower::ServiceExt;
+
+    use super::*;
+    use crate::proxy::Upstream;
+
+    #[tokio::test]
+    async fn each_request_goes_to_the_endpoint_of_its_uri_whatever_its_host() {
+        let mut urls = Vec::new();
+        for _ in 0..2 {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = format!("http://{}", listener.local_addr().unwrap());
+            urls.push(url.clone());
+            let names_itself = Router::new().fallback(async move || url.clone());
+            tokio::spawn(axum::serve(listener, names_itself).into_future());
+        }
+        let transport = urls[0].parse::<Upstream>().unwrap().client(None).unwrap();
+        for url in urls.iter().chain(&urls) {
+            let request = Request::get(url).header(HOST, "same.test");
+            let sent = transport
+                .clone()
+                .oneshot(request.body(Body::empty()).unwrap());
+            let body = sent.await.unwrap().into_body().collect().await.unwrap();
+            assert_eq!(body.to_bytes(), url);
+        }
+        assert_eq!(lock(&transport.0.pools).len(), 2);
+    }
+}

@@ -94,6 +94,26 @@ async fn a_body_beyond_the_shared_memory_is_sent_once_or_if_keyed_is_refused() {
 }
 
 #[tokio::test]
+async fn a_digest_that_finds_no_memory_is_a_shortage_and_no_verdict() {
+    let upstream = Upstream::always(200).await;
+    let proxy = start(
+        "governance.require = ['masked']",
+        &upstream.url,
+        "--replay-memory 1kB",
+    )
+    .await;
+    for (length, expected) in [(2_000, "503 0 not-applied"), (500, "403 0 not-applied")] {
+        let request = proxy
+            .request("PUT", "/")
+            .header("ballast-masked", "0".repeat(64));
+        assert_eq!(
+            summary(&send(request, full("x".repeat(length))).await),
+            expected
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_caller_that_stops_reading_loses_its_download() {
     let upstream = Upstream::start(|_, _| async {
         let (mut sender, body) = stream();
