@@ -23,6 +23,7 @@ fn each_preset_gets_a_policy_that_is_valid_with_and_without_its_comment_marks() 
             let settings = ballast(&folder, &["explain", "--json", file]).json()["settings"].take();
             [
                 "preset",
+                "adaptive",
                 "timeout.attempt",
                 "timeout.total",
                 "retry.max_attempts",
@@ -34,7 +35,7 @@ fn each_preset_gets_a_policy_that_is_valid_with_and_without_its_comment_marks() 
             0
         );
         let written = settings();
-        assert_eq!(written[0], preset);
+        assert!(written[0] == preset && written[1] == true, "{written:?}");
 
         let path = folder.path().join(file);
         let text = fs::read_to_string(&path).unwrap();
