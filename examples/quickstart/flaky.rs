@@ -1,20 +1,27 @@
-//! An axum server that fails on demand.
+//! An axum server with a fault.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use axum::{Router, extract::State, http::StatusCode, routing::get};
+use tokio::time::Instant;
 use tower_ballast::{BoxError, Policies};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Health {
-    Up,
-    Flaky,
-    Down,
+pub(crate) enum Fault {
+    EveryFourth,
+    DownForTwoSeconds,
+    TwentyEachSecond,
 }
 
-/// The server's health, and the requests that it has had since that was set.
-type Shared = Arc<Mutex<(Health, usize)>>;
+struct Server {
+    fault: Fault,
+    started: Instant,
+    /// For each request so far, the second in which it came.
+    requests: Vec<u64>,
+}
+
+type Shared = Arc<Mutex<Server>>;
 
 pub(crate) struct FlakyServer {
     address: SocketAddr,
@@ -22,8 +29,12 @@ pub(crate) struct FlakyServer {
 }
 
 impl FlakyServer {
-    pub(crate) async fn start(policies: &Policies) -> Result<Self, BoxError> {
-        let state = Arc::new(Mutex::new((Health::Up, 0)));
+    pub(crate) async fn start(policies: &Policies, fault: Fault) -> Result<Self, BoxError> {
+        let state = Arc::new(Mutex::new(Server {
+            fault,
+            started: Instant::now(),
+            requests: Vec::new(),
+        }));
         let app = Router::new()
             .route("/forecast", get(forecast))
             .layer(policies.service("quickstart-server")?.http_server())
@@ -39,21 +50,22 @@ impl FlakyServer {
         format!("http://{}/forecast", self.address)
     }
 
-    pub(crate) fn set(&self, health: Health) {
-        *self.state.lock().unwrap() = (health, 0);
-    }
-
     pub(crate) fn requests(&self) -> usize {
-        self.state.lock().unwrap().1
+        self.state.lock().unwrap().requests.len()
     }
 }
 
 async fn forecast(State(state): State<Shared>) -> Result<&'static str, StatusCode> {
-    let (health, requests) = &mut *state.lock().unwrap();
-    *requests += 1;
-    match health {
-        Health::Down => Err(StatusCode::SERVICE_UNAVAILABLE),
-        Health::Flaky if requests.is_multiple_of(4) => Err(StatusCode::SERVICE_UNAVAILABLE),
-        Health::Flaky | Health::Up => Ok("sunny"),
+    let mut server = state.lock().unwrap();
+    let second = server.started.elapsed().as_secs();
+    server.requests.push(second);
+    let this_second = server.requests.iter().filter(|at| **at == second).count();
+    match server.fault {
+        Fault::EveryFourth if server.requests.len().is_multiple_of(4) => {
+            Err(StatusCode::SERVICE_UNAVAILABLE)
+        }
+        Fault::DownForTwoSeconds if second < 2 => Err(StatusCode::SERVICE_UNAVAILABLE),
+        Fault::TwentyEachSecond if this_second > 20 => Err(StatusCode::TOO_MANY_REQUESTS),
+        _ => Ok("sunny"),
     }
 }

@@ -1,16 +1,16 @@
-//! Calls a flaky local server with and without the stack, through a blip, an outage and the recovery.
+//! Calls local servers with and without the stack: one is flaky, one restarts, and one has a rate limit.
 
 mod flaky;
 
 use std::time::Duration;
 
 use axum::http::{Request, Response};
-use flaky::{FlakyServer, Health};
+use flaky::{Fault, FlakyServer};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::{Service, ServiceBuilder, ServiceExt};
 use tower_ballast::{BoxError, Policies, http::Body};
 
-const CALLS: usize = 100;
+const CALLS: usize = 150;
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -21,39 +21,37 @@ async fn main() -> Result<(), BoxError> {
         .layer(policies.service("quickstart")?.http_client())
         .service(plain.clone());
 
-    // A server for each client, so that each one's load can be counted.
-    let first = FlakyServer::start(&policies).await?;
-    let second = FlakyServer::start(&policies).await?;
-
+    println!("{CALLS} calls in 3 s: how many succeeded, and how many requests the server got\n");
     println!(
-        "{CALLS} calls in each phase: how many succeeded, and how many requests the server got\n"
-    );
-    println!(
-        "{:<28}{:>24}{:>24}",
+        "{:<24}{:>24}{:>24}",
         "", "without the stack", "with the stack"
     );
-    for (phase, health) in [
-        ("blip: 1 in 4 replies fails", Health::Flaky),
-        ("outage: every reply fails", Health::Down),
-        ("recovery", Health::Up),
+    for (title, fault) in [
+        ("1 in 4 replies fails", Fault::EveryFourth),
+        ("down for 2 s", Fault::DownForTwoSeconds),
+        ("allows 20 a second", Fault::TwentyEachSecond),
     ] {
+        // A server for each client, so that each one's load can be counted.
+        let first = FlakyServer::start(&policies, fault).await?;
+        let second = FlakyServer::start(&policies, fault).await?;
         let (without, with) = tokio::join!(
-            measure(plain.clone(), &first, health),
-            measure(guarded.clone(), &second, health),
+            measure(plain.clone(), &first),
+            measure(guarded.clone(), &second),
         );
-        println!("{phase:<28}{:>24}{:>24}", without?, with?);
+        println!("{title:<24}{:>24}{:>24}", without?, with?);
     }
     Ok(())
 }
 
 /// Starts a call every 20 ms, and says how they went.
-async fn measure<S, B>(client: S, server: &FlakyServer, health: Health) -> Result<String, BoxError>
+async fn measure<S, B>(client: S, server: &FlakyServer) -> Result<String, BoxError>
 where
     S: Service<Request<Body>, Response = Response<B>, Future: Send> + Clone + Send + 'static,
 {
-    server.set(health);
+    let mut ticks = tokio::time::interval(Duration::from_millis(20));
     let mut calls = tokio::task::JoinSet::new();
     for _ in 0..CALLS {
+        ticks.tick().await;
         let call = client
             .clone()
             .oneshot(Request::get(server.url()).body(Body::empty())?);
@@ -61,7 +59,6 @@ where
             call.await
                 .is_ok_and(|response| response.status().is_success())
         });
-        tokio::time::sleep(Duration::from_millis(20)).await;
     }
     let succeeded = calls.join_all().await.into_iter().filter(|ok| *ok).count();
     Ok(format!(

@@ -6,8 +6,17 @@ use crate::support::{ballast, command, finish, folder, repository};
 
 #[test]
 fn the_shipped_policies_pass_without_a_warning() {
-    let run = ballast(repository(), &["check", "--strict", "config"]);
-    assert_eq!(run.code, 0, "{}", run.stdout);
+    for policies in [
+        "config",
+        "examples/cluster/cluster.toml",
+        "examples/etl/config",
+        "examples/payments/config",
+        "examples/tutorial/config",
+    ] {
+        let run = ballast(repository(), &["check", "--strict", policies]);
+        assert_eq!(run.code, 0, "{}", run.stdout);
+        assert!(!run.stdout.contains("adaptive"), "{}", run.stdout);
+    }
 }
 
 #[test]
@@ -52,7 +61,7 @@ fn the_manual_names_every_key() {
     let manual = fs::read_to_string(repository().join("docs/reference/policies.md")).unwrap();
     let folder = folder(&[(
         "a.toml",
-        "[warmup]\n[governance]\n[idempotency]\nscope = 'none'",
+        "[warmup]\n[hedge]\n[inject]\n[endpoints]\ndns = 'http://a'\n[governance]\n[idempotency]\nscope = 'none'",
     )]);
     let explained = ballast(&folder, &["explain", "--json", "a.toml"]).json();
     for key in explained["settings"]
