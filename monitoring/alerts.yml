@@ -63,3 +63,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The breaker {{ $labels.breaker }} for {{ $labels.node }} of {{ $labels.service }} keeps closing and opening again"
+
+      - alert: BallastShedding
+        expr: sum by (service) (rate(ballast_refusals_total{code=~"ConcurrencyLimit|RateLimit|QueueFull"}[2m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls of {{ $labels.service }} are refused, because a limit has no room for them"
+          description: "`GET /limits` on the admin router shows each limit and its queue."
+
+      - alert: BallastFailuresInjected
+        expr: sum by (service) (increase(ballast_injected_failures_total[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The policy of {{ $labels.service }} fails calls on purpose"
+          description: Unless this is a test, remove its [inject] section and any variable that sets one.

@@ -9,6 +9,8 @@ tests:
       - { series: 'ballast_retries_total{service="sick"}', values: 0+20x60 }
       - { series: 'ballast_unknown_outcomes_total{service="sick"}', values: 0+0x50 1+0x9 }
       - { series: 'ballast_refusals_total{service="sick", code="BreakerOpen"}', values: 0+1x60 }
+      - { series: 'ballast_refusals_total{service="sick", code="ConcurrencyLimit"}', values: 0+1x60 }
+      - { series: 'ballast_injected_failures_total{service="sick"}', values: 0+1x60 }
       - { series: 'ballast_give_ups_total{service="sick", reason="budget"}', values: 0+1x60 }
       - { series: 'ballast_keyed_calls_total{service="sick", outcome="unavailable"}', values: 0+1x60 }
       - { series: 'ballast_breaker_transitions_total{service="sick", node="db", state="closed"}', values: 0+1x60 }
@@ -21,9 +23,11 @@ tests:
       - { series: 'ballast_attempts_total{service="well"}', values: 0+105x60 }
       - { series: 'ballast_retries_total{service="well"}', values: 0+5x60 }
       - { series: 'ballast_unknown_outcomes_total{service="well"}', values: 3+0x60 }
+      - { series: 'ballast_refusals_total{service="well", code="NoConsent"}', values: 0+1x60 }
+      - { series: 'ballast_injected_failures_total{service="well"}', values: 0+0x60 }
       - { series: 'ballast_give_ups_total{service="well", reason="permanent"}', values: 0+20x60 }
     promql_expr_test:
       - expr: count by (service, alertstate) (ALERTS)
         eval_time: 30m
         exp_samples:
-          - { labels: '{service="sick", alertstate="firing"}', value: 8 }
+          - { labels: '{service="sick", alertstate="firing"}', value: 10 }

@@ -8,14 +8,18 @@ use std::{fs, future};
 use ballast_tests::{Nginx, Prometheus, repo_root, wait_until};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::Value;
+use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::idempotency::MemoryStore;
-use tower_ballast::{Policies, Repeat};
+use tower_ballast::{FnProtocol, Names, Policies, Repeat, Stamp};
 
 const POLICY: &str = "
     retry.budget = { burst = 1, ratio = 0, per_second = 0 }
     breaker = { failure_threshold = 2, success_threshold = 1 }
     breakers.brake.kind = 'cluster'
-    idempotency.scope = 'none'";
+    idempotency.scope = 'none'
+    operations.narrow.limit = { max_concurrency = 1, max_wait = '1s', max_waiting = 1 }
+    operations.paced.limit = { max_rate = '1/h', max_wait = '1s' }
+    operations.spare.fallback = [{ urls = ['tcp://spare'] }]";
 
 fn read(file: &str) -> String {
     fs::read_to_string(repo_root().join(file)).unwrap()
@@ -48,6 +52,31 @@ async fn emitted() -> String {
         .run_once("no room in the store", succeed)
         .await
         .unwrap_err();
+
+    // One call holds the only slot, the next waits in vain, and the last finds the queue full.
+    let slow = || async {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        io::Result::Ok(())
+    };
+    let narrow = || call().operation("narrow").run(slow);
+    let (held, waited, turned_away) = tokio::join!(biased; narrow(), narrow(), narrow());
+    assert!(held.is_ok() && waited.is_err() && turned_away.is_err());
+    call().operation("paced").run(succeed).await.unwrap();
+    call().operation("paced").run(succeed).await.unwrap_err();
+
+    let protocol = FnProtocol::<String, ()>::new()
+        .names(|node| Names::new().with_node(node).with_operation("spare"))
+        .stamp(|node, stamp| {
+            if let Stamp::Endpoint(endpoint) = stamp {
+                *node = endpoint.node().to_owned();
+            }
+        });
+    let only_spare_is_up = service_fn(|node: String| match node.as_str() {
+        "spare" => succeed(),
+        _ => future::ready(Err(io::ErrorKind::ConnectionRefused.into())),
+    });
+    let client = api.stack(protocol).layer(only_spare_is_up);
+    client.oneshot("first".to_owned()).await.unwrap();
     recorder.handle().render()
 }
 
