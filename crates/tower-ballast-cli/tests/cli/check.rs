@@ -126,7 +126,7 @@ fn checking_nothing_is_not_a_pass() {
     .json();
     assert_eq!(
         report,
-        json!({"ok": true, "files": ["a.toml"], "problems": []})
+        json!({"ok": true, "files": ["a.toml"], "problems": [], "not_adaptive": ["a"]})
     );
 }
 
