@@ -38,9 +38,11 @@ pub(super) fn check(Block { kind, code }: &Block, page: &Page) -> Result<()> {
     }
 }
 
+/// `[inject]` is warned of even when it is right, and the manual has to show it.
 pub(super) fn none_of(problems: &[Problem]) -> Result<()> {
     problems
-        .first()
+        .iter()
+        .find(|problem| problem.key() != Some("inject"))
         .map_or(Ok(()), |problem| bail!("{problem}"))
 }
 
