@@ -12,6 +12,8 @@ use tokio::time::Instant;
 const LEAST_TIMEOUTS: u32 = 5;
 /// Fewer replies than this may all be slow by chance.
 const LEAST_REPLIES: u32 = 8;
+/// Timeouts that are retried before any quick reply has shown that the node has room.
+const FIRST_RETRIES: u32 = 4;
 const LEAST_CALM: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -27,6 +29,9 @@ pub(super) struct LearnedConcurrency {
     /// The last window that had a success.
     last_served: Option<Served>,
     cut: Option<Cut>,
+    first_retries: u32,
+    /// The retries that quick replies have earned, and when the last of those came.
+    earned_retries: (u32, Instant),
 }
 
 #[derive(Debug)]
@@ -74,6 +79,8 @@ impl LearnedConcurrency {
             window: Window::new(now),
             last_served: None,
             cut: None,
+            first_retries: FIRST_RETRIES,
+            earned_retries: (0, now),
         }
     }
 
@@ -119,7 +126,12 @@ impl LearnedConcurrency {
         let took = now - sent;
         self.best = self.best.min(took);
         if took <= self.part_way(4) {
-            self.grow(1, in_flight);
+            // A slow node has few round trips in which to catch up.
+            self.grow(
+                1 + (8.0 * self.best.div_duration_f64(self.timeout)).min(2.0) as u32,
+                in_flight,
+            );
+            self.earned_retries = (self.retries_left(now).saturating_add(2), now);
         }
         match &mut self.cut {
             Some(cut) if sent < cut.drained.unwrap_or(cut.at) => {}
@@ -132,6 +144,25 @@ impl LearnedConcurrency {
                 self.window.quickest = self.window.quickest.min(took);
                 self.count_reply(now, in_flight);
             }
+        }
+    }
+
+    /// A node that is overloaded still works on what has timed out, so a retry would add to its queue.
+    pub(super) fn take_retry(&mut self, now: Instant) -> bool {
+        self.earned_retries.0 = self.retries_left(now);
+        let mut saved = [&mut self.earned_retries.0, &mut self.first_retries].into_iter();
+        saved
+            .find(|count| **count > 0)
+            .map(|count| *count -= 1)
+            .is_some()
+    }
+
+    fn retries_left(&self, now: Instant) -> u32 {
+        let (count, at) = self.earned_retries;
+        if now - at <= self.timeout / 4 {
+            count
+        } else {
+            0
         }
     }
 

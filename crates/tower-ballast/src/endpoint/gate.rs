@@ -26,6 +26,8 @@ pub(crate) struct LimitSettings {
     pub(crate) learn: bool,
     pub(crate) max_wait: Option<Duration>,
     pub(crate) max_waiting: usize,
+    /// How long an attempt may take, or else a usual time.
+    pub(crate) attempt: Duration,
     pub(crate) priority: Priority,
     /// The operation that has these limits to itself, or else empty.
     pub(crate) operation: Arc<str>,
@@ -42,6 +44,7 @@ impl Default for LimitSettings {
             learn,
             max_wait,
             max_waiting: 10_000,
+            attempt: Duration::from_secs(10),
             priority,
             operation,
             is_server,
@@ -82,6 +85,7 @@ struct State {
     /// The stated limits, as the last call had them.
     max_concurrency: Option<u32>,
     max_rate: Option<f64>,
+    attempt: Duration,
     rate: Option<LearnedRate>,
     concurrency: Option<LearnedConcurrency>,
 }
@@ -107,6 +111,7 @@ impl State {
 
     fn adopt(&mut self, limits: &LimitSettings, now: Instant) {
         (self.max_concurrency, self.max_rate) = (limits.max_concurrency, limits.max_rate);
+        self.attempt = limits.attempt;
         if !limits.learn {
             (self.rate, self.concurrency) = (None, None);
         } else if limits.is_server {
@@ -173,6 +178,11 @@ impl State {
         sent: Instant,
         now: Instant,
     ) -> Option<Duration> {
+        if let Some(rate) = &mut self.rate
+            && failure.is_none_or(|failure| failure.category() == Category::Timeout)
+        {
+            rate.note_reply(failure.is_none(), now - sent, self.attempt);
+        }
         match failure {
             None => self
                 .concurrency
@@ -249,6 +259,14 @@ impl Gate {
     /// Whether the node has lately thrown throttles or been overloaded.
     pub(crate) fn is_in_trouble(&self) -> bool {
         self.is_overloaded() || lock(&self.state).rate.is_some()
+    }
+
+    /// Whether an attempt that timed out may be sent again now.
+    pub(crate) fn allows_retry(&self, now: Instant) -> bool {
+        lock(&self.state)
+            .concurrency
+            .as_mut()
+            .is_none_or(|learned| learned.take_retry(now))
     }
 
     pub(crate) fn is_full(&self) -> bool {

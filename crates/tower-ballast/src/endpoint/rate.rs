@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::context::earliest;
+
 const PERIOD: Duration = Duration::from_secs(1);
 /// It sleeps again after this long with no throttle and no waiting.
 const CALM: Duration = Duration::from_secs(10);
 /// Sending a little more than is accepted is how a raised limit is found.
 const OVERSHOOT: f64 = 1.1;
+const GROWTH: f64 = 1.5;
 const MAX_RATE: f64 = 1e6;
 
 #[derive(Debug)]
@@ -21,6 +24,9 @@ pub(super) struct LearnedRate {
     last: Counts,
     /// The most that was accepted while throttled, and what was sent to get that.
     peak: (f64, f64),
+    /// The quickest reply since it woke, and the attempt's timeout.
+    best: Duration,
+    timeout: Duration,
     awake_until: Instant,
 }
 
@@ -29,6 +35,9 @@ struct Counts {
     sent: f64,
     throttled: f64,
     has_waited: bool,
+    successes: f64,
+    /// The quickest reply or timeout.
+    quickest: Option<Duration>,
 }
 
 impl Counts {
@@ -46,6 +55,8 @@ impl LearnedRate {
             period,
             last,
             peak,
+            best: Duration::MAX,
+            timeout: Duration::MAX,
             awake_until: now,
         }
     }
@@ -56,6 +67,12 @@ impl LearnedRate {
 
     pub(super) fn note_sent(&mut self, count: f64) {
         self.period.sent += count;
+    }
+
+    pub(super) fn note_reply(&mut self, is_success: bool, took: Duration, timeout: Duration) {
+        self.period.successes += f64::from(is_success);
+        self.period.quickest = earliest(self.period.quickest, Some(took));
+        (self.best, self.timeout) = (self.best.min(took), timeout);
     }
 
     pub(super) fn note_wait(&mut self, now: Instant) {
@@ -81,6 +98,23 @@ impl LearnedRate {
         now < self.awake_until
     }
 
+    /// The calls that have gathered could flood the node, so the rate rises only as far as its replies keep up.
+    fn unthrottled_rate(&self, rate: f64, ended: Counts) -> f64 {
+        let part_way = |parts| {
+            self.best
+                .saturating_add(self.timeout.saturating_sub(self.best) / parts)
+        };
+        match ended.quickest {
+            Some(took) if took <= part_way(8) => {
+                (ended.successes * GROWTH + 1.0).clamp(rate, rate * 2.0)
+            }
+            Some(took) if took > part_way(3) => {
+                (ended.successes * 0.8).clamp(rate / 2.0, rate).max(1.0)
+            }
+            _ => rate,
+        }
+    }
+
     fn next_rate(&mut self, ended: Counts) -> f64 {
         let following = OVERSHOOT * ended.accepted() + 1.0;
         let last = std::mem::replace(&mut self.last, ended);
@@ -90,7 +124,11 @@ impl LearnedRate {
             return following.max(ended.throttled / 8.0);
         };
         if ended.throttled == 0.0 {
-            return if ended.has_waited { rate * 2.0 } else { rate };
+            return if ended.has_waited {
+                self.unthrottled_rate(rate, ended)
+            } else {
+                rate
+            };
         }
         // One period can straddle two of the node's own, so a verdict needs two.
         let (accepted, sent) = self.peak;

@@ -16,7 +16,7 @@ use super::state::{CallState, NextAttempt, Step};
 use crate::context::{Context, Offer, earliest, has_expired};
 use crate::event::EventKind;
 use crate::governance::{Governed, Position};
-use crate::limit::{Answer, USUAL_ATTEMPT};
+use crate::limit::Answer;
 use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
 use crate::protocol::{Protocol, Stamp};
 
@@ -327,7 +327,7 @@ where
             .iter_mut()
             .for_each(|slot| slot.note_sent(now));
         let member = next.route.as_ref().and_then(Route::member);
-        let penalty = plan.attempt.unwrap_or(USUAL_ATTEMPT);
+        let penalty = plan.limits.attempt;
         attempt.permits.load = member.map(|member| Box::new(member.load.begin(now, penalty)));
         if let Some(injection) = &plan.injection {
             let time_left = self.deadline.map(|deadline| deadline - now);

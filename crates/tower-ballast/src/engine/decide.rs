@@ -11,6 +11,7 @@ use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
 use crate::outcome::{Account, CallId, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
 
+const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
 /// What could make the next attempt fare better than the last.
@@ -54,6 +55,8 @@ pub(super) struct RetryDecider {
     paid_by: Option<Arc<NodeRecord>>,
     /// Waiting for a start is not a retry.
     is_retry: bool,
+    /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
+    doubted_until: Option<Instant>,
 }
 
 impl RetryDecider {
@@ -82,6 +85,7 @@ impl RetryDecider {
             paused_for: Duration::ZERO,
             paid_by: None,
             is_retry: false,
+            doubted_until: None,
         }
     }
 
@@ -127,10 +131,28 @@ impl RetryDecider {
             node.with_pause(|pause| pause.decide(retry.warmup.is_some(), now))
         });
         match self.standing {
-            PauseDecision::Open | PauseDecision::Probe | PauseDecision::Overdue => Ok(None),
+            PauseDecision::Open => self.wait_for_room(now),
+            PauseDecision::Probe | PauseDecision::Overdue => Ok(None),
             PauseDecision::Starting => self.wait_for_start(now).map(Some),
             PauseDecision::Paused(pause) => self.wait_out(pause, now).map(Some),
         }
+    }
+
+    fn wait_for_room(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
+        let gate = || self.plan.nodes.gate(self.node, &self.plan.limits, now);
+        self.doubted_until
+            .take_if(|_| gate().is_none_or(|gate| gate.allows_retry(now)));
+        let Some(until) = self.doubted_until else {
+            return Ok(None);
+        };
+        let wait = self
+            .fit(PROBE_INTERVAL / 4, PROBE_INTERVAL / 2, now)
+            .ok()
+            .filter(|_| now < until);
+        let message = "the node has not shown that it has room for a retry";
+        wait.map(Some).ok_or_else(|| {
+            Error::refusal(ErrorKind::Overloaded, self.call, "NoRoomToRetry", message)
+        })
     }
 
     fn wait_for_start(&mut self, now: Instant) -> Result<Duration, Error> {
@@ -187,6 +209,8 @@ impl RetryDecider {
             });
         }
 
+        let is_doubted = self.plan.limits.learn && failure.category() == Category::Timeout;
+        self.doubted_until = is_doubted.then(|| now + LONGEST_DOUBT.min(self.plan.limits.attempt));
         self.leave_time_to_answer(now);
         let still_starting = self.tell_other_calls(failure, now);
         // Each group is reached once, and adds no load to the one that failed. So it is free.

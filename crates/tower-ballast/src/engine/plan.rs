@@ -81,15 +81,10 @@ impl Plan {
         now: Instant,
         waker: &'a Waker,
     ) -> Asking<'a> {
-        let Self {
-            limits,
-            attempt,
-            events,
-            ..
-        } = self;
+        let (limits, events) = (&self.limits, &self.events);
         Asking {
             limits,
-            attempt: *attempt,
+
             events,
             call,
             priority,

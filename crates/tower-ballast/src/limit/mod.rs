@@ -36,4 +36,4 @@ pub use layer::LimitLayer;
 pub(crate) use permits::Permits;
 pub use service::Limit;
 pub use status::LimitStatus;
-pub(crate) use waiter::{Answer, Asking, USUAL_ATTEMPT, Waiter};
+pub(crate) use waiter::{Answer, Asking, Waiter};

@@ -132,7 +132,6 @@ where
             let ask = Asking {
                 limits,
                 priority: self.protocol.priority(request),
-                attempt: None,
                 events,
                 call,
                 deadline,

@@ -15,8 +15,6 @@ use crate::protocol::Names;
 use crate::queue::{Applicant, Place, Turn};
 use crate::telemetry::{Counted, Events};
 
-/// Stands for the attempt's timeout where there is none.
-pub(crate) const USUAL_ATTEMPT: Duration = Duration::from_secs(10);
 /// What a refused caller is told to wait, and how often an overdue one looks whether trouble has begun.
 const SOON: Duration = Duration::from_secs(1);
 
@@ -27,7 +25,6 @@ pub(crate) type Answer<T> = Result<Result<T, Instant>, Error>;
 #[derive(Clone, Copy)]
 pub(crate) struct Asking<'a> {
     pub(crate) limits: &'a LimitSettings,
-    pub(crate) attempt: Option<Duration>,
     pub(crate) events: &'a Events,
     pub(crate) call: CallId,
     /// What the request itself asks for.
@@ -155,7 +152,7 @@ impl<'a> Asking<'a> {
 
     /// When a call that has waited `since` must next ask whether to give up. `None` is now.
     fn next_look(&self, since: Instant, is_trouble: bool) -> Option<Instant> {
-        let attempt = self.attempt.unwrap_or(USUAL_ATTEMPT);
+        let attempt = self.limits.attempt;
         // An attempt that is sent with no time left would only be wasted, and its outcome unknown.
         let in_time = self.deadline.map(|at| at - attempt.min((at - since) / 4));
         // Long enough for the answer to a probe that was sent after the call came.

@@ -142,6 +142,7 @@ fn limits(
         learn,
         max_wait: limit.max_wait.or(is_server.then_some(SERVER_WAIT)),
         max_waiting: limit.max_waiting,
+        attempt: settings.timeout.attempt,
         priority: match settings.priority {
             PrioritySetting::High => Priority::High,
             PrioritySetting::Normal => Priority::Normal,
