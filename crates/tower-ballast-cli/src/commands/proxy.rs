@@ -39,7 +39,7 @@ pub(crate) struct Args {
     /// Keep the policy as it was at the start
     #[arg(long)]
     no_reload: bool,
-    /// Serve /metrics, /breakers, /healthz and /readyz here, such as 127.0.0.1:9090
+    /// Serve /metrics, /breakers, /limits, /healthz and /readyz here, such as 127.0.0.1:9090
     #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
     admin: Option<String>,
     #[command(flatten)]
@@ -105,7 +105,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     if plans.is_empty() {
         let file = args.file.display();
         return Err(WrongCall(format!(
-            "no service in {file} has an upstream: give --upstream URL, or set proxy.upstream"
+            "no service in {file} has an upstream: give --upstream URL, or set proxy.upstream or [endpoints]"
         ))
         .into());
     }

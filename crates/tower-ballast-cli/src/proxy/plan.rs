@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use http::uri::{Authority, PathAndQuery};
 use serde::Deserialize;
+use tower_ballast::Endpoint;
 use tower_ballast::policy::{Policy, PolicySet};
 
 use super::limits::time_limit;
@@ -21,10 +22,10 @@ pub(crate) struct RouteArgs {
     /// Where callers connect, such as 127.0.0.1:8080; of several services, for those without `proxy.listen`
     #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
     listen: Option<String>,
-    /// Where requests go, such as https://api.example.com/v1; for one service only
+    /// Where requests go, such as https://api.example.com/v1; for one service only. Repeat it for replicas
     #[arg(long, value_name = "URL")]
     // Parsed later, because clap would print a password in a URL that it refuses.
-    upstream: Option<String>,
+    upstream: Vec<String>,
     /// Send the caller's Host header, as a SigV4 signature needs
     #[arg(long)]
     preserve_host: bool,
@@ -107,7 +108,7 @@ pub(crate) struct ServicePlan {
     pub(super) hosts: Vec<String>,
     /// It does not end in a slash, and may be empty.
     pub(super) path_prefix: String,
-    pub(super) upstream: Upstream,
+    pub(super) upstreams: Upstreams,
     pub(super) preserve_host: bool,
     pub(super) http2: bool,
     pub(super) connect_timeout: Duration,
@@ -115,20 +116,93 @@ pub(crate) struct ServicePlan {
     pub(super) identity: Option<Identity>,
 }
 
+/// Where a service's requests go.
+#[derive(Clone, Debug)]
+pub(super) struct Upstreams {
+    /// The address that requests have when they enter the stack.
+    pub(super) first: Upstream,
+    /// Those that the stack spreads them over, in place of the policy's `[endpoints]`.
+    pub(super) replicas: Vec<Endpoint>,
+    is_from_endpoints: bool,
+}
+
+/// A reload changes `[endpoints]` without a new start.
+impl PartialEq for Upstreams {
+    fn eq(&self, other: &Self) -> bool {
+        self.first == other.first || (self.is_from_endpoints && other.is_from_endpoints)
+    }
+}
+
+impl Upstreams {
+    fn of(
+        flags: &[Upstream],
+        file: &Section,
+        explained: &serde_json::Value,
+        is_alone: bool,
+    ) -> anyhow::Result<Option<Self>> {
+        let value = |key: &str| &explained["settings"][key]["value"];
+        let listed = value("endpoints.urls")
+            .as_array()
+            .into_iter()
+            .flatten()
+            .chain([value("endpoints.dns")]);
+        let listed = listed
+            .filter_map(|url| url.as_str())
+            .filter(|_| value("endpoints.enabled") == true);
+        let listed: Vec<Upstream> = listed
+            .map(str::parse)
+            .collect::<Result<_, _>>()
+            .map_err(|why| anyhow!("[endpoints] {why}"))
+            .or_else(
+                // A service that the proxy does not serve may have any scheme.
+                |why| {
+                    if is_alone || file.enabled {
+                        Err(why)
+                    } else {
+                        Ok(Vec::new())
+                    }
+                },
+            )?;
+        let (first, is_from_endpoints) = match (flags.first(), &file.upstream, listed.first()) {
+            (Some(flag), ..) => (flag.clone(), false),
+            (None, Some(_), Some(_)) => {
+                bail!("it has both proxy.upstream and [endpoints]: keep one")
+            }
+            (None, Some(url), None) => (
+                url.parse().map_err(|why| anyhow!("proxy.upstream {why}"))?,
+                false,
+            ),
+            (None, None, Some(first)) if is_alone || file.enabled => (first.clone(), true),
+            (None, None, _) => return Ok(None),
+        };
+        let replicas = flags
+            .iter()
+            .filter(|_| flags.len() > 1 || !listed.is_empty());
+        let replicas = replicas
+            .map(|flag| flag.to_string().parse())
+            .collect::<Result<_, _>>()?;
+        Ok(Some(Self {
+            first,
+            replicas,
+            is_from_endpoints,
+        }))
+    }
+}
+
 impl RouteArgs {
     /// The services of `set` that have an upstream. No two of them take the same requests.
     pub(crate) fn plan(&self, set: &PolicySet) -> anyhow::Result<Vec<ServicePlan>> {
         let is_alone = set.iter().nth(1).is_none();
-        if self.upstream.is_some() && !is_alone {
+        if !self.upstream.is_empty() && !is_alone {
             bail!(WrongCall(
                 "--upstream is for one service: give each its own `proxy.upstream`".into()
             ));
         }
         let mut plans: Vec<ServicePlan> = Vec::new();
-        let flag = self.upstream.as_deref().map(str::parse).transpose();
-        let flag: Option<Upstream> = flag.map_err(|why| WrongCall(format!("--upstream {why}")))?;
+        let flags: Result<Vec<Upstream>, _> = self.upstream.iter().map(|url| url.parse()).collect();
+        let flags = flags.map_err(|why| WrongCall(format!("--upstream {why}")))?;
         for policy in set.iter() {
-            let plan = self.plan_one(policy, flag.clone());
+            let plan = self.plan_one(policy, &flags, is_alone);
             if let Some(mut plan) =
                 plan.with_context(|| format!("cannot serve `{}`", policy.name()))?
             {
@@ -147,15 +221,15 @@ impl RouteArgs {
     fn plan_one(
         &self,
         policy: &Policy,
-        upstream: Option<Upstream>,
+        flags: &[Upstream],
+        is_alone: bool,
     ) -> anyhow::Result<Option<ServicePlan>> {
         let explained = serde_json::to_value(policy.explain())?;
         let file = Section::of(&explained)?;
-        let upstream = match (upstream, &file.upstream) {
-            (Some(upstream), _) => upstream,
-            (None, Some(url)) => url.parse().map_err(|why| anyhow!("proxy.upstream {why}"))?,
-            (None, None) if file.hosts.is_empty() && file.path_prefix.is_none() => return Ok(None),
-            (None, None) => bail!("it has a route, but no proxy.upstream"),
+        let upstreams = match Upstreams::of(flags, &file, &explained, is_alone)? {
+            Some(upstreams) => upstreams,
+            None if file.hosts.is_empty() && file.path_prefix.is_none() => return Ok(None),
+            None => bail!("it has a route, but no proxy.upstream"),
         };
         check_scopes(&explained)?;
         let listen = file.listen.as_deref().map(host_and_port).transpose();
@@ -174,7 +248,7 @@ impl RouteArgs {
                 .map(|host| host_pattern(host))
                 .collect::<Result<_, _>>()?,
             path_prefix: path_prefix(file.path_prefix.as_deref().unwrap_or("/"))?,
-            upstream,
+            upstreams,
             preserve_host: self.preserve_host || file.preserve_host,
             http2: self.http2 || file.http2,
             connect_timeout: self

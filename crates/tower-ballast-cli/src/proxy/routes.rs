@@ -7,8 +7,8 @@ use http::header::{AUTHORIZATION, COOKIE, HOST};
 use http::uri::{Authority, PathAndQuery};
 use http::{Request, StatusCode, Uri};
 use tower::{Layer, Service};
-use tower_ballast::ServicePolicy;
 use tower_ballast::http::{Body, HttpClient};
+use tower_ballast::{Endpoint, ServicePolicy};
 use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
 
 use super::plan::ServicePlan;
@@ -34,9 +34,12 @@ pub(super) struct Routes(Vec<Route>);
 
 impl Routes {
     pub(super) fn add(&mut self, plan: &ServicePlan, policy: &ServicePolicy, transport: Transport) {
+        if !plan.upstreams.replicas.is_empty() {
+            policy.set_endpoints(plan.upstreams.replicas.iter().cloned());
+        }
         let stack = policy
             .http_client()
-            .layer(UnderBasePath(plan.upstream.clone(), transport));
+            .layer(UnderBasePath(plan.upstreams.first.clone(), transport));
         self.0.push(Route {
             id: self.0.len(),
             service: plan.name.clone(),
@@ -48,7 +51,7 @@ impl Routes {
             )),
             hosts: plan.hosts.clone(),
             path_prefix: plan.path_prefix.clone(),
-            upstream: plan.upstream.clone(),
+            upstream: plan.upstreams.first.clone(),
         });
     }
 
@@ -132,7 +135,10 @@ impl Service<Request<Body>> for UnderBasePath {
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        self.0.add_base_path(request.uri_mut());
+        // An endpoint or a fallback has put its own there.
+        if request.extensions().get::<Endpoint>().is_none() {
+            self.0.add_base_path(request.uri_mut());
+        }
         self.1.call(request)
     }
 }

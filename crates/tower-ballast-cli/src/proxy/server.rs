@@ -116,7 +116,7 @@ impl Server {
 
 fn transport(plan: &ServicePlan, limits: &Arc<Limits>) -> anyhow::Result<Transport> {
     let tls = tls::Client::load(plan.ca_file.as_deref(), plan.identity.as_ref())?;
-    if plan.upstream.has_tls() && plan.ca_file.is_none() {
+    if plan.upstreams.first.has_tls() && plan.ca_file.is_none() {
         tls::system_roots()?;
     }
     let connector = Connector {
@@ -130,12 +130,16 @@ fn transport(plan: &ServicePlan, limits: &Arc<Limits>) -> anyhow::Result<Transpo
 fn announce(plan: &ServicePlan, url: &str) -> String {
     let ServicePlan {
         name,
-        upstream,
+        upstreams,
         path_prefix,
         hosts,
         ..
     } = plan;
     let route = [hosts.join(", "), path_prefix.clone()].join(" ");
     let route = format!("{name} {}", route.trim());
+    let upstream = match &upstreams.replicas[..] {
+        [] => upstreams.first.to_string(),
+        replicas => Vec::from_iter(replicas.iter().map(|replica| replica.url())).join(", "),
+    };
     format!("listening on {url} for {upstream} ({})", route.trim_end())
 }

@@ -10,17 +10,20 @@ use crate::support::is_credential;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Fallback(Endpoint);
 
-/// A request that cannot be addressed keeps its URI, and the engine then refuses it.
+/// A request that cannot be addressed is left with no host, and the engine then refuses it.
 pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
-    let target = request
-        .uri()
-        .path_and_query()
-        .map_or("/", |target| target.as_str());
+    let own = std::mem::take(request.uri_mut());
+    let target = own.path_and_query().map_or("/", |target| target.as_str());
     let slash = if target.starts_with('/') { "" } else { "/" };
-    let Ok(uri) = Uri::try_from(format!("{}{slash}{target}", endpoint.url())) else {
+    let stays_below = endpoint.base_path().is_empty() || !may_climb(own.path());
+    let (true, Ok(uri)) = (
+        stays_below,
+        Uri::try_from(format!("{}{slash}{target}", endpoint.url())),
+    ) else {
         return;
     };
     *request.uri_mut() = uri;
+    request.extensions_mut().insert(endpoint.clone());
     if endpoint.is_fallback() {
         request.extensions_mut().insert(Fallback(endpoint.clone()));
     }
@@ -66,4 +69,11 @@ fn may_be_secret(name: &str) -> bool {
     ];
     is_credential(name)
         || (name != "idempotency-key" && WORDS.iter().any(|word| name.contains(word)))
+}
+
+/// Whether some server would read a segment of `path` as `..`.
+pub fn may_climb(path: &str) -> bool {
+    let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
+    let mut segments = decoded.split(|byte| b"/\\".contains(byte));
+    segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
 }

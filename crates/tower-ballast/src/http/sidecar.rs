@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Body;
+pub use super::address::may_climb;
 pub use super::body::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 use crate::outcome::{BoxError, Category, Effect, Failure};
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use http::Uri;
 use http::uri::{Authority, PathAndQuery, Scheme};
+use tower_ballast::http::sidecar::may_climb;
 
 use super::{Connector, Transport};
 use crate::proxy::{Limits, tls};
@@ -103,11 +104,4 @@ impl Upstream {
         };
         Ok(Transport::new(connector, false))
     }
-}
-
-/// Whether some server would read a segment of `path` as `..`.
-fn may_climb(path: &str) -> bool {
-    let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
-    let mut segments = decoded.split(|byte| b"/\\".contains(byte));
-    segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
 }
