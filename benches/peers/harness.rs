@@ -51,7 +51,7 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    pub(crate) fn new<S: Stack>(name: &'static str, build: fn(Backend) -> S) -> Self {
+    pub(crate) fn new<S: Stack>(name: &'static str, build: impl Fn(Backend) -> S) -> Self {
         let drivers = Scenario::ALL.map(|scenario| {
             // Not shared, so that one stack's timers and background tasks cannot touch another.
             let runtime = scenario.runtime();

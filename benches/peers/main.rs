@@ -13,7 +13,12 @@ mod targets;
 use std::process::ExitCode;
 
 use harness::{Row, Scenario};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use targets::Target;
+
+const ADAPTIVE: &str = "adaptive = true";
+const AUTO: &str = "telemetry.spans = 'auto'";
+const BOTH: &str = "adaptive = true\ntelemetry.spans = 'auto'";
 
 struct Figures {
     name: &'static str,
@@ -46,18 +51,70 @@ fn main() -> ExitCode {
         Row::new("seatbelt, through its own trait", seatbelt::native),
         Row::new("ballast: three layers", ours::three_layers),
         Row::new("ballast: three layers, 10,000 nodes", ours::keyed_layers),
-        Row::new("ballast: the stack from a policy", ours::assembled),
+        Row::new("ballast: the stack from a policy", |it| {
+            ours::assembled("", it)
+        }),
+        Row::new("ballast: the same, adaptive", |it| {
+            ours::assembled(ADAPTIVE, it)
+        }),
     ];
-    let figures = measure(&rows, rounds, calls);
-    let [_, recloser, _, resilience, _, _, layers, keyed, stack] = &figures;
+    let figures = measure(&rows, rounds, calls, || ());
+    let [
+        _,
+        recloser,
+        _,
+        resilience,
+        _,
+        _,
+        layers,
+        keyed,
+        stack,
+        adaptive,
+    ] = &figures;
+    let rows = [
+        Row::new("HTTP: tower + recloser", peers::http_with_recloser),
+        Row::new("HTTP: ballast", |it| ours::http_client("", it)),
+        Row::new("HTTP: ballast, adaptive", |it| {
+            ours::http_client(ADAPTIVE, it)
+        }),
+    ];
+    let http = measure(&rows, rounds, calls / 2, || ());
     let http_get = [
         ("no headers", &[][..]),
         ("two headers", &http_get::TWO_HEADERS),
     ]
     .map(|(name, headers)| (name, http_get::added_allocations(headers, calls.min(1000))));
 
+    // Last, because neither can be taken away again.
+    tracing_subscriber::fmt().with_writer(std::io::sink).init();
+    let recorder = PrometheusBuilder::new()
+        .set_buckets(&[0.001, 1.0])
+        .and_then(PrometheusBuilder::install_recorder);
+    let recorder = recorder.expect("the first recorder");
+    let observe = |peer, ours: &dyn Fn(&'static str, &'static str) -> Row| {
+        let rows = [
+            peer,
+            ours("ballast, spans auto", AUTO),
+            ours("ballast, spans auto, adaptive", BOTH),
+            ours("ballast, spans always", ""),
+        ];
+        measure(&rows, rounds, (calls / 8).max(64), || recorder.run_upkeep())
+    };
+    let observed = observe(
+        Row::new("observed: tower + recloser", peers::with_recloser),
+        &|name, keys| Row::new(name, |it| ours::assembled(keys, it)),
+    );
+    let observed_http = observe(
+        Row::new("observed HTTP: tower + recloser", peers::http_with_recloser),
+        &|name, keys| Row::new(name, |it| ours::http_client(keys, it)),
+    );
+
     println!("ns per call (and the ratio to tower + recloser), median of {rounds} rounds\n");
     print(&figures, recloser);
+    for table in [&http[..], &observed, &observed_http] {
+        println!();
+        print(table, &table[0]);
+    }
     if !has_flag("--check") {
         return ExitCode::SUCCESS;
     }
@@ -72,7 +129,21 @@ fn main() -> ExitCode {
             1.0,
         ),
         Target::time("The same, keyed over 10,000 nodes", keyed, recloser, 1.5),
-        Target::time("The stack, against tower + recloser", stack, recloser, 1.3),
+        Target::time("The stack, against tower + recloser", stack, recloser, 0.9),
+        Target::time("The same, HTTP", &http[1], &http[0], 1.2),
+        Target::time("Observed, spans auto", &observed[1], &observed[0], 1.5),
+        Target::time("The same, HTTP", &observed_http[1], &observed_http[0], 1.8),
+        Target::time("Observed, spans always", &observed[3], &observed[0], 6.0),
+        Target::time("The same, HTTP", &observed_http[3], &observed_http[0], 6.0),
+        Target::time("Adaptive, against not", adaptive, stack, 1.1),
+        Target::time("The same, HTTP", &http[2], &http[1], 1.1),
+        Target::time("The same, observed", &observed[2], &observed[1], 1.1),
+        Target::time(
+            "The same, observed HTTP",
+            &observed_http[2],
+            &observed_http[1],
+            1.1,
+        ),
         Target::time(
             "The stack, against tower-resilience",
             stack,
@@ -87,7 +158,12 @@ fn main() -> ExitCode {
     ExitCode::from(u8::from(!targets.iter().all(Target::is_met)))
 }
 
-fn measure<const N: usize>(rows: &[Row; N], rounds: usize, calls: u64) -> [Figures; N] {
+fn measure<const N: usize>(
+    rows: &[Row; N],
+    rounds: usize,
+    calls: u64,
+    tidy: impl Fn(),
+) -> [Figures; N] {
     let mut samples = rows
         .each_ref()
         .map(|row| (row, Scenario::ALL.map(|_| Vec::new())));
@@ -95,6 +171,7 @@ fn measure<const N: usize>(rows: &[Row; N], rounds: usize, calls: u64) -> [Figur
         for (row, samples) in &mut samples {
             for (scenario, samples) in Scenario::ALL.into_iter().zip(samples) {
                 samples.push(row.nanos_per_call(scenario, calls));
+                tidy();
             }
         }
     }

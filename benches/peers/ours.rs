@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use tower::ServiceBuilder;
+use tower::{Layer, ServiceBuilder};
 use tower_ballast::{
     CircuitBreakerLayer, Names, Policies, Protocol, Repeat, RetryLayer, ServicePolicy, TimeoutLayer,
 };
 
 use crate::harness::{Backend, Stack};
+use crate::http_get::{Gets, HttpBackend};
 
 /// Requests that are safe to repeat, spread over some nodes or with no names at all.
 #[derive(Clone, Copy, Default)]
@@ -60,13 +61,17 @@ fn by_hand(protocol: Numbers, backend: Backend) -> impl Stack {
         .service(backend)
 }
 
-pub(crate) fn assembled(backend: Backend) -> impl Stack {
-    let layers = policy().stack(Numbers::default());
-    ServiceBuilder::new().layer(layers).service(backend)
+pub(crate) fn assembled(keys: &str, backend: Backend) -> impl Stack + use<> {
+    policy(keys).stack(Numbers::default()).layer(backend)
 }
 
-pub(crate) fn policy() -> ServicePolicy {
-    Policies::parse("bench", "preset = 'http-api'")
+pub(crate) fn http_client(keys: &str, backend: Backend) -> impl Stack + use<> {
+    Gets(policy(keys).http_client().layer(HttpBackend(backend)))
+}
+
+/// The `http-api` preset, and then `keys`.
+pub(crate) fn policy(keys: &str) -> ServicePolicy {
+    Policies::parse("bench", &format!("preset = 'http-api'\n{keys}"))
         .and_then(|all| all.service("bench"))
         .expect("a valid policy")
 }

@@ -11,6 +11,7 @@ use tower::retry::{Policy, RetryLayer};
 use tower::{Service, ServiceBuilder};
 
 use crate::harness::{Backend, Stack};
+use crate::http_get::{Gets, HttpBackend};
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) const ATTEMPTS: usize = 5;
@@ -21,10 +22,10 @@ struct Budgeted {
     retries_left: usize,
 }
 
-impl<E> Policy<u64, u64, E> for Budgeted {
+impl<Req: Clone, Res, E> Policy<Req, Res, E> for Budgeted {
     type Future = std::future::Ready<()>;
 
-    fn retry(&mut self, _: &mut u64, result: &mut Result<u64, E>) -> Option<Self::Future> {
+    fn retry(&mut self, _: &mut Req, result: &mut Result<Res, E>) -> Option<Self::Future> {
         if result.is_ok() {
             self.budget.deposit();
             return None;
@@ -33,8 +34,8 @@ impl<E> Policy<u64, u64, E> for Budgeted {
         self.budget.withdraw().then(|| std::future::ready(()))
     }
 
-    fn clone_request(&mut self, request: &u64) -> Option<u64> {
-        Some(*request)
+    fn clone_request(&mut self, request: &Req) -> Option<Req> {
+        Some(request.clone())
     }
 }
 
@@ -53,13 +54,13 @@ struct Guarded<S, B, G> {
     guard: G,
 }
 
-impl<S, B, G, F, E> Service<u64> for Guarded<S, B, G>
+impl<S, B, G, F, E, Req> Service<Req> for Guarded<S, B, G>
 where
-    S: Service<u64>,
+    S: Service<Req>,
     G: Fn(&B, S::Future) -> F,
-    F: Future<Output = Result<u64, E>>,
+    F: Future<Output = Result<S::Response, E>>,
 {
-    type Response = u64;
+    type Response = S::Response;
     type Error = E;
     type Future = F;
 
@@ -68,22 +69,33 @@ where
         self.inner.poll_ready(cx).map(|_| Ok(()))
     }
 
-    fn call(&mut self, request: u64) -> F {
+    fn call(&mut self, request: Req) -> F {
         (self.guard)(&self.breaker, self.inner.call(request))
     }
 }
 
+/// A macro, because the type cannot be named for both kinds of request.
+macro_rules! with_recloser {
+    ($backend:expr) => {{
+        let breaker = AsyncRecloser::from(recloser::Recloser::default());
+        ServiceBuilder::new()
+            .layer(tower_retry())
+            .layer_fn(|inner| Guarded {
+                inner,
+                breaker: breaker.clone(),
+                guard: |breaker: &AsyncRecloser, attempt| breaker.call(attempt),
+            })
+            .timeout(TIMEOUT)
+            .service($backend)
+    }};
+}
+
 pub(crate) fn with_recloser(backend: Backend) -> impl Stack {
-    let breaker = AsyncRecloser::from(recloser::Recloser::default());
-    ServiceBuilder::new()
-        .layer(tower_retry())
-        .layer_fn(|inner| Guarded {
-            inner,
-            breaker: breaker.clone(),
-            guard: |breaker: &AsyncRecloser, attempt| breaker.call(attempt),
-        })
-        .timeout(TIMEOUT)
-        .service(backend)
+    with_recloser!(backend)
+}
+
+pub(crate) fn http_with_recloser(backend: Backend) -> impl Stack {
+    Gets(with_recloser!(HttpBackend(backend)))
 }
 
 pub(crate) fn with_failsafe(backend: Backend) -> impl Stack {

@@ -19,6 +19,7 @@ use crate::governance::{Governed, Position};
 use crate::limit::Answer;
 use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
 use crate::protocol::{Protocol, Stamp};
+use crate::telemetry::Spans;
 
 /// How often a call that waits at one endpoint looks whether another could take it.
 const LOOK_ELSEWHERE: Duration = Duration::from_millis(200);
@@ -51,6 +52,7 @@ where
                     match self.take_turn(offer.now(), cx)? {
                         Ok(step) => step,
                         Err(until) => {
+                            self.trace_from_now();
                             ready!(form.as_mut().poll_timer(until, cx));
                             continue;
                         }
@@ -222,6 +224,22 @@ where
         Poll::Ready(Err(Error::expired(call)))
     }
 
+    /// With `spans = "auto"`, a call that fails or waits is traced from then on.
+    pub(super) fn trace_from_now(&mut self) {
+        let Start {
+            plan,
+            protocol,
+            is_traced,
+            ..
+        } = &mut self.start;
+        if plan.spans == Spans::Auto && !std::mem::replace(is_traced, true) {
+            let request = self.next.as_ref().and_then(|next| next.request.as_ref());
+            let names = request.map(|request| protocol.names(request));
+            self.telemetry
+                .trace_from_now(&plan.events, names.unwrap_or_default());
+        }
+    }
+
     /// Addresses the request, and begins its attempt under the settings now in force.
     fn prepare(&mut self, mut offer: Offer) -> Result<Step, Error> {
         let Start {
@@ -249,6 +267,7 @@ where
             .get()
             .of(protocol.names(request).operation)
             .clone();
+        let _span = self.telemetry.enter();
         self.attempt.begin(&self.start, offer, request);
         Ok(match &next.plan.injection {
             Some(injection) if !injection.latency.is_zero() => {

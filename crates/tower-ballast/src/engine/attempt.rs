@@ -34,7 +34,8 @@ impl Attempt {
         request: &mut Req,
     ) {
         let names = || start.shared.names(start.protocol.names(request));
-        self.telemetry = AttemptTelemetry::begin(&start.plan.events, offer.attempt, names);
+        self.telemetry =
+            AttemptTelemetry::begin(&start.plan.events, offer.attempt, start.is_traced, names);
         start.protocol.stamp(request, Stamp::Attempt(offer.attempt));
     }
 

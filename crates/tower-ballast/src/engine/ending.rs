@@ -135,6 +135,8 @@ where
         let below = std::mem::take(&mut link.below);
         let paced_in = self.settle_failure(&failure, result.as_ref().err());
         let retry = self.prepare_retry(&failure, below, paced_in, result.is_ok());
+        self.trace_from_now();
+        let _span = self.telemetry.enter();
         let (next, shared) = (
             self.next.as_mut().expect("made when settling"),
             &self.start.shared,

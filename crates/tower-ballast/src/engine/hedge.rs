@@ -140,6 +140,7 @@ where
             protocol: protocol.clone(),
             link: Link::new(link.call),
             offer: *offer,
+            is_traced: self.start.is_traced,
             slot: None,
         };
         let mut second = Self::new(

@@ -16,7 +16,7 @@ use crate::governance::GovernanceSettings;
 use crate::idempotency::KeyPlan;
 use crate::limit::Asking;
 use crate::outcome::CallId;
-use crate::telemetry::Events;
+use crate::telemetry::{Events, Spans};
 
 /// All of one operation's settings, joined to the state that outlives them.
 #[derive(Clone, Debug)]
@@ -34,6 +34,7 @@ pub(crate) struct Plan {
     pub(crate) keys: Option<Arc<KeyPlan>>,
     pub(crate) nodes: Arc<Nodes>,
     pub(crate) events: Events,
+    pub(crate) spans: Spans,
 }
 
 impl Plan {
@@ -53,6 +54,7 @@ impl Plan {
             keys: None,
             nodes,
             events,
+            spans: Spans::Always,
         }
     }
 

@@ -116,13 +116,15 @@ impl<S: Clone, P> Engine<S, P> {
         self.shared.fill(&self.inner);
         let names = self.protocol.names(request);
         let plan = self.plans.of(names.operation).clone();
-        let telemetry = CallTelemetry::begin(&plan.events, names, &mut offer);
+        let is_traced = plan.spans.are_wanted();
+        let telemetry = CallTelemetry::begin(&plan.events, names, is_traced, &mut offer);
         let start = Start {
             plan,
             shared: self.shared.clone(),
             protocol: self.protocol.clone(),
             link,
             offer,
+            is_traced,
             slot: None,
         };
         (start, telemetry)

@@ -12,6 +12,7 @@ pub(crate) struct Start<S, P> {
     pub(super) protocol: P,
     pub(super) link: Link,
     pub(super) offer: Offer,
+    pub(super) is_traced: bool,
     /// A server takes it before governance and the key, so that a shed request costs neither.
     pub(super) slot: Option<Box<Slot>>,
 }

@@ -46,6 +46,8 @@ section! {
         inject: Option<InjectSettings> = Kind::OptionalSection(InjectSettings::KEYS),
         /// How much of an HTTP body is held in memory.
         http: HttpSettings = Kind::Section(HttpSettings::KEYS),
+        /// Which calls get spans.
+        telemetry: TelemetrySettings = Kind::Section(TelemetrySettings::KEYS),
         /// Runs keyed work once and stores its result. Off until named; needs a store.
         idempotency: Option<IdempotencySettings> = Kind::OptionalSection(IdempotencySettings::KEYS),
         /// Checks and audits calls. Off until named.
@@ -204,6 +206,16 @@ section! {
 }
 
 section! {
+    /// `[telemetry]`
+    TelemetrySettings {
+        /// `false` makes no spans.
+        enabled: bool = Kind::Flag => "true",
+        /// `auto` traces a call that is exported, is made inside a span, fails or waits; or all, at DEBUG.
+        spans: SpansSetting = SpansSetting::KIND => "always",
+    }
+}
+
+section! {
     /// `[idempotency]`
     IdempotencySettings {
         /// `false` turns the section off.
@@ -281,6 +293,7 @@ section! {
 
 words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
 words!(PrioritySetting { High = "high", Normal = "normal", Low = "low" });
+words!(SpansSetting { Always = "always", Auto = "auto" });
 words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
 words!(AuditSetting { Retries = "retries", All = "all", None = "none" });
 words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" });

@@ -13,7 +13,8 @@ use crate::endpoint::{Budget, LimitSettings, Warmup};
 use crate::engine::{HedgeDelay, Injection, Plan, Plans, RetrySettings};
 use crate::event::Side;
 use crate::outcome::Repeat;
-use crate::policy::{self, Policy, PrioritySetting, RepeatSetting};
+use crate::policy::{self, Policy, PrioritySetting, RepeatSetting, SpansSetting};
+use crate::telemetry::Spans;
 
 pub(super) const SIDES: [Side; 2] = [Side::Client, Side::Server];
 
@@ -116,6 +117,11 @@ impl Operation {
         (self.settings.http.resume && self.settings.retry.enabled).then(|| &self.on(Side::Client).0)
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn spans(&self) -> Spans {
+        self.on(Side::Server).0.spans
+    }
+
     pub(super) fn breakers(&self) -> impl Iterator<Item = &Arc<Chain>> {
         self.sides.iter().flat_map(|(_, chains)| &chains.each)
     }
@@ -165,6 +171,11 @@ fn plan(settings: &policy::Settings, side: Side, state: &State) -> Plan {
     let is_client = side == Side::Client;
     let hedge = settings.hedge.as_ref().filter(|_| is_client);
     Plan {
+        spans: match settings.telemetry.spans {
+            _ if !settings.telemetry.enabled => Spans::Never,
+            SpansSetting::Always => Spans::Always,
+            SpansSetting::Auto => Spans::Auto,
+        },
         groups: is_client.then(|| state.sets.groups(settings)),
         hedge: hedge.map(|hedge| Arc::new(HedgeDelay::new(hedge.after.0))),
         injection: settings.inject.as_ref().map(|inject| Injection {

@@ -21,13 +21,14 @@ impl AttemptTelemetry {
     pub(crate) fn begin<'a>(
         events: &Events,
         number: u32,
+        is_traced: bool,
         names: impl FnOnce() -> Names<'a>,
     ) -> Self {
         // A server makes one attempt, which is the call.
         if events.side() == Side::Server {
             return Self::default();
         }
-        let span = spans::wanted(|| Some(spans::attempt(number, names())));
+        let span = spans::wanted(is_traced, || Some(spans::attempt(number, names())));
         Self { span, number }
     }
 

@@ -23,15 +23,30 @@ pub(crate) struct CallTelemetry {
 
 impl CallTelemetry {
     #[inline(always)]
-    pub(crate) fn begin(events: &Events, names: Names<'_>, offer: &mut Offer) -> Self {
+    pub(crate) fn begin(
+        events: &Events,
+        names: Names<'_>,
+        is_traced: bool,
+        offer: &mut Offer,
+    ) -> Self {
         let series = events.with_meters(|meters| meters.begin_call(events.side(), names.operation));
         Self {
-            // A server's span is made further out, where the request's headers are known.
-            span: spans::wanted(|| {
-                (events.side() != Side::Server).then(|| spans::call(events.service(), names))
-            }),
+            span: Self::span(events, names, is_traced),
             meters: series.map(|series| (series, offer.now())),
         }
+    }
+
+    #[inline(always)]
+    fn span(events: &Events, names: Names<'_>, is_traced: bool) -> Option<Box<Span>> {
+        // A server's span is made further out, where the request's headers are known.
+        spans::wanted(is_traced, || {
+            (events.side() != Side::Server).then(|| spans::call(events.service(), names))
+        })
+    }
+
+    /// Gives its span to a call that began without.
+    pub(crate) fn trace_from_now(&mut self, events: &Events, names: Names<'_>) {
+        self.span = Self::span(events, names, true);
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
 
 use super::propagation::propagator;
-use super::spans::{self, ATTEMPT, TARGET};
+use super::spans::{self, ATTEMPT, Spans, TARGET};
 use crate::support::{OTHER, clip};
 
 static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
@@ -110,8 +110,10 @@ pub(crate) struct ServerSpan(Option<Box<Span>>);
 
 impl ServerSpan {
     #[inline]
-    pub(crate) fn new<B>(service: &str, request: &Request<B>) -> Self {
-        Self(spans::wanted(|| Some(server_span(service, request))))
+    pub(crate) fn new<B>(service: &str, spans: Spans, request: &Request<B>) -> Self {
+        Self(spans::wanted(spans.are_wanted(), || {
+            Some(server_span(service, request))
+        }))
     }
 
     #[inline]

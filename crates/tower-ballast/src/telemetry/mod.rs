@@ -44,5 +44,6 @@ pub(crate) use meters::{Counted, LimitGauges};
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};
+pub(crate) use spans::Spans;
 pub use summary::{BackoffParameters, RunSummary};
 pub use tally::Tally;

@@ -19,10 +19,36 @@ fn may_be_enabled() -> bool {
     Level::INFO <= STATIC_MAX_LEVEL && Level::INFO <= LevelFilter::current()
 }
 
+/// Which calls get spans.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Spans {
+    #[default]
+    Always,
+    /// Under a plain logger, one span costs more than all the rest of a call.
+    Auto,
+    Never,
+}
+
+impl Spans {
+    /// Whether a call that begins here has spans from its start.
+    #[inline(always)]
+    pub(crate) fn are_wanted(self) -> bool {
+        may_be_enabled() && (self == Self::Always || (self == Self::Auto && has_an_audience()))
+    }
+}
+
+fn has_an_audience() -> bool {
+    #[cfg(feature = "http")]
+    if super::propagation::propagator().is_some() {
+        return true;
+    }
+    tracing::enabled!(target: TARGET, Level::DEBUG) || !Span::current().is_none()
+}
+
 /// The span that `make` gives, if a subscriber takes it. Only then is it worth a box.
 #[inline(always)]
-pub(super) fn wanted(make: impl FnOnce() -> Option<Span>) -> Option<Box<Span>> {
-    if !may_be_enabled() {
+pub(super) fn wanted(is_traced: bool, make: impl FnOnce() -> Option<Span>) -> Option<Box<Span>> {
+    if !is_traced {
         return None;
     }
     std::hint::cold_path();

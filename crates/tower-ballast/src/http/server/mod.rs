@@ -96,8 +96,11 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        labels::match_operation(&self.service.current(), &mut request);
-        let span = ServerSpan::new(self.service.name(), &request);
+        let current = self.service.current();
+        labels::match_operation(&current, &mut request);
+        let spans = current.operation(labels::operation(&request)).spans();
+        drop(current);
+        let span = ServerSpan::new(self.service.name(), spans, &request);
         let _entered = span.enter();
         let is_grpc = is_grpc(request.headers());
         let mut context = Context::current().watching_nested_calls();

@@ -13,7 +13,7 @@ use crate::event::{EventKind, Side};
 use crate::outcome::{Account, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
 use crate::protocol::{Names, Protocol, judge};
 use crate::stack::ServicePolicy;
-use crate::telemetry::{CallTelemetry, Events};
+use crate::telemetry::{CallTelemetry, Events, Spans};
 
 pub(in crate::stack) struct FailoverCall<P> {
     protocol: P,
@@ -154,7 +154,8 @@ fn end_refused(events: &Events, names: Names<'_>, mut refusal: Error) -> Error {
     report.stop = Some(Stop::Refused);
     report.failure = report.failure.clone().exhausted();
     Context::current().note_gave_up();
-    let mut telemetry = CallTelemetry::begin(events, names, &mut Offer::new());
+    let mut telemetry =
+        CallTelemetry::begin(events, names, Spans::Always.are_wanted(), &mut Offer::new());
     let _span = telemetry.enter();
     events.emit(EventKind::Failed {
         report: report.clone(),
