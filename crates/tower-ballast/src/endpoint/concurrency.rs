@@ -12,8 +12,8 @@ use tokio::time::Instant;
 const LEAST_TIMEOUTS: u32 = 5;
 /// Fewer replies than this may all be slow by chance.
 const LEAST_REPLIES: u32 = 8;
-/// Timeouts that are retried before any quick reply has shown that the node has room.
-const FIRST_RETRIES: u32 = 4;
+/// Timeouts that are retried before any quick reply has shown that the node has room. Each of those earns one more.
+const FIRST_RETRIES: u32 = 2;
 const LEAST_CALM: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -131,7 +131,7 @@ impl LearnedConcurrency {
                 1 + (8.0 * self.best.div_duration_f64(self.timeout)).min(2.0) as u32,
                 in_flight,
             );
-            self.earned_retries = (self.retries_left(now).saturating_add(2), now);
+            self.earned_retries = (self.retries_left(now).saturating_add(1), now);
         }
         match &mut self.cut {
             Some(cut) if sent < cut.drained.unwrap_or(cut.at) => {}
