@@ -59,7 +59,7 @@ pub(crate) use chain::Chain;
 pub use handle::{Breaker, Permit};
 pub use layer::CircuitBreakerLayer;
 pub(crate) use open_nodes::OpenNodes;
-pub(crate) use permit::BreakerPermit;
+pub(crate) use permit::{BreakerPass, BreakerPermit};
 pub use service::CircuitBreaker;
 pub use settings::KeyPart;
 pub(crate) use settings::{Brake, BreakerSettings, Restarts};

@@ -35,6 +35,47 @@ enum OnDrop {
     Nothing,
 }
 
+/// Admission by a closed breaker, which holds nothing back from other calls. It needs to become a
+/// [`BreakerPermit`] only if there is something to record.
+pub(crate) struct BreakerPass(Arc<Circuit>, Ticket);
+
+impl BreakerPass {
+    /// `None` unless `chain` is one breaker, and that is closed.
+    #[inline(always)]
+    pub(crate) fn take(chain: &Chain, names: Names<'_>) -> Option<Self> {
+        let circuit = chain.next().is_none().then(|| chain.find(names))??;
+        let ticket = circuit.admit_if_closed()?;
+        Some(Self(circuit, ticket))
+    }
+
+    /// Whether a success would change nothing.
+    #[inline]
+    pub(crate) fn is_clean(&self) -> bool {
+        self.0.is_clean()
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_permit(
+        self,
+        chain: Arc<Chain>,
+        started: Instant,
+        offer: &Offer,
+        deadline: Option<Instant>,
+    ) -> BreakerPermit {
+        BreakerPermit {
+            started,
+            chain,
+            circuit: self.0,
+            ticket: self.1,
+            may_be_starting: offer.may_be_starting,
+            deadline,
+            limit: offer.limit,
+            on_drop: OnDrop::Weigh,
+            next: None,
+        }
+    }
+}
+
 impl BreakerPermit {
     /// Admits an attempt by every breaker of a chain, or by none. `Ok(None)` is an attempt that no
     /// breaker guards.
@@ -46,17 +87,19 @@ impl BreakerPermit {
         deadline: Option<Instant>,
     ) -> Result<Option<Self>, Error> {
         let Some(chain) = chain else { return Ok(None) };
-        if chain.next().is_none()
-            && let Some(circuit) = chain.find(names)
-            && let Some(ticket) = circuit.admit_if_closed()
-        {
-            return Ok(Some(Self::new(chain, circuit, ticket, offer, deadline)));
+        if let Some(pass) = BreakerPass::take(chain, names) {
+            return Ok(Some(pass.into_permit(
+                chain.clone(),
+                offer.now(),
+                offer,
+                deadline,
+            )));
         }
         Ok(Self::acquire_each(Some(chain), names, *offer, deadline)?.map(|permit| *permit))
     }
 
     #[cold]
-    fn acquire_each(
+    pub(super) fn acquire_each(
         chain: Option<&Arc<Chain>>,
         names: Names<'_>,
         mut offer: Offer,
@@ -80,33 +123,17 @@ impl BreakerPermit {
                 probe.map_err(|wait| refusal(&circuit.key, wait, offer.call))?
             }
         };
-        let mut permit = Box::new(Self::new(chain, circuit, ticket, &mut offer, deadline));
+        let mut permit = Box::new(BreakerPass(circuit, ticket).into_permit(
+            chain.clone(),
+            now,
+            &offer,
+            deadline,
+        ));
         // If a later breaker refuses, the ticket goes back unused.
         permit.on_drop = OnDrop::GiveBack;
         permit.next = Self::acquire_each(chain.next(), names, offer, deadline)?;
         permit.on_drop = OnDrop::Weigh;
         Ok(Some(permit))
-    }
-
-    #[inline(always)]
-    fn new(
-        chain: &Arc<Chain>,
-        circuit: Arc<Circuit>,
-        ticket: Ticket,
-        offer: &mut Offer,
-        deadline: Option<Instant>,
-    ) -> Self {
-        Self {
-            started: offer.now(),
-            chain: chain.clone(),
-            circuit,
-            ticket,
-            may_be_starting: offer.may_be_starting,
-            deadline,
-            limit: offer.limit,
-            on_drop: OnDrop::Weigh,
-            next: None,
-        }
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use super::future::ResponseFuture;
-use super::{BreakerPermit, Chain};
+use super::{BreakerPass, BreakerPermit, Chain};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Link};
 use crate::outcome::{BoxError, Error};
@@ -42,21 +42,31 @@ where
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         let (link, mut offer) = Link::join::<Self>();
-        let (chain, names) = (Some(&self.chain), self.protocol.names(&request));
-        let (inner, permit, refusal) =
-            match BreakerPermit::acquire(chain, names, &mut offer, context::deadline()) {
-                Ok(permit) => (Some(offer.call(&mut self.inner, request)), permit, None),
-                Err(refusal) => {
-                    release_readiness(&mut self.inner);
-                    (None, None, Some(refusal))
-                }
-            };
+        let (protocol, deadline) = (self.protocol.clone(), context::deadline());
+        let names = protocol.names(&request);
+        let pass = BreakerPass::take(&self.chain, names);
+        let asked = match pass {
+            Some(_) => Ok(None),
+            None => BreakerPermit::acquire_each(Some(&self.chain), names, offer, deadline),
+        };
+        let (chain, started) = (self.chain.clone(), offer.now());
+        let (inner, permit, refusal) = match asked {
+            Ok(permit) => (Some(offer.call(&mut self.inner, request)), permit, None),
+            Err(refusal) => {
+                release_readiness(&mut self.inner);
+                (None, None, Some(refusal))
+            }
+        };
+        let permit = match pass {
+            Some(pass) => Some(pass.into_permit(chain, started, &offer, deadline)),
+            None => permit.map(|permit| *permit),
+        };
         ResponseFuture {
             inner,
             refusal,
             permit,
             link,
-            protocol: self.protocol.clone(),
+            protocol,
             request: PhantomData,
         }
     }

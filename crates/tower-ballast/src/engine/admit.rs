@@ -20,6 +20,7 @@ use crate::limit::Answer;
 use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
 use crate::protocol::{Protocol, Stamp};
 use crate::telemetry::Spans;
+use crate::timeout::Timer;
 
 /// How often a call that waits at one endpoint looks whether another could take it.
 const LOOK_ELSEWHERE: Duration = Duration::from_millis(200);
@@ -33,7 +34,8 @@ where
     #[cold]
     pub(super) fn poll_admit<M: Form<S::Response>>(
         &mut self,
-        mut form: Pin<&mut M>,
+        mut timer: Pin<&mut Timer>,
+        form: &mut M,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<S::Future, Error>> {
         loop {
@@ -45,7 +47,7 @@ where
                 Step::Refused(error) => return Poll::Ready(Err(error.take().expect("read once"))),
                 Step::Sleep(None) => return Poll::Pending,
                 Step::Sleep(Some(until)) => {
-                    ready!(form.as_mut().poll_timer(*until, cx));
+                    ready!(timer.as_mut().poll_until(*until, cx));
                     Step::Pick
                 }
                 Step::Pick | Step::Breaker | Step::Pause | Step::Gate => {
@@ -53,20 +55,20 @@ where
                         Ok(step) => step,
                         Err(until) => {
                             self.trace_from_now();
-                            ready!(form.as_mut().poll_timer(until, cx));
+                            ready!(timer.as_mut().poll_until(until, cx));
                             continue;
                         }
                     }
                 }
                 Step::Ready => {
                     // The reply may hold the very connection that the service is waiting for.
-                    form.as_mut().take_reply();
-                    ready!(self.poll_ready(form.as_mut(), cx))?;
+                    form.swap_reply(None);
+                    ready!(self.poll_ready(timer.as_mut(), cx))?;
                     self.prepare(offer)?
                 }
                 Step::Delay(until) => {
                     let _span = self.attempt.telemetry.enter();
-                    ready!(form.as_mut().poll_timer(*until, cx));
+                    ready!(timer.as_mut().poll_until(*until, cx));
                     self.open_governance(offer)
                 }
                 Step::Govern => {
@@ -198,9 +200,9 @@ where
         Ok(Err(until))
     }
 
-    fn poll_ready<M: Form<S::Response>>(
+    fn poll_ready(
         &mut self,
-        form: Pin<&mut M>,
+        timer: Pin<&mut Timer>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<(), Error>> {
         let (call, deadline) = (self.start.link.call, self.deadline);
@@ -219,7 +221,7 @@ where
                 );
             }
             // There may be no timeout above to end this wait.
-            ready!(deadline.map_or(Poll::Pending, |at| form.poll_timer(at, cx)));
+            ready!(deadline.map_or(Poll::Pending, |at| timer.poll_until(at, cx)));
         }
         Poll::Ready(Err(Error::expired(call)))
     }

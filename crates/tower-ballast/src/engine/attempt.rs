@@ -7,7 +7,6 @@ use super::Plan;
 use super::start::Start;
 use crate::breaker::BreakerPermit;
 use crate::context::{Offer, within_deadline};
-use crate::event::Side;
 use crate::limit::Permits;
 use crate::outcome::Error;
 use crate::protocol::{Protocol, Stamp};
@@ -26,7 +25,6 @@ impl Attempt {
         self.limit.map(|limit| limit.started)
     }
 
-    #[inline(always)]
     pub(super) fn begin<S, P: Protocol<Req, Res>, Req, Res>(
         &mut self,
         start: &Start<S, P>,
@@ -41,7 +39,6 @@ impl Attempt {
 
     /// Takes the breakers' permits, last, so that a probe's slot is never held in a queue. The
     /// attempt's own time limit starts here.
-    #[inline(always)]
     pub(super) fn take_permit<S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
         &mut self,
         is_guarded: bool,
@@ -83,7 +80,6 @@ impl Attempt {
         turns_back
     }
 
-    #[inline(always)]
     pub(super) fn send<S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
         &mut self,
         start: &Start<S, P>,
@@ -94,11 +90,7 @@ impl Attempt {
         service: &mut S,
     ) -> S::Future {
         let _span = self.telemetry.enter();
-        if plan.idle.is_none()
-            && let Some(limit) = &self.limit
-            && plan.events.side() != Side::Server
-            && let Some(left) = limit.time_left(plan.attempt)
-        {
+        if let Some(left) = self.limit.and_then(|limit| plan.time_to_stamp(&limit)) {
             start.protocol.stamp(&mut request, Stamp::TimeLeft(left));
         }
         let deadline = self.limit.map_or(deadline, |limit| limit.deadline);

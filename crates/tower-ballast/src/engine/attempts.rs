@@ -17,14 +17,16 @@ use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 use crate::support::{release_readiness, take_readied};
 use crate::telemetry::CallTelemetry;
+use crate::timeout::Timer;
 
-/// The future of [`Retry`](crate::retry::Retry), and the heart of a stack's.
+/// All of a call's attempts, or those after its first.
 #[pin_project(PinnedDrop)]
 #[must_use = "futures do nothing unless polled"]
 pub struct Attempts<S, F, P, Req, Saved, M> {
     #[pin]
     in_flight: Option<F>,
     #[pin]
+    timer: Timer,
     form: M,
     context: Context,
     call: CallState<S, P, Req, Saved>,
@@ -37,7 +39,6 @@ where
     P: Protocol<Req, S::Response>,
 {
     /// Sends the first attempt through `inner`, unless it has to wait for something.
-    #[inline(always)]
     pub(super) fn begin(
         mut start: Start<S, P>,
         context: Context,
@@ -107,6 +108,7 @@ where
         };
         Self {
             in_flight,
+            timer: Timer::default(),
             form: M::default(),
             context,
             call,
@@ -123,15 +125,15 @@ where
 {
     type Output = Result<S::Response, Error>;
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let (mut in_flight, mut form, call) = (this.in_flight, this.form, this.call);
+        let (mut in_flight, mut timer, form, call) =
+            (this.in_flight, this.timer, this.form, this.call);
         let _span = call.telemetry.enter();
         let hedge = this.hedge;
         this.context.enter(|| {
             while let Poll::Ready(mut result) =
-                call.poll_next_result(in_flight.as_mut(), form.as_mut(), cx)
+                call.poll_next_result(in_flight.as_mut(), timer.as_mut(), form, cx)
             {
                 let ended = match judge(&call.start.protocol, &mut result) {
                     None => {
@@ -140,12 +142,10 @@ where
                             .for_each(|response| call.succeed(response));
                         Some(result)
                     }
-                    Some(failure) => call.fail(failure, result, form.as_mut()),
+                    Some(failure) => call.fail(failure, result, form),
                 };
                 if let Some(result) = ended {
-                    if hedge.is_some() {
-                        *hedge = None;
-                    }
+                    *hedge = None;
                     return Poll::Ready(result);
                 }
             }
@@ -166,24 +166,25 @@ where
 
 #[pinned_drop]
 impl<S, F, P, Req, Saved, M> PinnedDrop for Attempts<S, F, P, Req, Saved, M> {
-    #[inline]
     fn drop(self: Pin<&mut Self>) {
-        if self.in_flight.is_some() || self.call.next.is_some() {
-            self.abandon();
+        let this = self.project();
+        if this.in_flight.is_some() || this.call.next.is_some() {
+            this.call.abandon(this.in_flight);
         }
     }
 }
 
 impl<S, F, P, Req, Saved, M> Attempts<S, F, P, Req, Saved, M> {
-    /// Gives the account so far to a timeout that may be dropping the call.
-    #[cold]
-    fn abandon(self: Pin<&mut Self>) {
-        let mut this = self.project();
-        let (call, was_in_flight) = (this.call, this.in_flight.is_some());
-        call.start.link.lend(|| this.in_flight.set(None));
-        call.attempt.telemetry.abandon(&call.start.plan.events);
-        let account = call.next().decider.abandon(was_in_flight);
-        call.start.link.report(account);
+    /// Goes on with a call that has decided on its second attempt.
+    pub(super) fn resume(call: CallState<S, P, Req, Saved>, form: M, context: Context) -> Self {
+        Self {
+            in_flight: None,
+            timer: Timer::default(),
+            form,
+            context,
+            call,
+            hedge: None,
+        }
     }
 }
 

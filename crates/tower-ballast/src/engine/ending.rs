@@ -16,6 +16,7 @@ use crate::context::{Context, within_deadline};
 use crate::event::Side;
 use crate::outcome::{Account, BoxError, Error, ErrorKind, Failure, Stop};
 use crate::protocol::Protocol;
+use crate::timeout::Timer;
 
 impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
 where
@@ -23,26 +24,25 @@ where
     P: Protocol<Req, S::Response, Saved = Saved>,
 {
     /// The result of the attempt in flight, or else of the next one, or its refusal.
-    #[inline(always)]
     pub(super) fn poll_next_result<M: Form<S::Response>>(
         &mut self,
         mut in_flight: Pin<&mut Option<S::Future>>,
-        mut form: Pin<&mut M>,
+        mut timer: Pin<&mut Timer>,
+        form: &mut M,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<S::Response, Error>> {
         if in_flight.is_none() {
-            in_flight.set(Some(ready!(self.poll_admit(form.as_mut(), cx))?));
+            in_flight.set(Some(ready!(self.poll_admit(timer.as_mut(), form, cx))?));
         }
-        let result = ready!(self.poll_attempt(in_flight.as_mut(), form, cx));
+        let result = ready!(self.poll_attempt(in_flight.as_mut(), timer, cx));
         in_flight.set(None);
         Poll::Ready(result)
     }
 
-    #[inline(always)]
-    fn poll_attempt<M: Form<S::Response>>(
+    fn poll_attempt(
         &mut self,
         future: Pin<&mut Option<S::Future>>,
-        mut form: Pin<&mut M>,
+        mut timer: Pin<&mut Timer>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<S::Response, Error>> {
         let Start {
@@ -52,12 +52,11 @@ where
             ..
         } = &mut self.start;
         let _span = self.attempt.telemetry.enter();
-        if !M::GUARDS_ATTEMPTS {
+        let Some(limit) = &self.attempt.limit else {
             let future = future.as_pin_mut().expect("in flight");
             return within_deadline(self.deadline, || link.poll(future, cx));
-        }
-        let limit = self.attempt.limit.as_ref().expect("set at sending");
-        let timer = |at, cx: &mut task::Context<'_>| form.as_mut().poll_timer(at, cx);
+        };
+        let timer = |at, cx: &mut task::Context<'_>| timer.as_mut().poll_until(at, cx);
         let mut result = ready!(limit.poll(future, link, timer, &plan.events, cx));
         let idle = self.next.as_ref().map_or(plan.idle, |next| next.plan.idle);
         if let (Ok(response), Some(limit)) = (&mut result, limit.of_stream(idle)) {
@@ -66,7 +65,6 @@ where
         Poll::Ready(result)
     }
 
-    #[inline(always)]
     pub(super) fn succeed(&mut self, response: &mut S::Response) {
         let Start { plan, protocol, .. } = &self.start;
         self.attempt.telemetry.succeed(&plan.events);
@@ -119,11 +117,11 @@ where
 
     /// Prepares another attempt, or else gives the call's result.
     #[cold]
-    pub(super) fn fail<M: Form<S::Response>>(
+    pub(super) fn fail(
         &mut self,
         mut failure: Failure,
         result: Result<S::Response, Error>,
-        mut form: Pin<&mut M>,
+        form: &mut impl Form<S::Response>,
     ) -> Option<Result<S::Response, Error>> {
         let Start { protocol, link, .. } = &mut self.start;
         if let (Ok(response), Some(_)) = (&result, link.below.repeat) {
@@ -146,7 +144,7 @@ where
             let may_queue = waits || next.plan.limits.learn || next.plan.has_steps(self.node);
             next.last_failure = Some(failure);
             next.last_error = result
-                .map(|reply| may_queue.then(|| form.keep_reply(reply)))
+                .map(|reply| form.swap_reply(may_queue.then_some(reply)))
                 .err();
             return None;
         };
@@ -155,8 +153,7 @@ where
         if (kind == Some(ErrorKind::Overloaded) || (waits && kind == Some(ErrorKind::BreakerOpen)))
             && let Some(real) = next.last_failure.take()
             && let Some(earlier) = form
-                .as_mut()
-                .take_reply()
+                .swap_reply(None)
                 .map(Ok)
                 .or_else(|| next.last_error.take().map(Err))
         {

@@ -16,12 +16,14 @@ use crate::event::EventKind;
 use crate::outcome::{BoxError, Repeat};
 use crate::protocol::{Names, Protocol, judge};
 use crate::telemetry::CallTelemetry;
+use crate::timeout::Timer;
 
 #[pin_project(PinnedDrop)]
 pub(super) struct Hedge<S, F, P, Req, Saved, M> {
     /// Taken when the time has come. A call is hedged at most once.
     due: Option<Instant>,
     #[pin]
+    timer: Timer,
     form: M,
     #[pin]
     in_flight: Option<F>,
@@ -47,6 +49,7 @@ where
         let due = || first.attempt.sent()?.checked_add(delay?.get()?);
         Box::pin(Self {
             due: due(),
+            timer: Timer::default(),
             form: M::default(),
             in_flight: None,
             call: None,
@@ -62,14 +65,14 @@ where
     ) -> Poll<S::Response> {
         let mut this = self.project();
         if let Some(due) = *this.due {
-            ready!(this.form.as_mut().poll_timer(due, cx));
+            ready!(this.timer.as_mut().poll_until(due, cx));
             // A call that is already retrying has not been slow, but has failed.
             (*this.due, *this.call) = (None, is_in_flight.then(|| first.second()).flatten());
         }
         let Some(call) = this.call else {
             return Poll::Pending;
         };
-        let mut result = ready!(call.poll_next_result(this.in_flight, this.form, cx));
+        let mut result = ready!(call.poll_next_result(this.in_flight, this.timer, this.form, cx));
         let mut call = this.call.take().expect("matched above");
         match (judge(&call.start.protocol, &mut result), result) {
             (None, Ok(mut response)) => {

@@ -12,11 +12,13 @@ use super::{HedgeDelay, Injection, RetrySettings};
 use crate::breaker::Chain;
 use crate::context::Priority;
 use crate::endpoint::{EndpointSet, LimitSettings, NodeId, Nodes};
+use crate::event::Side;
 use crate::governance::GovernanceSettings;
 use crate::idempotency::KeyPlan;
 use crate::limit::Asking;
 use crate::outcome::CallId;
 use crate::telemetry::{Events, Spans};
+use crate::timeout::TimeLimit;
 
 /// All of one operation's settings, joined to the state that outlives them.
 #[derive(Clone, Debug)]
@@ -73,6 +75,13 @@ impl Plan {
             || self.injection.is_some()
             || self.is_routed()
             || self.nodes.may_have_gate(node, &self.limits)
+    }
+
+    /// The time to write into a request. A stream under an idle limit has no end to tell of.
+    #[inline(always)]
+    pub(super) fn time_to_stamp(&self, limit: &TimeLimit) -> Option<Duration> {
+        (self.idle.is_none() && self.events.side() != Side::Server)
+            .then(|| limit.time_left(self.attempt))?
     }
 
     pub(super) fn asking<'a>(
@@ -139,13 +148,25 @@ impl Plans {
         self.is_outdated.load(Ordering::Acquire)
     }
 
+    /// Where the plan of `operation` is. A call keeps that, since it holds all the plans anyway.
     #[inline]
-    pub(super) fn of(&self, operation: &str) -> &Arc<Plan> {
+    pub(super) fn index_of(&self, operation: &str) -> usize {
         let own = self
             .operations
             .iter()
-            .find(|(name, _)| **name == *operation);
-        own.map_or(&self.base, |(_, plan)| plan)
+            .position(|(name, _)| **name == *operation);
+        own.unwrap_or(usize::MAX)
+    }
+
+    #[inline]
+    pub(super) fn at(&self, index: usize) -> &Arc<Plan> {
+        self.operations
+            .get(index)
+            .map_or(&self.base, |(_, plan)| plan)
+    }
+
+    pub(super) fn of(&self, operation: &str) -> &Arc<Plan> {
+        self.at(self.index_of(operation))
     }
 }
 

@@ -1,9 +1,25 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::plan::{CurrentPlans, Plan};
+use super::plan::{CurrentPlans, Plan, Plans};
 use crate::breaker::Chain;
 use crate::protocol::Names;
 use crate::support::lock;
+
+/// One version of the plans with the service that runs under them, so that a call holds both by one count.
+pub(super) struct BoundPlans<S> {
+    pub(super) plans: Arc<Plans>,
+    pub(super) shared: Arc<SharedService<S>>,
+}
+
+impl<S> BoundPlans<S> {
+    #[cold]
+    pub(super) fn now_in_force(shared: Arc<SharedService<S>>) -> Arc<Self> {
+        Arc::new(Self {
+            plans: shared.plans.get(),
+            shared,
+        })
+    }
+}
 
 /// What a call needs of the service that made it, which its future cannot borrow.
 pub(crate) struct SharedService<S> {
@@ -68,3 +84,4 @@ impl<S: Clone> SharedService<S> {
 }
 
 crate::support::opaque_debug!(SharedService<S>);
+crate::support::opaque_debug!(BoundPlans<S>);

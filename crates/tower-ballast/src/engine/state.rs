@@ -1,5 +1,6 @@
 //! The facts of a call, as its attempts go on.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -63,7 +64,6 @@ pub(super) enum Step {
 }
 
 impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
-    #[inline(always)]
     pub(super) fn new(
         start: Start<S, P>,
         node: NodeId,
@@ -84,7 +84,15 @@ impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
         }
     }
 
-    #[cold]
+    /// Gives the account so far to a timeout that may be dropping the call.
+    pub(super) fn abandon<F>(&mut self, mut in_flight: Pin<&mut Option<F>>) {
+        let was_in_flight = in_flight.is_some();
+        self.start.link.lend(|| in_flight.set(None));
+        self.attempt.telemetry.abandon(&self.start.plan.events);
+        let account = self.next().decider.abandon(was_in_flight);
+        self.start.link.report(account);
+    }
+
     pub(super) fn next(&mut self) -> &mut NextAttempt<S, Req> {
         let Start { plan, offer, .. } = &self.start;
         self.next.get_or_insert_with(|| {

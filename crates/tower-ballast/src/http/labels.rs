@@ -103,9 +103,13 @@ pub(super) fn names<B>(request: &Request<B>) -> Names<'_> {
         .map_or("", |authority| authority.as_str());
     Names {
         // Names reach logs, so a user name and password are left out.
-        node: authority
-            .rsplit_once('@')
-            .map_or(authority, |(_, host)| host),
+        node: match authority
+            .bytes()
+            .fold(false, |has, byte| has | (byte == b'@'))
+        {
+            true => authority.rsplit('@').next().unwrap_or_default(),
+            false => authority,
+        },
         transport: request.uri().scheme_str().unwrap_or_default(),
         stage: request
             .extensions()

@@ -3,7 +3,7 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use crate::bounds::{ErrorOf, ResponseOf};
-use crate::engine::{Attempts, Engine, RetryOnly};
+use crate::engine::{Engine, RetryFuture};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
 
@@ -32,7 +32,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = Attempts<S, S::Future, P, Req, P::Saved, RetryOnly>;
+    type Future = RetryFuture<S, S::Future, P, Req, P::Saved>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {

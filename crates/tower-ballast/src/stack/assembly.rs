@@ -7,7 +7,7 @@ use tower::{Layer, Service};
 
 use super::ServicePolicy;
 use crate::bounds::{ErrorOf, IsClone, ResponseOf};
-use crate::engine::{self, CallFuture, Engine};
+use crate::engine::{self, Engine, StackFuture};
 use crate::event::Side;
 use crate::idempotency::{Codec, Keyed, KeyedCall, Unkeyed};
 use crate::outcome::{BoxError, Error};
@@ -84,7 +84,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
+    type Future = StackFuture<S, S::Future, P, Req, S::Response, P::Saved>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
@@ -109,7 +109,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
+    type Future = StackFuture<S, S::Future, P, Req, S::Response, P::Saved>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
@@ -141,7 +141,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = CallFuture<S, S::Future, P, Req, S::Response, P::Saved>;
+    type Future = StackFuture<S, S::Future, P, Req, S::Response, P::Saved>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.0.poll_ready(cx)

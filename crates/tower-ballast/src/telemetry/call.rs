@@ -59,6 +59,14 @@ impl CallTelemetry {
         spans::enter(&self.span)
     }
 
+    /// Counts the attempt of a call that succeeded at once.
+    #[inline]
+    pub(crate) fn count_only_attempt(&self) {
+        self.meters
+            .iter()
+            .for_each(|(series, _)| series.count_first_attempt());
+    }
+
     pub(crate) fn end(&mut self, failure: Option<&Failure>) {
         self.record(Outcome::of(failure), failure);
     }

@@ -74,7 +74,7 @@ fn describe() {
 
 /// Tells the recorder in force from any other, or `None` if there is none.
 #[inline]
-fn recorder_id() -> Option<usize> {
+pub(crate) fn recorder_id() -> Option<usize> {
     // The facade has no way to ask. Its stand-in for a missing recorder has no state, and so no size.
     metrics::with_recorder(|recorder| {
         (size_of_val(recorder) > 0).then(|| std::ptr::from_ref(recorder).addr())
@@ -91,17 +91,16 @@ impl MeterCache {
         Self(ArcSwapOption::const_empty())
     }
 
-    #[inline(always)]
-    pub(super) fn with<'a, R>(
+    #[inline(never)]
+    pub(super) fn with<R>(
         &self,
-        service: impl FnOnce() -> &'a str,
+        recorder: usize,
+        service: &str,
         f: impl FnOnce(&Arc<Meters>) -> R,
     ) -> Option<R> {
-        let recorder = recorder_id()?;
-        std::hint::cold_path();
         let mut cached = self.0.load();
         if cached.as_ref().is_none_or(|m| m.recorder != recorder) {
-            let fresh = Some(Arc::new(Meters::new(recorder, service())));
+            let fresh = Some(Arc::new(Meters::new(recorder, service)));
             self.0.compare_and_swap(&cached, fresh.clone());
             cached = arc_swap::Guard::from_inner(fresh);
         }
@@ -184,6 +183,7 @@ pub(super) struct CallSeries {
     service: Weak<Meters>,
     side: Side,
     in_flight: Gauge,
+    attempts: Counter,
     duration: Histogram,
     outcomes: [Counter; Outcome::ALL.len()],
 }
@@ -192,6 +192,12 @@ impl CallSeries {
     pub(super) fn stop(&self, took: Duration) {
         self.in_flight.decrement(1);
         self.duration.record(took);
+    }
+
+    pub(super) fn count_first_attempt(&self) {
+        if self.side != Side::Server {
+            self.attempts.increment(1);
+        }
     }
 
     /// Counts a call by the end of its body, which is also the end of its last attempt.
@@ -260,6 +266,7 @@ impl Meters {
                 service: Arc::downgrade(self),
                 side,
                 in_flight: gauge!(IN_FLIGHT, self.labels([label])),
+                attempts: self.attempts.clone(),
                 duration: histogram!(DURATION, self.labels([label, operation])),
                 outcomes: Outcome::ALL.map(|outcome| {
                     counter!(

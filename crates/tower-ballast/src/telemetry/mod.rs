@@ -40,7 +40,7 @@ mod tally;
 
 pub(crate) use attempt::AttemptTelemetry;
 pub(crate) use call::CallTelemetry;
-pub(crate) use meters::{Counted, LimitGauges};
+pub(crate) use meters::{Counted, LimitGauges, recorder_id};
 #[cfg(feature = "http")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use tokio::sync::broadcast::{self, error::RecvError, error::TryRecvError};
 
-use super::meters::{MeterCache, Meters};
+use super::meters::{MeterCache, Meters, recorder_id};
 use super::spans;
 use super::tally::{Tallies, Tally};
 use crate::context::Context;
@@ -97,16 +97,18 @@ impl Events {
         self.0.as_ref().map_or("", |sink| &sink.service)
     }
 
+    #[inline]
     pub(crate) fn side(&self) -> Side {
         self.0.as_ref().map_or(Side::ByHand, |sink| sink.side)
     }
 
     /// Runs `f` on this service's metrics, if a recorder is installed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with_meters<R>(&self, f: impl FnOnce(&Arc<Meters>) -> R) -> Option<R> {
         static UNNAMED: MeterCache = MeterCache::new();
+        let recorder = recorder_id()?;
         let cache = self.0.as_ref().map_or(&UNNAMED, |sink| &sink.meters);
-        cache.with(|| self.service(), f)
+        cache.with(recorder, self.service(), f)
     }
 
     pub(crate) fn emit(&self, kind: EventKind) {

@@ -52,6 +52,7 @@ where
         let (link, mut offer) = Link::join::<Self>();
         let (own, idle) = (Some(self.settings.limit), self.settings.idle);
         let limit = TimeLimit::start(own, self.protocol.time_left(&request), &mut offer);
+        let (events, protocol) = (self.settings.events.clone(), self.protocol.clone());
         let inner = if limit.is_over() {
             release_readiness(&mut self.inner);
             None
@@ -68,8 +69,8 @@ where
             limit,
             idle,
             link,
-            events: self.settings.events.clone(),
-            protocol: self.protocol.clone(),
+            events,
+            protocol,
             request: PhantomData,
         }
     }

@@ -44,7 +44,7 @@ enum Api {
 impl Rules {
     #[inline]
     pub(super) fn of<B>(request: &Request<B>, repeat: Repeat) -> Self {
-        let has_key = request.headers().contains_key(&IDEMPOTENCY_KEY);
+        let has_key = request.headers().keys().any(|name| name == IDEMPOTENCY_KEY);
         let may_be_model = request.method() == Method::POST && (has_key || repeat == Repeat::Safe);
         let api = match *request.method() {
             Method::POST | Method::PUT => storage::LongCall::of(request)

@@ -1,4 +1,4 @@
-//! The future of a stack: the total deadline, admission and the key, around the attempts.
+//! A stack's call that is out of the ordinary: admission and the key, around the attempts.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -63,14 +63,24 @@ where
     })
 }
 
-/// The future of [`Stack`](crate::stack::Stack).
+/// A stack's call, in its box.
 #[pin_project]
-#[must_use = "futures do nothing unless polled"]
-pub struct CallFuture<S, F, P, Req, Res, Saved> {
+pub struct WholeCall<S, F, P, Req, Res, Saved> {
     /// A call with no key and no governance, which is only its attempts.
     #[pin]
     plain: Option<Attempts<S, F, P, Req, Saved, Whole<Res>>>,
     guarded: Option<Pin<Box<Guarded<S, F, P, Req, Res, Saved>>>>,
+}
+
+impl<S, F, P, Req, Res, Saved> From<Attempts<S, F, P, Req, Saved, Whole<Res>>>
+    for WholeCall<S, F, P, Req, Res, Saved>
+{
+    fn from(attempts: Attempts<S, F, P, Req, Saved, Whole<Res>>) -> Self {
+        Self {
+            plain: Some(attempts),
+            guarded: None,
+        }
+    }
 }
 
 #[pin_project]
@@ -101,28 +111,22 @@ struct Unsent<S, P, Req, Res> {
     waiter: Waiter,
 }
 
-impl<S, P, Req> CallFuture<S, S::Future, P, Req, S::Response, P::Saved>
+impl<S, P, Req> WholeCall<S, S::Future, P, Req, S::Response, P::Saved>
 where
     S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
     P: Protocol<Req, S::Response>,
 {
-    #[inline(always)]
     pub(super) fn begin(
-        mut start: Start<S, P>,
+        start: Start<S, P>,
+        limit: TimeLimit,
         telemetry: CallTelemetry,
         key: Option<Result<Claimed<S, P, Req, S::Response>, Refusal>>,
         request: Req,
         inner: &mut S,
     ) -> Self {
-        let asked = start.protocol.time_left(&request);
-        let limit = TimeLimit::start(start.plan.total, asked, &mut start.offer);
         let context = Context::current().until(limit.deadline);
         if key.is_none() && start.plan.governance.is_none() && !limit.is_over() {
-            let plain = Some(Attempts::begin(start, context, telemetry, request, inner));
-            return Self {
-                plain,
-                guarded: None,
-            };
+            return Attempts::begin(start, context, telemetry, request, inner).into();
         }
         let service = take_readied(inner);
         let unsent = Unsent {
@@ -140,7 +144,7 @@ where
     }
 }
 
-impl<S, F, P, Req, Res, Saved> Future for CallFuture<S, F, P, Req, Res, Saved>
+impl<S, F, P, Req, Res, Saved> Future for WholeCall<S, F, P, Req, Res, Saved>
 where
     S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
     F: Future<Output = Result<Res, S::Error>>,
@@ -148,7 +152,6 @@ where
 {
     type Output = Result<Res, Error>;
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         match this.plain.as_pin_mut() {
@@ -169,7 +172,6 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     P: Protocol<Req, Res, Saved = Saved>,
 {
-    #[cold]
     fn new(
         mut unsent: Unsent<S, P, Req, Res>,
         limit: TimeLimit,
@@ -203,7 +205,6 @@ where
         })
     }
 
-    #[inline(never)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<Res, Error>> {
         let (mut context, _span) = (self.context.clone(), self.telemetry.enter());
         let mut result = ready!(context.enter(|| self.as_mut().poll_steps(cx)));
@@ -321,4 +322,4 @@ where
     }
 }
 
-crate::support::opaque_debug!(CallFuture<S, F, P, Req, Res, Saved>);
+crate::support::opaque_debug!(WholeCall<S, F, P, Req, Res, Saved>);
