@@ -1,5 +1,6 @@
 //! The closure form: the whole stack around one async closure.
 
+mod addressed;
 mod lent;
 mod once;
 
