@@ -32,7 +32,7 @@ pub(super) async fn stage(
     let twin = |name: &str| {
         let file = &manifest.files[name];
         let current = current.filter(|it| it.files.get(name) == Some(file))?;
-        (file.size >= disk::LARGE_BYTES).then(|| Place::of(folder, current, name).path)
+        Some(Place::of(folder, current, name).path)
     };
     let files = release.files.iter().map(|(name, source)| Transfer {
         place: Place::of(folder, manifest, name),
@@ -95,14 +95,14 @@ impl Transfer {
             Source::Bytes(bytes) => fs::write(unfinished, bytes).map_err(Error::io(path)),
             Source::File { path: from, .. } | Source::Hashed { path: from, .. } => {
                 let file = File::open(from).map_err(Error::io(from))?;
-                if self.source.is_unchanged() && self.share(&file).map_err(Error::io(path))? {
+                if self.source.may_be_shared() && self.share(&file).map_err(Error::io(path))? {
                     return Ok(());
                 }
                 let found = disk::copy(&file, unfinished, Lasting::Yes).map_err(Error::io(path))?;
                 if found != self.expected {
                     return Err(Error::changed_at_source(path.display()));
                 }
-                if self.source.is_unchanged() && found.size >= disk::LARGE_BYTES {
+                if self.source.may_be_shared() {
                     disk::seal(unfinished, &found.sha256);
                 }
                 Ok(())

@@ -201,7 +201,7 @@ impl Publisher {
                 store.path_to_filesystem(&file_path(&release.id, name)?)?;
             }
             let mut current = None;
-            if release.files.iter().any(|(_, file)| file.is_unchanged())
+            if release.files.iter().any(|(_, file)| file.may_be_shared())
                 && let Some(pointer) = self.current().await?
             {
                 // A damaged predecessor is no reason not to replace it.

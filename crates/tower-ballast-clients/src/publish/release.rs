@@ -68,8 +68,8 @@ impl Release {
     /// Adds a local file whose SHA-256 and size are known already, so that it is read only once.
     ///
     /// If it proves to differ, nothing is published, but the id stays bound to this checksum. With
-    /// `unchanged` you vouch for it, and a folder need not read it at all: it clones the file or, if
-    /// that is large, links to the same one in the current release.
+    /// `unchanged` you vouch for it, and a folder need not read a large one at all: it makes a clone,
+    /// or else links to the same file in the current release.
     #[must_use]
     #[doc(hidden)]
     pub fn hashed_file(
@@ -190,15 +190,10 @@ pub(super) enum Source {
 }
 
 impl Source {
+    /// A small file is always read, which costs little and finds damage by the disk.
     #[cfg(unix)]
-    pub(super) fn is_unchanged(&self) -> bool {
-        matches!(
-            self,
-            Self::Hashed {
-                unchanged: true,
-                ..
-            }
-        )
+    pub(super) fn may_be_shared(&self) -> bool {
+        matches!(self, Self::Hashed { unchanged: true, known, .. } if known.size >= super::disk::LARGE_BYTES)
     }
 
     pub(super) async fn open(&self) -> Result<BoxStream<'_, Result<Bytes, Error>>, Error> {
