@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::proxy::lock;
+use crate::sync::lock;
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);

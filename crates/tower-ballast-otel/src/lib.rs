@@ -16,11 +16,11 @@
 
 mod client;
 mod environment;
+mod error;
 mod export;
 mod prometheus;
 mod propagation;
 
-use std::fmt;
 use std::io::{IsTerminal, Write, stderr};
 
 use tracing::Subscriber;
@@ -31,6 +31,7 @@ use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Layer, Registry};
 
 use self::environment::Collector;
+pub use self::error::Error;
 use self::export::Export;
 use self::prometheus::Prometheus;
 
@@ -154,26 +155,3 @@ impl Telemetry {
         }
     }
 }
-
-/// Why telemetry could not be set up. It names the variable at fault, and never its value.
-#[derive(Debug)]
-pub struct Error(String);
-
-impl Error {
-    fn new(message: impl Into<String>) -> Self {
-        Self(message.into())
-    }
-
-    /// Gives a function for `map_err` that says what was being done.
-    fn doing<E: fmt::Display>(what: &str) -> impl Fn(E) -> Self {
-        move |cause| Self(format!("cannot {what}: {cause}"))
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Error {}

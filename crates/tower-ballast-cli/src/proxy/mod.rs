@@ -20,7 +20,7 @@ mod upstream;
 mod watchdog;
 mod wire;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use crate::sync::lock;
 
 pub(crate) use access_log::AccessLog;
 pub(crate) use caller::InFlight;
@@ -30,7 +30,3 @@ pub(crate) use plan::{RouteArgs, ServicePlan, host_and_port};
 pub(crate) use server::Server;
 pub(crate) use signals::{Order, Signals};
 pub(crate) use upstream::Upstream;
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -21,6 +21,7 @@ use super::scenario::Scenario;
 use super::tally::{Outcome, Tally};
 use crate::output::WrongCall;
 use crate::policy_file;
+use crate::sync::lock;
 
 /// Callers keep coming for up to this long after the run, so that its last calls do not meet an
 /// idle backend.
@@ -208,10 +209,6 @@ struct Caller {
     number: Option<usize>,
     /// The seed of the call's next request, which is the same for every strategy.
     luck: Arc<AtomicU64>,
-}
-
-fn lock(world: &Mutex<World>) -> MutexGuard<'_, World> {
-    world.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Caller {

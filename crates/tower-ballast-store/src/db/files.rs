@@ -9,7 +9,7 @@ use sqlx::{
 };
 use tokio::{sync::Mutex, time::Instant};
 
-use super::LOCK_LIMIT;
+use super::limits::LOCK_LIMIT;
 use crate::error::{Error, ErrorKind, Result};
 
 /// A checkpoint holds up writers while it waits for readers, so it waits in short turns.

@@ -7,14 +7,16 @@
 mod conn;
 mod files;
 mod group;
+mod limits;
 mod location;
 mod migrate;
 mod postgres;
 mod query;
 mod sqlite;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
+use self::limits::{LOCK_LIMIT, STATEMENT_LIMIT};
 use self::{conn::Held, location::Location, postgres::Postgres, sqlite::Sqlite};
 pub(crate) use self::{
     conn::{Conn, Driver},
@@ -22,15 +24,6 @@ pub(crate) use self::{
     query::{Row, Value, millis, sql, time},
 };
 use crate::error::{Error, ErrorKind, Result};
-
-/// The longest wait for a connection.
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-/// The longest wait for a lock.
-const LOCK_LIMIT: Duration = Duration::from_secs(10);
-/// The longest wait for one statement.
-const STATEMENT_LIMIT: Duration = Duration::from_secs(30);
-/// Each batch size is a statement of its own.
-const CACHED_STATEMENTS: usize = 256;
 
 /// A SQLite file or a PostgreSQL database. Clones share their connections.
 ///

@@ -6,7 +6,7 @@ use sqlx::{
 };
 use tokio::time::timeout;
 
-use super::{CACHED_STATEMENTS, CONNECT_LIMIT, LOCK_LIMIT};
+use super::limits::{CACHED_STATEMENTS, CONNECT_LIMIT, LOCK_LIMIT};
 use crate::error::Result;
 
 const CONNECTIONS: u32 = 10;

@@ -11,7 +11,8 @@ use sqlx::{
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
 };
 
-use super::{CACHED_STATEMENTS, CONNECT_LIMIT, LOCK_LIMIT, files::Files};
+use super::files::Files;
+use super::limits::{CACHED_STATEMENTS, CONNECT_LIMIT, LOCK_LIMIT};
 use crate::error::{Error, ErrorKind, Result};
 
 const READERS: u32 = 4;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use tower_ballast::idempotency::{Claim, Claimed};
 
-use super::{ROWS_AT_ONCE, record};
+use super::rows::{ROWS_AT_ONCE, record};
 use crate::{
     db::{Conn, Write, millis, sql},
     error::{Error, ErrorKind, Result},

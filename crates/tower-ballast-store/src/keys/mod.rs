@@ -1,22 +1,22 @@
 //! Idempotency records.
 
 mod claim;
+mod rows;
 mod update;
 
 use async_trait::async_trait;
 use tower_ballast::BoxError;
-use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Key, Record, State, Store};
+use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Record, State, Store};
 
 use self::claim::Bid;
+use self::rows::record;
 pub(crate) use self::update::Update;
 use crate::{
     Database,
-    db::{Conn, GroupWriter, Row, sql, time},
-    error::{Error, ErrorKind, Result},
+    db::{Conn, GroupWriter, sql},
+    error::Result,
 };
 
-/// Rows in one statement. Each count is prepared and cached separately.
-const ROWS_AT_ONCE: usize = 32;
 /// Records deleted in one transaction, so that a sweep holds up no claim for long.
 const SWEEP_AT_ONCE: u32 = 1000;
 
@@ -130,26 +130,4 @@ pub(crate) async fn purge(conn: &mut Conn, subject: &str) -> Result<u64> {
         "UPDATE ballast_keys SET state = 'purged', result = NULL WHERE subject = $1 AND state = 'done'",
     );
     results.bind(subject).execute(conn).await
-}
-
-fn record(row: &Row) -> Result<Record> {
-    let damaged = |what| {
-        Error::new(
-            ErrorKind::Corrupt,
-            format_args!("the database is damaged: a key has a bad {what}"),
-        )
-    };
-    let fingerprint = <[u8; 32]>::try_from(row.get::<&[u8]>("fingerprint")?)
-        .map_err(|_| damaged("fingerprint"))?;
-    Ok(Record::new(
-        Key::new(
-            row.get::<&str>("service")?,
-            row.get::<&str>("scope")?,
-            row.get::<&str>("name")?,
-        ),
-        fingerprint.into(),
-        row.get("token")?,
-        State::from_name(row.get("state")?).ok_or_else(|| damaged("state"))?,
-        time(row.get("claimed_at")?),
-    ))
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tower_ballast::idempotency::{Claim, Ending, Key, State};
 
-use super::ROWS_AT_ONCE;
+use super::rows::ROWS_AT_ONCE;
 use crate::{
     db::{Conn, Value, Write, millis, sql},
     error::Result,

@@ -1,4 +1,8 @@
 //! Runs a call. One future owns it, keeps its facts, and calls each rule as a function.
+#![allow(
+    clippy::type_complexity,
+    reason = "a call names its service, future, protocol and request"
+)]
 
 mod admit;
 mod attempt;

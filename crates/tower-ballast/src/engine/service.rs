@@ -233,7 +233,6 @@ impl<S: Clone, P> Engine<S, P> {
 
     #[cold]
     #[inline(never)]
-    #[allow(clippy::type_complexity)]
     fn retry_boxed<Req>(
         &mut self,
         link: Link,
@@ -257,7 +256,6 @@ impl<S: Clone, P> Engine<S, P> {
 
     #[cold]
     #[inline(never)]
-    #[allow(clippy::type_complexity)]
     fn call_boxed<Req>(
         &mut self,
         link: Link,

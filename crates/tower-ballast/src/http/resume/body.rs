@@ -6,16 +6,34 @@ use std::task::{self, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use http::Request;
+use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Content, Download, Reply, attempts};
+use super::content::Content;
+use super::{Download, Reply};
 use crate::event::EventKind;
 use crate::http::{Body, Http, labels, transport};
-use crate::outcome::{CallId, Error};
+use crate::outcome::{CallId, Error, Report};
 use crate::protocol::Protocol;
 
-pub(super) struct Resuming {
+impl Download {
+    /// Gives `response` a body that resumes, if its head allows that.
+    pub(in crate::http) fn watch(self: Box<Self>, response: &mut Response<Body>) {
+        if response.body().is_streaming()
+            && let Some(content) = Content::of(response)
+        {
+            let (attempts, body) = (attempts(response), std::mem::take(response.body_mut()));
+            *response.body_mut() = Body::new(Resuming::new(self, content, body, attempts));
+        }
+    }
+}
+
+fn attempts(response: &Response<Body>) -> u32 {
+    response.extensions().get().map_or(1, Report::attempts)
+}
+
+struct Resuming {
     download: Box<Download>,
     /// What the reader was promised.
     content: Content,
@@ -40,7 +58,7 @@ struct Resume {
 }
 
 impl Resuming {
-    pub(super) fn new(download: Box<Download>, content: Content, piece: Body, spent: u32) -> Self {
+    fn new(download: Box<Download>, content: Content, piece: Body, spent: u32) -> Self {
         Self {
             download,
             content,

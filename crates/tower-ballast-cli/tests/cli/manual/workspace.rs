@@ -73,7 +73,7 @@ pub(super) fn files(extension: &str) -> impl Iterator<Item = &'static Path> {
 
 /// Leaves out this check, whose own test names things that do not exist.
 pub(super) fn mentions(file: &Path, word: &str) -> bool {
-    !file.parent().unwrap().ends_with("src/manual")
+    !file.parent().unwrap().ends_with("cli/manual")
         && fs::read_to_string(file).is_ok_and(|text| text.contains(word))
 }
 

@@ -1,7 +1,5 @@
 //! Checks the README and the manual against the product: every code block, command and link.
 //!
-//! It is here, and not in `tests/`, to reach the argument parser without running a command.
-//!
 //! | Fence | Must be |
 //! | --- | --- |
 //! | `rust` | Consecutive lines of a compiled file that the page links to |
@@ -16,6 +14,7 @@ mod blocks;
 mod cargo;
 mod links;
 mod page;
+mod problems;
 mod shell;
 mod workspace;
 

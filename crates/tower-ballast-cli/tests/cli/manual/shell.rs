@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use tower_ballast::policy::{Environment, PolicySet};
 
 use super::page::Page;
+use super::problems::none_of;
 use super::workspace::{self, root};
-use super::{arguments, blocks, cargo};
+use super::{arguments, cargo};
 
 /// Other people's programs, whose arguments are not ours to check.
 const OTHER_PROGRAMS: &[&str] = &["cd", "curl", "docker", "git", "jq", "python3", "rustup"];
@@ -61,9 +62,7 @@ fn check_variable(name: &str, value: &str) -> Result<()> {
     }
     if name.contains("__") {
         let environment: Environment = [(name, value)].into_iter().collect();
-        return blocks::none_of(
-            PolicySet::load_with(root().join("config"), &environment)?.warnings(),
-        );
+        return none_of(PolicySet::load_with(root().join("config"), &environment)?.warnings());
     }
     let mut code = ["rs", "py", ""].into_iter().flat_map(workspace::files);
     ensure!(

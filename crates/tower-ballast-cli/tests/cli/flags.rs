@@ -1,10 +1,10 @@
 //! Holds the command line to the listing in `api.txt`.
 
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command};
 
 #[test]
 fn the_command_line_is_as_listed() {
-    let mut command = crate::Cli::command().disable_help_subcommand(true);
+    let mut command = tower_ballast_cli::command().disable_help_subcommand(true);
     command.build();
     let mut lines = Vec::new();
     list(&command, "", &mut lines);

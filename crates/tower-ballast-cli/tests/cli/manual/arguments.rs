@@ -1,16 +1,14 @@
 //! `ballast` command lines, through the real parser.
 
 use anyhow::{Result, bail};
+use clap::Command;
 use clap::error::ErrorKind;
-use clap::{Command, CommandFactory};
-
-use crate::Cli;
 
 /// `variables` are those that the snippet has set. A mention in a sentence need not be `whole`.
 pub(super) fn check(words: &[&str], variables: &[String], whole: bool) -> Result<()> {
     // A synopsis puts what is optional in brackets.
     let words = words.iter().map(|word| word.trim_matches(['[', ']']));
-    let mut parser = with_only(variables, Cli::command());
+    let mut parser = with_only(variables, tower_ballast_cli::command());
     if words.clone().any(is_placeholder) {
         parser = with_any_values(parser);
     }

@@ -4,11 +4,11 @@ use std::fs;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use tower_ballast::governance::CedarRules;
-use tower_ballast::policy::{Environment, PolicySet, Problem};
+use tower_ballast::policy::{Environment, PolicySet};
 
 use super::page::{Block, Page};
+use super::problems::none_of;
 use super::{cargo, shell, workspace};
-use crate::simulation::Scenario;
 
 pub(super) fn check(Block { kind, code }: &Block, page: &Page) -> Result<()> {
     match kind.as_str() {
@@ -20,7 +20,7 @@ pub(super) fn check(Block { kind, code }: &Block, page: &Page) -> Result<()> {
         "toml scenario" => {
             let file = tempfile::NamedTempFile::new()?;
             fs::write(&file, code)?;
-            none_of(&Scenario::check(file.path()))
+            none_of(&tower_ballast_cli::check_scenario(file.path()))
         }
         "toml cargo" => cargo::check_dependencies(code),
         "cedar" => CedarRules::parse(code)
@@ -36,14 +36,6 @@ pub(super) fn check(Block { kind, code }: &Block, page: &Page) -> Result<()> {
         }
         _ => bail!("a block of the kind `{kind}` is not checked. Mark plain output as `text`"),
     }
-}
-
-/// `[inject]` is warned of even when it is right, and the manual has to show it.
-pub(super) fn none_of(problems: &[Problem]) -> Result<()> {
-    problems
-        .iter()
-        .find(|problem| problem.key() != Some("inject"))
-        .map_or(Ok(()), |problem| bail!("{problem}"))
 }
 
 fn excerpt(code: &str, page: &Page) -> Result<()> {

@@ -1,0 +1,44 @@
+//! Not public API: the `ballast` command as a library, so that its tests can reach the argument parser.
+#![doc(hidden)]
+
+mod admin;
+mod commands;
+mod log_queue;
+mod output;
+mod policy_file;
+mod proxy;
+mod simulation;
+mod store;
+mod sync;
+mod table;
+mod telemetry;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+/// Retries, timeouts and circuit breakers that never repeat unsafe work.
+#[derive(Debug, Parser)]
+#[command(name = "ballast", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+/// The command line, without running anything.
+pub fn command() -> clap::Command {
+    Cli::command()
+}
+
+/// The problems of a scenario file.
+pub fn check_scenario(path: &std::path::Path) -> Vec<tower_ballast::policy::Problem> {
+    simulation::Scenario::check(path)
+}
+
+/// Runs the command that the process was given.
+pub fn main() -> ExitCode {
+    Cli::parse()
+        .command
+        .run()
+        .unwrap_or_else(|error| output::report_error(&error))
+}
