@@ -42,7 +42,7 @@ mod endpoint;
 mod engine;
 mod event;
 pub mod governance;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub mod http;
 pub mod idempotency;
 pub mod limit;

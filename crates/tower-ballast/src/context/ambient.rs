@@ -205,7 +205,7 @@ impl Context {
     }
 
     /// Starts noting whether any call made in this context gives up.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn watching_nested_calls(mut self) -> Self {
         self.facts_mut().gave_up = Some(Arc::default());
         self

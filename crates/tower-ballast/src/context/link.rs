@@ -121,7 +121,7 @@ pub(crate) fn withdraw_offer() {
 }
 
 /// Whether the layer that is now lending its account belongs to `call`.
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub(crate) fn is_lending(call: CallId) -> bool {
     call != CallId::NONE && cells(|cells| cells.loan.get().0) == Some(call)
 }

@@ -5,6 +5,6 @@ mod link;
 
 pub use ambient::{Context, Priority, Scoped};
 pub(crate) use ambient::{deadline, earliest, has_expired, within_deadline};
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub(crate) use link::is_lending;
 pub(crate) use link::{Link, Offer, poll_ready, withdraw_offer};

@@ -19,7 +19,7 @@ mod inject;
 #[cfg(ballast_loom)]
 mod models;
 mod plan;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 mod resume;
 mod route;
 mod safety;

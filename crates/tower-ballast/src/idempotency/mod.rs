@@ -58,7 +58,7 @@ pub use plan::Scope;
 pub(crate) use plan::{KeyPlan, KeySettings};
 pub use record::{Claim, Ending, Filter, Fingerprint, Key, Record, State};
 pub(crate) use refusal::Refusal;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub(crate) use refusal::TooLong;
 pub use service::{Idempotency, Keyed, Unkeyed};
 pub use store::{Claimed, Store};

@@ -56,7 +56,7 @@ struct Inner {
     /// A timeout that gave the backend the whole of its limit.
     full_timeout: bool,
     /// The request was gRPC, so an answer to it must be too.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     grpc: bool,
 }
 
@@ -75,7 +75,7 @@ impl Error {
             source: None,
             call,
             full_timeout: false,
-            #[cfg(feature = "http")]
+            #[cfg(feature = "http-core")]
             grpc: false,
         }))
     }
@@ -165,13 +165,13 @@ impl Error {
         self
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn of_grpc(mut self) -> Self {
         self.0.grpc = true;
         self
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn is_of_grpc(&self) -> bool {
         self.0.grpc
     }
@@ -185,7 +185,7 @@ impl Error {
         &mut self.0.report
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn message(&self) -> &str {
         &self.0.message
     }

@@ -56,14 +56,14 @@ impl Failure {
 
     /// The failure that the catalog lists by this very name, in the catalog's spelling. A code that
     /// a peer chose is safe as a metric label only this way.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn listed(code: &str) -> Option<Self> {
         let entry = catalog::look_up(code).filter(|entry| !entry.code.contains('*'))?;
         Self::catalogued(entry.code.as_str())
     }
 
     /// Says that the backend will not do this request's work twice.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn repeatable(self) -> Self {
         Self {
             repeatable: true,

@@ -73,7 +73,7 @@ pub struct Report {
 
 /// The call that put a report on a response. Reports of different calls may be equal.
 #[derive(Clone, Copy, Debug, Eq)]
-#[cfg_attr(not(feature = "http"), allow(dead_code))]
+#[cfg_attr(not(feature = "http-core"), allow(dead_code))]
 pub(crate) struct Author(pub(crate) CallId);
 
 impl PartialEq for Author {

@@ -108,12 +108,12 @@ impl Endpoint {
         &self.0.url[self.0.node.1..]
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn dns_name(&self) -> Option<&str> {
         self.0.name.as_deref()
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn is_fallback(&self) -> bool {
         self.0.foreign.is_some()
     }

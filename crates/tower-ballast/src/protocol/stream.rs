@@ -34,7 +34,7 @@ impl StreamEnd {
         self.settle(Some(failure));
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn and(mut self, mut other: Self) -> Self {
         Self::new(move |failure| {
             [&mut self, &mut other]

@@ -25,5 +25,5 @@ pub use policies::Policies;
 pub use registry::BreakerRegistry;
 pub use reload::Watch;
 pub use service_policy::ServicePolicy;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub(crate) use version::PolicyVersion;

@@ -99,7 +99,7 @@ impl PolicyVersion {
     }
 
     /// The first operation whose `match` takes this request.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<&Operation> {
         self.operations
             .get(self.policy.operation_matching(method, path)?)
@@ -112,12 +112,12 @@ impl Operation {
     }
 
     /// A client's plan, if it resumes downloads.
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn resuming(&self) -> Option<&Arc<Plan>> {
         (self.settings.http.resume && self.settings.retry.enabled).then(|| &self.on(Side::Client).0)
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     pub(crate) fn spans(&self) -> Spans {
         self.on(Side::Server).0.spans
     }

@@ -26,12 +26,12 @@
 
 mod attempt;
 mod call;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub(crate) mod http;
 mod labels;
 mod meters;
 mod outcome;
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 mod propagation;
 pub(crate) mod sink;
 mod spans;
@@ -41,7 +41,7 @@ mod tally;
 pub(crate) use attempt::AttemptTelemetry;
 pub(crate) use call::CallTelemetry;
 pub(crate) use meters::{Counted, LimitGauges, recorder_id};
-#[cfg(feature = "http")]
+#[cfg(feature = "http-core")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};
 pub(crate) use spans::Spans;

@@ -38,7 +38,7 @@ impl Spans {
 }
 
 fn has_an_audience() -> bool {
-    #[cfg(feature = "http")]
+    #[cfg(feature = "http-core")]
     if super::propagation::propagator().is_some() {
         return true;
     }

@@ -3,17 +3,14 @@
 use std::borrow::Cow;
 use std::io::Read;
 
-use brotli_decompressor::{BrotliDecoderParameter, Decompressor};
-use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use http::HeaderMap;
 use http::header::CONTENT_ENCODING;
-use ruzstd::decoding::StreamingDecoder;
+
+#[cfg(feature = "http")]
+use super::decoders::decoder;
 
 /// Servers apply one coding, and a careless proxy a second.
 const MAX_CODINGS: usize = 2;
-/// The most that HTTP allows (RFC 9659). It bounds the decoder's memory.
-const ZSTD_WINDOW: u64 = 8 << 20;
-const BROTLI_BUFFER: usize = 4096;
 
 pub(super) fn is_encoded(headers: &HeaderMap) -> bool {
     codings(headers).next().is_some()
@@ -49,24 +46,7 @@ fn codings(headers: &HeaderMap) -> impl DoubleEndedIterator<Item = &[u8]> {
         .filter(|coding| !coding.is_empty() && !coding.eq_ignore_ascii_case(b"identity"))
 }
 
-fn decoder<'a>(coding: &[u8], encoded: &'a [u8]) -> Option<Box<dyn Read + 'a>> {
-    Some(match &coding.to_ascii_lowercase()[..] {
-        b"gzip" | b"x-gzip" => Box::new(MultiGzDecoder::new(encoded)),
-        b"deflate" if has_zlib_header(encoded) => Box::new(ZlibDecoder::new(encoded)),
-        // Some servers leave the zlib wrapper out.
-        b"deflate" => Box::new(DeflateDecoder::new(encoded)),
-        b"br" => {
-            let mut decoder = Decompressor::new(encoded, BROTLI_BUFFER);
-            // This extension, which is not part of HTTP, would let a reply ask for a gigabyte.
-            decoder.set_parameter(BrotliDecoderParameter::BROTLI_DECODER_PARAM_LARGE_WINDOW, 0);
-            Box::new(decoder)
-        }
-        b"zstd" => Box::new(StreamingDecoder::new_with_max_window_size(encoded, ZSTD_WINDOW).ok()?),
-        _ => return None,
-    })
-}
-
-fn has_zlib_header(encoded: &[u8]) -> bool {
-    matches!(*encoded, [method, flags, ..]
-        if method & 0x0f == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31))
+#[cfg(not(feature = "http"))]
+fn decoder(_: &[u8], _: &[u8]) -> Option<std::io::Empty> {
+    None
 }

@@ -4,6 +4,8 @@
 //! So each rule names the codes that it can give, and none can give the code of a transport fault.
 
 mod decode;
+#[cfg(feature = "http")]
+mod decoders;
 mod json;
 mod models;
 mod neo4j;

@@ -2,7 +2,7 @@
 //!
 //! Nobody here knows how the server will read a path, and rewriting it would break signatures and
 //! object keys. So each reading names a candidate, and the most careful candidate applies.
-#![cfg_attr(not(feature = "http"), allow(dead_code))]
+#![cfg_attr(not(feature = "http-core"), allow(dead_code))]
 
 use super::{Fit, readings};
 use crate::policy::{Policy, Settings, safeguards};
