@@ -20,7 +20,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-TARGET = 1.25
+TARGET = 1.0
+POLICY = 'preset = "http-api"\nadaptive = true\ntelemetry.spans = "auto"\n'
+MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 HEADERS = ["Accept: application/json", "User-Agent: bench/1.0", "Authorization: Bearer 0123456789abcdef"]
 
 NGINX = """
@@ -29,7 +31,11 @@ events {{ worker_connections 4096; }}
 http {{
     access_log off; keepalive_requests 1000000000; default_type application/json;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-    server {{ listen 127.0.0.1:{port}; return 200 '{{"city":"Oslo","celsius":4.5,"sky":"overcast"}}'; }}
+    server {{
+        listen 127.0.0.1:{port};
+        location / {{ return 200 '{{"city":"Oslo","celsius":4.5,"sky":"overcast"}}'; }}
+        location /large {{ root .; sendfile on; }}
+    }}
 }}
 """
 
@@ -61,6 +67,7 @@ class Proxy:
     port: int
     wall: list[float] = field(default_factory=list)
     cpu: list[float] = field(default_factory=list)
+    p99: list[float] = field(default_factory=list)
 
 
 def program(name: str) -> str:
@@ -103,18 +110,19 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def load(proxy: Proxy, cores: list[int], connections: int, seconds: int) -> tuple[float, float]:
-    """Microseconds of wall time, and of the proxy's CPU time, for each request."""
-    command = [program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s"]
+def load(proxy: Proxy, cores: list[int], connections: int, seconds: int, path: str) -> tuple[float, float, float]:
+    """Microseconds of wall time and of the proxy's CPU time for each request, and the 99th percentile."""
+    command = [program("wrk"), "-t1", "--latency", f"-c{connections}", f"-d{seconds}s"]
     command += [f"--header={header}" for header in HEADERS]
-    command += [f"http://127.0.0.1:{proxy.port}/weather?city=Oslo"]
+    command += [f"http://127.0.0.1:{proxy.port}{path}"]
     before = cpu_seconds(proxy.pid)
     report = subprocess.check_output(on_cores(cores, command), text=True, timeout=seconds + 10)
     cpu = cpu_seconds(proxy.pid) - before
     count, rate = re.search(r"([1-9]\d*) requests in", report), re.search(r"Requests/sec: +([\d.]+)", report)
-    if not count or not rate or "Non-2xx" in report or "Socket errors" in report:
+    p99 = re.search(r"99% +([\d.]+)(us|ms|s)", report)
+    if not count or not rate or not p99 or "Non-2xx" in report or "Socket errors" in report:
         sys.exit(f"requests through {proxy.name} failed:\n{report}")
-    return 1e6 / float(rate[1]), 1e6 * cpu / int(count[1])
+    return 1e6 / float(rate[1]), 1e6 * cpu / int(count[1]), float(p99[1]) * MICROSECONDS[p99[2]]
 
 
 def ratio(ours: list[float], theirs: list[float]) -> float:
@@ -127,7 +135,8 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--seconds", type=int, default=1, help="for each proxy in each round")
     parser.add_argument("--connections", type=int, default=64)
-    parser.add_argument("--check", action="store_true", help=f"exit 1 if a time ratio is above {TARGET}")
+    parser.add_argument("--large", action="store_true", help="replies of 1 MiB")
+    parser.add_argument("--check", action="store_true", help=f"exit 1 if a ratio of time or of the 99th percentile is above {TARGET}")
     args = parser.parse_args()
     if min(args.rounds, args.seconds, args.connections) < 1:
         parser.error("--rounds, --seconds and --connections must be at least 1")
@@ -142,6 +151,8 @@ def main() -> int:
             return running.enter_context(server(command, cores, port, folder))
 
         backend = free_port()
+        path = "/large" if args.large else "/weather?city=Oslo"
+        (folder / "large").write_bytes(os.urandom(1 << 20))
         (folder / "nginx.conf").write_text(NGINX.format(port=backend))
         start([program("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], others, backend)
 
@@ -150,28 +161,30 @@ def main() -> int:
         haproxy = Proxy("HAProxy", start([program("haproxy"), "-db", "-f", "haproxy.cfg"], [own], port), port)
 
         proxies = [haproxy]
-        (folder / "backend.toml").write_text('preset = "http-api"\n')
+        (folder / "backend.toml").write_text(POLICY)
         for ballast in args.ballast:
             port = free_port()
-            command = [program(ballast), "proxy", "backend.toml", "--threads", "1"]
+            command = [program(ballast), "proxy", "backend.toml", "--threads", "1", "--admin", "127.0.0.1:0"]
             command += ["--listen", f"127.0.0.1:{port}", "--upstream", f"http://127.0.0.1:{backend}"]
             proxies.append(Proxy(ballast, start(command, [own], port), port))
 
         for proxy in proxies:
-            load(proxy, others, args.connections, 1)
+            load(proxy, others, args.connections, 1, path)
         for turn in range(args.rounds):
             for proxy in reversed(proxies) if turn % 2 else proxies:
-                wall, cpu = load(proxy, others, args.connections, args.seconds)
+                wall, cpu, p99 = load(proxy, others, args.connections, args.seconds, path)
                 proxy.wall.append(wall)
                 proxy.cpu.append(cpu)
+                proxy.p99.append(p99)
 
     print(f"µs per request (and the ratio to HAProxy), median of {args.rounds} rounds\n")
-    print("| Proxy | Time | Its own CPU time |\n| --- | --- | --- |")
+    print("| Proxy | Time | Its own CPU time | 99th percentile |\n| --- | --- | --- | --- |")
     for proxy in proxies:
-        pairs = [(proxy.wall, haproxy.wall), (proxy.cpu, haproxy.cpu)]
+        pairs = [(proxy.wall, haproxy.wall), (proxy.cpu, haproxy.cpu), (proxy.p99, haproxy.p99)]
         cells = [f"{statistics.median(ours):.1f} ({ratio(ours, theirs):.2f})" for ours, theirs in pairs]
         print(f"| {proxy.name} | {' | '.join(cells)} |")
-    return int(args.check and any(ratio(proxy.wall, haproxy.wall) > TARGET for proxy in proxies))
+    worst = max(max(ratio(proxy.wall, haproxy.wall), ratio(proxy.p99, haproxy.p99)) for proxy in proxies)
+    return int(args.check and worst > TARGET)
 
 
 if __name__ == "__main__":
