@@ -127,6 +127,7 @@ pub(crate) struct Seen {
     pub(crate) body: Bytes,
 }
 
+#[allow(clippy::large_enum_variant)]
 pub(crate) enum Reply {
     Now(Response<Body>),
     Fault(io::ErrorKind),
