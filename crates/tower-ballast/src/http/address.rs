@@ -14,6 +14,14 @@ pub(super) struct Fallback(Endpoint);
 pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
+    let target = match target.split_once('?') {
+        Some((path, query)) if !endpoint.gets_credentials() => {
+            let kept = Vec::from_iter(query.split('&').filter(|pair| !is_secret_parameter(pair)));
+            let mark = if kept.is_empty() { "" } else { "?" };
+            &format!("{path}{mark}{}", kept.join("&"))
+        }
+        _ => target,
+    };
     let slash = if target.starts_with('/') { "" } else { "/" };
     let stays_below = endpoint.base_path().is_empty() || !may_climb(own.path());
     let (true, Ok(uri)) = (
@@ -76,4 +84,21 @@ pub fn may_climb(path: &str) -> bool {
     let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
     let mut segments = decoded.split(|byte| b"/\\".contains(byte));
     segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
+}
+
+/// Only by the whole name, because a parameter too few changes what is asked.
+fn is_secret_parameter(pair: &str) -> bool {
+    const NAMES: [&str; 9] = [
+        "key",
+        "apikey",
+        "api_key",
+        "access_token",
+        "client_secret",
+        "sig",
+        "signature",
+        "x-amz-signature",
+        "x-goog-signature",
+    ];
+    let name = pair.split_once('=').map_or(pair, |(name, _)| name);
+    is_credential(name) || NAMES.iter().any(|secret| secret.eq_ignore_ascii_case(name))
 }
