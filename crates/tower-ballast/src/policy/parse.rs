@@ -128,7 +128,10 @@ impl Kind {
         };
         if text.len() > MAX_TEXT_BYTES {
             let why = format!("is longer than {MAX_TEXT_BYTES} bytes");
-            return Err(refuse(raw, &why));
+            return Err(match self {
+                Kind::Url => plainly(format!("a URL {why}")),
+                _ => refuse(raw, &why),
+            });
         }
         let lower = text.to_ascii_lowercase();
         let within = |fits: bool, value| {

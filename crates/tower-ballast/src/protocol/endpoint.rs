@@ -1,5 +1,5 @@
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -47,15 +47,19 @@ impl FromStr for Endpoint {
         };
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let (node, base) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let port = node
+        let (host, port) = node
             .rsplit_once(':')
-            .map(|(_, port)| port)
-            .filter(|port| !port.ends_with(']'));
+            .filter(|(_, port)| !port.ends_with(']'))
+            .map_or((node, None), |(host, port)| (host, Some(port)));
+        let is_host = match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+            Some(address) => address.parse::<Ipv6Addr>().is_ok(),
+            None => !host.is_empty() && made_of(host, "-._"),
+        };
         let why = if scheme.is_empty() || !made_of(scheme, "+-.") {
             "it must begin with a scheme, such as `http://`"
         } else if rest.contains(['@', '?', '#']) {
             "it must have no user, password, query or fragment"
-        } else if node.is_empty() || node.starts_with(':') || !made_of(node, "-._:[]") {
+        } else if !is_host {
             "its host is not valid"
         } else if port.is_some_and(|port| port.parse::<u16>().is_err()) {
             "its port is not valid"
