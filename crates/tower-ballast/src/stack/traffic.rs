@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::hash::Hash;
 use std::pin::pin;
+use std::task::Poll;
 
 use indexmap::IndexMap;
 use tower::discover::{Change, Discover};
@@ -29,14 +30,23 @@ impl ServicePolicy {
         service.set_endpoints([]);
         async move {
             let (mut discover, mut known) = (pin!(discover), IndexMap::new());
-            while let Some(change) = poll_fn(|cx| discover.as_mut().poll_discover(cx)).await {
-                match change? {
-                    Change::Insert(key, endpoint) => known.insert(key, endpoint),
-                    Change::Remove(key) => known.swap_remove(&key),
+            // The changes that come together make one new set, since each set costs its length.
+            poll_fn(|cx| {
+                let mut has_changed = false;
+                let end = loop {
+                    match discover.as_mut().poll_discover(cx) {
+                        Poll::Ready(Some(Ok(Change::Insert(key, new)))) => known.insert(key, new),
+                        Poll::Ready(Some(Ok(Change::Remove(key)))) => known.swap_remove(&key),
+                        other => break other.map(|end| end.transpose().map(drop)),
+                    };
+                    has_changed = true;
                 };
-                service.set_endpoints(known.values().cloned());
-            }
-            Ok(())
+                if has_changed {
+                    service.set_endpoints(known.values().cloned());
+                }
+                end
+            })
+            .await
         }
     }
 
