@@ -146,6 +146,13 @@ impl Chain {
         (turn, is_open)
     }
 
+    /// Whether this breaker is open, and not by an operator's order.
+    pub(crate) fn holds_callers(&self, names: Names<'_>) -> bool {
+        self.find(names).is_some_and(|circuit| {
+            circuit.admit_if_closed().is_none() && !circuit.read(Machine::is_forced)
+        })
+    }
+
     /// The refusal of a call that has waited for this breaker in vain.
     pub(crate) fn still_open(&self, names: Names<'_>, call: CallId) -> Error {
         let key = BreakerKey::new(&self.table.name().into(), self.settings.key_of(names));

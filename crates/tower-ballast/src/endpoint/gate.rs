@@ -110,6 +110,13 @@ impl State {
     }
 
     fn adopt(&mut self, limits: &LimitSettings, now: Instant) {
+        if self.max_rate != limits.max_rate {
+            // After a reload, the gap that the old rate asked for no longer holds.
+            let gap = limits
+                .max_rate
+                .map(|rate| Duration::from_secs_f64(rate.recip()));
+            self.next_at = self.last_used.zip(gap).map(|(at, gap)| at + gap);
+        }
         (self.max_concurrency, self.max_rate) = (limits.max_concurrency, limits.max_rate);
         self.attempt = limits.attempt;
         if !limits.learn {

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::table::Table;
 use super::{Budget, Gate, LimitSettings, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
+use crate::queue::Queue;
 use crate::sync::{Mutex, lock};
 
 #[derive(Debug)]
@@ -20,6 +21,8 @@ pub(crate) struct Nodes {
     records: Table<NodeRecord>,
     /// Of the nodes that have a limit, or are being watched for one.
     gates: Table<Gate>,
+    /// The calls that wait for a set to have any endpoint.
+    pub(crate) unaddressed: Arc<Queue>,
     rng: Mutex<SmallRng>,
 }
 
@@ -29,6 +32,7 @@ impl Nodes {
             hasher: Default::default(),
             records: Table::new(),
             gates: Table::new(),
+            unaddressed: Arc::default(),
             rng: Mutex::new(SmallRng::seed_from_u64(seed.unwrap_or_else(rand::random))),
         }
     }

@@ -96,6 +96,13 @@ where
             ..
         } = &mut self.start;
         let next = &mut **self.next.as_mut().expect("made for the steps");
+        if next.waiter.is_waiting()
+            && let Some(request) = &next.request
+        {
+            // A limit that a reload has raised must also hold for the calls that wait.
+            let operation = protocol.names(request).operation;
+            next.plan = shared.plans.get().of(operation).clone();
+        }
         let (plan, breakers) = (&*next.plan, shared.breakers(&next.plan));
         let prospect = Prospect {
             plan,
@@ -136,9 +143,13 @@ where
                             });
                         }
                         next.decider.move_to(choice.node);
+                        next.waiter.step_out();
                         Ok(Step::Breaker)
                     }
-                    None => next.waiter.poll_no_endpoint(ask)?.map(|()| Step::Pick),
+                    None => next
+                        .waiter
+                        .poll_no_endpoint(ask, &plan.nodes.unaddressed)?
+                        .map(|()| Step::Pick),
                 }
             }
             Step::Breaker => match shared.waiting_breaker(plan) {
@@ -159,6 +170,7 @@ where
                 None => Step::Gate,
             }),
             _ => {
+                let is_stale = next.waiter.is_waiting() && !next.is_probe;
                 let gate = slot
                     .is_none()
                     .then(|| plan.nodes.gate(next.decider.node, &plan.limits, now));
@@ -167,8 +179,13 @@ where
                     None => Ok(slot.take()),
                 };
                 taken.map(|slot| {
-                    self.attempt.permits.slot = slot;
                     next.waiter.end(ask);
+                    // Turning back any later would lose the failed reply that a retry keeps.
+                    let breaker = shared.waiting_breaker(plan).filter(|_| is_stale);
+                    if breaker.is_some_and(|chain| chain.holds_callers(names)) {
+                        return Step::Pick;
+                    }
+                    self.attempt.permits.slot = slot;
                     Step::Ready
                 })
             }

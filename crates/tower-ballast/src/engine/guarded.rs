@@ -272,10 +272,15 @@ where
             protocol,
             link,
             slot,
+            shared,
             ..
         } = &mut self.start;
         while slot.is_none() && plan.events.side() == Side::Server {
             let (names, now) = (protocol.names(&self.request), Instant::now());
+            let current = self.waiter.is_waiting().then(|| shared.plans.get());
+            let plan = current
+                .as_ref()
+                .map_or(&*plan, |plans| plans.of(names.operation));
             let Some(gate) = plan
                 .nodes
                 .gate(plan.nodes.id(names.node), &plan.limits, now)

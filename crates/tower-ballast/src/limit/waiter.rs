@@ -12,7 +12,7 @@ use crate::endpoint::{Gate, LimitSettings, Slot};
 use crate::event::EventKind;
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
-use crate::queue::{Applicant, Place, Turn};
+use crate::queue::{Applicant, Place, Queue, Turn};
 use crate::telemetry::{Counted, Events};
 
 /// What a refused caller is told to wait, and how often an overdue one looks whether trouble has begun.
@@ -86,10 +86,15 @@ impl Waiter {
     }
 
     /// Waits for a set to have an endpoint. The caller looks again by itself.
-    pub(crate) fn poll_no_endpoint(&mut self, ask: Asking<'_>) -> Answer<()> {
-        self.answer(ask, Turn::Wait(None), "endpoint", true, || {
+    pub(crate) fn poll_no_endpoint(&mut self, ask: Asking<'_>, queue: &Arc<Queue>) -> Answer<()> {
+        let turn = queue.poll_turn(&mut self.place, ask.applicant(false), || Err(None));
+        self.answer(ask, turn, "endpoint", true, || {
             ask.refuse("NoEndpoint", "the service has no endpoint")
         })
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.waiting.is_some()
     }
 
     /// Leaves the queue for another node's. The time waited still counts.
