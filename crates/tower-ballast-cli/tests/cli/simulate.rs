@@ -107,6 +107,80 @@ fn the_scenarios_of_too_little_capacity_lose_what_they_should() {
     }
 }
 
+/// The results with no middleware, and with the adaptive preset and `more`.
+fn adaptive(more: &str, scenario: &str) -> [Value; 2] {
+    let folder = folder(&[("api.toml", &format!("{HTTP_API}adaptive = true\n{more}"))]);
+    let arguments = [
+        "simulate",
+        "api.toml",
+        "--json",
+        "--no-naive",
+        "--scenario",
+        scenario,
+    ];
+    let report = ballast(&folder, &arguments).json();
+    [0, 1].map(|index| report["results"][index].clone())
+}
+
+fn success(result: &Value) -> f64 {
+    result["success_rate"].as_f64().unwrap()
+}
+
+/// Requests for each call during a fault that ends at `until` seconds.
+fn load(result: &Value, until: usize) -> f64 {
+    sum(result, "requests", 30..until) / sum(result, "calls", 30..until)
+}
+
+#[test]
+fn an_adaptive_policy_loses_no_more_than_no_middleware_and_rests_the_backend() {
+    for (name, until, least_success, most_load) in [
+        ("blip", 32, 0.998, 1.8),
+        ("outage", 630, 0.0, 0.02),
+        ("flaky", 210, 0.996, 1.55),
+        ("slow", 150, 0.775, 1.35),
+        ("throttled", 90, 0.995, 1.1),
+        ("overload", 60, 0.87, 0.35),
+        ("saturated", 150, 0.76, 0.56),
+        ("rate-limited", 90, 0.995, 0.8),
+    ] {
+        let [plain, ours] = adaptive("", name);
+        let (share, load) = (success(&ours), load(&ours, until));
+        assert!(
+            share >= success(&plain).max(least_success),
+            "{name}: {share} succeed"
+        );
+        assert!(load <= most_load, "{name}: a load of {load}");
+        let recovery = ours["recovery_ms"].as_u64();
+        assert!(
+            recovery.is_some_and(|ms| ms <= 1_000),
+            "{name}: {recovery:?}"
+        );
+    }
+}
+
+#[test]
+fn a_bad_replica_costs_next_to_nothing_and_hedging_cuts_the_tail() {
+    for (name, least_success) in [("replica-dead", 0.9999), ("replica-failing", 0.998)] {
+        let [plain, ours] = adaptive("", name).map(|result| success(&result));
+        assert!(
+            plain < 0.85 && ours >= least_success,
+            "{name}: {plain}, {ours}"
+        );
+    }
+    for (name, more, until, most_ms) in
+        [("replica-slow", "", 90, 150), ("tail", "[hedge]", 150, 200)]
+    {
+        let [plain, ours] = adaptive(more, name);
+        let p99 = |result: &Value| result["success_latency_ms"]["p99"].as_u64().unwrap();
+        assert!(
+            p99(&plain) > 1_500 && p99(&ours) <= most_ms,
+            "{name}: {}",
+            p99(&ours)
+        );
+        assert!(load(&ours, until) <= 1.1, "{name}");
+    }
+}
+
 #[test]
 fn a_late_success_is_told_from_a_prompt_one() {
     let scenario = "duration = '60s'\n[[faults]]\nfrom = '0s'\nuntil = '60s'\nlatency = '5s'";

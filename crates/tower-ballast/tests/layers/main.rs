@@ -16,3 +16,4 @@ mod retry;
 mod scripted;
 mod sockets;
 mod timeout;
+mod traffic;

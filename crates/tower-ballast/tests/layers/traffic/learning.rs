@@ -1,0 +1,157 @@
+//! Limits that are learned from throttles and timeouts.
+
+use std::sync::Mutex;
+
+use super::rig::*;
+
+/// Accepts so many requests in each second, and throttles the rest.
+fn allowing(per_second: u32) -> impl Script {
+    let counted = Mutex::new((0, 0));
+    move |visit: &Visit| {
+        let (second, used) = &mut *counted.lock().unwrap();
+        if std::mem::replace(second, visit.at.as_secs()) != *second {
+            *used = 0;
+        }
+        *used += 1;
+        match *used <= per_second {
+            true => status(200).after(ms(5)),
+            false => status(429).retry_after(1),
+        }
+    }
+}
+
+/// Serves 50 requests a second, in order, and goes on with those whose callers have left.
+fn one_worker() -> impl Script {
+    let free_at = Mutex::new(Duration::ZERO);
+    move |visit: &Visit| {
+        let mut free_at = free_at.lock().unwrap();
+        *free_at = visit.at.max(*free_at) + ms(20);
+        status(200).after(*free_at - visit.at)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_healthy_backend_gets_no_limit_however_slow_or_busy() {
+    for form in CLIENTS {
+        let slow = |visit: &Visit| status(200).after(ms(visit.number as u64 * 20));
+        let caller = form.caller("adaptive = true", |limit| limit.learn(true), slow);
+        together(300, ms(0), |n| caller.call(n)).await;
+        assert_eq!(
+            (caller.backend().millis(), caller.limits()),
+            (vec![0; 300], vec![])
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_against_an_unstated_rate_loses_next_to_nothing() {
+    for form in CLIENTS {
+        let caller = form.caller("adaptive = true", |limit| limit.learn(true), allowing(20));
+        let (outcomes, took) = timed(together(100, ms(5), |n| caller.call(n))).await;
+
+        // A retry layer does not know of the pace below it, and spends attempts before that begins.
+        let least = if matches!(form, Form::ByHand) { 95 } else { 99 };
+        assert!(count(&outcomes, "200") >= least, "{form:?}: {outcomes:?}");
+        assert!(took < secs(10), "{form:?}: {took:?}");
+        assert!(caller.limits()[0].rate().is_some(), "{form:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn paced_retries_need_no_budget() {
+    let toml = "adaptive = true\nretry.budget = { burst = 1, ratio = 0, per_second = 0 }";
+    let rig = Rig::new(toml, allowing(20));
+    let outcomes = together(150, ms(5), |n| rig.post(n)).await;
+    assert!(count(&outcomes, "200") >= 148, "{outcomes:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_learned_rate_settles_near_the_real_one_outlives_a_reload_and_ends_with_the_throttles() {
+    let rig = Rig::new("adaptive = true", allowing(20));
+    let look = async {
+        sleep(secs(15)).await;
+        rig.reload("adaptive = true\nretry.max_attempts = 6");
+        rig.policy.limits()[0].rate().unwrap()
+    };
+    let (outcomes, rate) = tokio::join!(together(500, ms(25), |n| rig.get(n)), look);
+    assert!((15.0..50.0).contains(&rate), "{rate}");
+    assert!(count(&outcomes, "200") >= 495, "{outcomes:?}");
+
+    sleep(secs(60)).await;
+    assert_eq!(timed(together(15, ms(0), |n| rig.get(n))).await.1, ms(5));
+}
+
+#[tokio::test(start_paused = true)]
+async fn throttles_that_come_at_random_lose_no_calls() {
+    let one_in_five = |visit: &Visit| {
+        status(if visit.number.is_multiple_of(5) {
+            429
+        } else {
+            200
+        })
+    };
+    let rig = Rig::new("adaptive = true", one_in_five);
+    let outcomes = together(1_200, ms(50), |n| rig.get(n)).await;
+    assert!(
+        count(&outcomes, "200") >= 1_190,
+        "{}",
+        count(&outcomes, "200")
+    );
+}
+
+/// Sends twice what [`one_worker`] can serve, for 30 s. Gives the successes among the last 10 s of calls.
+async fn served_at_the_end<F: Future<Output = String>>(call: impl Fn(u32) -> F) -> usize {
+    count(&together(3_000, ms(10), call).await[2_000..], "200")
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_learned_concurrency_keeps_an_overloaded_backend_useful_and_is_then_lifted() {
+    let toml = "timeout.attempt = '1s'\nretry.enabled = false\nbreaker.enabled = false\n";
+    let unlimited = Rig::new(toml, one_worker());
+    assert_eq!(served_at_the_end(|n| unlimited.get(n)).await, 0);
+
+    let rig = Rig::new("adaptive = true\ntimeout.attempt = '1s'", one_worker());
+    let served = served_at_the_end(|n| rig.get(n)).await;
+    assert!(served >= 450, "{served} of a possible 500");
+    assert!(rig.policy.limits()[0].concurrency().is_some());
+
+    sleep(secs(60)).await;
+    assert!(
+        rig.policy
+            .limits()
+            .iter()
+            .all(|it| it.concurrency().is_none())
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_learns_its_limit_from_callers_that_hang_up() {
+    let rig = Rig::new("adaptive = true", one_worker());
+    let call = async |n| match timeout(secs(1), rig.serve(request("GET", n))).await {
+        Ok(result) => outcome(result).await,
+        Err(_) => "hung up".to_owned(),
+    };
+    let served = served_at_the_end(call).await;
+    assert!(served >= 450, "{served} of a possible 500");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_requests_that_hang_are_no_overload() {
+    let rig = Rig::new("adaptive = true\ntimeout.attempt = '1s'", |visit| {
+        status(200).after(if visit.number.is_multiple_of(10) {
+            FOREVER
+        } else {
+            ms(20)
+        })
+    });
+    together(1_000, ms(10), async |n| {
+        assert!(
+            rig.policy
+                .limits()
+                .iter()
+                .all(|it| it.concurrency().is_none())
+        );
+        rig.get(n).await
+    })
+    .await;
+}

@@ -1,0 +1,13 @@
+//! Waiting, limits, shedding, endpoints, hedges and injected faults, on paused time.
+
+mod endpoints;
+mod fallbacks;
+mod hedges;
+mod injection;
+mod learning;
+mod limits;
+mod operators;
+mod outages;
+mod policy;
+mod rig;
+mod shedding;

@@ -1,0 +1,221 @@
+//! The waiting breaker.
+
+use tower_ballast::breaker::{BreakerState, Status};
+use tower_ballast::{CircuitBreakerLayer, Effect, ErrorKind, Names};
+
+use super::rig::*;
+
+const ONCE: &str = "adaptive = true\nretry.enabled = false\n";
+
+fn adaptive(form: Form, script: impl Script) -> Caller {
+    let breaker = CircuitBreakerLayer::new(numbers()).failure_threshold(20);
+    form.caller(
+        "adaptive = true",
+        |limit| limit.waiting_breaker(breaker),
+        script,
+    )
+}
+
+fn down_until(end: Duration) -> impl Script {
+    move |visit: &Visit| match visit.at < end {
+        true => refused(),
+        false => status(200).after(ms(20)),
+    }
+}
+
+fn breaker(rig: &Rig) -> Status {
+    rig.policies.breakers().summary().remove(0)
+}
+
+/// Fails calls for a second, which opens the breaker.
+async fn open(rig: &Rig) {
+    together(21, ms(50), |n| rig.get(n)).await;
+    assert_eq!(breaker(rig).state(), BreakerState::Open);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_loses_next_to_no_call() {
+    for form in CLIENTS {
+        let caller = adaptive(form, down_until(secs(3)));
+        let outcomes = together(160, ms(25), |n| caller.call(n)).await;
+        assert!(count(&outcomes, "200") >= 158, "{form:?}: {outcomes:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn posts_that_wait_out_a_restart_run_once_each() {
+    let rig = Rig::new("adaptive = true", down_until(secs(2)));
+    let outcomes = together(120, ms(25), |n| rig.post(n)).await;
+
+    let ran = rig
+        .backend
+        .visits()
+        .into_iter()
+        .filter(|it| it.at >= secs(2));
+    let mut ran = Vec::from_iter(ran.map(|visit| visit.target));
+    assert_eq!(ran.len(), count(&outcomes, "200"));
+    ran.sort();
+    ran.dedup();
+    assert!(
+        ran.len() == count(&outcomes, "200") && ran.len() >= 118,
+        "{outcomes:?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_backend_gets_a_probe_a_second_and_its_return_is_seen_at_once() {
+    for form in CLIENTS {
+        let caller = adaptive(form, down_until(secs(40)));
+        let ended = together(450, ms(100), |n| timed(caller.call(n))).await;
+
+        let sent = caller.backend().millis();
+        let probes = sent.iter().filter(|at| (20_000..40_000).contains(*at));
+        assert_eq!(probes.count(), 20, "{form:?}");
+        let (after, longest) = (&ended[400..], ended[400..].iter().map(|it| it.1).max());
+        assert!(
+            after.iter().all(|(outcome, _)| outcome == "200"),
+            "{form:?}"
+        );
+        assert!(longest < Some(secs(2)), "{form:?}: {longest:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_failures_a_flaky_backend_and_throttles_leave_it_closed() {
+    type Case = (Duration, fn(&Visit) -> Answer);
+    let cases: [Case; 3] = [
+        (ms(4), |_| status(500)),
+        (ms(50), |visit| {
+            status(if visit.number % 10 == 9 { 200 } else { 500 })
+        }),
+        (ms(50), |_| status(429)),
+    ];
+    for (gap, script) in cases {
+        let rig = Rig::new(&format!("{ONCE}limit.learn = false"), script);
+        together(200, gap, |n| rig.get(n)).await;
+        assert_eq!(
+            (breaker(&rig).state(), rig.backend.count()),
+            (BreakerState::Closed, 200)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_waits_for_one_attempts_time_and_a_second_and_is_then_refused_unsent() {
+    for (more, patience) in [
+        ("timeout.attempt = '3s'", secs(4)),
+        ("limit.max_wait = '2s'", secs(2)),
+    ] {
+        let rig = Rig::new(&format!("{ONCE}{more}"), |_| status(500));
+        open(&rig).await;
+        // Safe calls are the probes, so the POST is never sent.
+        let probes = together(300, ms(20), |n| rig.get(n));
+        let (_, (result, took)) = tokio::join!(probes, timed(rig.send(request("POST", "pay"))));
+
+        let error = result.unwrap_err();
+        assert_eq!((error.kind(), took), (ErrorKind::BreakerOpen, patience));
+        assert_eq!((error.effect(), error.attempts()), (Effect::NotApplied, 0));
+        assert!(!rig.backend.targets().contains(&"/pay".to_owned()));
+        let response = error.to_response();
+        assert!(response.status() == 503 && response.headers().contains_key("retry-after"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_has_failed_and_then_waits_in_vain_gets_that_failure() {
+    let rig = Rig::new("adaptive = true\ntimeout.attempt = '1s'", |_| status(502));
+    let outcomes = together(200, ms(25), |n| rig.get(n)).await;
+
+    let sent = rig.backend.targets();
+    for (n, outcome) in outcomes.iter().enumerate() {
+        let was_sent = sent.contains(&format!("/{n}"));
+        assert_eq!(
+            outcome,
+            if was_sent { "502" } else { "BreakerOpen" },
+            "call {n}"
+        );
+    }
+    assert!(count(&outcomes, "BreakerOpen") > 100 && count(&outcomes, "502") > 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_newest_call_probes_and_the_backlog_follows_one_success_at_a_time() {
+    let rig = Rig::new(ONCE, down_until(ms(1_001)));
+    open(&rig).await;
+    let outcomes = together(50, ms(1), |n| rig.get(format!("waited-{n}"))).await;
+
+    assert_eq!(count(&outcomes, "200"), 50);
+    assert_eq!(rig.backend.targets()[21], "/waited-49");
+    assert!(
+        rig.backend.most_at_work() <= 5,
+        "{}",
+        rig.backend.most_at_work()
+    );
+    assert_eq!(breaker(&rig).state(), BreakerState::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_queue_is_bounded_and_dropped_calls_leave_it() {
+    let rig = Rig::new(&format!("{ONCE}limit.max_waiting = 3"), |_| refused());
+    open(&rig).await;
+    let waiting = [0, 1, 2].map(|n| tokio::spawn(rig.get(n)));
+    sleep(ms(1)).await;
+    assert_eq!(timed(rig.get(3)).await, ("QueueFull".into(), ms(0)));
+    assert_eq!(breaker(&rig).waiting(), 3);
+
+    waiting.iter().for_each(|call| call.abort());
+    sleep(ms(1)).await;
+    assert_eq!(breaker(&rig).waiting(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operators_order_ends_the_waiting() {
+    let rig = Rig::new(ONCE, down_until(ms(1_001)));
+    open(&rig).await;
+    let order = async {
+        sleep(ms(10)).await;
+        rig.policy
+            .breaker("default")
+            .unwrap()
+            .force_open(Names::new());
+    };
+    let (ended, _) = tokio::join!(together(3, ms(0), |n| timed(rig.get(n))), order);
+    assert_eq!(ended, vec![("BreakerOpen".into(), ms(10)); 3]);
+    assert_eq!(timed(rig.get(3)).await, ("BreakerOpen".into(), ms(0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stays_open_through_a_reload_and_its_callers_keep_waiting() {
+    let rig = Rig::new(ONCE, down_until(ms(1_001)));
+    open(&rig).await;
+    let waiting = tokio::spawn(rig.get(0));
+    sleep(ms(1)).await;
+    rig.reload(&format!("{ONCE}timeout.attempt = '7s'"));
+
+    assert_eq!(
+        (breaker(&rig).state(), breaker(&rig).waiting()),
+        (BreakerState::Open, 1)
+    );
+    assert_eq!(waiting.await.unwrap(), "200");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_files_own_on_open_keeps_the_breaker_that_refuses() {
+    let rig = Rig::new(&format!("{ONCE}breaker.on_open = 'refuse'"), |_| refused());
+    open(&rig).await;
+    sleep(secs(60)).await;
+    assert_eq!(timed(rig.get(0)).await, ("BreakerOpen".into(), ms(0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_keeps_its_failure_if_the_breaker_opens_while_it_waits_for_a_limit() {
+    let toml = "adaptive = true\ntimeout.attempt = '1s'\nlimit.max_rate = 15";
+    let rig = Rig::new(toml, |_| status(502));
+    let outcomes = together(30, ms(1), |n| rig.get(n)).await;
+
+    let sent = rig.backend.targets();
+    for n in (0..30).filter(|n| sent.contains(&format!("/{n}"))) {
+        assert_eq!(outcomes[n], "502", "call {n}");
+    }
+    assert_eq!(breaker(&rig).state(), BreakerState::Open);
+}
