@@ -13,6 +13,7 @@ mod scenario;
 mod services;
 mod stacks;
 mod trace;
+mod traffic;
 mod wires;
 mod world;
 
@@ -43,6 +44,23 @@ const DOWNLOADS: Simulation<downloads::Plan, downloads::Facts> = Simulation {
     run: downloads::run,
     promises: &downloads::PROMISES,
 };
+
+const TRAFFIC: Simulation<traffic::Plan, traffic::Facts> = Simulation {
+    draw: traffic::Plan::new,
+    run: traffic::run,
+    promises: &traffic::PROMISES,
+};
+
+#[test]
+fn the_promises_hold_in_heavy_traffic() {
+    TRAFFIC.explore_or_replay(0..100);
+}
+
+#[test]
+#[ignore = "takes ten times as long"]
+fn the_promises_hold_in_heavy_traffic_of_many_kinds() {
+    TRAFFIC.explore(1_000..2_000);
+}
 
 #[test]
 fn the_promises_hold_for_downloads() {
@@ -80,6 +98,8 @@ fn a_seed_gives_the_same_trace_each_time() {
         assert!(first == second, "arrangement {seed} does not replay");
         let [first, second] = [(); 2].map(|()| downloads::run(&downloads::Plan::new(seed)));
         assert!(first == second, "download {seed} does not replay");
+        let [first, second] = [(); 2].map(|()| traffic::run(&traffic::Plan::new(seed)));
+        assert!(first == second, "traffic {seed} does not replay");
     }
 }
 
