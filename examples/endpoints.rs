@@ -47,5 +47,11 @@ async fn main() -> Result<(), BoxError> {
     let changes = stream::iter([Ok::<_, Infallible>(Change::Insert("third", third))]);
     tokio::spawn(cache.discover(changes));
     println!("{} answered", ask().await?);
+
+    let answer = cache.call().run_on(|endpoint| {
+        let node = endpoint.as_ref().map_or("localhost:7000", Endpoint::node);
+        send(Lookup { node: node.into() })
+    });
+    println!("{} answered a closure", answer.await?);
     Ok(())
 }

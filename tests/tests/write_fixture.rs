@@ -1,4 +1,4 @@
-//! Writes `tests/fixtures/VERSION` through the real code. See `docs/reference/stores.md`.
+//! Writes `tests/fixtures/VERSION` through the real code. See `docs/testing.md`.
 
 use std::path::Path;
 use std::process::Command;
