@@ -15,7 +15,7 @@ use crate::protocol::Names;
 /// Settles when dropped, so that a cancelled or panicking probe frees its slot.
 pub(crate) struct BreakerPermit {
     chain: Arc<Chain>,
-    circuit: Arc<Circuit>,
+    circuit: HeldCircuit,
     ticket: Ticket,
     may_be_starting: bool,
     started: Instant,
@@ -25,6 +25,16 @@ pub(crate) struct BreakerPermit {
     on_drop: OnDrop,
     /// The same attempt's permit from the next breaker of the chain.
     next: Option<Box<BreakerPermit>>,
+}
+
+/// `None` is the one for calls with no names, which its table keeps for good.
+struct HeldCircuit(Option<Arc<Circuit>>);
+
+impl HeldCircuit {
+    #[inline(always)]
+    fn of<'a>(&'a self, chain: &'a Chain) -> &'a Circuit {
+        self.0.as_ref().unwrap_or_else(|| chain.table.unnamed())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,21 +47,25 @@ enum OnDrop {
 
 /// Admission by a closed breaker, which holds nothing back from other calls. It needs to become a
 /// [`BreakerPermit`] only if there is something to record.
-pub(crate) struct BreakerPass(Arc<Circuit>, Ticket);
+pub(crate) struct BreakerPass(HeldCircuit, Ticket);
 
 impl BreakerPass {
     /// `None` unless `chain` is one breaker, and that is closed.
     #[inline(always)]
     pub(crate) fn take(chain: &Chain, names: Names<'_>) -> Option<Self> {
-        let circuit = chain.next().is_none().then(|| chain.find(names))??;
-        let ticket = circuit.admit_if_closed()?;
+        let circuit = HeldCircuit(match chain.next() {
+            Some(_) => return None,
+            None if names.is_empty() => chain.table.has_unnamed().then_some(None)?,
+            None => Some(chain.find(names)?),
+        });
+        let ticket = circuit.of(chain).admit_if_closed()?;
         Some(Self(circuit, ticket))
     }
 
     /// Whether a success would change nothing.
     #[inline]
-    pub(crate) fn is_clean(&self) -> bool {
-        self.0.is_clean()
+    pub(crate) fn is_clean(&self, chain: &Chain) -> bool {
+        self.0.of(chain).is_clean()
     }
 
     #[inline(always)]
@@ -123,7 +137,7 @@ impl BreakerPermit {
                 probe.map_err(|wait| refusal(&circuit.key, wait, offer.call))?
             }
         };
-        let mut permit = Box::new(BreakerPass(circuit, ticket).into_permit(
+        let mut permit = Box::new(BreakerPass(HeldCircuit(Some(circuit)), ticket).into_permit(
             chain.clone(),
             now,
             &offer,
@@ -158,7 +172,8 @@ impl BreakerPermit {
     pub(crate) fn settle_unreachable(mut self, anything_sent: bool) {
         self.conclude(&|each| {
             // Open transports show that their node is down, though they cannot fail its probe.
-            let shown = each.circuit.key.names().is_node() && each.ticket.probe.is_none();
+            let shown =
+                each.circuit.of(&each.chain).key.names().is_node() && each.ticket.probe.is_none();
             Evidence::unhealthy_if(anything_sent || shown)
         });
     }
@@ -183,10 +198,14 @@ impl BreakerPermit {
     #[inline]
     fn record(&mut self, evidence: Evidence) {
         if std::mem::replace(&mut self.on_drop, OnDrop::Nothing) != OnDrop::Nothing
-            && (evidence == Evidence::Unhealthy || !self.circuit.is_clean())
+            && (evidence == Evidence::Unhealthy || !self.circuit.of(&self.chain).is_clean())
         {
-            self.chain
-                .settle(&self.circuit, self.ticket, evidence, self.started);
+            self.chain.settle(
+                self.circuit.of(&self.chain),
+                self.ticket,
+                evidence,
+                self.started,
+            );
         }
     }
 

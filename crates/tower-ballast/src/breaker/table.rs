@@ -104,6 +104,12 @@ impl Table {
         self.unnamed.get().cloned()
     }
 
+    #[inline]
+    pub(super) fn has_unnamed(&self) -> bool {
+        self.unnamed.get().is_some()
+    }
+
+    #[inline]
     pub(super) fn unnamed(&self) -> &Arc<Circuit> {
         self.unnamed.get_or_init(|| self.make(Names::new()))
     }

@@ -159,11 +159,11 @@ impl Link {
     /// Joins the call that is on offer to the service `S`, or else starts a new one.
     #[inline(always)]
     pub(crate) fn join<S>() -> (Self, Offer) {
-        let offered = cells(|cells| cells.is_offered.replace(false).then(|| cells.offer.get()));
-        let Some(offer) = offered.flatten() else {
-            let offer = Offer::new();
-            return (Self::new(offer.call), offer);
-        };
+        let mut offer = Offer::first(CallId::NONE);
+        cells(|cells| match cells.is_offered.replace(false) {
+            true => offer = cells.offer.get(),
+            false => offer.call = CallId::next(),
+        });
         let mut link = Self::new(offer.call);
         if offer.only_for.is_none_or(|only| only == typeid::of::<S>()) {
             return (link, offer);
@@ -176,16 +176,16 @@ impl Link {
     /// Lets the layers inside add to [`below`](Self::below) while `f` polls or drops their future.
     #[inline(always)]
     pub(crate) fn lend<R>(&mut self, f: impl FnOnce() -> R) -> R {
-        struct TakeBack<'a>(&'a mut Account, Option<(CallId, Account)>);
+        struct TakeBack<'a>(&'a mut Account, (CallId, Account));
         impl Drop for TakeBack<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                if let Some(outer) = self.1 {
-                    cells(|cells| *self.0 = cells.loan.replace(outer).1);
-                }
+                cells(|cells| *self.0 = cells.loan.replace(self.1).1);
             }
         }
-        let outer = cells(|cells| cells.loan.replace((self.call, self.below)));
+        // Not in an `Option`, whose tag would split the account and stall each copy of it.
+        let mut outer = (self.call, self.below);
+        cells(|cells| outer = cells.loan.replace(outer));
         let _take_back = TakeBack(&mut self.below, outer);
         f()
     }

@@ -209,6 +209,7 @@ where
 }
 
 impl<S, P, Saved> First<S, P, Saved> {
+    #[inline(always)]
     fn plan(&self) -> &Arc<Plan> {
         self.plans.plans.at(self.operation)
     }
@@ -219,8 +220,12 @@ impl<S, P, Saved> First<S, P, Saved> {
         P: Protocol<Req, Res>,
     {
         guard.telemetry.count_only_attempt();
+        let pass = guard
+            .pass
+            .as_ref()
+            .zip(self.plans.shared.breakers(self.plan()));
         if self.protocol.is_streaming(response)
-            || guard.pass.as_ref().is_some_and(|pass| !pass.is_clean())
+            || pass.is_some_and(|(pass, chain)| !pass.is_clean(chain))
         {
             self.permits(guard)
                 .succeed(&mut guard.telemetry, &self.protocol, response);

@@ -1,7 +1,8 @@
 //! The span and the metrics of one attempt.
 
+use std::sync::Arc;
+
 use tracing::Span;
-use tracing::span::EnteredSpan;
 
 use super::outcome::Outcome;
 use super::{Events, spans};
@@ -11,7 +12,7 @@ use crate::protocol::Names;
 
 #[derive(Default)]
 pub(crate) struct AttemptTelemetry {
-    span: Option<Box<Span>>,
+    span: Option<Arc<Span>>,
     /// The attempt's number, or zero if there is nothing to end.
     number: u32,
 }
@@ -33,7 +34,7 @@ impl AttemptTelemetry {
     }
 
     #[inline]
-    pub(crate) fn enter(&self) -> Option<EnteredSpan> {
+    pub(crate) fn enter(&self) -> Option<spans::Entered> {
         spans::enter(&self.span)
     }
 
@@ -62,9 +63,11 @@ impl AttemptTelemetry {
 
     #[inline(always)]
     fn end(&mut self, events: &Events, outcome: Outcome, failure: Option<(&Failure, bool)>) {
-        let (failure, is_transient) = failure.unzip();
+        let (verdict, failure) = (failure, failure.map(|(failure, _)| failure));
         if let Some(span) = self.span.take() {
-            spans::note_verdict(&span, failure, is_transient);
+            verdict.inspect(|(failure, is_transient)| {
+                spans::note_verdict(&span, failure, *is_transient)
+            });
             outcome.write(&span, failure);
         }
         let number = std::mem::take(&mut self.number);

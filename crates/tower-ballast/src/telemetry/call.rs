@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 use tracing::Span;
-use tracing::span::EnteredSpan;
 
 use super::meters::CallSeries;
 use super::outcome::Outcome;
@@ -17,7 +16,7 @@ use crate::protocol::Names;
 /// Empty unless somebody listens. It ends the call when it is dropped, if nothing did before.
 #[derive(Default)]
 pub(crate) struct CallTelemetry {
-    span: Option<Box<Span>>,
+    span: Option<Arc<Span>>,
     meters: Option<(Arc<CallSeries>, Instant)>,
 }
 
@@ -37,7 +36,7 @@ impl CallTelemetry {
     }
 
     #[inline(always)]
-    fn span(events: &Events, names: Names<'_>, is_traced: bool) -> Option<Box<Span>> {
+    fn span(events: &Events, names: Names<'_>, is_traced: bool) -> Option<Arc<Span>> {
         // A server's span is made further out, where the request's headers are known.
         spans::wanted(is_traced, || {
             (events.side() != Side::Server).then(|| spans::call(events.service(), names))
@@ -55,7 +54,7 @@ impl CallTelemetry {
     }
 
     #[inline]
-    pub(crate) fn enter(&self) -> Option<EnteredSpan> {
+    pub(crate) fn enter(&self) -> Option<spans::Entered> {
         spans::enter(&self.span)
     }
 

@@ -1,11 +1,11 @@
 //! OpenTelemetry's conventions for HTTP spans, and the `traceparent` header.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use tracing::field::Empty;
-use tracing::span::EnteredSpan;
 use tracing::{Span, info_span};
 
 use super::propagation::propagator;
@@ -106,7 +106,7 @@ fn known_method(method: &Method) -> Option<&str> {
 }
 
 /// The span of a request that a server is handling.
-pub(crate) struct ServerSpan(Option<Box<Span>>);
+pub(crate) struct ServerSpan(Option<Arc<Span>>);
 
 impl ServerSpan {
     #[inline]
@@ -117,7 +117,7 @@ impl ServerSpan {
     }
 
     #[inline]
-    pub(crate) fn enter(&self) -> Option<EnteredSpan> {
+    pub(crate) fn enter(&self) -> Option<spans::Entered> {
         spans::enter(&self.0)
     }
 

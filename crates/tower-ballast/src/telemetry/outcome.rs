@@ -60,8 +60,8 @@ impl Outcome {
     }
 
     pub(super) fn write(self, span: &Span, failure: Option<&Failure>) {
-        // An exported span ends when it was last left.
-        let _entered = span.enter();
+        // An exported span ends when it was last left, and only a success was sure to be polled just now.
+        let _entered = (self != Self::Ok).then(|| span.enter());
         span.record("ballast.outcome", self.as_str());
         if let Some(failure) = failure {
             spans::note_failure(span, failure);

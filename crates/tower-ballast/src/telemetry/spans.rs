@@ -1,8 +1,9 @@
 //! The spans of calls and attempts, and their fields.
 
+use std::sync::Arc;
+
 use tracing::field::Empty;
 use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
-use tracing::span::EnteredSpan;
 use tracing::{Level, Span, info_span};
 
 use crate::context::Context;
@@ -45,19 +46,32 @@ fn has_an_audience() -> bool {
     tracing::enabled!(target: TARGET, Level::DEBUG) || !Span::current().is_none()
 }
 
-/// The span that `make` gives, if a subscriber takes it. Only then is it worth a box.
+/// The span that `make` gives, if a subscriber takes it. Only then is it worth allocating.
 #[inline(always)]
-pub(super) fn wanted(is_traced: bool, make: impl FnOnce() -> Option<Span>) -> Option<Box<Span>> {
+pub(super) fn wanted(is_traced: bool, make: impl FnOnce() -> Option<Span>) -> Option<Arc<Span>> {
     if !is_traced {
         return None;
     }
     std::hint::cold_path();
-    make().filter(|span| !span.is_disabled()).map(Box::new)
+    make().filter(|span| !span.is_disabled()).map(Arc::new)
 }
 
+/// Keeps a span entered. Unlike tracing's own guards, it neither borrows the span nor asks the
+/// subscriber to clone it.
+pub(crate) struct Entered(Arc<Span>);
+
 #[inline]
-pub(super) fn enter(span: &Option<Box<Span>>) -> Option<EnteredSpan> {
-    span.as_deref().map(|span| span.clone().entered())
+pub(super) fn enter(span: &Option<Arc<Span>>) -> Option<Entered> {
+    let span = span.clone()?;
+    span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
+    Some(Entered(span))
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        self.0
+            .with_subscriber(|(id, subscriber)| subscriber.exit(id));
+    }
 }
 
 fn named(name: &str) -> Option<&str> {
@@ -121,9 +135,9 @@ pub(super) fn note_give_up(report: &Report) {
     }
 }
 
-pub(super) fn note_verdict(span: &Span, failure: Option<&Failure>, is_transient: Option<bool>) {
+pub(super) fn note_verdict(span: &Span, failure: &Failure, is_transient: bool) {
     span.record("error.transient", is_transient);
-    span.record("ballast.effect", failure.map(|f| f.effect().as_str()));
+    span.record("ballast.effect", failure.effect().as_str());
 }
 
 /// The current span, if it is ours and has that name.
