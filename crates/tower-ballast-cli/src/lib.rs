@@ -1,5 +1,6 @@
 //! Not public API: the `ballast` command as a library, so that its tests can reach the argument parser.
 #![doc(hidden)]
+#![allow(rustdoc::all, reason = "the comments on flags are their help")]
 
 mod admin;
 mod commands;

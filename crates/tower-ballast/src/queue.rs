@@ -10,10 +10,13 @@ use std::task::Waker;
 
 use tokio::time::Instant;
 
+use crate::context::Priority;
 use crate::support::lock;
 
-/// A rank, of which the highest goes first, and a number in the order of arrival.
-type Key = (Reverse<u8>, u64);
+/// A priority, and a preference among its calls. The highest goes first.
+type Rank = (Priority, bool);
+/// With a number in the order of arrival.
+type Key = (Reverse<Rank>, u64);
 
 #[derive(Debug, Default)]
 pub(crate) struct Queue(Mutex<Waiting>);
@@ -28,7 +31,7 @@ struct Waiting {
 /// A call's request for its turn.
 #[derive(Clone, Copy)]
 pub(crate) struct Applicant<'a> {
-    pub(crate) rank: u8,
+    pub(crate) rank: Rank,
     pub(crate) max_waiting: usize,
     pub(crate) waker: &'a Waker,
 }
@@ -37,7 +40,7 @@ pub(crate) enum Turn<T> {
     Go(T),
     /// Until a wake-up, or else until this time.
     Wait(Option<Instant>),
-    /// There was no room, or a call of higher rank has taken the place.
+    /// There was no room, or a call of higher priority has taken the place.
     Full,
 }
 
@@ -120,7 +123,11 @@ impl Waiting {
     }
 
     fn turn_out_below(&mut self, key: Key) -> bool {
-        let lower = self.calls.last_entry().filter(|last| last.key().0 > key.0);
+        let priority = |(Reverse((priority, _)), _): Key| priority;
+        let lower = self
+            .calls
+            .last_entry()
+            .filter(|last| priority(*last.key()) < priority(key));
         lower.map(|last| last.remove().wake()).is_some()
     }
 }

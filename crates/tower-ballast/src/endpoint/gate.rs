@@ -284,6 +284,10 @@ impl Gate {
         self.change(now, |state| state.learn(Some(failure), false, sent, now))
     }
 
+    pub(super) fn wake_front(&self) {
+        self.change(Instant::now(), |_| ());
+    }
+
     pub(super) fn is_as_good_as_new(&self, now: Instant) -> bool {
         let is_empty = self.queue.len() == 0;
         let mut state = lock(&self.state);

@@ -137,6 +137,11 @@ impl Nodes {
             .wake(failure, sent, now)
     }
 
+    /// Makes the calls that wait for a limit look at it again.
+    pub(crate) fn wake_gates(&self) {
+        self.gates().iter().for_each(|gate| gate.wake_front());
+    }
+
     pub(crate) fn gates(&self) -> Vec<Arc<Gate>> {
         self.gates.all()
     }

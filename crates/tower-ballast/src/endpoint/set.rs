@@ -77,6 +77,14 @@ impl EndpointSet {
         self.is_given.store(true, Ordering::Release);
     }
 
+    pub(crate) fn member(&self, url: &str) -> Option<Member> {
+        self.members
+            .load()
+            .iter()
+            .find(|member| member.endpoint.url() == url)
+            .cloned()
+    }
+
     /// The less loaded of two members, drawn at random among those that `is_fit` takes.
     pub(crate) fn pick(
         self: &Arc<Self>,

@@ -96,12 +96,19 @@ where
             ..
         } = &mut self.start;
         let next = &mut **self.next.as_mut().expect("made for the steps");
-        if next.waiter.is_waiting()
+        if (next.waiter.is_waiting() || next.last_failure.is_some())
             && let Some(request) = &next.request
         {
-            // A limit that a reload has raised must also hold for the calls that wait.
+            // A reload also holds for the calls that wait, or are about to be sent again.
             let operation = protocol.names(request).operation;
             next.plan = shared.plans.get().of(operation).clone();
+            if next
+                .route
+                .as_mut()
+                .is_some_and(|route| route.drop_outdated_choice(&next.plan))
+            {
+                next.step = Step::Pick;
+            }
         }
         let (plan, breakers) = (&*next.plan, shared.breakers(&next.plan));
         let prospect = Prospect {

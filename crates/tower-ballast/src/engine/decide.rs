@@ -55,6 +55,8 @@ pub(super) struct RetryDecider {
     paid_by: Option<Arc<NodeRecord>>,
     /// Waiting for a start is not a retry.
     is_retry: bool,
+    /// The account has a hedge in it, which must not cost the call a retry.
+    is_hedged: bool,
     /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
     doubted_until: Option<Instant>,
 }
@@ -85,6 +87,7 @@ impl RetryDecider {
             paused_for: Duration::ZERO,
             paid_by: None,
             is_retry: false,
+            is_hedged: false,
             doubted_until: None,
         }
     }
@@ -114,6 +117,7 @@ impl RetryDecider {
         let is_paid = self.withdraw(now).is_some();
         self.account.attempts += u32::from(is_paid);
         self.account.may_be_applied |= is_paid;
+        self.is_hedged = is_paid;
         is_paid
     }
 
@@ -268,10 +272,11 @@ impl RetryDecider {
         now: Instant,
     ) -> Result<Retry, Stop> {
         let settings = &self.plan.retry;
-        if self.account.attempts >= settings.max_attempts {
+        let attempts = self.account.attempts.saturating_sub(self.is_hedged.into());
+        if attempts >= settings.max_attempts {
             return Err(Stop::Attempts);
         }
-        let retries_made = self.account.attempts.saturating_sub(1);
+        let retries_made = attempts.saturating_sub(1);
         let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
         let retry = match relief {
             Relief {

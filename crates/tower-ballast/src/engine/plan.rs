@@ -116,6 +116,12 @@ pub(crate) struct Groups {
 }
 
 impl Groups {
+    pub(super) fn at(&self, group: usize) -> Option<&Arc<EndpointSet>> {
+        group
+            .checked_sub(1)
+            .map_or(self.first(), |at| self.fallbacks.get(at))
+    }
+
     /// `None` where a request goes first to its own address.
     #[inline]
     pub(super) fn first(&self) -> Option<&Arc<EndpointSet>> {

@@ -130,10 +130,44 @@ impl Route {
         prospect: Prospect<'_>,
         groups: impl Iterator<Item = usize>,
     ) -> Option<Choice> {
-        let is_new = |names: Names<'_>| !self.tried.contains(&prospect.plan.nodes.id(names.node));
-        self.find(prospect, groups, |names| {
-            is_new(names) && prospect.can_admit(names)
-        })
+        groups
+            .take_while(|group| {
+                *group
+                    <= prospect
+                        .plan
+                        .groups
+                        .as_ref()
+                        .map_or(0, |sets| sets.fallbacks.len())
+            })
+            .find_map(|group| {
+                // A fallback may be another path on a node that has been tried.
+                let is_new = |node: &str| {
+                    group > self.furthest || !self.tried.contains(&prospect.plan.nodes.id(node))
+                };
+                self.find(prospect, group..=group, |names| {
+                    is_new(names.node) && prospect.can_admit(names)
+                })
+            })
+    }
+
+    /// Gives the chosen endpoint the headers and the right to credentials that `plan` does. If it has
+    /// left its set it is forgotten, unless the work may have happened there.
+    pub(super) fn drop_outdated_choice(&mut self, plan: &Plan) -> bool {
+        let Some(Choice {
+            group,
+            member: Some(member),
+            ..
+        }) = &mut self.choice
+        else {
+            return false;
+        };
+        let set = plan.groups.as_ref().and_then(|sets| sets.at(*group));
+        match set.and_then(|set| set.member(member.endpoint.url())) {
+            Some(current) => member.endpoint = current.endpoint,
+            None if self.is_pinned => {}
+            None => self.choice = None,
+        }
+        self.choice.is_none()
     }
 
     /// The best endpoint that `is_fit` takes, in the first of `groups` that has one.
@@ -147,10 +181,7 @@ impl Route {
         groups
             .take_while(|group| *group <= sets.fallbacks.len())
             .find_map(|group| {
-                let member = match group
-                    .checked_sub(1)
-                    .map_or(sets.first(), |at| sets.fallbacks.get(at))
-                {
+                let member = match sets.at(group) {
                     Some(set) => {
                         Some(set.pick(&plan.nodes, now, |it| is_fit(self.names_at(Some(it))))?)
                     }

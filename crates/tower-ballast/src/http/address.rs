@@ -100,5 +100,9 @@ fn is_secret_parameter(pair: &str) -> bool {
         "x-goog-signature",
     ];
     let name = pair.split_once('=').map_or(pair, |(name, _)| name);
-    is_credential(name) || NAMES.iter().any(|secret| secret.eq_ignore_ascii_case(name))
+    let name = percent_encoding::percent_decode_str(name).decode_utf8_lossy();
+    is_credential(&name)
+        || NAMES
+            .iter()
+            .any(|secret| secret.eq_ignore_ascii_case(&name))
 }

@@ -149,7 +149,7 @@ impl<'a> Asking<'a> {
             .or(self.priority)
             .unwrap_or(self.limits.priority);
         Applicant {
-            rank: priority as u8 * 2 + u8::from(is_preferred),
+            rank: (priority, is_preferred),
             max_waiting: self.limits.max_waiting,
             waker: self.waker,
         }

@@ -40,6 +40,7 @@ impl ServicePolicy {
             self.plans(side).set(version.plans(side));
         }
         shared.version.store(version.clone());
+        shared.state.nodes.wake_gates();
         Chain::install_brakes(&shared.state.breakers.open_nodes, &version.breakers());
     }
 

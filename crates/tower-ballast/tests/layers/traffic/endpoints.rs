@@ -288,3 +288,16 @@ async fn a_server_ignores_endpoints_fallbacks_and_hedges() {
     rig.serve(request("GET", 0)).await.unwrap();
     assert_eq!(rig.backend.nodes(), ["node"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_an_endpoint_are_not_sent_there_once_it_has_left() {
+    let policy = |node| format!("limit.max_concurrency = 1\nendpoints.urls = 'http://{node}'");
+    let rig = Rig::new(&policy("a"), |_| status(200).after(secs(1)));
+    let reload = async {
+        sleep(ms(500)).await;
+        rig.reload(&policy("b"));
+    };
+    let (outcomes, ()) = tokio::join!(together(4, ms(0), |n| rig.post(n)), reload);
+    assert_eq!(outcomes, ["200"; 4]);
+    assert_eq!(rig.backend.nodes(), ["a", "b", "b", "b"]);
+}

@@ -162,3 +162,32 @@ async fn a_keyed_call_is_claimed_once_for_all_groups() {
     }
     assert_eq!(rig.backend.nodes(), ["node", "second"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn credentials_that_a_reload_revokes_stay_behind_even_for_a_call_that_has_begun() {
+    let policy = |forward| {
+        format!("fallback = [{{ urls = 'http://second', forward_credentials = {forward} }}]")
+    };
+    let rig = Rig::new(&policy(true), only("second", status(503).after(secs(3))));
+    let call = tokio::spawn(rig.send(with_header(
+        request("GET", "?api%5Fkey=mine"),
+        "authorization",
+        "mine",
+    )));
+    sleep(secs(1)).await;
+    rig.reload(&policy(false));
+    call.await.unwrap().unwrap();
+
+    let [_, second] = rig.backend.visits().try_into().unwrap();
+    assert!(!second.headers.contains_key("authorization") && !second.target.contains("mine"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_may_be_another_path_on_the_same_node() {
+    let policy = "endpoints.urls = 'http://node/a'\nfallback = [{ urls = 'http://node/b' }]";
+    let rig = Rig::new(policy, |visit| {
+        status(if visit.target == "/b/0" { 200 } else { 503 })
+    });
+    assert_eq!(rig.get(0).await, "200");
+    assert_eq!(rig.backend.targets(), ["/a/0", "/b/0"]);
+}

@@ -163,3 +163,17 @@ async fn an_attempt_that_loses_to_its_hedge_does_not_count_against_the_breaker()
     });
     assert_eq!([rig.get(0).await, rig.get(1).await], ["200"; 2]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_costs_its_call_no_retry() {
+    let rig = Rig::new(
+        &format!("{HEDGE}retry.max_attempts = 2"),
+        |visit| match visit.number {
+            0 => status(503).after(ms(200)),
+            1 => status(200).after(secs(5)),
+            _ => status(200),
+        },
+    );
+    assert_eq!(rig.get(0).await, "200");
+    assert_eq!(rig.backend.count(), 3);
+}

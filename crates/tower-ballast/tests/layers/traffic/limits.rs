@@ -296,7 +296,7 @@ async fn a_limit_that_a_reload_raises_holds_for_the_calls_that_wait() {
         rig.reload("limit.max_concurrency = 4");
     };
     tokio::join!(together(5, ms(0), |n| rig.get(n)), reload);
-    assert_eq!(rig.backend.most_at_work(), 4);
+    assert_eq!(rig.backend.millis(), [0, 500, 500, 500, 1_000]);
 
     let rig = Rig::new("limit.max_rate = '1/h'", |_| status(200));
     rig.get(0).await;

@@ -219,3 +219,13 @@ async fn a_retry_keeps_its_failure_if_the_breaker_opens_while_it_waits_for_a_lim
     }
     assert_eq!(breaker(&rig).state(), BreakerState::Open);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_safe_call_does_not_take_an_unsafe_ones_place_in_a_full_queue() {
+    let rig = Rig::new(
+        &format!("{ONCE}limit.max_waiting = 1"),
+        down_until(ms(1_001)),
+    );
+    open(&rig).await;
+    assert_eq!(tokio::join!(biased; rig.post(0), rig.get(1)).0, "200");
+}
