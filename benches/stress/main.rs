@@ -6,10 +6,24 @@ mod breakers;
 mod glue;
 mod retries;
 mod table;
+mod traffic;
 
 #[tokio::main]
 async fn main() {
-    breakers::print().await;
-    retries::print().await;
-    glue::print().await;
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        [] => {
+            breakers::print().await;
+            retries::print().await;
+            glue::print().await;
+        }
+        ["traffic"] => traffic::print(None).await,
+        ["traffic", only @ ("clients" | "overload" | "replicas")] => {
+            traffic::print(Some(only)).await
+        }
+        _ => {
+            eprintln!("usage: stress [traffic [clients | overload | replicas]]");
+            std::process::exit(2);
+        }
+    }
 }

@@ -12,9 +12,13 @@ impl<'a, S: Copy> Table<'a, S> {
         Self(subjects)
     }
 
-    /// Runs the trial on every crate at once.
     pub(crate) async fn row(&self, label: &str, trial: impl AsyncFn(S) -> String) {
+        println!("| {label} | {} |", self.cells(trial).await);
+    }
+
+    /// Runs the trial on every crate at once.
+    pub(crate) async fn cells(&self, trial: impl AsyncFn(S) -> String) -> String {
         let cells = join_all(self.0.iter().map(|(_, subject)| trial(*subject))).await;
-        println!("| {label} | {} |", cells.join(" | "));
+        cells.join(" | ")
     }
 }
