@@ -71,9 +71,11 @@ impl Plan {
         ];
         let group =
             |node| format!("{{ urls = ['http://{node}'], headers.authorization = '{node}' }}");
+        // A server's keyed request waits for a breaker after its admission, and so is promised less.
+        let has_breaker = self.is_adaptive && !(self.is_server && self.claims_keys);
         format!(
             "adaptive = {}
-             breaker = {{ enabled = {0}, failure_threshold = 3 }}
+             breaker = {{ enabled = {has_breaker}, failure_threshold = 3 }}
              retry = {{ base_delay = '{}ms', upstream_honors_key = {} }}
              timeout = {{ attempt = '500ms', total = '{TOTAL}ms' }}
              fallback = [{}]
