@@ -89,11 +89,12 @@ impl LearnedConcurrency {
     }
 
     /// Lifts a limit that has lost its reason, and says whether the node has lately been in trouble.
-    pub(super) fn advance(&mut self, now: Instant) -> bool {
+    pub(super) fn advance(&mut self, is_server: bool, now: Instant) -> bool {
         let is_troubled = now < self.troubled_until;
-        // A limit under which nothing succeeds says nothing about capacity.
+        // A limit under which nothing succeeds says nothing about capacity. But a server has no breaker
+        // to rest it instead, and its old queue may take any time to drain.
         let is_vain = |cut: &Cut| cut.drained.is_none() && now - cut.at > self.timeout * 3;
-        if !is_troubled || self.cut.as_ref().is_some_and(is_vain) {
+        if !is_troubled || (!is_server && self.cut.as_ref().is_some_and(is_vain)) {
             (self.limit, self.cut, self.timeouts) = (None, None, 0);
         }
         is_troubled

@@ -106,7 +106,7 @@ impl State {
     fn advance(&mut self, is_server: bool, now: Instant) {
         self.rate.take_if(|rate| !rate.advance(now));
         self.concurrency
-            .take_if(|learned| !learned.advance(now) && !is_server);
+            .take_if(|learned| !learned.advance(is_server, now) && !is_server);
     }
 
     fn adopt(&mut self, limits: &LimitSettings, now: Instant) {

@@ -7,7 +7,7 @@ use super::rig::*;
 const TWO_GROUPS: &str = "
     [[fallback]]
     urls = ['http://second/v2']
-    headers = { X-Api-Key = 'of the second', x-package = { env = 'CARGO_PKG_NAME' } }
+    headers = { X-Api-Key = 'of the second', x-path = { env = 'PATH' } }
     [[fallback]]
     urls = ['http://third']
     forward_credentials = true
@@ -100,11 +100,11 @@ async fn a_fallback_gets_its_own_headers_and_the_callers_credentials_only_if_all
     assert_eq!(second.target, "/v2/chat?keyword=k&a=1");
     assert_eq!(callers(&second), ["accept", "idempotency-key"]);
     assert_eq!(second.headers["x-api-key"], "of the second");
-    assert_eq!(second.headers["x-package"], "tower-ballast");
+    assert_eq!(second.headers["x-path"], std::env::var("PATH").unwrap());
 
     assert_eq!((callers(&first).len(), callers(&third).len()), (9, 8));
     assert_eq!(third.target, first.target);
-    assert!(!third.headers.contains_key("host") && !third.headers.contains_key("x-package"));
+    assert!(!third.headers.contains_key("host") && !third.headers.contains_key("x-path"));
 }
 
 #[tokio::test(start_paused = true)]

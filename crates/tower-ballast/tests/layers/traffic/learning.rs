@@ -126,13 +126,20 @@ async fn a_learned_concurrency_keeps_an_overloaded_backend_useful_and_is_then_li
 
 #[tokio::test(start_paused = true)]
 async fn a_server_learns_its_limit_from_callers_that_hang_up() {
-    let rig = Rig::new("adaptive = true", one_worker());
-    let call = async |n| match timeout(secs(1), rig.serve(request("GET", n))).await {
-        Ok(result) => outcome(result).await,
-        Err(_) => "hung up".to_owned(),
-    };
-    let served = served_at_the_end(call).await;
-    assert!(served >= 450, "{served} of a possible 500");
+    // At five times its capacity, what has queued before the cut takes several timeouts to drain.
+    for times in [2, 5] {
+        let rig = Rig::new("adaptive = true", one_worker());
+        let call = async |n| match timeout(secs(1), rig.serve(request("GET", n))).await {
+            Ok(result) => outcome(result).await,
+            Err(_) => "hung up".to_owned(),
+        };
+        let outcomes = together(1_000 * times, ms(20) / times, call).await;
+        let served = count(&outcomes[outcomes.len() / 2..], "200");
+        assert!(
+            served >= 450,
+            "{served} of a possible 500, at {times} times"
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
