@@ -29,6 +29,8 @@ pub(super) struct LearnedConcurrency {
     /// The last window that had a success.
     last_served: Option<Served>,
     cut: Option<Cut>,
+    /// When the limit last grew without a quick reply.
+    crept: Instant,
     first_retries: u32,
     /// The retries that quick replies have earned, and when the last of those came.
     earned_retries: (u32, Instant),
@@ -79,6 +81,7 @@ impl LearnedConcurrency {
             window: Window::new(now),
             last_served: None,
             cut: None,
+            crept: now,
             first_retries: FIRST_RETRIES,
             earned_retries: (0, now),
         }
@@ -127,11 +130,13 @@ impl LearnedConcurrency {
         let took = now - sent;
         self.best = self.best.min(took);
         if took <= self.part_way(4) {
+            // Replies tell of the past, so growing until they are slow would go twice too far.
+            let keeps_up = |served: Served| served.per_second * self.part_way(4).as_secs_f64();
+            let room =
+                self.last_served.map_or(f64::MAX, keeps_up) - f64::from(self.limit.unwrap_or(0));
             // A slow node has few round trips in which to catch up.
-            self.grow(
-                1 + (8.0 * self.best.div_duration_f64(self.timeout)).min(2.0) as u32,
-                in_flight,
-            );
+            let step = 1.0 + (8.0 * self.best.div_duration_f64(self.timeout)).min(2.0);
+            self.grow(step.min(room) as u32, in_flight);
             self.earned_retries = (self.retries_left(now).saturating_add(1), now);
         }
         match &mut self.cut {
@@ -203,7 +208,9 @@ impl LearnedConcurrency {
                 quickest,
             });
         }
-        if self.cut.take().is_some() {
+        if let Some(cut) = self.cut.as_mut().filter(|_| successes == 0) {
+            (cut.at, cut.drained) = (now, None);
+        } else if self.cut.take().is_some() {
             self.best = quickest;
             self.limit.take_if(|_| quickest > self.timeout / 2);
         } else if let Some(served) = self
@@ -216,8 +223,12 @@ impl LearnedConcurrency {
 
     fn judge(&mut self, served: Served, now: Instant, in_flight: u32) {
         if served.quickest <= self.part_way(2) {
-            // Replies that are neither quick nor slow may be the node's new nature.
-            return self.grow(self.limit.unwrap_or(0) / 20 + 1, in_flight);
+            // Replies that are neither quick nor slow may be the node's new nature. One step a round trip finds out.
+            if now - self.crept >= served.quickest {
+                self.crept = now;
+                self.grow(self.limit.unwrap_or(0) / 10 + 1, in_flight);
+            }
+            return;
         }
         if self.limit.is_some() || (self.timeouts >= LEAST_TIMEOUTS && self.best < self.timeout / 3)
         {

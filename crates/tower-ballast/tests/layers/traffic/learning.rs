@@ -162,3 +162,31 @@ async fn a_few_requests_that_hang_are_no_overload() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_with_several_slow_workers_stays_useful_at_twice_its_capacity() {
+    for (workers, work) in [(5, ms(100)), (2, ms(40)), (20, ms(200))] {
+        let free_at = Mutex::new(vec![Duration::ZERO; workers]);
+        let rig = Rig::new("adaptive = true", move |visit| {
+            let mut free_at = free_at.lock().unwrap();
+            let worker = free_at.iter_mut().min().unwrap();
+            *worker = visit.at.max(*worker) + work;
+            status(200).after(*worker - visit.at)
+        });
+        let gap = work / workers as u32 / 2;
+        let calls = secs(30).div_duration_f64(gap) as u32;
+        let call = async |n| {
+            let response = timeout(secs(1), rig.serve(request("GET", n))).await;
+            response.is_ok_and(|response| response.unwrap().status() == 200)
+        };
+        let served = together(calls, gap, call)
+            .await
+            .into_iter()
+            .filter(|ok| *ok)
+            .count();
+        assert!(
+            served * 100 >= calls as usize / 2 * 90,
+            "{served} of {calls}, by {workers} workers"
+        );
+    }
+}
