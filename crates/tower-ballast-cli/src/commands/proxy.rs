@@ -145,9 +145,10 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     is_ready.store(true, Ordering::Relaxed);
     log.say(server.announcements.join("\n"));
 
-    while signals.next().await == Order::Reload {
+    while let order @ (Order::Reload | Order::ReopenLog) = signals.next().await {
         access_log.iter().for_each(|log| log.reopen());
         match &watch {
+            _ if order == Order::ReopenLog => tracing::info!("asked to reopen the access log"),
             Some(watch) => watch.reload(),
             None => tracing::info!("the policy stays as it was at the start"),
         }

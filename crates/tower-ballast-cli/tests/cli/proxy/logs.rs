@@ -45,11 +45,16 @@ async fn the_access_log_says_how_each_request_ended_and_follows_a_rotation() {
         assert_eq!(line, expected);
 
         std::fs::remove_file(&path).unwrap();
-        let reloads = async || proxy.logged("").await.matches("reloaded").count();
-        let before = reloads().await;
-        proxy.signal(rustix::process::Signal::HUP);
-        until("the signal", async || reloads().await > before).await;
+        let (signal, answer) = match ending {
+            "cut" => (rustix::process::Signal::HUP, "reloaded"),
+            _ => (rustix::process::Signal::USR1, "reopen the access log"),
+        };
+        let answers = async || proxy.logged("").await.matches(answer).count();
+        let before = answers().await;
+        proxy.signal(signal);
+        until("the signal", async || answers().await > before).await;
     }
+    assert_eq!(proxy.logged("").await.matches("reloaded").count(), 1);
 }
 
 #[tokio::test]
