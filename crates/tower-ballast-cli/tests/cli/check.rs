@@ -160,3 +160,20 @@ fn explain_gives_each_value_and_its_source() {
         json!({"value": 90000, "source": format!("environment {variable}")})
     );
 }
+
+#[test]
+fn an_upstream_with_a_password_is_refused_and_never_printed() {
+    let here = folder(&[(
+        "api.toml",
+        "proxy.upstream = 'http://me:hunter2@127.0.0.1:1'",
+    )]);
+    for verb in ["explain", "check"] {
+        let run = ballast(&here, &[verb, "api.toml"]);
+        let said = run.stdout + &run.stderr;
+        assert_ne!(run.code, 0, "{said}");
+        assert!(
+            said.contains("no user, password") && !said.contains("hunter2"),
+            "{said}"
+        );
+    }
+}

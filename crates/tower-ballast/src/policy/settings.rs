@@ -267,7 +267,7 @@ section! {
         /// Where callers connect, such as `127.0.0.1:8080`.
         listen: Option<String> = Kind::Name,
         /// Where requests go, such as `https://api.example.com/v1`.
-        upstream: Option<String> = Kind::Name,
+        upstream: Option<String> = Kind::Url,
         /// Take only requests for these hosts, such as `api.internal` or `*.example.com`.
         hosts: Vec<String> = Kind::List(&Kind::Name) => "",
         /// Take only requests under this path, which is removed from them.
