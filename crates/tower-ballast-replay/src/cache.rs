@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -64,6 +64,24 @@ impl Cache {
         write(&self.folder.join("steps").join(key), made);
     }
 
+    /// Removes every note that offers one of these outputs, whichever run made them.
+    pub(crate) fn forget(&self, outputs: &[Tree]) -> Result<()> {
+        let offers =
+            |note: &PathBuf| read::<Made>(note).is_some_and(|made| outputs.contains(&made.outputs));
+        for note in self.notes("steps").filter(offers) {
+            match fs::remove_file(&note) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed.at(&note)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn notes(&self, kind: &str) -> impl Iterator<Item = PathBuf> {
+        let entries = fs::read_dir(self.folder.join(kind)).into_iter().flatten();
+        entries.flatten().map(|entry| entry.path())
+    }
+
     /// Snapshots the files found at `top`, without reading those that stand as they were last time.
     pub(crate) fn put_files(&self, top: &Path, paths: &[PathBuf]) -> Result<Vec<Blob>> {
         let note = self.folder.join("files").join(digest_of(&top));
@@ -102,14 +120,10 @@ impl Cache {
 
     /// The notes that can save nothing more, once only the snapshots that `stays` are left.
     pub(crate) fn useless(&self, stays: impl Fn(&Blob) -> bool) -> Vec<PathBuf> {
-        let notes = |kind| {
-            let entries = fs::read_dir(self.folder.join(kind)).into_iter().flatten();
-            entries.flatten().map(|entry| entry.path())
-        };
-        let steps = notes("steps").filter(|note| {
+        let steps = self.notes("steps").filter(|note| {
             !read::<Made>(note).is_some_and(|made| made.outputs.values().all(&stays))
         });
-        let files = notes("files").filter(|note| {
+        let files = self.notes("files").filter(|note| {
             !read::<Hashed>(note).is_some_and(|files| files.values().any(|(_, blob)| stays(blob)))
         });
         steps.chain(files).collect()

@@ -226,3 +226,18 @@ fn the_daily_example_is_backfilled_reused_and_cleaned_up() {
         serde_json::json!([first.json()["run_id"]])
     );
 }
+
+#[test]
+fn gc_names_a_target_that_it_cannot_read_and_fails() {
+    let here = job("run = ['true']");
+    assert_eq!(ballast(&here, "run j.job.toml").code, 0);
+    assert_eq!(ballast(&here, "gc --keep 0").code, 0);
+    fs::rename(here.path().join("site"), here.path().join("off")).unwrap();
+    let gc = ballast(&here, "gc --keep 0");
+    assert_eq!(gc.code, 1);
+    assert!(
+        gc.stdout.contains("site, which cannot be read"),
+        "{}",
+        gc.stdout
+    );
+}

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use tower_ballast_clients::storage::Connector;
 
 pub(crate) use self::{
-    current::Published,
+    current::{Current, Published},
     http::authorization,
     releases::{Bundle, Outputs},
     settings::policy,

@@ -136,14 +136,27 @@ impl Runner {
         resumed.map(drop)
     }
 
-    /// The current release, unless it is known to be of other parameters.
+    /// The current release, unless it is known to be of another job or other parameters, or to be gone.
     async fn published_with(&self, job: &Job, target: &Target) -> Result<Option<String>> {
         let Some(current) = self.remotes.current(target).await? else {
             return Ok(None);
         };
         let known = self.find(&current.release).await?;
-        let fits = known.is_none_or(|run| run.plan.job.params == job.0.params);
-        Ok(fits.then_some(current.release))
+        let is_there = match target {
+            Target::Folder(folder) => {
+                let release = folder.join("releases").join(&current.release);
+                let published = known.iter().filter_map(|run| run.publication.as_ref());
+                let mut files = published.flat_map(|it| it.manifest.keys());
+                folder.join("current").exists()
+                    && release.is_dir()
+                    && files.all(|name| release.join(name).exists())
+            }
+            _ => true,
+        };
+        let fits = known.is_none_or(|run| {
+            run.plan.job.name == job.0.name && run.plan.job.params == job.0.params
+        });
+        Ok((fits && is_there).then_some(current.release))
     }
 
     /// The newest run of the same job, parameters and place that has not ended.

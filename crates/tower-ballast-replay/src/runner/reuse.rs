@@ -1,13 +1,30 @@
 //! Taking a pure step's outputs from an earlier run in which nothing about it was different.
 
-use super::session::Session;
+use super::{Runner, session::Session};
 use crate::{
     blobs::{Tree, blocking, digest_of},
     cache::Made,
     error::Result,
     job::{Action, StepEffect},
-    record::{Event, Finish},
+    record::{Event, Finish, Record},
 };
+
+impl Runner {
+    /// Stops offering a run's outputs, also those that it took from an earlier run.
+    ///
+    /// It is awaited before the reason is recorded, so that no crash leaves them on offer.
+    pub(super) fn withdraw_from_reuse(
+        &self,
+        run: &Record,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let steps = run.plan.job.order.iter();
+        let outputs: Vec<_> = steps
+            .filter_map(|step| run.outputs(step).cloned())
+            .collect();
+        let cache = self.cache.clone();
+        async move { blocking(move || cache.forget(&outputs)).await }
+    }
+}
 
 impl Session<'_> {
     /// A digest of all that a step's outputs may depend on, if they may be reused.

@@ -96,6 +96,8 @@ impl Session<'_> {
         }
         self.audit("rollback", &digest_of(&bundle.manifest), None)
             .await?;
+        let withdrawing = self.runner.withdraw_from_reuse(&owner.record());
+        withdrawing.await?;
         remotes.restore(withdrawn, &bundle, blobs).await?;
         let done = Event::RolledBack(RolledBack {
             withdrawn: withdrawn.clone(),

@@ -37,6 +37,7 @@ impl Session<'_> {
         let ending = match verdict.differences.first() {
             None => self.complete().await?,
             Some(first) => {
+                self.runner.withdraw_from_reuse(original).await?;
                 self.export_outputs().await?;
                 let request = Request {
                     kind: Permission::Exception,

@@ -199,6 +199,12 @@ async fn alone_it_removes_only_what_no_run_needs_and_finishes_a_retirement_that_
         .unwrap_err();
     fs::remove_file(site.path("site/manifests")).unwrap();
     fs::rename(site.path("aside"), site.path("site/manifests")).unwrap();
+    fs::rename(site.path("site"), site.path("off")).unwrap();
+    says(
+        site.runner.gc(Cleanup::default()).await.unwrap(),
+        &["cannot be read"],
+    );
+    fs::rename(site.path("off"), site.path("site")).unwrap();
     site.runner.gc(Cleanup::default()).await.unwrap();
     assert_eq!(has_files(&site, &old, "1"), [false; 4]);
 }
@@ -215,4 +221,58 @@ async fn another_stores_snapshots_are_not_taken_for_unneeded() {
         .await;
     says(refused.unwrap_err(), &["this store does not know"]);
     assert_eq!(has_files(&site, &run, "1"), [true; 4]);
+}
+
+#[tokio::test]
+async fn a_target_that_cannot_be_read_keeps_its_runs_and_the_others_are_cleaned() {
+    let site = Site::new().await;
+    let old = release(&site, "1").await;
+    release(&site, "2").await;
+    release(&site, "3").await;
+    fs::rename(site.path("site"), site.path("off")).unwrap();
+    let other = "name = 'other'\nsteps.a.run = ['true']";
+    let other = tower_ballast_replay::Job::parse(other, site.path("")).unwrap();
+    // Absent, an empty mount point, and a copy in which `current` is a folder.
+    for made in ["", "site", "site/current"] {
+        fs::create_dir_all(site.path(made)).unwrap();
+        let run = site.runner.run(&other).await.unwrap();
+        let cleaned = site.runner.gc(Cleanup::default().keep(0)).await.unwrap();
+        assert_eq!(cleaned.removed_runs(), [run.run_id()]);
+        says(cleaned, &["site, which cannot be read"]);
+    }
+    fs::remove_dir_all(site.path("site")).unwrap();
+    fs::rename(site.path("off"), site.path("site")).unwrap();
+    assert_eq!(keep(&site, 0).await, [old.run_id()]);
+    assert_eq!(has_files(&site, &old, "1"), [false; 4]);
+}
+
+#[tokio::test]
+async fn the_release_that_current_was_pointed_at_by_hand_stays() {
+    let site = Site::new().await;
+    let mut runs = Vec::new();
+    for data in ["1", "2", "3", "4"] {
+        runs.push(release(&site, data).await);
+    }
+    fs::remove_file(site.path("site/current")).unwrap();
+    let oldest = format!("releases/{}", runs[0].run_id());
+    std::os::unix::fs::symlink(oldest, site.path("site/current")).unwrap();
+    assert_eq!(keep(&site, 1).await, [runs[1].run_id()]);
+    assert_eq!(site.read("site/current/a/o"), "11");
+}
+
+#[tokio::test]
+async fn job_files_of_one_name_that_publish_nothing_are_counted_apart() {
+    let site = Site::new().await;
+    let mut runs = Vec::new();
+    for file in [
+        "x/etl.job.toml",
+        "y/b.job.toml",
+        "y/etl.job.toml",
+        "y/etl.job.toml",
+    ] {
+        site.write(file, "name = 'etl'\nsteps.a.run = ['true']");
+        let job = tower_ballast_replay::Job::load(site.path(file)).unwrap();
+        runs.push(site.runner.run(&job).await.unwrap());
+    }
+    assert_eq!(keep(&site, 1).await, [runs[2].run_id()]);
 }

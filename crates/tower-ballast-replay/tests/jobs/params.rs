@@ -153,3 +153,19 @@ async fn a_backfill_refuses_values_that_would_share_a_release_before_anything_ru
         &["no runs yet"],
     );
 }
+
+#[tokio::test]
+async fn a_backfill_does_not_skip_a_release_that_is_gone_or_of_another_job() {
+    let site = Site::new().await;
+    site.write("data/1", "4");
+    let other = Job::parse(&DAILY.replace("daily", "other"), site.path("")).unwrap();
+    let job = daily(&site);
+    backfill(&site, &other, "1").await.unwrap();
+    assert_eq!(summary(backfill(&site, &job, "1").await), "ran");
+    for lost in ["site/day=1/current", "site/day=1/current/a"] {
+        std::fs::remove_dir_all(site.path(lost).canonicalize().unwrap()).unwrap();
+        assert_eq!(summary(backfill(&site, &job, "1").await), "ran");
+        assert!(site.path("site/day=1/current/a/o").exists());
+    }
+    assert_eq!(summary(backfill(&site, &job, "1").await), "skipped");
+}

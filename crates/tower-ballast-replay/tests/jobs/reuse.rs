@@ -218,3 +218,22 @@ async fn a_large_file_is_shared_with_the_release_before_only_while_it_is_whole()
     edited.write_all_at(b"x", 7).unwrap();
     assert_eq!(publish(site.runner.clone()).await, 1);
 }
+
+#[tokio::test]
+async fn an_output_that_was_rolled_back_or_diverged_is_not_reused_whichever_run_made_it() {
+    let job = "reuse = true\n".to_owned() + &step("a", "cat $SITE/tool >out/o", "outputs = ['o']");
+    for is_rolled_back in [true, false] {
+        let site = Site::new().await;
+        site.write("tool", "bad");
+        site.run(&job).await;
+        let reusing = site.run(&job).await;
+        assert_eq!(site.starts("a"), 1);
+        site.write("tool", "good");
+        match is_rolled_back {
+            true => assert_eq!(site.roll_back(&reusing).await.state(), State::Rollback),
+            false => assert_eq!(site.replay(&reusing).await.delta_ok(), Some(false)),
+        }
+        site.run(&job).await;
+        assert_eq!(site.read("site/current/a/o"), "good");
+    }
+}

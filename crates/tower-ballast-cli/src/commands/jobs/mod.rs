@@ -331,7 +331,11 @@ async fn gc(
         .fold(Cleanup::default().dry_run(dry_run), Cleanup::keep);
     let cleaned = common.place.existing().await?.gc(cleanup).await?;
     output::print_report(&cleaned, common.json)?;
-    Ok(ExitCode::SUCCESS)
+    let report = serde_json::to_value(&cleaned)?;
+    Ok(match report["unreadable_targets"].as_object() {
+        Some(targets) if !targets.is_empty() => ExitCode::FAILURE,
+        _ => ExitCode::SUCCESS,
+    })
 }
 
 async fn story(

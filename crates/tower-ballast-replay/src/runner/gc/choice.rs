@@ -4,12 +4,22 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::{
     Runner,
-    error::Result,
+    error::{Error, Result},
     job::Target,
     record::{Record, State},
+    remote::Current,
 };
 
-/// The runs of one publish target, newest first.
+/// What to retire, and what would go if it could.
+#[derive(Default)]
+pub(super) struct Choice {
+    pub(super) retire: Vec<String>,
+    pub(super) waiting: Vec<String>,
+    /// Why, by target.
+    pub(super) unreadable: BTreeMap<String, String>,
+}
+
+/// The runs of one publish target, or of one job that publishes nothing, newest first.
 #[derive(Default)]
 struct Series {
     target: Option<Target>,
@@ -34,12 +44,7 @@ pub(super) fn is_waiting(record: &Record) -> bool {
 }
 
 impl Runner {
-    /// Of `ids`, those to retire, and the runs that would go if they were not waiting.
-    pub(super) async fn choose(
-        &self,
-        ids: &[String],
-        keep: usize,
-    ) -> Result<(Vec<String>, Vec<String>)> {
+    pub(super) async fn choose(&self, ids: &[String], keep: usize) -> Result<Choice> {
         let mut all = BTreeMap::<_, Series>::new();
         let (mut replays, mut waiting) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
         for id in ids {
@@ -61,7 +66,11 @@ impl Runner {
             let (job, target) = (&record.plan.job, self.target(&record));
             let key = match &target {
                 Some(target) => (target.to_string(), None),
-                None => (job.name.clone(), Some(job.params.clone())),
+                None => {
+                    let file = job.file.as_deref().and_then(|file| file.file_name());
+                    let file = self.job_folder(&record).join(file.unwrap_or_default());
+                    (job.name.clone(), Some((file, job.params.clone())))
+                }
             };
             let series = all.entry(key).or_default();
             series.target = target;
@@ -71,48 +80,87 @@ impl Runner {
                 previous: record.publication.map(|it| it.previous),
             });
         }
-        let (mut retire, mut held) = (Vec::new(), Vec::new());
-        for series in all.values() {
-            for id in self.old_runs(series, keep).await? {
-                if waiting.contains(id) {
-                    held.push(id.clone());
-                } else {
-                    retire.push(id.clone());
-                    retire.extend(replays.remove(id).into_iter().flatten());
+        let mut choice = Choice::default();
+        for ((place, _), series) in &all {
+            let old = series.older_than(keep);
+            if old.is_empty() {
+                continue;
+            }
+            let in_use = match self.in_use(series).await {
+                Ok(in_use) => in_use,
+                Err(why) => {
+                    choice.unreadable.insert(place.clone(), why.to_string());
+                    continue;
+                }
+            };
+            for id in old {
+                let mut together = replays.remove(id).unwrap_or_default();
+                together.push(id.clone());
+                if together.iter().any(|id| in_use.contains(id)) {
+                    continue;
+                }
+                match waiting.contains(id) {
+                    true => choice.waiting.push(id.clone()),
+                    false => choice.retire.extend(together),
                 }
             }
         }
-        retire.sort();
-        held.sort();
-        Ok((retire, held))
+        choice.retire.sort();
+        choice.waiting.sort();
+        Ok(choice)
     }
 
-    async fn old_runs<'a>(&self, series: &'a Series, keep: usize) -> Result<Vec<&'a String>> {
+    /// The runs whose releases readers get, or would get after a rollback.
+    async fn in_use(&self, series: &Series) -> Result<Vec<String>> {
+        let Some(target) = &series.target else {
+            return Ok(Vec::new());
+        };
+        let has_published = series.runs.iter().any(|run| run.previous.is_some());
+        let mut in_use = Vec::from_iter(linked_release(target));
+        // The target itself is asked, since another store may publish there too.
+        if let Some(current) = self.read_target(target, has_published).await? {
+            let own = series.runs.iter().find(|run| run.id == current.release);
+            // After a rollback the pointer names the withdrawn release, which nothing restores.
+            let restored = own.and_then(|run| run.previous.clone());
+            in_use.extend(restored.unwrap_or(current.previous));
+            in_use.push(current.release);
+        }
+        Ok(in_use)
+    }
+
+    /// Its current release. A volume that is not mounted looks like a target that never had one.
+    pub(super) async fn read_target(
+        &self,
+        target: &Target,
+        has_published: bool,
+    ) -> Result<Option<Current>> {
+        match self.remotes.current(target).await? {
+            None if has_published => Err(Error::unavailable(
+                "it is missing or has no release, although runs have published there",
+            )),
+            current => Ok(current),
+        }
+    }
+}
+
+impl Series {
+    fn older_than(&self, keep: usize) -> Vec<&String> {
         let mut releases = 0;
         let is_recent = |run: &&Run| {
             let recent = releases < keep;
             releases += usize::from(run.complete);
             recent
         };
-        let mut old: Vec<_> = series
-            .runs
-            .iter()
-            .skip_while(is_recent)
-            .map(|run| &run.id)
-            .collect();
-        // The target itself is asked, since another store may publish there too.
-        if let Some(target) = series.target.as_ref().filter(|_| !old.is_empty())
-            && let Some(current) =
-                (self.remotes.current(target).await).map_err(|error| error.about(target))?
-        {
-            let own = series.runs.iter().find(|run| run.id == current.release);
-            // After a rollback the pointer names the withdrawn release, which nothing restores.
-            let restored = own
-                .and_then(|run| run.previous.as_ref())
-                .unwrap_or(&current.previous)
-                .as_ref();
-            old.retain(|id| **id != current.release && Some(*id) != restored);
-        }
-        Ok(old)
+        let old = self.runs.iter().skip_while(is_recent);
+        old.map(|run| &run.id).collect()
     }
+}
+
+/// Where a folder's `current` leads, which somebody may have changed by hand.
+fn linked_release(target: &Target) -> Option<String> {
+    let Target::Folder(folder) = target else {
+        return None;
+    };
+    let release = folder.join("current").canonicalize().ok()?;
+    Some(release.file_name()?.to_str()?.into())
 }

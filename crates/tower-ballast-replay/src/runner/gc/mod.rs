@@ -6,7 +6,7 @@
 mod choice;
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     fmt, fs,
     path::{Path, PathBuf},
     time::Duration,
@@ -14,6 +14,7 @@ use std::{
 
 use serde::Serialize;
 
+use self::choice::Choice;
 use super::{Runner, session::Session};
 use crate::{
     blobs::{INCOMING, blocking, digest_file, is_sha256},
@@ -38,7 +39,8 @@ impl Cleanup {
     /// Also retires the runs of each publish target that are older than its newest `releases`.
     ///
     /// The current release stays, with the one that a rollback would restore, and so does every run
-    /// that has not ended or awaits a person.
+    /// that has not ended or awaits a person. A target that cannot be read keeps all of its runs,
+    /// and the report names it.
     #[must_use]
     pub fn keep(mut self, releases: usize) -> Self {
         self.keep = Some(releases);
@@ -59,6 +61,8 @@ pub struct Cleaned {
     removed_runs: Vec<String>,
     /// Old enough to go, but it or a replay of it has not ended or awaits a person.
     waiting_runs: Vec<String>,
+    /// Why each could not be read. Nothing of their runs was removed.
+    unreadable_targets: BTreeMap<String, String>,
     freed_bytes: u64,
     dry_run: bool,
 }
@@ -90,6 +94,9 @@ impl fmt::Display for Cleaned {
                 "kept {id}: it or a replay of it has not ended, or awaits a person"
             )?;
         }
+        for (target, why) in &self.unreadable_targets {
+            writeln!(f, "kept the runs of {target}, which cannot be read: {why}")?;
+        }
         let mebibytes = self.freed_bytes as f64 / f64::from(1 << 20);
         write!(f, "{freed} {} bytes ({mebibytes:.1} MiB)", self.freed_bytes)
     }
@@ -102,9 +109,13 @@ impl Runner {
         let listed = self.runs.list(None, u32::MAX).await?;
         let ids: Vec<_> = listed.into_iter().map(|run| run.id).collect();
         self.check_folder_is_ours(&ids)?;
-        let (removed_runs, waiting_runs) = match cleanup.keep {
+        let Choice {
+            retire: removed_runs,
+            waiting: waiting_runs,
+            unreadable: mut unreadable_targets,
+        } = match cleanup.keep {
             Some(keep) => self.choose(&ids, keep).await?,
-            None => Default::default(),
+            None => Choice::default(),
         };
         let retiring: HashSet<_> = removed_runs.iter().collect();
         let (mut needed, mut retired) = (HashSet::new(), Vec::new());
@@ -127,12 +138,17 @@ impl Runner {
         })
         .await?;
         for id in retired {
+            if let Some((target, why)) = self.out_of_reach(id).await? {
+                unreadable_targets.insert(target.to_string(), why.to_string());
+                continue;
+            }
             let removed = self.remove_files_of(id, cleanup.dry_run).await;
             freed_bytes += removed.map_err(|error| error.about(format_args!("run {id}")))?;
         }
         Ok(Cleaned {
             removed_runs,
             waiting_runs,
+            unreadable_targets,
             freed_bytes,
             dry_run: cleanup.dry_run,
         })
@@ -180,6 +196,22 @@ impl Runner {
             .chain(children(&self.blobs.root.join(INCOMING)).filter(is_abandoned))
             .chain(self.cache.useless(|blob| needed.contains(&blob.sha256)))
             .collect()
+    }
+
+    /// The target on which a retired run may have files left, and why it cannot be read now.
+    async fn out_of_reach(&self, id: &str) -> Result<Option<(Target, Error)>> {
+        if !self.run_folder(id).join(attestation::OWN_FILE).exists() {
+            return Ok(None);
+        }
+        let record = self.load(id).await?;
+        let original = self.original_of(&record).await?.unwrap_or(record);
+        let Some(target) = self.target(&original) else {
+            return Ok(None);
+        };
+        let read = self
+            .read_target(&target, original.publication.is_some())
+            .await;
+        Ok(read.err().map(|why| (target, why)))
     }
 
     /// The attestation is written before anything is published, so it goes last and marks work left.
