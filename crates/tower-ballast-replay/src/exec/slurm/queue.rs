@@ -1,11 +1,14 @@
 //! Slurm's commands. A job is always found by its name, which is known before it is submitted.
 
-use std::{ffi::OsString, io, process::Stdio};
+use std::{ffi::OsString, io, process::Stdio, time::Duration};
 
-use tokio::process::Command;
+use tokio::{process::Command, time::timeout};
 
 use super::script::Script;
 use crate::Attempt;
+
+/// How long one of Slurm's commands may take before it is killed.
+const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// Settings that would make a command wait, submit many jobs, pass on variables or hide a job.
 const UNWANTED: [&str; 6] = [
@@ -167,9 +170,10 @@ fn command(program: &str, attempt: &Attempt) -> Command {
 async fn output(command: &mut Command) -> io::Result<String> {
     let program = command.as_std().get_program().display().to_string();
     let about = |said: &str| io::Error::other(format!("`{program}`: {}", said.trim()));
-    let output = command
-        .output()
+    // These words make it an outage, after which a submission may be in the queue or not.
+    let output = timeout(COMMAND_TIMEOUT, command.output())
         .await
+        .map_err(|_| about(&format!("timed out after {COMMAND_TIMEOUT:?}")))?
         .map_err(|error| about(&error.to_string()))?;
     match output.status.success() {
         true => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
