@@ -48,7 +48,7 @@ where
             start.link.call,
             Context::current(),
             move |request| async move {
-                start.offer = start.offer.resumed();
+                start.catch_up(&request);
                 let (context, telemetry) = (Context::current(), CallTelemetry::default());
                 Attempts::<_, _, _, _, _, Whole<_>>::begin(
                     start,
@@ -309,11 +309,11 @@ where
         let Self {
             mut start, request, ..
         } = self;
-        start.offer = start.offer.resumed();
         match (self.key, &start.plan.keys) {
             (Some(Ok(claimed)), _) => Ok(Either::Right(claimed(start, self.service, request))),
             (Some(Err(refusal)), Some(keys)) => Err(keys.refuse(refusal, start.link.call)),
             _ => {
+                start.catch_up(&request);
                 let (context, telemetry) = (Context::current(), CallTelemetry::default());
                 Ok(Either::Left(Attempts::begin(
                     start,

@@ -4,6 +4,7 @@ use super::Plan;
 use super::shared::SharedService;
 use crate::context::{Link, Offer};
 use crate::endpoint::Slot;
+use crate::protocol::Protocol;
 
 /// What a service hands to a call.
 pub(crate) struct Start<S, P> {
@@ -15,4 +16,16 @@ pub(crate) struct Start<S, P> {
     pub(super) is_traced: bool,
     /// A server takes it before governance and the key, so that a shed request costs neither.
     pub(super) slot: Option<Box<Slot>>,
+}
+
+impl<S, P> Start<S, P> {
+    /// For a call that has waited for its admission or its key: time has passed, and a reload may have too.
+    pub(super) fn catch_up<Req, Res>(&mut self, request: &Req)
+    where
+        P: Protocol<Req, Res>,
+    {
+        let operation = self.protocol.names(request).operation;
+        self.plan = self.shared.plans.get().of(operation).clone();
+        self.offer = self.offer.resumed();
+    }
 }

@@ -432,3 +432,18 @@ async fn a_call_with_no_key_allocates_nothing() {
     allocations(false);
     assert_eq!(allocations(false), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_holds_for_a_call_that_is_still_claiming_its_key() {
+    let policy = |attempt| format!("idempotency.scope = 'none'\ntimeout.attempt = '{attempt}'");
+    let policies = Policies::parse("pay", &policy("1m")).unwrap();
+    let (policies, runs) = (policies.with_store(memory()), Runs::default());
+    let mut call = std::pin::pin!(once(&policies, &runs, Repeat::Never, 10));
+    assert!(futures_util::FutureExt::now_or_never(&mut call).is_none());
+    assert_eq!(runs.count(), 0);
+
+    let (stricter, started) = (PolicySet::parse("pay", &policy("1s")), Instant::now());
+    policies.replace(stricter.unwrap()).unwrap();
+    assert_eq!(call.await.unwrap_err().kind(), ErrorKind::Timeout);
+    assert_eq!(started.elapsed(), SECOND);
+}
