@@ -48,6 +48,7 @@ pub mod idempotency;
 pub mod limit;
 mod local;
 #[cfg(ballast_loom)]
+#[path = "../../../tests/loom/explore.rs"]
 mod models;
 mod outcome;
 pub mod policy;

@@ -46,6 +46,7 @@ mod handle;
 mod layer;
 mod machine;
 #[cfg(ballast_loom)]
+#[path = "../../../../tests/loom/breaker.rs"]
 mod models;
 mod open_nodes;
 mod permit;

@@ -17,6 +17,7 @@ mod hedge;
 mod hedge_delay;
 mod inject;
 #[cfg(ballast_loom)]
+#[path = "../../../../tests/loom/engine.rs"]
 mod models;
 mod plan;
 #[cfg(feature = "http-core")]
