@@ -80,6 +80,9 @@ where
                 protocol.annotate(response, report);
             }
         }
+        if let Some(saved) = self.saved.take_if(|_| plan.retry.resumes) {
+            protocol.keep_for_resume(saved, self.deadline, response);
+        }
         self.attempt
             .permits
             .succeed(&mut self.telemetry, protocol, response);

@@ -163,6 +163,10 @@ where
             }
             let Some(failure) = judge(&first.protocol, &mut result) else {
                 if let (Some((_, guard)), Ok(response)) = (guard, &mut result) {
+                    if let Some(saved) = first.saved.take_if(|_| plan.retry.resumes) {
+                        let deadline = this.context.deadline();
+                        first.protocol.keep_for_resume(saved, deadline, response);
+                    }
                     first.succeed(guard, response);
                 }
                 return Poll::Ready(result);

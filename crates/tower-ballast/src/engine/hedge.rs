@@ -81,6 +81,7 @@ where
                 // The percentile is of whole calls, or hedging would lower it.
                 (call.attempt.limit, call.telemetry) =
                     (first.attempt.limit, std::mem::take(&mut first.telemetry));
+                call.saved = first.saved.take();
                 call.succeed(&mut response);
                 return Poll::Ready(response);
             }

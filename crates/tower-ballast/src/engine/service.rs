@@ -226,7 +226,9 @@ impl<S: Clone, P> Engine<S, P> {
         nodes.note_call(node, &retry.budget, || offer.now());
         (offer.attempt, offer.may_be_starting) = (1, retry.refusal_means_starting());
         let safety = Safety::settle(&self.protocol, request, retry);
-        let saved = retry.may_resend().then(|| self.protocol.save(request));
+        let saved = retry
+            .saves(&self.protocol, request)
+            .then(|| self.protocol.save(request));
         self.protocol.stamp(request, Stamp::Attempt(1));
         (safety, saved)
     }

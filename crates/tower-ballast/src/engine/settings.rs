@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use crate::endpoint::{Budget, Warmup};
 use crate::outcome::{Category, Failure, Repeat, code_matches};
+use crate::protocol::Protocol;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RetrySettings {
@@ -16,6 +17,8 @@ pub(crate) struct RetrySettings {
     pub(crate) repeat: Option<Repeat>,
     pub(crate) upstream_honors_key: bool,
     pub(crate) pause_on_throttle: bool,
+    /// A download that is cut is asked for again.
+    pub(crate) resumes: bool,
     pub(crate) budget: Budget,
     pub(crate) warmup: Option<Warmup>,
 }
@@ -33,6 +36,7 @@ impl Default for RetrySettings {
             repeat: None,
             upstream_honors_key: false,
             pause_on_throttle: false,
+            resumes: false,
             budget: Budget {
                 ratio: 0.2,
                 per_second: 1.0,
@@ -48,6 +52,16 @@ impl RetrySettings {
     #[inline]
     pub(super) fn may_resend(&self) -> bool {
         self.max_attempts > 1 || self.warmup.is_some()
+    }
+
+    /// Saving a stream takes memory, so nothing is saved that could not be sent again.
+    #[inline]
+    pub(super) fn saves<P: Protocol<Req, Res>, Req, Res>(
+        &self,
+        protocol: &P,
+        request: &Req,
+    ) -> bool {
+        self.may_resend() || (self.resumes && protocol.is_download(request))
     }
 
     #[inline]

@@ -10,9 +10,10 @@ use tower::util::Ready;
 use tower::{Layer, Service, ServiceExt};
 
 use super::headers::is_grpc;
-use super::resume::{Download, Reply};
+use super::resume::{Asked, Download, Reply, SendAgain};
 use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
+use crate::context::Context;
 use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
@@ -68,14 +69,13 @@ impl<S: IsClone> Layer<S> for HttpClientLayer {
     fn layer(&self, inner: S) -> HttpClient<S> {
         let http = Http::of(&self.service);
         let adapted = http.adapter().layer(inner);
-        let stack = self.service.stack(http.clone()).codec(self.codec.clone());
+        let stack = self.service.stack(http).codec(self.codec.clone());
         HttpClient {
             stack: stack.layer(adapted),
             shared: Arc::new(Shared {
                 service: self.service.clone(),
                 may_resume: self.may_resume,
-                http,
-                spare: OnceLock::new(),
+                send_again: OnceLock::new(),
             }),
         }
     }
@@ -87,17 +87,17 @@ type HttpStack<S> = Stack<Adapter<S>, Http, Keyed<HttpCodec>>;
 #[derive(Clone, Debug)]
 pub struct HttpClient<S> {
     stack: HttpStack<S>,
-    shared: Arc<Shared<S>>,
+    shared: Arc<Shared>,
 }
 
-#[derive(Debug)]
-struct Shared<S> {
+struct Shared {
     service: ServicePolicy,
     may_resume: bool,
-    http: Http,
-    /// A copy of the stack, so that only a download which is cut pays for cloning it.
-    spare: OnceLock<Mutex<HttpStack<S>>>,
+    /// It holds a copy of the stack, so that only a download which is cut pays for cloning it.
+    send_again: OnceLock<SendAgain>,
 }
+
+crate::support::opaque_debug!(Shared);
 
 // Generic code may know only that `HttpClient<S>` is a `Service`. `Unpin`, which clients have and
 // such code does not ask for, hides this method from it and leaves it tower's.
@@ -133,19 +133,19 @@ where
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
         let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
         labels::match_operation(&current, &mut request);
-        let resuming = (request.method() == Method::GET && self.shared.may_resume)
-            .then(|| current.operation(labels::operation(&request)).resuming());
-        let download = resuming.flatten().and_then(|plan| {
-            let shared = self.shared.clone();
-            shared.spare.get_or_init(|| Mutex::new(self.stack.clone()));
-            Download::keep(&self.shared.http, plan, &mut request, move |request| {
-                send_again::<_, B::Sent>(lock(shared.spare.get()?).clone(), request)
-            })
-        });
+        let resuming = || current.operation(labels::operation(&request)).resuming();
+        let may_resume =
+            request.method() == Method::GET && self.shared.may_resume && resuming().is_some();
         drop(current);
+        if may_resume {
+            self.shared.send_again.get_or_init(|| {
+                let spare = Mutex::new(self.stack.clone());
+                Arc::new(move |request| send_again::<_, B::Sent>(lock(&spare).clone(), request))
+            });
+        }
         ClientFuture {
             is_grpc: is_grpc(request.headers()),
-            download,
+            resume: may_resume.then(|| (self.shared.clone(), Context::current())),
             inner: self.stack.call(request),
         }
     }
@@ -174,7 +174,7 @@ where
 #[must_use = "futures do nothing unless polled"]
 pub struct ClientFuture<F> {
     is_grpc: bool,
-    download: Option<Box<Download>>,
+    resume: Option<(Arc<Shared>, Context)>,
     #[pin]
     inner: F,
 }
@@ -186,14 +186,26 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let mut result = ready!(this.inner.poll(cx)).or_else(Error::into_injected_response);
-        if let (Some(download), Ok(response)) = (this.download.take(), &mut result) {
-            download.watch(response);
+        if let Ok(response) = &mut result
+            && !response.extensions().is_empty()
+        {
+            watch_download(this.resume.take(), response);
         }
         Poll::Ready(if *this.is_grpc {
             grpc::finish_call(result)
         } else {
             result
         })
+    }
+}
+
+fn watch_download(resume: Option<(Arc<Shared>, Context)>, response: &mut Response<Body>) {
+    if let Some(asked) = response.extensions_mut().remove::<Asked>()
+        && let Some((shared, context)) = resume
+        && let Some(send) = shared.send_again.get()
+        && let Some(download) = Download::of(asked, &shared.service, context, send.clone())
+    {
+        download.watch(response);
     }
 }
 

@@ -1,11 +1,11 @@
 //! Deadline headers, in and out.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::headers::{CONNECT_TIMEOUT, ENVOY_TIMEOUT, GRPC_TIMEOUT, REQUEST_TIMEOUT, is_grpc};
-use super::slab;
 
 static KNOWN: [&HeaderName; 4] = [
     &REQUEST_TIMEOUT,
@@ -29,7 +29,16 @@ const GRPC_UNITS: [(&str, Duration); 6] = [
 
 /// Most requests have none, and one pass costs less than hashing four names.
 fn has_any(headers: &HeaderMap) -> bool {
-    headers.keys().any(|name| KNOWN.contains(&name))
+    // Literals, which the compiler tells apart by their lengths.
+    headers.keys().any(|name| {
+        matches!(
+            name.as_str(),
+            "x-request-timeout-ms"
+                | "connect-timeout-ms"
+                | "x-envoy-expected-rq-timeout-ms"
+                | "grpc-timeout"
+        )
+    })
 }
 
 /// The shortest time that any well-formed deadline header allows.
@@ -77,27 +86,30 @@ pub(super) fn write(headers: &mut HeaderMap, wanted: &[HeaderName], left: Durati
 
 /// Rounds down, so that the deadline only shortens, but not to zero, which some take for no limit.
 fn format(name: &HeaderName, left: Duration) -> HeaderValue {
-    let millis = left.as_millis().max(1);
     if name != GRPC_TIMEOUT {
-        return number(millis.min(MILLIS_MAX) as u64, "");
+        return in_millis(left);
     }
+    let millis = left.as_millis().max(1);
     let mut counts = GRPC_UNITS[..4]
         .iter()
         .map(|(unit, size)| (millis / size.as_millis(), *unit));
     let (count, unit) = counts
         .find(|(count, _)| *count <= GRPC_MAX)
         .unwrap_or((GRPC_MAX, "H"));
-    number(count as u64, unit)
+    HeaderValue::try_from(format!("{count}{unit}")).expect("digits and a letter")
 }
 
-fn number(count: u64, unit: &str) -> HeaderValue {
-    let mut digits = itoa::Buffer::new();
-    let digits = digits.format(count);
-    let text = slab::cut(digits.len() + unit.len(), |text| {
-        text.extend_from_slice(digits.as_bytes());
-        text.extend_from_slice(unit.as_bytes());
-    });
-    HeaderValue::from_maybe_shared(text).expect("digits and letters")
+fn in_millis(left: Duration) -> HeaderValue {
+    /// An attempt mostly has all of its limit, and that is whole seconds. Their text is made once.
+    static SECONDS: [OnceLock<String>; 601] = [const { OnceLock::new() }; _];
+    let millis = left.as_millis().clamp(1, MILLIS_MAX) as u64;
+    let text = usize::try_from(millis / 1_000).ok();
+    match text.and_then(|seconds| SECONDS.get(seconds)) {
+        Some(text) if millis.is_multiple_of(1_000) => {
+            HeaderValue::from_static(text.get_or_init(|| millis.to_string()))
+        }
+        _ => millis.into(),
+    }
 }
 
 fn parse_grpc(text: &str) -> Option<Duration> {
@@ -141,6 +153,15 @@ mod tests {
     }
 
     #[test]
+    fn each_known_header_is_found_alone() {
+        for name in KNOWN {
+            let alone =
+                HeaderMap::from_iter([(name.clone(), format(name, Duration::from_secs(2)))]);
+            assert_eq!(read(&alone), Some(Duration::from_secs(2)), "{name}");
+        }
+    }
+
+    #[test]
     fn malformed_deadlines_are_ignored() {
         for junk in ["", "-5", "+5", "1.5", "5ms", "99999999999999999999999"] {
             assert_eq!(read_ms(&[("x-request-timeout-ms", junk)]), None, "{junk}");
@@ -149,6 +170,16 @@ mod tests {
             assert_eq!(read_ms(&[("grpc-timeout", junk)]), None, "{junk}");
         }
         assert_eq!(read_ms(&[("x-envoy-expected-rq-timeout-ms", "0")]), None);
+    }
+
+    #[test]
+    fn milliseconds_round_down_but_not_to_zero() {
+        let written = |micros| format(&REQUEST_TIMEOUT, Duration::from_micros(micros));
+        assert_eq!(written(0), "1");
+        assert_eq!(written(5_000_999), "5000");
+        assert_eq!(written(5_001_000), "5001");
+        assert_eq!(written(601_000_000), "601000");
+        assert_eq!(written(u64::MAX), "9999999999");
     }
 
     #[test]

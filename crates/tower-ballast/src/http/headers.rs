@@ -1,6 +1,6 @@
 //! The headers that the layers read and write, and what a message's head plainly says.
 
-use http::{HeaderMap, HeaderName, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 pub(super) static REQUEST_TIMEOUT: HeaderName = HeaderName::from_static("x-request-timeout-ms");
 pub(super) static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -14,8 +14,16 @@ pub(super) static REPLAYED: HeaderName = HeaderName::from_static("idempotent-rep
 pub(super) static ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
 pub(super) static EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
 
+#[inline]
 pub(super) fn is_failure(status: StatusCode) -> bool {
     status.is_client_error() || status.is_server_error()
+}
+
+/// For a header that is mostly absent: one pass over the names costs less than hashing it.
+#[inline]
+pub(super) fn rare<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a HeaderValue> {
+    let is_there = headers.keys().any(|each| each == name);
+    is_there.then(|| headers.get(name))?
 }
 
 /// A header's first value, trimmed, if it is text.
@@ -29,8 +37,9 @@ pub(super) fn flag(headers: &HeaderMap, name: &HeaderName) -> Option<bool> {
 }
 
 /// Whether the message is gRPC or gRPC-Web.
+#[inline]
 pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
-    let content_type = headers.get(http::header::CONTENT_TYPE);
+    let content_type = rare(headers, &http::header::CONTENT_TYPE);
     content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/grpc"))
 }
 

@@ -40,12 +40,13 @@ mod labels;
 mod packed;
 mod problem;
 mod protocol;
+mod recycled;
 mod resend;
 mod resume;
+mod saved;
 mod server;
 #[doc(hidden)]
 pub mod sidecar;
-mod slab;
 mod transport;
 
 pub use adapter::{Adapter, AdapterLayer};

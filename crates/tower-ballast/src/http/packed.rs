@@ -3,37 +3,37 @@
 //! Every call keeps them and few need them. Cloning a `HeaderMap` takes two allocations, and one more
 //! for each value that has not been cloned before. Packing takes a copy of their bytes.
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, Bytes};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::slab;
+/// The most room that stays with a set that is cleared.
+const SPARE_BYTES: usize = 2048;
 
-/// The lengths of the name and of the value, and whether the value is sensitive.
-const PREFIX: usize = size_of::<u16>() + size_of::<u64>() + size_of::<u8>();
-
-pub(super) struct PackedHeaders(Bytes);
+/// For each header: the lengths of its name and value, whether the value is sensitive, and both texts.
+#[derive(Default)]
+pub(super) struct PackedHeaders(Vec<u8>);
 
 impl PackedHeaders {
-    pub(super) fn new(headers: &HeaderMap) -> Self {
-        let sizes = headers
-            .iter()
-            .map(|(name, value)| PREFIX + name.as_str().len() + value.len());
-        Self(slab::cut(sizes.sum(), |packed| {
-            for (name, value) in headers {
-                let name = name.as_str().as_bytes();
-                // `http` refuses a name that is longer.
-                packed.put_u16_le(name.len() as u16);
-                packed.put_u64_le(value.len() as u64);
-                packed.put_u8(value.is_sensitive().into());
-                packed.extend_from_slice(name);
-                packed.extend_from_slice(value.as_bytes());
-            }
-        }))
+    pub(super) fn pack(&mut self, headers: &HeaderMap) {
+        for (name, value) in headers {
+            let name = name.as_str().as_bytes();
+            // `http` refuses a name that is longer.
+            self.0.extend((name.len() as u16).to_le_bytes());
+            self.0.extend((value.len() as u64).to_le_bytes());
+            self.0.push(value.is_sensitive().into());
+            self.0.extend_from_slice(name);
+            self.0.extend_from_slice(value.as_bytes());
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.0.clear();
+        self.0.shrink_to(SPARE_BYTES);
     }
 
     /// `None` if a header was made without the checks of `http`, and does not pass them.
     pub(super) fn unpack(&self) -> Option<HeaderMap> {
-        let (mut packed, mut headers) = (self.0.clone(), HeaderMap::new());
+        let (mut packed, mut headers) = (Bytes::copy_from_slice(&self.0), HeaderMap::new());
         while packed.has_remaining() {
             let (name, value) = (packed.get_u16_le(), packed.get_u64_le());
             let is_sensitive = packed.get_u8() == 1;
@@ -68,16 +68,15 @@ mod tests {
             };
             headers.iter().map(owned).collect()
         };
-        let mut headers = HeaderMap::new();
-        assert_eq!(
-            PackedHeaders::new(&headers).unpack(),
-            Some(HeaderMap::new())
-        );
+        let (mut headers, mut packed) = (HeaderMap::new(), PackedHeaders::default());
+        assert_eq!(packed.unpack(), Some(HeaderMap::new()));
         for (name, value, is_sensitive) in all {
             let mut value = HeaderValue::from_bytes(value).unwrap();
             value.set_sensitive(is_sensitive);
             headers.append(HeaderName::from_lowercase(name.as_bytes()).unwrap(), value);
-            let unpacked = PackedHeaders::new(&headers).unpack().unwrap();
+            packed.clear();
+            packed.pack(&headers);
+            let unpacked = packed.unpack().unwrap();
             assert_eq!(listed(&unpacked), listed(&headers));
         }
     }

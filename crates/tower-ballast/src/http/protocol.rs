@@ -1,14 +1,14 @@
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Extensions, HeaderName, HeaderValue, Method, Request, Response, Uri, Version};
+use http::{HeaderName, HeaderValue, Method, Request, Response};
+use tokio::time::Instant;
 
 use super::address::address;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
-use super::labels::Matched;
-use super::packed::PackedHeaders;
-use super::{Body, ReplayBody, SavedBody, classify, deadline, grpc, labels, transport};
+use super::resume::Asked;
+use super::saved::SavedRequest;
+use super::{Body, ReplayBody, classify, deadline, grpc, labels, transport};
 use crate::context::Priority;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::RepeatSetting;
@@ -158,69 +158,21 @@ impl Default for Http {
     }
 }
 
-/// A request that [`Http`] has kept for another attempt.
-pub struct SavedRequest {
-    method: Method,
-    uri: Uri,
-    version: Version,
-    headers: PackedHeaders,
-    extensions: SavedExtensions,
-    body: SavedBody,
-}
-
-enum SavedExtensions {
-    /// All that most requests have, if they have any. It is kept without allocating.
-    Match(Matched),
-    All(Extensions),
-}
-
-impl fmt::Debug for SavedRequest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SavedRequest")
-            .field("method", &self.method)
-            .finish_non_exhaustive()
-    }
-}
-
 impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     type Saved = SavedRequest;
 
     fn save(&self, request: &mut Request<B>) -> SavedRequest {
         let limit = self.settings(labels::operation(request)).replay;
-        let body = request.body_mut().save(limit);
-        if let Some(upload) = body.upload() {
-            request.extensions_mut().insert(upload);
-        }
-        SavedRequest {
-            method: request.method().clone(),
-            uri: request.uri().clone(),
-            version: request.version(),
-            headers: PackedHeaders::new(request.headers()),
-            extensions: match Matched::alone_in(request.extensions()) {
-                Some(matched) => SavedExtensions::Match(matched.clone()),
-                None => SavedExtensions::All(request.extensions().clone()),
-            },
-            body,
-        }
+        SavedRequest::of(request, limit)
     }
 
     fn restore(&self, saved: &SavedRequest) -> Option<Request<B>> {
-        let headers = saved.headers.unpack()?;
-        let mut request = Request::new(B::restore(&saved.body)?);
-        *request.method_mut() = saved.method.clone();
-        *request.uri_mut() = saved.uri.clone();
-        *request.version_mut() = saved.version;
-        *request.headers_mut() = headers;
-        match &saved.extensions {
-            SavedExtensions::Match(matched) => matched.clone().put_in(request.extensions_mut()),
-            SavedExtensions::All(all) => *request.extensions_mut() = all.clone(),
-        }
-        Some(request)
+        saved.restore()
     }
 
     fn duplicate(&self, saved: &SavedRequest) -> Option<Request<B>> {
         // A recorded stream has one reader at a time.
-        saved.body.upload().is_none().then(|| self.restore(saved))?
+        (!saved.has_recorded_stream()).then(|| saved.restore())?
     }
 
     fn classify(&self, result: Result<&Response<Body>, &Error>) -> Option<Failure> {
@@ -315,6 +267,22 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn is_streaming(&self, response: &Response<Body>) -> bool {
         response.body().is_streaming()
+    }
+
+    fn is_download(&self, request: &Request<B>) -> bool {
+        request.method() == Method::GET
+    }
+
+    fn keep_for_resume(
+        &self,
+        saved: SavedRequest,
+        deadline: Option<Instant>,
+        response: &mut Response<Body>,
+    ) {
+        // Only `HttpClient` has this source, and it takes the request out again.
+        if matches!(self.0, Source::Policy(_)) && response.body().is_streaming() {
+            Asked::note(saved, deadline, response);
+        }
     }
 
     fn on_stream_end(&self, response: &mut Response<Body>, end: StreamEnd) {

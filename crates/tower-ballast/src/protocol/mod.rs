@@ -9,6 +9,8 @@ mod stream;
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
@@ -135,6 +137,16 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
     fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
+
+    /// Not public API: whether the response to this request might be resumed.
+    #[doc(hidden)]
+    fn is_download(&self, request: &Req) -> bool {
+        false
+    }
+
+    /// Not public API: hands over the saved request of a call that has succeeded, with its deadline.
+    #[doc(hidden)]
+    fn keep_for_resume(&self, saved: Self::Saved, deadline: Option<Instant>, response: &mut Res) {}
 }
 
 /// A fact that a layer asks a [`Protocol`] to write into a request.

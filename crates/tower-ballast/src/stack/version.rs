@@ -114,7 +114,7 @@ impl Operation {
     /// A client's plan, if it resumes downloads.
     #[cfg(feature = "http-core")]
     pub(crate) fn resuming(&self) -> Option<&Arc<Plan>> {
-        (self.settings.http.resume && self.settings.retry.enabled).then(|| &self.on(Side::Client).0)
+        Some(&self.on(Side::Client).0).filter(|plan| plan.retry.resumes)
     }
 
     #[cfg(feature = "http-core")]
@@ -214,6 +214,7 @@ fn retry_settings(settings: &policy::Settings, side: Side) -> RetrySettings {
         },
         upstream_honors_key: retries && retry.upstream_honors_key,
         pause_on_throttle: retries && retry.pause_on_throttle,
+        resumes: retries && settings.http.resume,
         budget: match budget.enabled {
             true => Budget {
                 ratio: budget.ratio,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use tracing::field::Empty;
-use tracing::{Span, info_span};
+use tracing::{Span, info_span, record_all};
 
 use super::propagation::propagator;
 use super::spans::{self, ATTEMPT, Spans, TARGET};
@@ -63,28 +63,23 @@ fn signs_trace_headers<B>(request: &Request<B>) -> bool {
 }
 
 fn describe_request(span: &Span, method: &Method, uri: &Uri, attempt: u32) {
-    span.record("http.request.method", known_method(method).unwrap_or(OTHER));
-    span.record(
-        "http.request.resend_count",
-        (attempt > 1).then(|| i64::from(attempt - 1)),
-    );
-    let (Some(scheme), Some(host)) = (uri.scheme_str(), uri.host()) else {
-        return;
-    };
-    let usual_port = if scheme == "https" { 443 } else { 80 };
-    span.record("server.address", clip(host.trim_matches(['[', ']'])));
-    span.record(
-        "server.port",
-        i64::from(uri.port_u16().unwrap_or(usual_port)),
-    );
+    let address = uri.scheme_str().zip(uri.host());
+    let usual_port = |scheme| if scheme == "https" { 443 } else { 80 };
     // Built from its parts, so that the user, password and query stay out.
-    let port = uri
-        .port()
-        .map(|port| format!(":{port}"))
-        .unwrap_or_default();
-    span.record(
-        "url.full",
-        format!("{scheme}://{}{port}{}", clip(host), clip(uri.path())),
+    let url = address.map(|(scheme, host)| {
+        let port = uri.port();
+        let (colon, port) = port.as_ref().map_or(("", ""), |port| (":", port.as_str()));
+        [scheme, "://", clip(host), colon, port, clip(uri.path())].concat()
+    });
+    // At once, because each call of a log subscriber looks the span up and locks it.
+    record_all!(
+        span,
+        http.request.method = known_method(method).unwrap_or(OTHER),
+        http.request.resend_count = (attempt > 1).then(|| i64::from(attempt - 1)),
+        server.address = address.map(|(_, host)| clip(host.trim_matches(['[', ']']))),
+        server.port =
+            address.map(|(scheme, _)| i64::from(uri.port_u16().unwrap_or(usual_port(scheme)))),
+        url.full = url.as_deref(),
     );
 }
 

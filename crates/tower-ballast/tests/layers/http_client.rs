@@ -359,3 +359,13 @@ async fn ready_needs_no_annotation_and_still_waits_for_the_client() {
     assert_eq!(call.await.unwrap().status(), 200);
     generic(&mut client).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_buffered_response_still_tells_the_proxy_its_deadline() {
+    let toml = "http.buffer_limit = '1KiB'\ntimeout.attempt = '3s'";
+    let (client, _) = client(toml, |_| reply(200, &[], drip(pieces(2, 4), ms(1))));
+    let started = Instant::now();
+    let response = client.oneshot(get()).await.unwrap();
+    let deadline = tower_ballast::http::sidecar::deadline(response.body());
+    assert_eq!(deadline, Some(started + secs(3)));
+}

@@ -10,7 +10,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
 use tower::{Layer, ServiceExt};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, ReplayBody, SavedBody};
 use tower_ballast::{Context, Error, EventKind, Policies, Repeat};
 
 use crate::scripted::*;
@@ -403,4 +403,24 @@ async fn a_resume_is_announced_and_counted_in_the_context_of_its_call() {
     ));
     let metrics = recorder.handle().render();
     assert!(metrics.contains("ballast_resumes_total{service=\"test\"} 1\n"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_one_attempt_a_download_is_saved_and_an_upload_is_not() {
+    struct Unsaved;
+    impl ReplayBody for Unsaved {
+        fn save(&mut self, _: usize) -> SavedBody {
+            panic!("this request can never be sent again")
+        }
+        fn restore(_: &SavedBody) -> Option<Self> {
+            None
+        }
+    }
+    let toml = format!("{ON}retry.max_attempts = 1");
+    download(&toml, get(), cut_once).await.assert_read(OBJECT);
+
+    let accepts = tower::service_fn(async |_| io::Result::Ok(Response::new(String::new())));
+    let client = policy(&toml).http_client().layer(accepts);
+    let upload = Request::put("http://store/big").body(Unsaved).unwrap();
+    assert_eq!(client.oneshot(upload).await.unwrap().status(), 200);
 }

@@ -109,7 +109,8 @@ impl fmt::Debug for SavedBody {
 impl ReplayBody for Body {
     fn save(&mut self, limit: usize) -> SavedBody {
         SavedBody(match &self.rest {
-            Rest::End => Saved::Bytes(self.ready.clone()),
+            Rest::End => Saved::Bytes(Bytes::new()),
+            Rest::Bytes(bytes) => Saved::Bytes(bytes.clone()),
             Rest::Unopened(reopen) => Saved::Reopen(reopen.clone()),
             _ => {
                 let (buffer, reader) = ReplayBuffer::record(take(self), limit);

@@ -6,6 +6,7 @@ mod kinds;
 mod memory;
 mod replay;
 mod timer;
+mod watch;
 
 use std::any::Any;
 use std::fmt;
@@ -23,9 +24,10 @@ pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
 pub use memory::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 pub(super) use replay::Upload;
-use timer::StreamTimer;
+use watch::{Classify, StreamWatch};
 
-use crate::outcome::{BoxError, CallId, Error, Failure};
+use super::recycled::Recycled;
+use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::{StreamEnd, StreamLimit};
 use crate::support::lock;
 
@@ -37,21 +39,18 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Error>>>;
 /// made from bytes or a [`file`](Self::file) can be sent again whatever its size.
 #[derive(Default)]
 pub struct Body {
-    /// Bytes in hand, which come before the rest.
-    ready: Bytes,
     rest: Rest,
-    timer: StreamTimer,
-    /// Who waits to hear how the stream ends: one attempt, or each of several layers.
-    end: Option<(StreamEnd, Classify)>,
+    watch: Recycled<StreamWatch>,
 }
-
-/// Says whether a stream's trailers, or its error, are a failure.
-type Classify = fn(Result<&http::HeaderMap, &Error>) -> Option<Failure>;
 
 #[derive(Default)]
 enum Rest {
     #[default]
     End,
+    /// Never empty.
+    Bytes(Bytes),
+    /// Bytes that were read ahead, and the stream that follows them.
+    Unread(Box<(Bytes, Rest)>),
     Incoming(Incoming),
     // The lock only makes the body `Sync`, which some clients demand.
     Boxed(Mutex<UnsyncBoxBody<Bytes, BoxError>>),
@@ -121,6 +120,7 @@ impl Body {
             .to_bytes())
     }
 
+    #[inline]
     fn of(rest: Rest) -> Self {
         Self {
             rest,
@@ -129,22 +129,24 @@ impl Body {
     }
 
     pub(super) fn limit(&mut self, limit: StreamLimit) {
-        self.timer.add(limit);
+        // The proxy gives a caller no longer than this to read even bytes that are in hand.
+        if !matches!(self.rest, Rest::End) {
+            self.watch.fill().timer.add(limit);
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<tokio::time::Instant> {
-        self.timer.deadline
+        self.watch.get()?.timer.deadline
     }
 
     /// Whether the backend has more to send.
+    #[inline]
     pub(super) fn is_streaming(&self) -> bool {
-        !matches!(self.rest, Rest::End)
+        !matches!(self.rest, Rest::End | Rest::Bytes(_))
     }
 
     pub(super) fn on_end(&mut self, end: StreamEnd, classify: Classify) {
-        self.timer.start_weighing();
-        let earlier = self.end.take().map(|(earlier, _)| earlier);
-        self.end = Some((earlier.into_iter().fold(end, StreamEnd::and), classify));
+        self.watch.fill().on_end(end, classify);
     }
 
     /// Moves data into `read` until the body ends or more than `limit` bytes are there.
@@ -174,7 +176,11 @@ impl Body {
 
     /// Puts back what [`poll_read_ahead`](Self::poll_read_ahead) took.
     pub(super) fn unread(&mut self, read: Bytes) {
-        self.ready = read;
+        self.rest = match std::mem::take(&mut self.rest) {
+            rest if read.is_empty() => rest,
+            Rest::End => Rest::Bytes(read),
+            rest => Rest::Unread(Box::new((read, rest))),
+        };
     }
 
     /// Whether reading ahead met an error.
@@ -210,10 +216,17 @@ impl Body {
                 self.rest = Rest::Boxed(Mutex::new(UnsyncBoxBody::new(opened)));
                 self.poll_rest(cx)
             }
-            Rest::Last(_) => match std::mem::take(&mut self.rest) {
-                Rest::Last(last) => Poll::Ready(Some(*last)),
-                _ => unreachable!("matched above"),
-            },
+            Rest::Last(_) | Rest::Bytes(_) | Rest::Unread(_) => {
+                match std::mem::take(&mut self.rest) {
+                    Rest::Last(last) => Poll::Ready(Some(*last)),
+                    Rest::Bytes(bytes) => Poll::Ready(Some(Ok(Frame::data(bytes)))),
+                    Rest::Unread(both) => {
+                        self.rest = both.1;
+                        Poll::Ready(Some(Ok(Frame::data(both.0))))
+                    }
+                    _ => unreachable!("matched above"),
+                }
+            }
         }
     }
 }
@@ -224,61 +237,54 @@ impl http_body::Body for Body {
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Polled {
         let this = self.get_mut();
-        if !this.ready.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut this.ready)))));
-        }
-        let frame = match this.poll_rest(cx) {
-            Poll::Pending => Some(Err(ready!(this.timer.poll_waiting(cx)))),
-            Poll::Ready(Some(Ok(frame))) if frame.is_data() && !this.is_end_stream() => {
-                Some(this.timer.note_data().map(|()| frame))
-            }
-            Poll::Ready(last) => last,
-        };
-        let last = match &frame {
-            Some(Ok(frame)) => frame.trailers_ref().map(Ok),
-            Some(Err(error)) => Some(Err(error)),
-            None => None,
-        };
-        // A reader that knows the length does not ask again after the last byte.
-        if this.end.is_some()
-            && (last.is_some() || frame.is_none() || this.is_end_stream())
-            && let Some((end, classify)) = this.end.take()
-            && let Some(failure) = last
-                .filter(|_| !this.timer.reader_was_slow)
-                .and_then(classify)
-        {
-            end.fail(&failure);
-        }
+        let was_in_hand = matches!(this.rest, Rest::Bytes(_) | Rest::Unread(_));
+        let polled = this.poll_rest(cx);
+        let frame = ready!(match this.watch.get_mut().filter(|_| !was_in_hand) {
+            Some(watch) => watch.observe(polled, this.rest.is_at_end(), cx),
+            None => polled,
+        });
         match &frame {
             // Dropping the stream is what cancels the exchange.
             Some(Err(_)) => this.rest = Rest::Failed,
             None if !matches!(this.rest, Rest::Failed) => this.rest = Rest::End,
             _ => return Poll::Ready(frame),
         }
-        this.timer = StreamTimer::default();
+        this.watch = Recycled::default();
         Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.ready.is_empty()
-            && match &self.rest {
-                Rest::End => true,
-                Rest::Incoming(body) => body.is_end_stream(),
-                Rest::Boxed(body) => lock(body).is_end_stream(),
-                Rest::Unopened(_) | Rest::Last(_) | Rest::Failed => false,
-            }
+        self.rest.is_at_end()
     }
 
     fn size_hint(&self) -> SizeHint {
-        let rest = match &self.rest {
+        self.rest.size_hint()
+    }
+}
+
+impl Rest {
+    fn is_at_end(&self) -> bool {
+        match self {
+            Rest::End => true,
+            Rest::Incoming(body) => body.is_end_stream(),
+            Rest::Boxed(body) => lock(body).is_end_stream(),
+            Rest::Bytes(_) | Rest::Unread(_) | Rest::Unopened(_) | Rest::Last(_) | Rest::Failed => {
+                false
+            }
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self {
             Rest::End => SizeHint::with_exact(0),
+            Rest::Bytes(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            Rest::Unread(both) => longer_by(both.0.len(), &both.1.size_hint()),
             Rest::Incoming(body) => body.size_hint(),
             Rest::Boxed(body) => lock(body).size_hint(),
             Rest::Unopened(reopen) => reopen.length.map(SizeHint::with_exact).unwrap_or_default(),
             // With an exact length, a server would stop reading before the trailers or the error.
             Rest::Last(_) | Rest::Failed => SizeHint::new(),
-        };
-        longer_by(self.ready.len(), &rest)
+        }
     }
 }
 
@@ -333,8 +339,10 @@ impl From<Incoming> for Body {
 macro_rules! from_bytes {
     ($($source:ty),*) => {$(
         impl From<$source> for Body {
+            #[inline]
             fn from(bytes: $source) -> Self {
-                Self { ready: bytes.into(), ..Self::default() }
+                let bytes: Bytes = bytes.into();
+                Self::of(if bytes.is_empty() { Rest::End } else { Rest::Bytes(bytes) })
             }
         }
     )*};

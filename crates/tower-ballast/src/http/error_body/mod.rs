@@ -16,7 +16,7 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
 use super::grpc;
-use super::headers::{IDEMPOTENCY_KEY, is_failure};
+use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
 use crate::outcome::{Category, Failure, Repeat};
 
 /// The most of an error body that is read, and the most that it is decompressed to.
@@ -46,7 +46,7 @@ enum Api {
 impl Rules {
     #[inline]
     pub(super) fn of<B>(request: &Request<B>, repeat: Repeat) -> Self {
-        let has_key = request.headers().keys().any(|name| name == IDEMPOTENCY_KEY);
+        let has_key = rare(request.headers(), &IDEMPOTENCY_KEY).is_some();
         let may_be_model = request.method() == Method::POST && (has_key || repeat == Repeat::Safe);
         let api = match *request.method() {
             Method::POST | Method::PUT => storage::LongCall::of(request)

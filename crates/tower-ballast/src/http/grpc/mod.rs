@@ -11,7 +11,7 @@ use std::time::Duration;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
-use super::headers::{ATTEMPTS, EFFECT, SHOULD_RETRY, flag, is_grpc, text};
+use super::headers::{ATTEMPTS, EFFECT, SHOULD_RETRY, flag, is_grpc, rare, text};
 use super::{Body, hint};
 use crate::outcome::{Category, Effect, Error, Failure, Report};
 
@@ -58,7 +58,7 @@ const CODES: [&str; 17] = [
 /// The status in a response's head, unless it is OK.
 #[inline]
 fn failing_status(headers: &HeaderMap) -> Option<usize> {
-    let number = headers.get(&STATUS)?.to_str().ok();
+    let number = rare(headers, &STATUS)?.to_str().ok();
     match number.and_then(|number| number.trim().parse().ok()) {
         Some(0) => None,
         // This is how a tonic server says that `grpc-timeout` ran out.

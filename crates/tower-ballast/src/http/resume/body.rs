@@ -13,13 +13,12 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::content::Content;
 use super::{Download, Reply};
 use crate::event::EventKind;
-use crate::http::{Body, Http, labels, transport};
+use crate::http::{Body, labels, transport};
 use crate::outcome::{CallId, Error, Report};
-use crate::protocol::Protocol;
 
 impl Download {
     /// Gives `response` a body that resumes, if its head allows that.
-    pub(in crate::http) fn watch(self: Box<Self>, response: &mut Response<Body>) {
+    pub(in crate::http) fn watch(self, response: &mut Response<Body>) {
         if response.body().is_streaming()
             && let Some(content) = Content::of(response)
         {
@@ -34,7 +33,7 @@ fn attempts(response: &Response<Body>) -> u32 {
 }
 
 struct Resuming {
-    download: Box<Download>,
+    download: Download,
     /// What the reader was promised.
     content: Content,
     delivered: u64,
@@ -58,7 +57,7 @@ struct Resume {
 }
 
 impl Resuming {
-    fn new(download: Box<Download>, content: Content, piece: Body, spent: u32) -> Self {
+    fn new(download: Download, content: Content, piece: Body, spent: u32) -> Self {
         Self {
             download,
             content,
@@ -77,13 +76,13 @@ impl Resuming {
 
     /// Asks for the rest, if the policy allows another request.
     fn ask(&mut self, cut: &Error) -> Option<(Reply, Content)> {
-        let (download, now) = (&mut *self.download, Instant::now());
+        let (download, now) = (&mut self.download, Instant::now());
         let last_cut = self.last_cut.replace(self.delivered);
         let made_progress = self.delivered > last_cut.unwrap_or(0);
         if made_progress || last_cut.is_none() {
             download.renew_deadline(now);
         }
-        let mut request: Request<Body> = Http::new().restore(&download.request)?;
+        let mut request: Request<Body> = download.request.restore()?;
         let expected = self.content.ask_for_rest(&mut request, self.delivered)?;
 
         let failure = transport::classify(cut).unwrap_or_else(|| cut.failure().clone());

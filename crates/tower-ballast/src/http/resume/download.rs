@@ -3,53 +3,71 @@
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
+use http::header::ETAG;
 use http::{Request, Response};
 use tokio::time::Instant;
 
-use crate::context::{Context, earliest};
+use crate::context::Context;
 use crate::engine::Plan;
 use crate::http::headers::IDEMPOTENCY_KEY;
-use crate::http::protocol::SavedRequest;
-use crate::http::{Body, Http, ReplayBody, deadline};
+use crate::http::saved::SavedRequest;
+use crate::http::{Body, labels};
 use crate::outcome::{Error, Repeat};
-use crate::protocol::Protocol;
+use crate::stack::ServicePolicy;
 
 pub(in crate::http) type Reply = BoxFuture<'static, Result<Response<Body>, Error>>;
 
-/// What it takes to ask for the rest of a GET's response. One allocation, whatever the client.
-pub(in crate::http) struct Download<F: ?Sized = dyn Fn(Request<Body>) -> Option<Reply> + Send> {
-    pub(super) request: SavedRequest,
+/// Calls the client's stack again.
+pub(in crate::http) type SendAgain = Arc<dyn Fn(Request<Body>) -> Option<Reply> + Send + Sync>;
+
+/// A call's request and total deadline, on their way out of the stack among its response's extensions.
+#[derive(Clone)]
+pub(in crate::http) struct Asked(Arc<SavedRequest>, Option<Instant>);
+
+impl Asked {
+    /// Most responses cannot be resumed, and cost no more than this look.
+    #[inline]
+    pub(in crate::http) fn note(
+        request: SavedRequest,
+        deadline: Option<Instant>,
+        response: &mut Response<Body>,
+    ) {
+        if request.is_get_without_body() && response.headers().contains_key(ETAG) {
+            let asked = Self(Arc::new(request), deadline);
+            response.extensions_mut().insert(asked);
+        }
+    }
+}
+
+/// What it takes to ask for the rest of a GET's response.
+pub(in crate::http) struct Download {
+    pub(super) request: Arc<SavedRequest>,
     pub(super) plan: Arc<Plan>,
     /// The caller's, with the call's total deadline.
     pub(super) context: Context,
-    pub(super) send: F,
+    pub(super) send: SendAgain,
 }
 
 impl Download {
-    /// Keeps a GET, unless it must be sent only once. `send` calls the stack again.
-    pub(in crate::http) fn keep<B: ReplayBody>(
-        http: &Http,
-        plan: &Arc<Plan>,
-        request: &mut Request<B>,
-        send: impl Fn(Request<Body>) -> Option<Reply> + Send + 'static,
-    ) -> Option<Box<Self>> {
+    /// `None` for a GET that must be sent only once.
+    pub(in crate::http) fn of(
+        Asked(saved, deadline): Asked,
+        service: &ServicePolicy,
+        context: Context,
+        send: SendAgain,
+    ) -> Option<Self> {
+        let (request, current) = (saved.restore::<Body>()?, service.current());
+        let plan = current.operation(labels::operation(&request)).resuming()?;
         let repeat = Repeat::stated(request.extensions().get().copied(), plan.retry.repeat);
         // Under the same key, a part of the content could be stored as the whole result.
-        if repeat == Some(Repeat::Never)
-            || request.headers().contains_key(&IDEMPOTENCY_KEY)
-            || !request.body_mut().save(0).is_empty()
-        {
-            return None;
-        }
-        let limit = earliest(plan.total, deadline::read(request.headers()));
-        Some(Box::new(Download {
-            request: http.save(request),
+        let is_once =
+            repeat == Some(Repeat::Never) || request.headers().contains_key(&IDEMPOTENCY_KEY);
+        (!is_once).then(|| Self {
+            request: saved,
             plan: plan.clone(),
-            context: limit
-                .into_iter()
-                .fold(Context::current(), Context::with_timeout),
+            context: context.until(deadline),
             send,
-        }))
+        })
     }
 
     /// Under `timeout.idle` a body has no deadline, so the total limit runs from the last progress.

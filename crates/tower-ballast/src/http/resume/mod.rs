@@ -6,4 +6,4 @@ mod body;
 mod content;
 mod download;
 
-pub(super) use download::{Download, Reply};
+pub(super) use download::{Asked, Download, Reply, SendAgain};
