@@ -100,8 +100,7 @@ where
             && let Some(request) = &next.request
         {
             // A reload also holds for the calls that wait, or are about to be sent again.
-            let operation = protocol.names(request).operation;
-            next.plan = shared.plans.get().of(operation).clone();
+            next.plan = shared.plan_in_force(protocol.names(request));
             if next
                 .route
                 .as_mut()
@@ -288,11 +287,7 @@ where
                 ));
             }
         }
-        next.plan = shared
-            .plans
-            .get()
-            .of(protocol.names(request).operation)
-            .clone();
+        next.plan = shared.plan_in_force(protocol.names(request));
         let _span = self.telemetry.enter();
         self.attempt.begin(&self.start, offer, request);
         Ok(match &next.plan.injection {
@@ -338,6 +333,8 @@ where
         let (start, attempt) = (&self.start, &mut self.attempt);
         let next = &mut **self.next.as_mut().expect("made for the steps");
         let mut request = next.request.take().expect("in hand until it is sent");
+        // Governance may have taken long enough for a reload.
+        next.plan = start.shared.plan_in_force(start.protocol.names(&request));
         let (plan, now) = (&*next.plan, offer.now());
         offer.is_probe = std::mem::take(&mut next.is_probe);
         if let Err(refusal) = attempt.take_permit(

@@ -46,6 +46,10 @@ impl<S> SharedService<S> {
         }
     }
 
+    pub(super) fn plan_in_force(&self, names: Names<'_>) -> Arc<Plan> {
+        self.plans.get().of(names.operation).clone()
+    }
+
     #[inline(always)]
     pub(super) fn names<'a>(&'a self, names: Names<'a>) -> Names<'a> {
         self.transport

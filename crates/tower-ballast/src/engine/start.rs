@@ -24,8 +24,7 @@ impl<S, P> Start<S, P> {
     where
         P: Protocol<Req, Res>,
     {
-        let operation = self.protocol.names(request).operation;
-        self.plan = self.shared.plans.get().of(operation).clone();
+        self.plan = self.shared.plan_in_force(self.protocol.names(request));
         self.offer = self.offer.resumed();
     }
 }

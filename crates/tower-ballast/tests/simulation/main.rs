@@ -72,6 +72,14 @@ fn the_promises_hold() {
     STACKS.explore_or_replay(0..40);
 }
 
+/// In these a reload comes while a call waits for its key, and for consent.
+#[test]
+fn a_breaker_admits_probes_by_the_settings_in_force() {
+    for seed in [1_029, 1_376] {
+        STACKS.replay(seed);
+    }
+}
+
 #[test]
 fn the_promises_hold_among_foreign_services() {
     ARRANGEMENTS.explore_or_replay(0..400);
