@@ -1,77 +1,49 @@
 //! Keeps the values of a label few and short.
 
-use std::hash::BuildHasher;
-use std::sync::{Mutex, OnceLock};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
-use foldhash::fast::FixedState;
+use arc_swap::ArcSwap;
 
 use crate::support::{OTHER, clip, lock};
 
 /// How many values one label of one metric takes for one service, besides [`OTHER`].
 const MAX_VALUES: usize = 100;
 
-/// More than [`MAX_VALUES`], so that every search meets an empty one.
-const SLOTS: usize = 128;
+type Handles<T> = HashMap<Box<str>, T, foldhash::fast::RandomState>;
 
-type Slot<T> = OnceLock<Box<(String, T)>>;
-
-/// The handles of a metric, by the value of one label. It only grows, so finding one writes nothing.
+/// The handles of a metric, by the value of one label. Finding one takes no lock.
 #[derive(Debug)]
 pub(super) struct ByLabel<T> {
-    /// A hash table with linear probing.
-    slots: [Slot<T>; SLOTS],
-    /// Locked while a slot is filled.
-    filled: Mutex<usize>,
-    other: OnceLock<T>,
+    known: ArcSwap<Handles<T>>,
+    adding: Mutex<()>,
 }
 
 impl<T> Default for ByLabel<T> {
     fn default() -> Self {
-        Self {
-            slots: [const { OnceLock::new() }; _],
-            filled: Mutex::new(0),
-            other: OnceLock::new(),
-        }
+        let (known, adding) = Default::default();
+        Self { known, adding }
     }
 }
 
-impl<T> ByLabel<T> {
+impl<T: Clone> ByLabel<T> {
     /// The handle for `value`. `register` makes a missing one, for the label value that it is given.
-    #[inline]
-    pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> &T {
-        let value = clip(value);
-        match self.slot_of(value).get().filter(|entry| entry.0 == value) {
-            Some(entry) => &entry.1,
-            None => self.add(value, register),
+    pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> T {
+        let (value, known) = (clip(value), self.known.load());
+        if let Some(handle) = known
+            .get(value)
+            .or_else(|| known.get(OTHER).filter(|_| known.len() >= MAX_VALUES))
+        {
+            return handle.clone();
         }
-    }
-
-    #[cold]
-    fn add(&self, value: &str, register: impl FnOnce(String) -> T) -> &T {
-        // The table is full, and so final.
-        if let Some(other) = self.other.get() {
-            return self.slot_of(value).get().map_or(other, |entry| &entry.1);
-        }
-        let mut filled = lock(&self.filled);
-        let slot = self.slot_of(value);
-        if slot.get().is_none() && *filled == MAX_VALUES {
-            return self.other.get_or_init(|| register(OTHER.to_owned()));
-        }
-        let entry = slot.get_or_init(|| {
-            *filled += 1;
-            Box::new((value.to_owned(), register(value.to_owned())))
-        });
-        &entry.1
-    }
-
-    /// The slot that holds `value`, or the one that would.
-    #[inline]
-    fn slot_of(&self, value: &str) -> &Slot<T> {
-        let mut at = FixedState::default().hash_one(value) as usize % SLOTS;
-        while self.slots[at].get().is_some_and(|entry| entry.0 != value) {
-            at = (at + 1) % SLOTS;
-        }
-        &self.slots[at]
+        let _adding = lock(&self.adding);
+        let mut known = Handles::clone(&self.known.load());
+        let fits = known.len() < MAX_VALUES || known.contains_key(value);
+        let value = if fits { value } else { OTHER };
+        let handle = known.entry(value.into());
+        let handle = handle.or_insert_with(|| register(value.to_owned())).clone();
+        self.known.store(Arc::new(known));
+        handle
     }
 }
 

@@ -1,7 +1,6 @@
 //! One service's metrics.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -85,21 +84,11 @@ pub(crate) fn recorder_id() -> Option<usize> {
 /// Keeps a service's handles for as long as the recorder stays the same, so that a recorder may be
 /// installed after the layers are built.
 #[derive(Debug, Default)]
-pub(super) struct MeterCache {
-    /// A program has one recorder, and reading its handles writes nothing.
-    first: OnceLock<Arc<Meters>>,
-    /// From then on `first` is not used, since a third recorder may come to have its address.
-    has_changed: AtomicBool,
-    latest: ArcSwapOption<Meters>,
-}
+pub(super) struct MeterCache(ArcSwapOption<Meters>);
 
 impl MeterCache {
     pub(super) const fn new() -> Self {
-        Self {
-            first: OnceLock::new(),
-            has_changed: AtomicBool::new(false),
-            latest: ArcSwapOption::const_empty(),
-        }
+        Self(ArcSwapOption::const_empty())
     }
 
     #[inline(never)]
@@ -109,17 +98,10 @@ impl MeterCache {
         service: &str,
         f: impl FnOnce(&Arc<Meters>) -> R,
     ) -> Option<R> {
-        let first = self
-            .first
-            .get_or_init(|| Arc::new(Meters::new(recorder, service)));
-        if first.recorder == recorder && !self.has_changed.load(Ordering::Relaxed) {
-            return Some(f(first));
-        }
-        self.has_changed.store(true, Ordering::Relaxed);
-        let mut cached = self.latest.load();
+        let mut cached = self.0.load();
         if cached.as_ref().is_none_or(|m| m.recorder != recorder) {
             let fresh = Some(Arc::new(Meters::new(recorder, service)));
-            self.latest.compare_and_swap(&cached, fresh.clone());
+            self.0.compare_and_swap(&cached, fresh.clone());
             cached = arc_swap::Guard::from_inner(fresh);
         }
         cached.as_ref().map(f)
@@ -176,9 +158,9 @@ pub(crate) struct Meters {
     /// The nodes that the limits' gauges name, which bounds them.
     limited_nodes: ByLabel<String>,
     /// By code, then category.
-    failures: ByLabel<Group<Counter>>,
+    failures: ByLabel<Arc<Group<Counter>>>,
     /// By node, then breaker, then state.
-    transitions: ByLabel<Group<[Counter; STATES.len()]>>,
+    transitions: ByLabel<Arc<Group<[Counter; STATES.len()]>>>,
 }
 
 /// The counters that share a value of their first label.
@@ -189,9 +171,9 @@ struct Group<T> {
 }
 
 impl<T> Group<T> {
-    fn new(value: String) -> Self {
+    fn new(value: String) -> Arc<Self> {
         let counters = ByLabel::default();
-        Self { value, counters }
+        Arc::new(Self { value, counters })
     }
 }
 
@@ -295,7 +277,7 @@ impl Meters {
             })
         });
         series.in_flight.increment(1);
-        series.clone()
+        series
     }
 
     pub(super) fn count_attempt(&self, number: u32, failure: Option<&Failure>) {
@@ -324,10 +306,10 @@ impl Meters {
     pub(crate) fn count_as_waiting(&self, cause: &str) -> Counted {
         let (gauge, _) = self.waits(cause);
         gauge.increment(1);
-        Counted(gauge.clone())
+        Counted(gauge)
     }
 
-    fn waits(&self, cause: &str) -> &(Gauge, Histogram) {
+    fn waits(&self, cause: &str) -> (Gauge, Histogram) {
         let labels = || self.labels([("cause", cause)]);
         self.waits.get(cause, |_| {
             (gauge!(WAITING, labels()), histogram!(WAITS, labels()))
@@ -341,7 +323,7 @@ impl Meters {
             "client"
         };
         let node = self.limited_nodes.get(node, |node| node);
-        let labels = [("side", side), ("node", node), ("operation", operation)];
+        let labels = [("side", side), ("node", &node), ("operation", operation)];
         LimitGauges([CONCURRENCY_LIMIT, RATE_LIMIT].map(|name| gauge!(name, self.labels(labels))))
     }
 
