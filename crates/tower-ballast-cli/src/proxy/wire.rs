@@ -1,6 +1,6 @@
 //! A TCP connection, to a caller or an upstream, that cannot wait for ever on its peer.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Write as _};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +15,9 @@ use tokio::time::{Sleep, sleep};
 
 /// After this much silence the system starts asking whether the peer still exists.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+/// Up to this many bytes, joining the slices and one `send` cost less than a `writev`.
+const JOINED_BYTES: usize = 1024;
 
 /// A connection with or without TLS.
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -134,6 +137,11 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if slices.iter().map(|slice| slice.len()).sum::<usize>() <= JOINED_BYTES {
+            let mut joined = [0; JOINED_BYTES];
+            let length = (&mut joined[..]).write_vectored(slices)?;
+            return self.poll_write(cx, &joined[..length]);
+        }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.watch_write(cx, written)
     }
