@@ -96,8 +96,6 @@ fn the_stack_adds_at_most_three_allocations_to_a_get() {
 }
 
 #[test]
-fn being_ready_to_resume_adds_one_allocation_to_a_get() {
-    let (off, on) = (added(""), added("http.resume = true"));
-    let is_cheap = off.iter().zip(&on).all(|(off, on)| on - off <= 1);
-    assert!(is_cheap, "{off:?} became {on:?}");
+fn being_ready_to_resume_adds_no_allocation_to_a_get_that_cannot_be_resumed() {
+    assert_eq!(added(""), added("http.resume = true"));
 }
