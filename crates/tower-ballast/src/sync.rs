@@ -1,4 +1,4 @@
-//! The locks and atomics of breakers and budgets.
+//! The locks, atomics and hashes of breakers and budgets.
 //!
 //! `tests/loom` builds this crate with loom's in their place. Loom sees only what is taken from here.
 
@@ -9,6 +9,12 @@ use std::sync as chosen;
 
 pub(crate) use chosen::atomic::{AtomicBool, AtomicU64, Ordering};
 pub(crate) use chosen::{Mutex, RwLock, RwLockReadGuard};
+
+// Loom replays a model many times, and may never finish one that differs from replay to replay.
+#[cfg(ballast_loom)]
+pub(crate) use foldhash::quality::FixedState as HashState;
+#[cfg(not(ballast_loom))]
+pub(crate) use foldhash::quality::RandomState as HashState;
 
 #[cfg(not(ballast_loom))]
 pub(crate) use crate::support::lock;

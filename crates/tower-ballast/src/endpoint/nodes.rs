@@ -12,11 +12,11 @@ use super::table::Table;
 use super::{Budget, Gate, LimitSettings, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
 use crate::queue::Queue;
-use crate::sync::{Mutex, lock};
+use crate::sync::{HashState, Mutex, lock};
 
 #[derive(Debug)]
 pub(crate) struct Nodes {
-    hasher: foldhash::quality::RandomState,
+    hasher: HashState,
     /// Of the nodes that have been retried or paused.
     records: Table<NodeRecord>,
     /// Of the nodes that have a limit, or are being watched for one.

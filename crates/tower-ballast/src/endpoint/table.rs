@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::sync::{AtomicU64, Ordering, RwLock};
+use crate::sync::{AtomicU64, HashState, Ordering, RwLock};
 
 /// Further nodes share one record.
 const MAX_NODES: usize = 100_000;
@@ -32,7 +32,7 @@ pub(super) struct Table<T> {
 
 #[derive(Debug)]
 struct Listed<T> {
-    nodes: HashMap<NodeId, Arc<T>, foldhash::fast::RandomState>,
+    nodes: HashMap<NodeId, Arc<T>, HashState>,
     overflow: Option<Arc<T>>,
     swept: Option<Instant>,
 }
