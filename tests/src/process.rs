@@ -215,6 +215,15 @@ impl Server {
         });
     }
 
+    /// Waits until it has ended by itself.
+    pub fn wait_exit(&mut self) {
+        let child = self.child.as_mut().expect("the server was launched");
+        wait_until("the server ends", || {
+            child.try_wait().expect("a child's status").is_some()
+        });
+        self.child = None;
+    }
+
     /// Suspends the main process: connections are accepted and never answered.
     pub fn freeze(&self) {
         self.signal(Signal::STOP);

@@ -257,12 +257,9 @@ fn a_controller_that_restarts_costs_no_attempt() {
     site.job("", &format!("{WAIT}; touch out/o $SITE/ended"), "");
     site.hold(true);
     let runner = site.start("run j.job.toml", 1);
-    // Unlike a crash, this saves its state first.
+    // Unlike a crash, this saves its state, though only after its port has closed.
     site.slurm.run("scontrol shutdown slurmctld");
-    let controller = site.slurm.controller().addr();
-    wait_until("it is down", || {
-        std::net::TcpStream::connect(controller).is_err()
-    });
+    site.slurm.controller().wait_exit();
     site.hold(false);
     wait_until("the step ends", || site.path("ended").exists());
     site.slurm.controller().restart();
