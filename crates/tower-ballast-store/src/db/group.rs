@@ -9,7 +9,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Conn, Database, limits::STATEMENT_LIMIT};
+use super::{conn::Conn, database::Database, limits::STATEMENT_LIMIT};
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BATCH: usize = 256;

@@ -1,6 +1,8 @@
 //! Versioned migrations. Each component has its own version, kept in `ballast_schema`.
 
-use super::{Conn, Database, sql};
+use std::sync::Arc;
+
+use super::{backend::Backend, conn::Conn, postgres, query::sql};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A group of tables, and the scripts that build it: script N makes version N. A released script
@@ -16,15 +18,15 @@ pub(super) const COMPONENTS: &[Component] = &[
     ("runs", &[include_str!("../../migrations/runs_1.sql")]),
 ];
 
-pub(super) async fn run(database: &Database, components: &[Component]) -> Result<()> {
+pub(super) async fn run(backend: &Arc<Backend>, components: &[Component]) -> Result<()> {
     // A database that is up to date needs neither a lock nor the right to create tables.
-    if pending(&mut database.read().await?, components)
+    if pending(&mut Conn::read(backend).await?, components)
         .await?
         .is_empty()
     {
         return Ok(());
     }
-    let mut conn = database.begin().await?;
+    let mut conn = Conn::begin(backend, postgres::BEGIN).await?;
     conn.lock("schema").await?;
     conn.script("CREATE TABLE IF NOT EXISTS ballast_schema (component TEXT PRIMARY KEY, version BIGINT NOT NULL)")
         .await?;
@@ -94,6 +96,7 @@ async fn versions(conn: &mut Conn) -> Result<Vec<(String, i64)>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Database;
 
     const FIRST: &str =
         "CREATE TABLE notes (id {serial}, body {bytes}); INSERT INTO notes (body) VALUES (NULL)";
@@ -105,11 +108,13 @@ mod tests {
         let database = Database::open(folder.path().join("state.db").to_str().unwrap())
             .await
             .unwrap();
-        run(&database, &[("notes", &[FIRST])]).await.unwrap();
-        run(&database, &[("notes", &[FIRST, SECOND, "not SQL"])])
+        run(&database.backend, &[("notes", &[FIRST])])
+            .await
+            .unwrap();
+        run(&database.backend, &[("notes", &[FIRST, SECOND, "not SQL"])])
             .await
             .unwrap_err();
-        run(&database, &[("notes", &[FIRST, SECOND])])
+        run(&database.backend, &[("notes", &[FIRST, SECOND])])
             .await
             .unwrap();
         let rows = sql("SELECT author FROM notes")
@@ -118,7 +123,9 @@ mod tests {
             .unwrap();
         assert_eq!(rows.len(), 1);
 
-        let error = run(&database, &[("notes", &[FIRST])]).await.unwrap_err();
+        let error = run(&database.backend, &[("notes", &[FIRST])])
+            .await
+            .unwrap_err();
         assert_eq!(error.kind(), ErrorKind::NewerFormat);
         assert!(error.to_string().contains("at version 2"), "{error}");
     }

@@ -43,7 +43,7 @@ const MARKS: [(&str, &str, &str); 5] = [
     ("{skip_locked}", "", "FOR UPDATE SKIP LOCKED"),
 ];
 
-pub(super) fn expand(text: &'static str, postgres: bool) -> Cow<'static, str> {
+fn expand(text: &'static str, postgres: bool) -> Cow<'static, str> {
     let mut text = Cow::Borrowed(text);
     for (mark, in_sqlite, in_postgres) in MARKS {
         if text.contains(mark) {
@@ -132,11 +132,11 @@ impl<'a> Query<'a> {
     pub(crate) async fn execute(self, conn: &mut Conn) -> Result<u64> {
         let text = self.text(conn.is_postgres());
         Ok(match conn.parts() {
-            (database, Driver::Sqlite(connection)) => database
+            (backend, Driver::Sqlite(connection)) => backend
                 .run(connection.execute(bound!(text, self.values)))
                 .await?
                 .rows_affected(),
-            (database, Driver::Postgres(connection)) => database
+            (backend, Driver::Postgres(connection)) => backend
                 .run(connection.execute(bound!(text, self.values)))
                 .await?
                 .rows_affected(),
@@ -147,14 +147,14 @@ impl<'a> Query<'a> {
     pub(crate) async fn all(self, conn: &mut Conn) -> Result<Vec<Row>> {
         let text = self.text(conn.is_postgres());
         Ok(match conn.parts() {
-            (database, Driver::Sqlite(connection)) => {
-                let rows = database
+            (backend, Driver::Sqlite(connection)) => {
+                let rows = backend
                     .run(connection.fetch_all(bound!(text, self.values)))
                     .await?;
                 rows.into_iter().map(Row::Sqlite).collect()
             }
-            (database, Driver::Postgres(connection)) => {
-                let rows = database
+            (backend, Driver::Postgres(connection)) => {
+                let rows = backend
                     .run(connection.fetch_all(bound!(text, self.values)))
                     .await?;
                 rows.into_iter().map(Row::Postgres).collect()
@@ -191,6 +191,33 @@ impl<'a> Query<'a> {
         }
         rows.push(')');
         text.replace("{rows}", &rows).into()
+    }
+}
+
+impl Conn {
+    /// Excludes every other transaction that locks `name`, until this one ends.
+    pub(crate) async fn lock(&mut self, name: &str) -> Result<()> {
+        // A SQLite write transaction already excludes all others.
+        if self.is_postgres() {
+            sql("SELECT pg_advisory_xact_lock(hashtextextended('ballast:' || $1, 0))")
+                .bind(name)
+                .execute(self)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Runs several statements that take no parameters.
+    pub(super) async fn script(&mut self, text: &'static str) -> Result<()> {
+        let script = sqlx::raw_sql(AssertSqlSafe(expand(text, self.is_postgres())));
+        match self.parts() {
+            (backend, Driver::Sqlite(connection)) => {
+                backend.run(connection.execute(script)).await.map(drop)
+            }
+            (backend, Driver::Postgres(connection)) => {
+                backend.run(connection.execute(script)).await.map(drop)
+            }
+        }
     }
 }
 

@@ -38,7 +38,7 @@ impl Transaction {
 
     /// The connection for your own sqlx queries. An error if the database is PostgreSQL.
     pub fn sqlite(&mut self) -> Result<&mut SqliteConnection> {
-        match self.conn.parts().1 {
+        match self.conn.driver() {
             Driver::Sqlite(connection) => Ok(connection),
             Driver::Postgres(_) => Err(Error::new(
                 ErrorKind::Invalid,
@@ -49,7 +49,7 @@ impl Transaction {
 
     /// The connection for your own sqlx queries. An error if the database is SQLite.
     pub fn postgres(&mut self) -> Result<&mut PgConnection> {
-        match self.conn.parts().1 {
+        match self.conn.driver() {
             Driver::Postgres(connection) => Ok(connection),
             Driver::Sqlite(_) => Err(Error::new(
                 ErrorKind::Invalid,
