@@ -10,7 +10,7 @@ use tower::util::Ready;
 use tower::{Layer, Service, ServiceExt};
 
 use super::headers::is_grpc;
-use super::resume::{Asked, Download, Reply, SendAgain};
+use super::resume::{self, Asked, Download, Reply, SendAgain};
 use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
 use crate::context::Context;
@@ -203,9 +203,10 @@ fn watch_download(resume: Option<(Arc<Shared>, Context)>, response: &mut Respons
     if let Some(asked) = response.extensions_mut().remove::<Asked>()
         && let Some((shared, context)) = resume
         && let Some(send) = shared.send_again.get()
-        && let Some(download) = Download::of(asked, &shared.service, context, send.clone())
     {
-        download.watch(response);
+        resume::watch(response, || {
+            Download::of(asked, &shared.service, context, send.clone())
+        });
     }
 }
 

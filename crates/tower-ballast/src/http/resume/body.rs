@@ -11,20 +11,22 @@ use http_body::{Frame, SizeHint};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::content::Content;
-use super::{Download, Reply};
+use super::download::{Download, Reply};
 use crate::event::EventKind;
 use crate::http::{Body, labels, transport};
 use crate::outcome::{CallId, Error, Report};
 
-impl Download {
-    /// Gives `response` a body that resumes, if its head allows that.
-    pub(in crate::http) fn watch(self, response: &mut Response<Body>) {
-        if response.body().is_streaming()
-            && let Some(content) = Content::of(response)
-        {
-            let (attempts, body) = (attempts(response), std::mem::take(response.body_mut()));
-            *response.body_mut() = Body::new(Resuming::new(self, content, body, attempts));
-        }
+/// Gives `response` a body that resumes, if its head allows that. Only then is `download` made.
+pub(in crate::http) fn watch(
+    response: &mut Response<Body>,
+    download: impl FnOnce() -> Option<Download>,
+) {
+    if response.body().is_streaming()
+        && let Some(content) = Content::of(response)
+        && let Some(download) = download()
+    {
+        let (attempts, body) = (attempts(response), std::mem::take(response.body_mut()));
+        *response.body_mut() = Body::new(Resuming::new(download, content, body, attempts));
     }
 }
 

@@ -6,4 +6,5 @@ mod body;
 mod content;
 mod download;
 
+pub(super) use body::watch;
 pub(super) use download::{Asked, Download, Reply, SendAgain};
