@@ -2,6 +2,10 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+/// An argument that no other crate can name. It keeps a public trait's method out of the API.
+#[derive(Debug)]
+pub struct Internal;
+
 /// Gives back whatever `poll_ready` reserved, for a call that will not be sent now. A clone shares
 /// the service's limits but holds no reservation.
 pub(crate) fn release_readiness<S: Clone>(service: &mut S) {

@@ -21,6 +21,8 @@ const MAX_MEMBERS: usize = 10_000;
 pub(crate) struct Member {
     pub(crate) endpoint: Endpoint,
     pub(crate) load: Arc<Load>,
+    /// A name whose addresses are not known yet, so each request may reach another.
+    pub(crate) is_unresolved: bool,
 }
 
 #[derive(Debug, Default)]
@@ -71,6 +73,7 @@ impl EndpointSet {
             .take(MAX_MEMBERS)
             .map(|endpoint| Member {
                 load: loads.entry(endpoint.url().to_owned()).or_default().clone(),
+                is_unresolved: self.dns.as_ref().is_some_and(|dns| dns.name == endpoint),
                 endpoint,
             });
         self.members.store(Arc::new(members.collect()));

@@ -93,6 +93,7 @@ where
             protocol,
             link,
             slot,
+            begin_by,
             ..
         } = &mut self.start;
         let next = &mut **self.next.as_mut().expect("made for the steps");
@@ -127,7 +128,10 @@ where
         let ask = plan.asking(
             link.call,
             protocol.priority(request),
-            self.deadline,
+            earliest(
+                self.deadline,
+                begin_by.filter(|_| next.last_failure.is_none()),
+            ),
             now,
             cx.waker(),
         );
@@ -207,7 +211,8 @@ where
                 "a hedge never waits",
             ));
         }
-        (next.service, next.is_ready) = (None, false);
+        // A turn that a server took before the key would be stale after this wait.
+        (next.service, next.is_ready, *slot) = (None, false, None);
         if let Some(route) = &mut next.route {
             let here = route.choice.as_ref().map(|choice| choice.node);
             if let Some(other) = route

@@ -112,6 +112,11 @@ impl RetryDecider {
         account.may_be_applied && self.safety.anywhere == Repeat::Never
     }
 
+    /// For a call that cannot be sent back to the endpoint which knows its key.
+    pub(super) fn disregard_key(&mut self) {
+        self.safety.within_call = self.safety.anywhere;
+    }
+
     /// Counts a hedge, whose end this call may never hear of.
     pub(super) fn pay_for_hedge(&mut self, now: Instant) -> bool {
         let is_paid = self.withdraw(now).is_some();

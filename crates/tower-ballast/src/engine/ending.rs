@@ -16,6 +16,7 @@ use crate::context::{Context, within_deadline};
 use crate::event::Side;
 use crate::outcome::{Account, BoxError, Error, ErrorKind, Failure, Stop};
 use crate::protocol::Protocol;
+use crate::support::Internal;
 use crate::timeout::Timer;
 
 impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
@@ -81,7 +82,7 @@ where
             }
         }
         if let Some(saved) = self.saved.take_if(|_| plan.retry.resumes) {
-            protocol.keep_for_resume(saved, self.deadline, response);
+            protocol.keep_for_resume(saved, self.deadline, response, Internal);
         }
         self.attempt
             .permits
@@ -187,6 +188,9 @@ where
         if let Some(route) = &mut next.route {
             route.note_tried();
             route.is_pinned = next.decider.must_stay(failure, below);
+            if route.is_pinned && route.member().is_some_and(|it| it.is_unresolved) {
+                next.decider.disregard_key();
+            }
             let prospect = Prospect {
                 plan: &next.plan,
                 breakers,

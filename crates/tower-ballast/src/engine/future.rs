@@ -21,6 +21,7 @@ use crate::endpoint::NodeId;
 use crate::limit::Permits;
 use crate::outcome::{BoxError, Error, Failure};
 use crate::protocol::{Protocol, judge};
+use crate::support::Internal;
 use crate::telemetry::{AttemptTelemetry, CallTelemetry};
 use crate::timeout::{TimeLimit, Timer};
 
@@ -165,7 +166,9 @@ where
                 if let (Some((_, guard)), Ok(response)) = (guard, &mut result) {
                     if let Some(saved) = first.saved.take_if(|_| plan.retry.resumes) {
                         let deadline = this.context.deadline();
-                        first.protocol.keep_for_resume(saved, deadline, response);
+                        first
+                            .protocol
+                            .keep_for_resume(saved, deadline, response, Internal);
                     }
                     first.succeed(guard, response);
                 }
@@ -277,6 +280,7 @@ impl<S, F, P, Req, Saved, G: Guards, Rest> CallFuture<S, F, P, Req, Saved, G, Re
             offer: first.offer,
             is_traced: false,
             slot: None,
+            begin_by: None,
         };
         let (deadline, telemetry) = (this.context.deadline(), telemetry.unwrap_or_default());
         let mut call = CallState::new(

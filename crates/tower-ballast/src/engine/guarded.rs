@@ -43,6 +43,7 @@ where
     Box::new(|mut start, mut service, request| {
         // The task has a deadline of its own.
         start.offer.has_callers_deadline = false;
+        start.begin_by = Context::current().deadline();
         call.run(
             request,
             start.link.call,

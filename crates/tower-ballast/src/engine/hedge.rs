@@ -146,6 +146,7 @@ where
             offer: *offer,
             is_traced: self.start.is_traced,
             slot: None,
+            begin_by: None,
         };
         let mut second = Self::new(
             start,

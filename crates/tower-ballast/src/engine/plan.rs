@@ -95,7 +95,6 @@ impl Plan {
         let (limits, events) = (&self.limits, &self.events);
         Asking {
             limits,
-
             events,
             call,
             priority,

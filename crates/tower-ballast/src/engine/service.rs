@@ -305,6 +305,7 @@ impl<S: Clone, P> Engine<S, P> {
                 offer,
                 is_traced,
                 slot: None,
+                begin_by: None,
             },
             telemetry,
         )

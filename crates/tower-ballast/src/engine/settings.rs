@@ -3,6 +3,7 @@ use std::time::Duration;
 use crate::endpoint::{Budget, Warmup};
 use crate::outcome::{Category, Failure, Repeat, code_matches};
 use crate::protocol::Protocol;
+use crate::support::Internal;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RetrySettings {
@@ -61,7 +62,7 @@ impl RetrySettings {
         protocol: &P,
         request: &Req,
     ) -> bool {
-        self.may_resend() || (self.resumes && protocol.is_download(request))
+        self.may_resend() || (self.resumes && protocol.is_download(request, Internal))
     }
 
     #[inline]

@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::Plan;
 use super::shared::SharedService;
 use crate::context::{Link, Offer};
@@ -16,6 +18,8 @@ pub(crate) struct Start<S, P> {
     pub(super) is_traced: bool,
     /// A server takes it before governance and the key, so that a shed request costs neither.
     pub(super) slot: Option<Box<Slot>>,
+    /// Keyed work outlives its caller's deadline, but must not wait past it to begin.
+    pub(super) begin_by: Option<Instant>,
 }
 
 impl<S, P> Start<S, P> {

@@ -14,6 +14,7 @@ use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::RepeatSetting;
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
 use crate::stack::ServicePolicy;
+use crate::support::Internal;
 
 /// The [`Protocol`] of HTTP, for layers that are built by hand.
 ///
@@ -269,7 +270,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         response.body().is_streaming()
     }
 
-    fn is_download(&self, request: &Request<B>) -> bool {
+    fn is_download(&self, request: &Request<B>, _: Internal) -> bool {
         request.method() == Method::GET
     }
 
@@ -278,6 +279,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         saved: SavedRequest,
         deadline: Option<Instant>,
         response: &mut Response<Body>,
+        _: Internal,
     ) {
         // Only `HttpClient` has this source, and it takes the request out again.
         if matches!(self.0, Source::Policy(_)) && response.body().is_streaming() {

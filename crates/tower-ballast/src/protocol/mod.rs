@@ -21,6 +21,7 @@ pub use stream::{StreamEnd, StreamLimit};
 
 use crate::context::Priority;
 use crate::outcome::{Error, ErrorKind, Failure, Repeat, Report};
+use crate::support::Internal;
 
 /// Describes a family of requests and their responses: which results are failures, which requests
 /// may be repeated, and how to send one again.
@@ -138,15 +139,22 @@ pub trait Protocol<Req, Res>: Clone {
     /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
     fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
 
-    /// Not public API: whether the response to this request might be resumed.
+    /// Whether the response to this request might be resumed.
     #[doc(hidden)]
-    fn is_download(&self, request: &Req) -> bool {
+    fn is_download(&self, request: &Req, _: Internal) -> bool {
         false
     }
 
-    /// Not public API: hands over the saved request of a call that has succeeded, with its deadline.
+    /// Hands over the saved request of a call that has succeeded, with its deadline.
     #[doc(hidden)]
-    fn keep_for_resume(&self, saved: Self::Saved, deadline: Option<Instant>, response: &mut Res) {}
+    fn keep_for_resume(
+        &self,
+        saved: Self::Saved,
+        deadline: Option<Instant>,
+        response: &mut Res,
+        _: Internal,
+    ) {
+    }
 }
 
 /// A fact that a layer asks a [`Protocol`] to write into a request.

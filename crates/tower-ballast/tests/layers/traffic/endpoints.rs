@@ -247,6 +247,34 @@ async fn a_name_stands_for_its_addresses_and_stays_the_host() {
     assert_eq!(visit.headers["host"], "localhost:8080");
 }
 
+#[test]
+fn a_key_does_not_let_a_post_be_repeated_at_a_name_that_is_not_resolved_yet() {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime
+        .enable_time()
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    // The lookup waits behind this.
+    let (_release, held) = std::sync::mpsc::channel::<()>();
+    runtime.spawn_blocking(move || held.recv());
+
+    let toml = "endpoints.dns = 'http://localhost:8080'
+        retry = { upstream_honors_key = true, base_delay = '1ms' }";
+    for (method, first, sent) in [
+        ("POST", fault(ConnectionReset), 1),
+        ("POST", refused(), 2),
+        ("GET", fault(ConnectionReset), 2),
+    ] {
+        let nodes = runtime.block_on(async {
+            let rig = Rig::new(toml, move |visit| [first, status(200)][visit.number]);
+            outcome(rig.send(request(method, 0)).await).await;
+            rig.backend.nodes()
+        });
+        assert_eq!(nodes, vec!["localhost:8080"; sent], "{method}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn any_service_is_spread_if_its_protocol_takes_the_address() {
     let protocol = FnProtocol::<String, String>::new()

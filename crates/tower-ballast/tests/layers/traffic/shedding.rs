@@ -70,6 +70,26 @@ async fn a_request_whose_deadline_passes_in_the_queue_is_never_started() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn keyed_work_does_not_wait_past_its_callers_deadline_to_begin() {
+    for send in [Rig::send, Rig::serve] {
+        let toml = "adaptive = true\nidempotency.scope = 'none'\nlimit.max_wait = '1m'
+            retry.enabled = false\nbreaker.failure_threshold = 2";
+        let rig = Rig::new(toml, |visit| {
+            status(if visit.number < 2 { 500 } else { 201 })
+        });
+        together(2, secs(1), |n| send(&rig, pay(n))).await;
+
+        // The breaker is open, and its first probe is due after this deadline.
+        let hurried = tower_ballast::Context::current().with_timeout(ms(40));
+        let refused = hurried.scope(send(&rig, pay(2))).await;
+        assert_eq!(outcome(refused).await, "BreakerOpen");
+        sleep(secs(60)).await;
+        assert_eq!(rig.backend.count(), 2);
+        assert_eq!(outcome(send(&rig, pay(2)).await).await, "201");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_shed_request_leaves_its_key_free() {
     for send in [Rig::send, Rig::serve] {
         let toml = format!("{KEYED}limit.max_wait = '100ms'");

@@ -71,17 +71,15 @@ impl Plan {
         ];
         let group =
             |node| format!("{{ urls = ['http://{node}'], headers.authorization = '{node}' }}");
-        // A server's keyed request waits for a breaker after its admission, and so is promised less.
-        let has_breaker = self.is_adaptive && !(self.is_server && self.claims_keys);
+        let is_adaptive = self.is_adaptive;
         format!(
-            "adaptive = {}
-             breaker = {{ enabled = {has_breaker}, failure_threshold = 3 }}
+            "adaptive = {is_adaptive}
+             breaker = {{ enabled = {is_adaptive}, failure_threshold = 3 }}
              retry = {{ base_delay = '{}ms', upstream_honors_key = {} }}
              timeout = {{ attempt = '500ms', total = '{TOTAL}ms' }}
              fallback = [{}]
              limit.max_waiting = {}
              {}",
-            self.is_adaptive,
             50 + version,
             self.honors_key,
             FALLBACKS.map(group)[..self.fallbacks].join(", "),

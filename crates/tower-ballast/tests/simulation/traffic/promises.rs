@@ -118,8 +118,9 @@ fn within_deadline(plan: &Plan, facts: &Facts) -> Verdict {
     }
     for visit in &facts.visits {
         let call = &facts.calls[visit.call];
-        // A client's keyed work has a deadline of its own. A server's waits for room before it begins.
-        if plan.is_server || !call.has_key {
+        // Once it has begun, a client's keyed work has a deadline of its own.
+        let is_first = facts.visits_of(visit.call).next() == Some(visit);
+        if is_first || plan.is_server || !call.has_key {
             case!(cases, visit.at < call.deadline, "{visit:?}");
         }
     }
