@@ -164,12 +164,16 @@ where
             }
             Step::Breaker => match shared.waiting_breaker(plan) {
                 Some(chain) => {
-                    let is_safe = self.safety.within_call == Repeat::Safe;
-                    let turn = next.waiter.poll_breaker(ask, chain, names, is_safe)?;
+                    let may_retry =
+                        self.safety.within_call == Repeat::Safe && !next.decider.is_last_retry();
+                    let turn = next.waiter.poll_breaker(ask, chain, names, may_retry)?;
                     next.is_probe = turn == Ok(true);
                     turn.map(|_| Step::Pause)
                 }
-                None => Ok(Step::Pause),
+                None => {
+                    next.is_probe = false;
+                    Ok(Step::Pause)
+                }
             },
             Step::Pause => Ok(match next.decider.pause(now)? {
                 Some(wait) => {
@@ -341,7 +345,7 @@ where
         // Governance may have taken long enough for a reload.
         next.plan = start.shared.plan_in_force(start.protocol.names(&request));
         let (plan, now) = (&*next.plan, offer.now());
-        offer.is_probe = std::mem::take(&mut next.is_probe);
+        offer.is_probe = next.is_probe;
         if let Err(refusal) = attempt.take_permit(
             M::GUARDS_ATTEMPTS,
             start,

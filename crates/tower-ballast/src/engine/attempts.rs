@@ -54,7 +54,7 @@ where
             ..
         } = &mut start;
         let node = plan.nodes.id(protocol.names(&request).node);
-        let safety = Safety::settle(protocol, &mut request, &plan.retry);
+        let safety = Safety::settle(protocol, &mut request, plan);
         let is_routed = M::GUARDS_ATTEMPTS && plan.is_routed();
         let may_resend = plan.retry.saves(protocol, &request) || is_routed || plan.hedge.is_some();
         let saved = may_resend.then(|| protocol.save(&mut request));

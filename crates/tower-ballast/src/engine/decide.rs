@@ -21,7 +21,7 @@ pub(super) struct Relief {
     pub(super) elsewhere: bool,
     /// So could a group that the call has not reached yet.
     pub(super) fallback: bool,
-    /// The node's rate is being learned, and will pace attempts this soon.
+    /// A learned rate or an open breaker will pace attempts this soon.
     pub(super) paced_in: Option<Duration>,
 }
 
@@ -57,6 +57,8 @@ pub(super) struct RetryDecider {
     is_retry: bool,
     /// The account has a hedge in it, which must not cost the call a retry.
     is_hedged: bool,
+    /// The work may have happened at an endpoint that cannot be found again.
+    pub(super) is_stranded: bool,
     /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
     doubted_until: Option<Instant>,
 }
@@ -88,6 +90,7 @@ impl RetryDecider {
             paid_by: None,
             is_retry: false,
             is_hedged: false,
+            is_stranded: false,
             doubted_until: None,
         }
     }
@@ -112,9 +115,13 @@ impl RetryDecider {
         account.may_be_applied && self.safety.anywhere == Repeat::Never
     }
 
-    /// For a call that cannot be sent back to the endpoint which knows its key.
-    pub(super) fn disregard_key(&mut self) {
-        self.safety.within_call = self.safety.anywhere;
+    /// Whether the attempt in hand is a retry, and the last that is allowed.
+    pub(super) fn is_last_retry(&self) -> bool {
+        self.is_retry && self.attempts_spent().saturating_add(1) >= self.plan.retry.max_attempts
+    }
+
+    fn attempts_spent(&self) -> u32 {
+        self.account.attempts.saturating_sub(self.is_hedged.into())
     }
 
     /// Counts a hedge, whose end this call may never hear of.
@@ -253,7 +260,7 @@ impl RetryDecider {
             Err(Stop::Exhausted)
         } else if !settings.is_transient(failure) {
             Err(Stop::Permanent)
-        } else if !may_repeat {
+        } else if !may_repeat || self.is_stranded {
             Err(Stop::UnsafeToRepeat)
         } else {
             Ok(())
@@ -277,7 +284,7 @@ impl RetryDecider {
         now: Instant,
     ) -> Result<Retry, Stop> {
         let settings = &self.plan.retry;
-        let attempts = self.account.attempts.saturating_sub(self.is_hedged.into());
+        let attempts = self.attempts_spent();
         if attempts >= settings.max_attempts {
             return Err(Stop::Attempts);
         }

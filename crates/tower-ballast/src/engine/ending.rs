@@ -189,7 +189,7 @@ where
             route.note_tried();
             route.is_pinned = next.decider.must_stay(failure, below);
             if route.is_pinned && route.member().is_some_and(|it| it.is_unresolved) {
-                next.decider.disregard_key();
+                next.decider.is_stranded = true;
             }
             let prospect = Prospect {
                 plan: &next.plan,
@@ -199,6 +199,8 @@ where
             elsewhere = route.find_ready(prospect, 0..=route.furthest);
             fallback = route.find_ready(prospect, route.furthest + 1..);
         }
+        // The breaker paces its probes.
+        let paced_in = paced_in.or(std::mem::take(&mut next.is_probe).then_some(Duration::ZERO));
         let relief = Relief {
             elsewhere: elsewhere.is_some(),
             fallback: fallback.is_some(),

@@ -62,7 +62,7 @@ impl Plan {
 
     /// Whether the engine chooses where attempts go.
     #[inline]
-    pub(super) fn is_routed(&self) -> bool {
+    pub(crate) fn is_routed(&self) -> bool {
         self.groups
             .as_ref()
             .is_some_and(|groups| groups.first().is_some() || !groups.fallbacks.is_empty())

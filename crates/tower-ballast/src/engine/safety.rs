@@ -1,6 +1,6 @@
 //! Whether a request may be repeated, by this call and by its caller.
 
-use super::RetrySettings;
+use super::Plan;
 use crate::outcome::Repeat;
 use crate::protocol::{Protocol, Stamp};
 
@@ -19,8 +19,9 @@ impl Safety {
     pub(crate) fn settle<P: Protocol<Req, Res>, Req, Res>(
         protocol: &P,
         request: &mut Req,
-        settings: &RetrySettings,
+        plan: &Plan,
     ) -> Self {
+        let settings = &plan.retry;
         let stated = Repeat::stated(protocol.marked(request), settings.repeat);
         let by_nature = protocol.repeat(request);
         let unkeyed = stated.unwrap_or(by_nature);
@@ -28,7 +29,7 @@ impl Safety {
             && by_nature == Repeat::Never
             && stated != Some(Repeat::Never);
         if wants_key {
-            return Self::with_key(protocol, request, unkeyed);
+            return Self::with_key(protocol, request, unkeyed, plan.is_routed());
         }
         Self {
             within_call: unkeyed,
@@ -42,9 +43,15 @@ impl Safety {
         protocol: &P,
         request: &mut Req,
         unkeyed: Repeat,
+        is_routed: bool,
     ) -> Self {
         let with_any_key = |request: &Req| protocol.key(request).map_or(unkeyed, |_| Repeat::Safe);
-        let for_caller = with_any_key(request);
+        // Another call may go to another endpoint.
+        let for_caller = if is_routed {
+            unkeyed
+        } else {
+            with_any_key(request)
+        };
         if protocol.key(request).is_none() {
             let key = format!("{:032x}", rand::random::<u128>());
             protocol.stamp(request, Stamp::Key(&key));

@@ -121,7 +121,7 @@ impl<S: Clone, P> Engine<S, P> {
     pub(crate) fn call<Owner, Req>(
         &mut self,
         mut request: Req,
-        claim: impl FnOnce(&Arc<KeyPlan>, &P, &Req) -> Key<S, P, Req, S::Response>,
+        claim: impl FnOnce(&Arc<KeyPlan>, &Plan, &P, &Req) -> Key<S, P, Req, S::Response>,
     ) -> StackFuture<S, S::Future, P, Req, S::Response, P::Saved>
     where
         S: Service<Req, Error: Into<BoxError> + 'static>,
@@ -140,7 +140,7 @@ impl<S: Clone, P> Engine<S, P> {
         let key = plan
             .keys
             .as_ref()
-            .and_then(|keys| claim(keys, &self.protocol, &request));
+            .and_then(|keys| claim(keys, plan, &self.protocol, &request));
         let total = TimeLimit::start(plan.total, self.protocol.time_left(&request), &mut offer);
         let is_plain = !(is_traced
             || key.is_some()
@@ -225,7 +225,7 @@ impl<S: Clone, P> Engine<S, P> {
         let Plan { retry, nodes, .. } = plan;
         nodes.note_call(node, &retry.budget, || offer.now());
         (offer.attempt, offer.may_be_starting) = (1, retry.refusal_means_starting());
-        let safety = Safety::settle(&self.protocol, request, retry);
+        let safety = Safety::settle(&self.protocol, request, plan);
         let saved = retry
             .saves(&self.protocol, request)
             .then(|| self.protocol.save(request));

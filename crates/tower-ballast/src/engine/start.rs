@@ -16,9 +16,9 @@ pub(crate) struct Start<S, P> {
     pub(super) link: Link,
     pub(super) offer: Offer,
     pub(super) is_traced: bool,
-    /// A server takes it before governance and the key, so that a shed request costs neither.
+    /// A server takes it before governance and the key, so that shedding costs neither.
     pub(super) slot: Option<Box<Slot>>,
-    /// Keyed work outlives its caller's deadline, but must not wait past it to begin.
+    /// Keyed work outlives its caller's deadline, but must not queue past it to begin.
     pub(super) begin_by: Option<Instant>,
 }
 

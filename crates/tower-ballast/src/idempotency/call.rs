@@ -58,23 +58,27 @@ impl<Res> From<Result<Res, Error>> for Answer<Res> {
 }
 
 impl<P: Send + 'static, C> KeyedCall<P, C> {
-    /// `None` for a request that goes without a key.
+    /// `None` for a request that goes without a key. A call that `is_routed` has several endpoints.
     pub(crate) fn of<Req, Res>(
         plan: &Arc<KeyPlan>,
         protocol: &P,
         codec: &C,
         request: &Req,
+        is_routed: bool,
     ) -> Option<Result<Self, Refusal>>
     where
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        Some(plan.claim(protocol, codec, request)?.map(|claim| Self {
-            plan: plan.clone(),
-            claim,
-            protocol: protocol.clone(),
-            codec: codec.clone(),
-        }))
+        Some(
+            plan.claim(protocol, codec, request, is_routed)?
+                .map(|claim| Self {
+                    plan: plan.clone(),
+                    claim,
+                    protocol: protocol.clone(),
+                    codec: codec.clone(),
+                }),
+        )
     }
 
     /// The caller's side. Until the request has been read, dropping it leaves no trace.

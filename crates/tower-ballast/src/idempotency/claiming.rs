@@ -15,6 +15,7 @@ impl KeyPlan {
         protocol: &impl Protocol<Req, Res>,
         codec: &impl Codec<Req, Res>,
         request: &Req,
+        is_routed: bool,
     ) -> Option<Result<Claim, Refusal>> {
         let key = match codec.key(request) {
             Ok(Some(name)) => full_key(self, codec, request, &name),
@@ -22,7 +23,7 @@ impl KeyPlan {
             Ok(None) => return None,
             Err(why) => Err(Refusal::Malformed(why)),
         };
-        Some(key.map(|key| claim(self, key, protocol, request)))
+        Some(key.map(|key| claim(self, key, protocol, request, is_routed)))
     }
 
     pub(crate) fn refusal_without_codec<Req, Res>(
@@ -88,10 +89,12 @@ fn claim<P: Protocol<Req, Res>, Req, Res>(
     key: Key,
     protocol: &P,
     request: &Req,
+    is_routed: bool,
 ) -> Claim {
     let settings = &plan.settings;
     let stated = Repeat::stated(protocol.marked(request), settings.repeat);
-    let honored = settings.upstream_honors_key && protocol.key(request).is_some();
+    // A second run might go to an endpoint that has never seen the key.
+    let honored = settings.upstream_honors_key && !is_routed && protocol.key(request).is_some();
     let repeat = stated.unwrap_or_else(|| {
         if honored {
             Repeat::Safe

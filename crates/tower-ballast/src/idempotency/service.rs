@@ -91,7 +91,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let call = match KeyedCall::of(&self.plan, &self.protocol, &self.keys.0, &request) {
+        let call = match KeyedCall::of(&self.plan, &self.protocol, &self.keys.0, &request, false) {
             Some(Ok(call)) => call,
             unclaimed => return self.without_claim(request, unclaimed.and_then(Result::err)),
         };

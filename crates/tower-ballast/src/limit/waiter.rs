@@ -48,10 +48,10 @@ impl Waiter {
         ask: Asking<'_>,
         chain: &Chain,
         names: Names<'_>,
-        is_safe: bool,
+        may_retry: bool,
     ) -> Answer<bool> {
-        // A probe is likely to fail, which only a safe call can get over.
-        let (applicant, was_elsewhere) = (ask.applicant(is_safe), self.place.is_none());
+        // A probe is likely to fail, which only a call that may retry can get over.
+        let (applicant, was_elsewhere) = (ask.applicant(may_retry), self.place.is_none());
         let (turn, is_open) = chain.poll_turn(names, &mut self.place, applicant, ask.now);
         // A call that comes from another node's queue keeps the time that it has waited there.
         if was_elsewhere && matches!(turn, Turn::Go(false)) {

@@ -93,9 +93,10 @@ where
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
-        self.0.call::<Self, _>(request, |keys, protocol, request| {
-            keys.refusal_without_codec(protocol, request).map(Err)
-        })
+        self.0
+            .call::<Self, _>(request, |keys, _, protocol, request| {
+                keys.refusal_without_codec(protocol, request).map(Err)
+            })
     }
 }
 
@@ -119,9 +120,13 @@ where
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn call(&mut self, request: Req) -> Self::Future {
         let codec = &self.1.0;
-        self.0.call::<Self, _>(request, |keys, protocol, request| {
-            Some(KeyedCall::of(keys, protocol, codec, request)?.map(engine::keyed))
-        })
+        self.0
+            .call::<Self, _>(request, |keys, plan, protocol, request| {
+                Some(
+                    KeyedCall::of(keys, protocol, codec, request, plan.is_routed())?
+                        .map(engine::keyed),
+                )
+            })
     }
 }
 
@@ -148,6 +153,6 @@ where
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        self.0.call::<Self, _>(request, |_, _, _| None)
+        self.0.call::<Self, _>(request, |_, _, _, _| None)
     }
 }

@@ -52,14 +52,18 @@ impl<P> FailoverCall<P> {
         let permit = permit
             .map_err(|refusal| end_refused(&plan.events, names, refusal.in_call(link.call)))?;
         // Done here, so that a key which makes the request safe is the same on every transport.
-        let safety = Safety::settle(&protocol, request, &plan.retry);
+        let safety = Safety::settle(&protocol, request, plan);
         let limit = earliest(plan.total, protocol.time_left(request));
         let own = limit.and_then(|limit| offer.now().checked_add(limit));
         let tried = Tried {
             link,
             // A hang is counted against its transport, and says nothing of the others.
             permit: permit.map(BreakerPermit::ignoring_drop),
-            within_call: safety.within_call,
+            // Each transport chooses an endpoint afresh.
+            within_call: match plan.is_routed() {
+                true => safety.anywhere,
+                false => safety.within_call,
+            },
             account: Account {
                 repeat: Some(safety.for_caller),
                 ..Account::EMPTY

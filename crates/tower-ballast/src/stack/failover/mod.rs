@@ -121,7 +121,7 @@ where
         let operation = current.operation(protocol.names(&request).operation);
         let plan = &operation.on(Side::Client).0;
         let claim = plan.keys.as_ref().and_then(|keys| {
-            let claim = KeyedCall::of(keys, protocol, &self.keys.0, &request)?;
+            let claim = KeyedCall::of(keys, protocol, &self.keys.0, &request, plan.is_routed())?;
             Some(claim.map_err(|refusal| keys.refuse(refusal, link.call)))
         });
         let stacks = self.stacks.iter().cloned().map(Stack::claiming_nothing);

@@ -276,6 +276,38 @@ fn a_key_does_not_let_a_post_be_repeated_at_a_name_that_is_not_resolved_yet() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_key_does_not_make_a_second_call_safe_where_it_could_reach_another_endpoint() {
+    let keyed = "idempotency.scope = 'none'
+        retry = { upstream_honors_key = true, max_attempts = 1 }\n";
+    for (stated, is_given, is_spread) in
+        [("", false, false), (THREE, false, true), ("", true, true)]
+    {
+        let rig = Rig::new(&format!("{keyed}{stated}"), |_| fault(ConnectionReset));
+        if is_given {
+            rig.policy.set_endpoints(["a", "b"].map(endpoint));
+        }
+        let pay = || rig.send(with_header(request("POST", 0), "idempotency-key", "k"));
+        assert_eq!(pay().await.unwrap_err().is_outcome_unknown(), is_spread);
+        assert_eq!(outcome(pay().await).await == "OutcomeUnknown", is_spread);
+        assert_eq!(rig.backend.count(), if is_spread { 1 } else { 2 });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_does_not_take_a_post_to_a_transport_that_could_reach_another_endpoint() {
+    for (stated, sent) in [("", 2), (THREE, 1)] {
+        let toml = format!("{stated}retry = {{ upstream_honors_key = true, max_attempts = 1 }}");
+        let rig = Rig::new(&toml, |_| fault(ConnectionReset));
+        let transports = ["first", "second"].map(|name| (name, rig.backend.service.clone()));
+        let failover = rig
+            .policy
+            .failover(tower_ballast::http::Http::new(), transports);
+        failover.oneshot(request("POST", 0)).await.unwrap_err();
+        assert_eq!(rig.backend.count(), sent);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn any_service_is_spread_if_its_protocol_takes_the_address() {
     let protocol = FnProtocol::<String, String>::new()
         .repeat(|_| Repeat::Safe)

@@ -155,6 +155,23 @@ async fn the_newest_call_probes_and_the_backlog_follows_one_success_at_a_time() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_is_not_lost_for_having_been_a_probe() {
+    let rig = Rig::new(ONCE, down_until(secs(2)));
+    open(&rig).await;
+    rig.reload(
+        "adaptive = true
+         retry.max_attempts = 2
+         retry.base_delay = '1ms'
+         retry.budget = { burst = 0, ratio = 0, per_second = 0 }",
+    );
+    // Each failed probe comes back as the newest call, with no budget and one attempt left.
+    let outcomes = together(30, ms(1), |n| rig.get(n)).await;
+
+    assert_eq!(count(&outcomes, "200"), 30);
+    assert!(rig.backend.count() > 21 + 30 + 5, "too few probes failed");
+}
+
+#[tokio::test(start_paused = true)]
 async fn its_queue_is_bounded_and_dropped_calls_leave_it() {
     let rig = Rig::new(&format!("{ONCE}limit.max_waiting = 3"), |_| refused());
     open(&rig).await;
