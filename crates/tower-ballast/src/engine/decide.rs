@@ -21,8 +21,10 @@ pub(super) struct Relief {
     pub(super) elsewhere: bool,
     /// So could a group that the call has not reached yet.
     pub(super) fallback: bool,
-    /// A learned rate or an open breaker will pace attempts this soon.
+    /// The node's rate is being learned, and will pace attempts this soon.
     pub(super) paced_in: Option<Duration>,
+    /// The last was a waiting breaker's probe, and so was likely to fail.
+    pub(super) was_probe: bool,
 }
 
 pub(super) enum Retry {
@@ -306,8 +308,10 @@ impl RetryDecider {
             }
             _ => Retry::After(self.delay(failure.hint(), ceiling, now)?),
         };
-        // A refused connection was no load on the set.
-        if !(matches!(retry, Retry::Elsewhere) && failure.code() == Failure::CONNECTION_REFUSED) {
+        // A refused connection was no load on the set, and a breaker paces its probes.
+        let was_no_load =
+            matches!(retry, Retry::Elsewhere) && failure.code() == Failure::CONNECTION_REFUSED;
+        if !(was_no_load || relief.was_probe) {
             self.paid_by = Some(self.withdraw(now).ok_or(Stop::Budget)?);
         }
         Ok(retry)
@@ -448,12 +452,11 @@ impl RetryDecider {
     /// Ends the call in failure.
     pub(super) fn give_up(&mut self, failure: Failure, stop: Stop) -> (Account, Report) {
         self.refund();
-        // Where this layer never retries, one further out may.
         self.account.gave_up = match stop {
             _ if self.plan.events.side() == Side::Server => false,
             Stop::Permanent => self.account.attempts > 1,
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
-            _ => self.plan.retry.may_resend(),
+            _ => self.keeps_retries(self.account.may_be_applied),
         };
         let report = self.account.report(failure, Some(stop));
         self.plan.events.emit(EventKind::Failed {
@@ -462,15 +465,22 @@ impl RetryDecider {
         (self.account, report)
     }
 
+    /// Where this layer never retries, one further out may, unless that could take the work elsewhere.
+    fn keeps_retries(&self, may_be_applied: bool) -> bool {
+        self.plan.retry.may_resend()
+            || (may_be_applied && self.safety.anywhere == Repeat::Never && self.plan.is_routed())
+    }
+
     /// Ends a call that was dropped.
     pub(super) fn abandon(&mut self, in_flight: bool) -> Account {
         if !in_flight {
             self.refund();
         }
+        let may_be_applied = self.account.may_be_applied || in_flight;
         Account {
             attempts: self.account.attempts.saturating_add(in_flight.into()),
-            may_be_applied: self.account.may_be_applied || in_flight,
-            gave_up: self.plan.retry.may_resend(),
+            may_be_applied,
+            gave_up: self.keeps_retries(may_be_applied),
             ..self.account
         }
     }

@@ -199,12 +199,11 @@ where
             elsewhere = route.find_ready(prospect, 0..=route.furthest);
             fallback = route.find_ready(prospect, route.furthest + 1..);
         }
-        // The breaker paces its probes.
-        let paced_in = paced_in.or(std::mem::take(&mut next.is_probe).then_some(Duration::ZERO));
         let relief = Relief {
             elsewhere: elsewhere.is_some(),
             fallback: fallback.is_some(),
             paced_in,
+            was_probe: std::mem::take(&mut next.is_probe),
         };
         let retry = next.decider.fail(failure, below, relief, now)?;
         // Restoring comes late, because it takes a streamed body away from the previous attempt.

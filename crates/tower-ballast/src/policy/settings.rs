@@ -84,7 +84,7 @@ section! {
         quote_key: bool = Kind::Flag => "false",
         /// One call's Retry-After holds back every call to that node.
         pause_on_throttle: bool = Kind::Flag => "false",
-        /// Retries to a node never exceed burst + ratio * calls + per_second * seconds.
+        /// A node may spend burst + ratio * calls + per_second * seconds on retries.
         budget: BudgetSettings = Kind::Section(BudgetSettings::KEYS),
     }
 }

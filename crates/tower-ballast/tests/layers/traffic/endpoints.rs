@@ -308,6 +308,26 @@ async fn a_key_does_not_take_a_post_to_a_transport_that_could_reach_another_endp
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_key_does_not_let_a_layer_further_out_take_a_post_to_another_endpoint() {
+    use tower_ballast::{RetryLayer, TimeoutLayer, http::Http};
+    for answer in [fault(ConnectionReset), status(200).after(FOREVER)] {
+        for (stated, sent) in [("", 2), (THREE, 1)] {
+            let toml =
+                format!("{stated}retry = {{ upstream_honors_key = true, max_attempts = 1 }}");
+            let rig = Rig::new(&toml, move |_| answer);
+            let outer = RetryLayer::new(Http::new()).upstream_honors_key(true);
+            let client = tower::ServiceBuilder::new()
+                .layer(outer.max_attempts(2))
+                .layer(TimeoutLayer::new(secs(1)))
+                .layer(rig.policy.http_client())
+                .service(rig.backend.service.clone());
+            client.oneshot(request("POST", 0)).await.unwrap_err();
+            assert_eq!(rig.backend.count(), sent);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn any_service_is_spread_if_its_protocol_takes_the_address() {
     let protocol = FnProtocol::<String, String>::new()
         .repeat(|_| Repeat::Safe)
