@@ -14,13 +14,15 @@ use crate::outcome::{Account, CallId, Category, Error, ErrorKind, Failure, Repea
 const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
-/// What could make the next attempt fare better than the last.
+/// Where the next attempt could go, and what would pace it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Relief {
     /// An endpoint that has not been tried could take it now.
     pub(super) elsewhere: bool,
     /// So could a group that the call has not reached yet.
     pub(super) fallback: bool,
+    /// Nowhere: the work may have happened at an endpoint that cannot be found again.
+    pub(super) is_stranded: bool,
     /// The node's rate is being learned, and will pace attempts this soon.
     pub(super) paced_in: Option<Duration>,
     /// The last was a waiting breaker's probe, and so was likely to fail.
@@ -59,8 +61,6 @@ pub(super) struct RetryDecider {
     is_retry: bool,
     /// The account has a hedge in it, which must not cost the call a retry.
     is_hedged: bool,
-    /// The work may have happened at an endpoint that cannot be found again.
-    pub(super) is_stranded: bool,
     /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
     doubted_until: Option<Instant>,
 }
@@ -92,7 +92,6 @@ impl RetryDecider {
             paid_by: None,
             is_retry: false,
             is_hedged: false,
-            is_stranded: false,
             doubted_until: None,
         }
     }
@@ -114,7 +113,11 @@ impl RetryDecider {
     pub(super) fn must_stay(&self, failure: &Failure, below: Account) -> bool {
         let mut account = self.account;
         account.add(failure, below);
-        account.may_be_applied && self.safety.anywhere == Repeat::Never
+        self.is_tied(account.may_be_applied)
+    }
+
+    fn is_tied(&self, may_be_applied: bool) -> bool {
+        may_be_applied && self.safety.anywhere == Repeat::Never
     }
 
     /// Whether the attempt in hand is a retry, and the last that is allowed.
@@ -240,7 +243,7 @@ impl RetryDecider {
             return Ok(Retry::FallBack);
         }
         let retry = self
-            .check_worth(failure, below)
+            .check_worth(failure, below, relief)
             .and_then(|()| match still_starting {
                 Some(true) if !relief.elsewhere => {
                     let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
@@ -253,7 +256,7 @@ impl RetryDecider {
         retry.or_else(|stop| falls_back.then_some(Retry::FallBack).ok_or(stop))
     }
 
-    fn check_worth(&self, failure: &Failure, below: Account) -> Result<(), Stop> {
+    fn check_worth(&self, failure: &Failure, below: Account, relief: Relief) -> Result<(), Stop> {
         let settings = &self.plan.retry;
         let may_repeat = self.safety.within_call == Repeat::Safe
             || !self.account.may_be_applied
@@ -262,7 +265,7 @@ impl RetryDecider {
             Err(Stop::Exhausted)
         } else if !settings.is_transient(failure) {
             Err(Stop::Permanent)
-        } else if !may_repeat || self.is_stranded {
+        } else if !may_repeat || relief.is_stranded {
             Err(Stop::UnsafeToRepeat)
         } else {
             Ok(())
@@ -467,8 +470,7 @@ impl RetryDecider {
 
     /// Where this layer never retries, one further out may, unless that could take the work elsewhere.
     fn keeps_retries(&self, may_be_applied: bool) -> bool {
-        self.plan.retry.may_resend()
-            || (may_be_applied && self.safety.anywhere == Repeat::Never && self.plan.is_routed())
+        self.plan.retry.may_resend() || (self.is_tied(may_be_applied) && self.plan.is_routed())
     }
 
     /// Ends a call that was dropped.

@@ -184,13 +184,11 @@ where
             Instant::now(),
         );
         let breakers = shared.breakers(&next.plan);
-        let (mut elsewhere, mut fallback) = (None, None);
+        let (mut elsewhere, mut fallback, mut is_stranded) = (None, None, false);
         if let Some(route) = &mut next.route {
             route.note_tried();
             route.is_pinned = next.decider.must_stay(failure, below);
-            if route.is_pinned && route.member().is_some_and(|it| it.is_unresolved) {
-                next.decider.is_stranded = true;
-            }
+            is_stranded = route.is_pinned && route.member().is_some_and(|it| it.is_unresolved);
             let prospect = Prospect {
                 plan: &next.plan,
                 breakers,
@@ -202,8 +200,9 @@ where
         let relief = Relief {
             elsewhere: elsewhere.is_some(),
             fallback: fallback.is_some(),
+            is_stranded,
             paced_in,
-            was_probe: std::mem::take(&mut next.is_probe),
+            was_probe: next.is_probe,
         };
         let retry = next.decider.fail(failure, below, relief, now)?;
         // Restoring comes late, because it takes a streamed body away from the previous attempt.

@@ -58,7 +58,7 @@ impl<Res> From<Result<Res, Error>> for Answer<Res> {
 }
 
 impl<P: Send + 'static, C> KeyedCall<P, C> {
-    /// `None` for a request that goes without a key. A call that `is_routed` has several endpoints.
+    /// `None` for a request that goes without a key. A call that `is_routed` has endpoints or fallbacks.
     pub(crate) fn of<Req, Res>(
         plan: &Arc<KeyPlan>,
         protocol: &P,

@@ -9,6 +9,7 @@ use tower::discover::Change;
 use tower_ballast::{Effect, Endpoint, ErrorKind, FnProtocol, Names, Repeat, Stamp};
 
 use super::rig::*;
+use crate::scripted;
 
 const THREE: &str = "adaptive = true\nendpoints.urls = ['http://a', 'http://b', 'http://c']\n";
 
@@ -273,6 +274,16 @@ fn a_key_does_not_let_a_post_be_repeated_at_a_name_that_is_not_resolved_yet() {
         });
         assert_eq!(nodes, vec!["localhost:8080"; sent], "{method}");
     }
+
+    // This answer would let a known endpoint be asked again.
+    let in_use = r#"{"error":{"code":"idempotency_key_in_use"}}"#;
+    let answer = move |_| scripted::reply(409, &[("content-type", "application/json")], in_use);
+    let sent = runtime.block_on(async {
+        let (client, log) = scripted::client(toml, answer);
+        client.oneshot(scripted::post("")).await.unwrap();
+        log.count()
+    });
+    assert_eq!(sent, 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -341,7 +352,7 @@ async fn any_service_is_spread_if_its_protocol_takes_the_address() {
         "c" => Ok(node),
         _ => Err(std::io::Error::from(ConnectionReset)),
     });
-    let service = crate::scripted::policy(THREE).stack(protocol).layer(only_c);
+    let service = scripted::policy(THREE).stack(protocol).layer(only_c);
     for _ in 0..10 {
         assert_eq!(service.clone().oneshot(String::new()).await.unwrap(), "c");
     }
@@ -349,7 +360,7 @@ async fn any_service_is_spread_if_its_protocol_takes_the_address() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_cannot_be_addressed_is_refused_unsent() {
-    let (call, mut runs) = (crate::scripted::policy(THREE).call(), 0);
+    let (call, mut runs) = (scripted::policy(THREE).call(), 0);
     let run = call.run(|| {
         runs += 1;
         async { std::io::Result::Ok(()) }
