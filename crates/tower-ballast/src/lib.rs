@@ -38,6 +38,7 @@
 mod bounds;
 pub mod breaker;
 mod context;
+pub mod credential;
 mod endpoint;
 mod engine;
 mod event;

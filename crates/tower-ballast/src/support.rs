@@ -56,21 +56,6 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Whether this request header is well known to hold a secret.
-pub(crate) fn is_credential(header: &str) -> bool {
-    const NAMES: [&str; 8] = [
-        "authorization",
-        "proxy-authorization",
-        "cookie",
-        "api-key",
-        "x-api-key",
-        "x-goog-api-key",
-        "x-auth-token",
-        "x-amz-security-token",
-    ];
-    NAMES.iter().any(|name| name.eq_ignore_ascii_case(header))
-}
-
 /// Stands for a name that cannot be shown. The spelling is OpenTelemetry's.
 pub(crate) const OTHER: &str = "_OTHER";
 

@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap, path::Path};
 
+use tower_ballast::credential::{self, Secrecy};
 use tower_ballast::policy::{
     Problem,
     reading::{self, Problems, Raw},
@@ -96,10 +97,7 @@ fn recorded_variable(field: &Field<'_>, secrets: &[String]) -> Option<String> {
     if secrets.contains(&name) {
         return field.refuse(format!("`{name}` is also in `secrets`; list it once"));
     }
-    if name
-        .split('_')
-        .any(|word| ["SECRET", "TOKEN", "PASSWORD", "KEY"].contains(&word))
-    {
+    if credential::variable(&name, b"") != Secrecy::Ordinary {
         let warning = Problem::warning(format!("the value of `{name}` will be recorded"));
         field.report(warning.suggesting(Some(
             "list it in `secrets`, which are passed on but never recorded",

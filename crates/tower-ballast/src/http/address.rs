@@ -3,8 +3,8 @@
 use http::header::HOST;
 use http::{HeaderName, HeaderValue, Request, Uri};
 
+use crate::credential::{self, Secrecy};
 use crate::protocol::Endpoint;
-use crate::support::is_credential;
 
 /// The fallback that a request goes to. The adapter moves it to the response.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +16,11 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     let target = own.path_and_query().map_or("/", |target| target.as_str());
     let target = match target.split_once('?') {
         Some((path, query)) if !endpoint.gets_credentials() => {
-            let kept = Vec::from_iter(query.split('&').filter(|pair| !is_secret_parameter(pair)));
+            let kept = Vec::from_iter(
+                query
+                    .split('&')
+                    .filter(|pair| credential::query_pair(pair).1 == Secrecy::Ordinary),
+            );
             let mark = if kept.is_empty() { "" } else { "?" };
             &format!("{path}{mark}{}", kept.join("&"))
         }
@@ -46,7 +50,7 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     if !endpoint.gets_credentials() {
         let secret = headers
             .iter()
-            .filter(|(name, value)| value.is_sensitive() || may_be_secret(name.as_str()));
+            .filter(|(name, value)| credential::header_field(name, value) != Secrecy::Ordinary);
         for name in Vec::from_iter(secret.map(|(name, _)| name.clone())) {
             headers.remove(name);
         }
@@ -62,47 +66,9 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     }
 }
 
-/// Providers name their keys in too many ways for a list, and a header too few does less harm.
-fn may_be_secret(name: &str) -> bool {
-    const WORDS: [&str; 9] = [
-        "auth",
-        "key",
-        "token",
-        "secret",
-        "signature",
-        "password",
-        "credential",
-        "session",
-        "jwt",
-    ];
-    is_credential(name)
-        || (name != "idempotency-key" && WORDS.iter().any(|word| name.contains(word)))
-}
-
 /// Whether some server would read a segment of `path` as `..`.
 pub fn may_climb(path: &str) -> bool {
     let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
     let mut segments = decoded.split(|byte| b"/\\".contains(byte));
     segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
-}
-
-/// Only by the whole name, because a parameter too few changes what is asked.
-fn is_secret_parameter(pair: &str) -> bool {
-    const NAMES: [&str; 9] = [
-        "key",
-        "apikey",
-        "api_key",
-        "access_token",
-        "client_secret",
-        "sig",
-        "signature",
-        "x-amz-signature",
-        "x-goog-signature",
-    ];
-    let name = pair.split_once('=').map_or(pair, |(name, _)| name);
-    let name = percent_encoding::percent_decode_str(name).decode_utf8_lossy();
-    is_credential(&name)
-        || NAMES
-            .iter()
-            .any(|secret| secret.eq_ignore_ascii_case(&name))
 }

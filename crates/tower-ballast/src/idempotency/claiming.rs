@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::{Claim, Codec, Fingerprint, Key, KeyPlan, Refusal, Scope};
 use crate::context::Context;
+use crate::credential::{self, Secrecy};
 use crate::outcome::Repeat;
 use crate::protocol::Protocol;
-use crate::support::is_credential;
 
 impl KeyPlan {
     /// The claim, all but its fingerprint, or `None` for a request that goes without a key.
@@ -56,7 +56,7 @@ fn full_key<Req, Res>(
 ) -> Result<Key, Refusal> {
     check(name).map_err(Refusal::Malformed)?;
     let header = match &plan.scope {
-        Scope::Header(header) if is_credential(header) => {
+        Scope::Header(header) if credential::header(header, b"") == Secrecy::Credential => {
             return Err(Refusal::Setup(
                 "the idempotency scope is a credential: name a header that holds the account",
             ));

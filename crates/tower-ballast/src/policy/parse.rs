@@ -11,6 +11,7 @@ use super::route::Route;
 use super::source::Source;
 use super::suggest::{self, did_you_mean};
 use super::values::{Field, Value, Values};
+use crate::credential::{self, Secrecy};
 use crate::protocol::Endpoint;
 
 const MAX_TEXT_BYTES: usize = 4_096;
@@ -205,7 +206,7 @@ impl Kind {
                 .suggest("list several methods, or leave `method` out to match any".to_owned())),
             Kind::PathGlob => path_glob(raw, text),
             Kind::Scope => match lower.split_once(':').map(|(a, b)| (a.trim(), b.trim())) {
-                Some(("header", name)) if crate::support::is_credential(name) => Err(refuse(raw, "is a credential")
+                Some(("header", name)) if credential::header(name, b"") == Secrecy::Credential => Err(refuse(raw, "is a credential")
                     .suggest("it would be stored, and a retry with a new token would run twice; name a header that holds the account, or use \"code\"".to_owned())),
                 Some(("header", name)) if is_token(name) => {
                     Ok(Value::Text(format!("header:{name}")))

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use serde::{Deserialize, Serialize};
 
+use crate::credential::{self, Secrecy};
 use crate::http::Body;
 use crate::http::headers::{REPLAYED, SHOULD_RETRY, is_failure};
 use crate::idempotency::{Ending, after_format};
@@ -11,14 +12,13 @@ use crate::outcome::BoxError;
 
 const FORMAT: &str = "http/1";
 
-/// These belong to one connection or moment, or hold credentials.
-const NOT_STORED: [&str; 6] = [
+/// These belong to one connection or moment.
+const NOT_STORED: [&str; 5] = [
     "connection",
     "keep-alive",
     "transfer-encoding",
     "upgrade",
     "date",
-    "set-cookie",
 ];
 
 /// Names and values. Each character of a value is one byte, since values need not be UTF-8.
@@ -96,7 +96,8 @@ pub(super) fn body(data: Bytes, trailers: Option<HeaderMap>) -> Body {
 fn fields(headers: &HeaderMap) -> Fields {
     let kept = headers
         .iter()
-        .filter(|(name, _)| !NOT_STORED.contains(&name.as_str()));
+        .filter(|(name, _)| !NOT_STORED.contains(&name.as_str()))
+        .filter(|(name, value)| credential::header_field(name, value) != Secrecy::Credential);
     kept.map(|(name, value)| {
         (
             name.to_string(),
