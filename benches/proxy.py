@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 TARGET = 1.0
-POLICY = 'preset = "http-api"\nadaptive = true\ntelemetry.spans = "auto"\n'
+POLICY = 'preset = "http-api"\n'
 MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
 HEADERS = ["Accept: application/json", "User-Agent: bench/1.0", "Authorization: Bearer 0123456789abcdef"]
 

@@ -104,7 +104,7 @@ def success_rates(binary: str, policy: Path, scenario: Path) -> tuple[float, flo
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--policy", default='preset = "http-api"\nadaptive = true', help="a policy's text")
+    parser.add_argument("--policy", default='preset = "http-api"', help="a policy's text")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--only", type=int, nargs="+", metavar="CASE", help="run just these cases")

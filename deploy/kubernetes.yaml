@@ -7,7 +7,6 @@ metadata:
 data:
   weather-api.toml: |
     preset = "http-api"
-    adaptive = true
 
     [proxy]
     upstream = "https://api.example.com"

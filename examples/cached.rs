@@ -22,7 +22,7 @@ async fn main() -> Result<(), BoxError> {
     #[allow(deprecated, reason = "ring builds without CMake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
-    let api = Policies::parse("api", "preset = 'http-api'\nadaptive = true")?.service("api")?;
+    let api = Policies::parse("api", "preset = 'http-api'")?.service("api")?;
     let client = reqwest::Client::builder().retry(reqwest::retry::never());
     let client = ClientBuilder::new(client.build()?)
         .with(Ballast::new(&api))

@@ -28,7 +28,7 @@ impl Cursor {
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let policies = Policies::parse("warehouse", "adaptive = true\nretry.base_delay = '50ms'")?;
+    let policies = Policies::parse("warehouse", "retry.base_delay = '50ms'")?;
     let warehouse = policies.service("warehouse")?;
 
     let calls = AtomicU32::new(0);

@@ -23,7 +23,7 @@ async fn send(lookup: Lookup) -> io::Result<String> {
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let cache = Policies::parse("cache", "adaptive = true")?.service("cache")?;
+    let cache = Policies::parse("cache", "")?.service("cache")?;
     let protocol = FnProtocol::<Lookup, String>::new()
         .stamp(|lookup, stamp| {
             if let Stamp::Endpoint(endpoint) = stamp {

@@ -19,7 +19,7 @@ async fn main() -> Result<(), BoxError> {
 
     let policies = Policies::parse(
         "health",
-        "preset = 'http-api'\nadaptive = true\nwarmup = { max = '1m', refused = true }",
+        "preset = 'http-api'\nwarmup = { max = '1m', refused = true }",
     )?;
     let channel = ServiceBuilder::new()
         .layer(policies.service("health")?.http_client())
@@ -40,7 +40,7 @@ async fn main() -> Result<(), BoxError> {
 
 async fn serve_late(socket: TcpSocket) -> Result<(), BoxError> {
     tokio::time::sleep(Duration::from_secs(1)).await;
-    let policies = Policies::parse("health-server", "adaptive = true\ntimeout.attempt = '2s'")?;
+    let policies = Policies::parse("health-server", "timeout.attempt = '2s'")?;
     let (_reporter, health) = tonic_health::server::health_reporter();
     Server::builder()
         .layer(policies.service("health-server")?.http_server())

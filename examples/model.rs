@@ -14,10 +14,7 @@ async fn main() -> Result<(), BoxError> {
     #[allow(deprecated, reason = "ring builds without CMake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
-    let policies = Policies::parse(
-        "model",
-        "preset = 'model'\nadaptive = true\nwarmup.refused = true",
-    )?;
+    let policies = Policies::parse("model", "preset = 'model'\nwarmup.refused = true")?;
     let model = policies.service("model")?;
 
     let question = json!({

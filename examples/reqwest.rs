@@ -10,10 +10,7 @@ async fn main() -> Result<(), BoxError> {
     #[allow(deprecated, reason = "ring builds without CMake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 
-    let policies = Policies::parse(
-        "api",
-        "preset = 'http-api'\nadaptive = true\nretry.max_attempts = 3",
-    )?;
+    let policies = Policies::parse("api", "preset = 'http-api'\nretry.max_attempts = 3")?;
     let api = policies.service("api")?;
     let client = reqwest::Client::builder()
         .retry(reqwest::retry::never())

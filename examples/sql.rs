@@ -37,8 +37,7 @@ async fn main() -> Result<(), BoxError> {
     let accounts = "CREATE TABLE IF NOT EXISTS ballast_accounts AS SELECT id, 100 AS balance FROM generate_series(1, 2) id";
     query(accounts).execute(&pool).await?;
 
-    let policy =
-        Policies::parse("bank", "adaptive = true\nretry.base_delay = '50ms'")?.service("bank")?;
+    let policy = Policies::parse("bank", "retry.base_delay = '50ms'")?.service("bank")?;
     tokio::try_join!(
         transfer(&policy, &pool, 1, 2, 30),
         transfer(&policy, &pool, 2, 1, 10)

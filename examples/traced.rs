@@ -25,7 +25,7 @@ async fn main() -> Result<(), BoxError> {
     };
     let upstream: Uri = upstream.parse()?;
 
-    let stock = Policies::parse("stock", "adaptive = true")?
+    let stock = Policies::parse("stock", "")?
         .service("stock")?
         .http_client();
     let stock = stock.layer(Client::builder(TokioExecutor::new()).build_http());
@@ -35,7 +35,7 @@ async fn main() -> Result<(), BoxError> {
         let response = stock.oneshot(request).await;
         response.map_or(StatusCode::BAD_GATEWAY, |response| response.status())
     };
-    let shop = Policies::parse("shop", "adaptive = true")?.service("shop")?;
+    let shop = Policies::parse("shop", "")?.service("shop")?;
     let app = Router::new()
         .route("/items/{name}", get(item))
         .layer(shop.http_server())

@@ -16,9 +16,8 @@ use harness::{Row, Scenario};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use targets::Target;
 
-const ADAPTIVE: &str = "adaptive = true";
-const AUTO: &str = "telemetry.spans = 'auto'";
-const BOTH: &str = "adaptive = true\ntelemetry.spans = 'auto'";
+const NOT_ADAPTIVE: &str = "adaptive = false";
+const ALWAYS: &str = "telemetry.spans = 'always'";
 
 struct Figures {
     name: &'static str,
@@ -52,11 +51,9 @@ fn main() -> ExitCode {
         Row::new("ballast: three layers", ours::three_layers),
         Row::new("ballast: three layers, 10,000 nodes", ours::keyed_layers),
         Row::new("ballast: the stack from a policy", |it| {
-            ours::assembled("", it)
+            ours::assembled(NOT_ADAPTIVE, it)
         }),
-        Row::new("ballast: the same, adaptive", |it| {
-            ours::assembled(ADAPTIVE, it)
-        }),
+        Row::new("ballast: the same, adaptive", |it| ours::assembled("", it)),
     ];
     let figures = measure(&rows, rounds, calls, || ());
     let [
@@ -73,10 +70,8 @@ fn main() -> ExitCode {
     ] = &figures;
     let rows = [
         Row::new("HTTP: tower + recloser", peers::http_with_recloser),
-        Row::new("HTTP: ballast", |it| ours::http_client("", it)),
-        Row::new("HTTP: ballast, adaptive", |it| {
-            ours::http_client(ADAPTIVE, it)
-        }),
+        Row::new("HTTP: ballast", |it| ours::http_client(NOT_ADAPTIVE, it)),
+        Row::new("HTTP: ballast, adaptive", |it| ours::http_client("", it)),
     ];
     let http = measure(&rows, rounds, calls / 2, || ());
     let http_get = [
@@ -94,9 +89,9 @@ fn main() -> ExitCode {
     let observe = |peer, ours: &dyn Fn(&'static str, &'static str) -> Row| {
         let rows = [
             peer,
-            ours("ballast, spans auto", AUTO),
-            ours("ballast, spans auto, adaptive", BOTH),
-            ours("ballast, spans always", ""),
+            ours("ballast, spans auto", NOT_ADAPTIVE),
+            ours("ballast, spans auto, adaptive", ""),
+            ours("ballast, spans always", ALWAYS),
         ];
         measure(&rows, rounds, (calls / 8).max(64), || recorder.run_upkeep())
     };

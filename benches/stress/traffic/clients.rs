@@ -27,7 +27,7 @@ fn our_subject(url: String, rate: Option<u32>) -> Option<Client> {
 }
 
 pub(super) fn ours(url: String, more: &str) -> Client {
-    let policy = policy(&format!("preset = 'http-api'\nadaptive = true\n{more}"));
+    let policy = policy(&format!("preset = 'http-api'\n{more}"));
     let client = reqwest_client();
     let call = move |()| client.get(&url).send_through(&policy).into_future();
     boxed(service_fn(call).map_response(head))

@@ -90,10 +90,7 @@ async fn serve(handler: Client) -> Server {
 
 async fn ours(limit: Option<usize>) -> Server {
     let limit = limit.map(|limit| format!("limit.max_concurrency = {limit}"));
-    let (policy, workers) = (
-        policy(&format!("adaptive = true\n{}", limit.unwrap_or_default())),
-        workers(),
-    );
+    let (policy, workers) = (policy(&limit.unwrap_or_default()), workers());
     let handler = service_fn(move |_| respond(workers.clone()).map(Ok::<_, Infallible>));
     let stack = policy.http_server().layer(handler);
     Server::serve(0, move |socket| {

@@ -6,8 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde::Serialize;
-use serde_json::json;
-use tower_ballast::policy::{Policy, PolicySet, Problem, Severity};
+use tower_ballast::policy::{PolicySet, Problem, Severity};
 
 use crate::proxy::RouteArgs;
 use crate::simulation::Scenario;
@@ -88,17 +87,9 @@ pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-fn check_policies(path: &Path, not_adaptive: &mut Vec<String>) -> Vec<Problem> {
+fn check_policies(path: &Path) -> Vec<Problem> {
     match PolicySet::load(path) {
         Ok(set) => {
-            let is_unstated = |policy: &&Policy| {
-                json!(policy.explain())["settings"]["adaptive"]["source"] == "built-in"
-            };
-            not_adaptive.extend(
-                set.iter()
-                    .filter(is_unstated)
-                    .map(|policy| policy.name().to_owned()),
-            );
             let bad_rules = set.iter().filter_map(|policy| policy.check_rules().err());
             let bad_rules = bad_rules.flat_map(|error| error.problems().to_vec());
             let bad_route = RouteArgs::default().plan(&set).err();
@@ -135,8 +126,6 @@ struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     run: Option<String>,
     problems: Vec<Problem>,
-    /// The services that do not say whether they are `adaptive`.
-    not_adaptive: Vec<String>,
 }
 
 impl Report {
@@ -144,7 +133,7 @@ impl Report {
         if !PASSED_OVER.iter().any(|suffix| has_suffix(path, suffix)) {
             let problems = match other_checker(path) {
                 Some(checker) => checker(path),
-                None => check_policies(path, &mut self.not_adaptive),
+                None => check_policies(path),
             };
             self.add(&[path.to_owned()], problems);
         }
@@ -162,7 +151,7 @@ impl Report {
         let policies = PolicySet::files_in(folder)?;
         // A folder of jobs needs no policy, but an empty folder must not pass for a good one.
         if !policies.is_empty() || others.is_empty() {
-            let problems = check_policies(folder, &mut self.not_adaptive);
+            let problems = check_policies(folder);
             self.add(&policies, problems);
         }
         others.iter().for_each(|path| self.check_file(path));
@@ -192,13 +181,6 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for problem in &self.problems {
             writeln!(f, "{problem}")?;
-        }
-        if !self.not_adaptive.is_empty() {
-            writeln!(
-                f,
-                "note: without `adaptive = true`, a short fault can open the breaker for minutes and lose more calls than no middleware: {}",
-                self.not_adaptive.join(", ")
-            )?;
         }
         let counted = |count: usize, noun: &str| {
             format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

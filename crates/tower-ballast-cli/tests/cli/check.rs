@@ -15,7 +15,6 @@ fn the_shipped_policies_pass_without_a_warning() {
     ] {
         let run = ballast(repository(), &["check", "--strict", policies]);
         assert_eq!(run.code, 0, "{}", run.stdout);
-        assert!(!run.stdout.contains("adaptive"), "{}", run.stdout);
     }
 }
 
@@ -126,7 +125,7 @@ fn checking_nothing_is_not_a_pass() {
     .json();
     assert_eq!(
         report,
-        json!({"ok": true, "files": ["a.toml"], "problems": [], "not_adaptive": ["a"]})
+        json!({"ok": true, "files": ["a.toml"], "problems": []})
     );
 }
 

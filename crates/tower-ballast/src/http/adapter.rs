@@ -78,11 +78,8 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let (link, offer) = Link::join::<Self>();
         let settings = self.http.settings(labels::operation(&request));
-        let repeat = match Repeat::stated(request.extensions().get().copied(), settings.repeat) {
-            Some(stated) => stated,
-            None if request.method().is_idempotent() => Repeat::Safe,
-            None => Repeat::Never,
-        };
+        let repeat = Repeat::stated(request.extensions().get().copied(), settings.repeat)
+            .unwrap_or_else(|| self.http.repeat_by_nature(&request));
         let rules = Rules::of(&request, repeat);
         let resend = if offer.attempt > 1 {
             (rules.has_key && settings.honors_key).then_some(Resend::WithKey)

@@ -35,6 +35,7 @@ mod error_body;
 mod grpc;
 mod headers;
 mod hint;
+mod inference;
 mod keys;
 mod labels;
 mod packed;

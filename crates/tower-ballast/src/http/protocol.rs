@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::address::address;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
+use super::inference::is_inference;
 use super::resume::Asked;
 use super::saved::SavedRequest;
 use super::{Body, ReplayBody, classify, deadline, grpc, labels, transport};
@@ -51,6 +52,7 @@ pub(super) struct HttpSettings {
     pub(super) buffer: usize,
     /// What the policy says of repeating.
     pub(super) repeat: Option<Repeat>,
+    repeats_inference: bool,
     pub(super) honors_key: bool,
     quote_key: bool,
 }
@@ -61,6 +63,7 @@ impl Default for HttpSettings {
             replay: 16 << 20,
             buffer: 0,
             repeat: None,
+            repeats_inference: false,
             // Only the retry layer is told. That it resent a keyed request is the best sign there is.
             honors_key: true,
             quote_key: false,
@@ -119,14 +122,26 @@ impl Http {
                     replay: settings.http.replay_limit,
                     buffer: settings.http.buffer_limit,
                     repeat: match settings.repeat {
-                        RepeatSetting::Auto => None,
+                        RepeatSetting::Auto | RepeatSetting::Inference => None,
                         RepeatSetting::Safe => Some(Repeat::Safe),
                         RepeatSetting::Never => Some(Repeat::Never),
                     },
+                    repeats_inference: settings.repeat == RepeatSetting::Inference,
                     honors_key: settings.retry.upstream_honors_key,
                     quote_key: settings.retry.quote_key,
                 }
             }
+        }
+    }
+
+    /// Whether requests like this one may be repeated, where nothing is stated of it.
+    #[inline]
+    pub(super) fn repeat_by_nature<B>(&self, request: &Request<B>) -> Repeat {
+        let is_safe_inference =
+            || self.settings(labels::operation(request)).repeats_inference && is_inference(request);
+        match request.method().is_idempotent() || is_safe_inference() {
+            true => Repeat::Safe,
+            false => Repeat::Never,
         }
     }
 
@@ -181,11 +196,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn repeat(&self, request: &Request<B>) -> Repeat {
-        if request.method().is_idempotent() {
-            Repeat::Safe
-        } else {
-            Repeat::Never
-        }
+        self.repeat_by_nature(request)
     }
 
     fn marked(&self, request: &Request<B>) -> Option<Repeat> {

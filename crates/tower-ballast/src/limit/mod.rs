@@ -1,6 +1,6 @@
 //! Holds calls back until their node has room for them.
 //!
-//! Under a policy, `[limit]` and `adaptive = true` do this within the stack. [`LimitLayer`] does it
+//! Under a policy, `[limit]` does this within the stack. [`LimitLayer`] does it
 //! for layers that are built by hand. Put it below the retry layer, and above the attempt's timeout.
 //!
 //! ```

@@ -21,11 +21,11 @@ section! {
     BreakerSettings {
         /// `false` never refuses a call.
         enabled: bool = Kind::Flag => "true",
-        /// `wait` probes often and holds callers briefly. `refuse` turns them away for `recovery_timeout`.
-        on_open: OnOpen = OnOpen::KIND => "refuse",
+        /// `wait` probes often and holds callers briefly. `refuse` turns them away for `recovery_timeout`, and is built in once a timing key is stated.
+        on_open: OnOpen = OnOpen::KIND => "wait",
         /// What gets a breaker of its own. An empty list is one breaker for the service.
         key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
-        /// Opens after this many failures in a row.
+        /// Opens after this many failures in a row. Built in: 20 for a waiting breaker, and otherwise 5.
         failure_threshold: u32 = Kind::Count(1, 1_000_000) => "5",
         /// Also opens when this share of the last `window` calls failed.
         failure_rate: Option<f64> = Kind::Number(0.001, 1.0),
@@ -296,7 +296,8 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
 fn fill(values: &mut Values, path: &str, kind: BreakerKind, problems: &mut Problems) {
     for key in BreakerSettings::KEYS.iter().chain(kind.own_keys()) {
         let path = join(path, key.name);
-        let of_kind = kind.built_in().iter().find(|(name, _)| *name == key.name);
+        let mut of_kind = kind.built_in().iter().chain(&[("on_open", "refuse")]);
+        let of_kind = of_kind.find(|(name, _)| *name == key.name);
         if values.entry(&path).is_none()
             && let Some(raw) = of_kind
                 .map(|(_, text)| *text)

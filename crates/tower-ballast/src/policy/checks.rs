@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::adaptive;
 use super::breakers::OnOpen;
 use super::files;
 use super::key::{Key, join};
@@ -139,20 +140,14 @@ impl Check<'_> {
             }
         }
         if values.is_on("breaker") && values.get("breaker.on_open") == Some(OnOpen::Wait) {
-            for key in [
-                "recovery_timeout",
-                "recovery_jitter",
-                "half_open_max_calls",
-                "success_threshold",
-            ] {
-                let path = join("breaker", key);
-                if matches!(values.entry(&path).map(|entry| &entry.source), Some(Source::File { path, .. }) if !files::is_defaults(path))
+            for path in adaptive::TIMING_KEYS {
+                if matches!(values.entry(path).map(|entry| &entry.source), Some(Source::File { path, .. }) if !files::is_defaults(path))
                 {
                     let problem = Problem::warning(
                         "has no effect on a waiting breaker, which probes at least once a second",
                     );
                     self.report(
-                        &[&path],
+                        &[path],
                         problem.suggesting(Some("remove it, or write `on_open = \"refuse\"`")),
                     );
                 }

@@ -15,7 +15,9 @@
 
 // To add a key or a section, describe it in `settings.rs`: parsing, defaults, environment
 // overrides, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
-pub(crate) mod breakers;
+pub(crate) mod adaptive;
+mod additive;
+mod breakers;
 mod checks;
 mod document;
 mod environment;

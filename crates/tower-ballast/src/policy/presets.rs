@@ -10,7 +10,7 @@ pub(crate) const NAMES: &[&str] = &[
 ];
 
 const MODEL: &[(&str, &str)] = &[
-    ("repeat", "safe"),
+    ("repeat", "inference"),
     ("timeout.idle", "30s"),
     ("warmup.max", "5m"),
 ];
@@ -29,20 +29,6 @@ pub(super) fn settings(name: &str) -> Vec<(&'static str, &'static str)> {
         ("timeout.attempt", attempt),
         ("timeout.total", total),
         ("breaker.recovery_timeout", recovery),
-        // Five failures in a row are common in a backend that is only flaky.
-        ("breaker.failure_threshold", "20"),
-        ("breaker.failure_rate", "0.5"),
-        ("breaker.window", "100"),
     ];
     [&common, also].concat()
 }
-
-/// What `adaptive = true` sets, after the preset.
-pub(super) const ADAPTIVE: &[(&str, &str)] = &[
-    ("breaker.on_open", "wait"),
-    ("breaker.failure_threshold", "20"),
-    // A backend that fails half of its requests still serves the other half.
-    ("breaker.failure_rate", "off"),
-    ("limit.learn", "true"),
-    ("http.resume", "true"),
-];

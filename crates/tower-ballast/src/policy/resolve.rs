@@ -11,7 +11,7 @@ use super::problem::{Problem, Problems};
 use super::settings::Settings;
 use super::source::Source;
 use super::values::{Value, Values};
-use super::{breakers, checks, presets, table};
+use super::{adaptive, additive, breakers, checks, presets, table};
 
 /// The effective settings of one service and its operations.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +23,8 @@ pub struct Policy {
     /// Whether the service's own file or variables name `[breaker]`, and leave it enabled.
     pub(crate) asks_for_breaker: bool,
     pub(super) values: Values,
+    /// The lists of rules that `defaults.toml` has a part in.
+    pub(super) inherited_lists: Vec<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,24 +91,19 @@ impl<'a> Resolver<'a> {
         checks::operations(&file.operations, problems);
 
         let effective = |operation: &Values, prefix: &str, problems: &mut Problems| {
-            let layers = [&variables, operation, &file.values, self.defaults];
-            let is_adaptive = layers.into_iter().find_map(|layer| layer.get("adaptive"));
-            let adaptive = match is_adaptive {
-                Some(true) => self.adaptive(&preset, problems),
-                _ => Values::default(),
-            };
             let mut values = Values::default();
             for layer in [
                 self.defaults,
                 &preset,
-                &adaptive,
                 &file.values,
                 operation,
                 &self.shared_variables,
             ] {
-                values.apply(layer);
+                additive::apply(&mut values, layer);
             }
-            values.apply(&breakers::respell(&variables, &values, &all_operations));
+            let own_variables = breakers::respell(&variables, &values, &all_operations);
+            additive::apply(&mut values, &own_variables);
+            adaptive::complete(&mut values);
             breakers::complete(&mut values, problems);
             self.complete(&mut values);
             checks::settings(&values, operation, prefix, problems);
@@ -138,19 +135,10 @@ impl<'a> Resolver<'a> {
             operations,
             asks_for_breaker,
             values,
+            inherited_lists: (additive::KEYS.into_iter())
+                .filter(|path| self.defaults.entry(path).is_some())
+                .collect(),
         })
-    }
-
-    /// It overrules the preset, but nothing that a file says.
-    fn adaptive(&self, preset: &Values, problems: &mut Problems) -> Values {
-        let mut values = Values::default();
-        for (path, text) in presets::ADAPTIVE {
-            if self.defaults.entry(path).is_none() || preset.entry(path).is_some() {
-                let source = Source::Derived("adaptive = true");
-                table::assign(&mut values, path, path, &Raw::text(text), source, problems);
-            }
-        }
-        values
     }
 
     /// Fills in what no source gave.

@@ -15,10 +15,16 @@ pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let repeats = |settings: &Settings| match settings.repeat {
         RepeatSetting::Never => 0,
         RepeatSetting::Auto => 1,
-        RepeatSetting::Safe => 2,
+        RepeatSetting::Inference => 2,
+        RepeatSetting::Safe => 3,
     };
     let trusts_keys = new.retry.upstream_honors_key && !old.retry.upstream_honors_key;
+    let (was, now) = (&old.retry, &new.retry);
+    let lifts_a_code = (was.never_retry.iter()).any(|code| !now.never_retry.contains(code));
+    let lifts_the_list = was.only_retry.is_some() && now.only_retry.is_none();
     let repeating = named([
+        ("retry.never_retry", lifts_a_code),
+        ("retry.only_retry", lifts_the_list),
         ("repeat", repeats(new) > repeats(old)),
         ("retry.upstream_honors_key", trusts_keys),
     ]);
@@ -124,7 +130,9 @@ fn omitted(old: &Policy, new: &Policy) -> Option<String> {
                 Some(entry) if entry.value == Value::Section => join(key, "enabled"),
                 _ => (*key).to_owned(),
             };
+            let inherits = |policy: &Policy| policy.inherited_lists.contains(&key.as_str());
             precedence(new, now.1, &key) < precedence(old, was.1, &key).max(1)
+                || (inherits(old) && !inherits(new))
         })
     };
     if let Some(key) = unstated((&old.base, &old.values), (&new.base, &new.values)) {

@@ -18,11 +18,11 @@ section! {
     Settings {
         /// Starting values for a kind of backend.
         preset: Option<String> = Kind::Word(presets::NAMES),
-        /// Turns on the waiting breaker, learned limits and resumed downloads. A file's own keys win.
-        adaptive: bool = Kind::Flag => "false",
+        /// `false` chooses the timed breaker, learns no limits and resumes no downloads. A stated key wins.
+        adaptive: bool = Kind::Flag => "true",
         /// Which calls go first in a queue, unless their `Context` says.
         priority: PrioritySetting = PrioritySetting::KIND => "normal",
-        /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol.
+        /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol; `inference` adds the inference routes of model servers.
         repeat: RepeatSetting = RepeatSetting::KIND => "auto",
         /// Repeats calls that failed for a passing reason, when that is safe.
         retry: RetrySettings = Kind::Section(RetrySettings::KEYS),
@@ -74,7 +74,7 @@ section! {
         jitter: String = Kind::Word(&["full"]) => "full",
         /// Failure codes or globs to treat as transient, beside the built-in ones.
         also_retry: Vec<String> = Kind::List(&Kind::Code) => "",
-        /// Failure codes or globs never to retry.
+        /// Failure codes or globs never to retry. It adds to an earlier list, which only `[]` lifts.
         never_retry: Vec<String> = Kind::List(&Kind::Code) => "",
         /// The exact list of transient codes or globs, in place of the built-in ones.
         only_retry: Option<Vec<String>> = Kind::List(&Kind::Code),
@@ -139,7 +139,7 @@ section! {
         /// `false` sets and learns no limit.
         enabled: bool = Kind::Flag => "true",
         /// Learns a rate from throttles and a concurrency from timeouts. Both sleep while all is well.
-        learn: bool = Kind::Flag => "false",
+        learn: bool = Kind::Flag => "true",
         /// The most attempts at once for each endpoint, each until its body has ended.
         max_concurrency: Option<u32> = Kind::Count(1, 10_000_000),
         /// The most attempts a second for each endpoint, evenly spaced.
@@ -201,7 +201,7 @@ section! {
         /// A response this short is read within the attempt, so that a cut one is retried.
         buffer_limit: usize = Kind::Size => "0B",
         /// Asks for the rest of a download that is cut, if it has a strong ETag and a length.
-        resume: bool = Kind::Flag => "false",
+        resume: bool = Kind::Flag => "true",
     }
 }
 
@@ -211,7 +211,7 @@ section! {
         /// `false` makes no spans.
         enabled: bool = Kind::Flag => "true",
         /// `auto` traces a call that is exported, is made inside a span, fails or waits; or all, at DEBUG.
-        spans: SpansSetting = SpansSetting::KIND => "always",
+        spans: SpansSetting = SpansSetting::KIND => "auto",
     }
 }
 
@@ -242,7 +242,7 @@ section! {
         enabled: bool = Kind::Flag => "true",
         /// What the ledger records: `retries` (with denials and give-ups), `all`, or `none`.
         audit: AuditSetting = AuditSetting::KIND => "retries",
-        /// What must hold for each attempt.
+        /// What must hold for each attempt. It adds to an earlier list, which only `[]` lifts.
         require: Vec<Requirement> = Kind::List(&Requirement::KIND) => "",
         /// What consent is asked for, unless the request declares it. Built in: the service's name.
         purpose: Option<String> = Kind::Name,
@@ -250,7 +250,7 @@ section! {
         erasure: bool = Kind::Flag => "false",
         /// The dataset that these calls carry.
         dataset: Option<String> = Kind::Name,
-        /// Where restricted datasets may go, each as `DATASET -> DESTINATION`. `DATASET` alone may go nowhere.
+        /// Where restricted datasets may go, each as `DATASET -> DESTINATION`. `DATASET` alone may go nowhere. It adds to an earlier list, which only `[]` lifts.
         restricted: Vec<Route> = Kind::List(&Kind::Route) => "",
         /// How long a gate, the consent records or the ledger may take before the attempt is denied.
         timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
@@ -291,7 +291,7 @@ section! {
     }
 }
 
-words!(RepeatSetting { Auto = "auto", Safe = "safe", Never = "never" });
+words!(RepeatSetting { Auto = "auto", Inference = "inference", Safe = "safe", Never = "never" });
 words!(PrioritySetting { High = "high", Normal = "normal", Low = "low" });
 words!(SpansSetting { Always = "always", Auto = "auto" });
 words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });

@@ -208,7 +208,7 @@ fn retry_settings(settings: &policy::Settings, side: Side) -> RetrySettings {
         also_retry: retry.also_retry.clone(),
         never_retry: retry.never_retry.clone(),
         repeat: match settings.repeat {
-            RepeatSetting::Auto => None,
+            RepeatSetting::Auto | RepeatSetting::Inference => None,
             RepeatSetting::Safe => Some(Repeat::Safe),
             RepeatSetting::Never => Some(Repeat::Never),
         },

@@ -145,6 +145,7 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
     let method = known_method(request.method());
     let name = method.unwrap_or("HTTP");
     let _remote_parent = resume(request.headers());
+    let probe = super::exporter::probe();
     info_span!(
         target: TARGET,
         "ballast.serve",
@@ -156,6 +157,7 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
         // An HTTP/1.1 target names no scheme, and TLS, if there is any, has ended before this layer.
         url.scheme = request.uri().scheme_str().unwrap_or("http"),
         url.path = clip(request.uri().path()),
+        log.probe = probe,
         http.response.status_code = Empty,
         "error.type" = Empty,
         otel.status_code = Empty,

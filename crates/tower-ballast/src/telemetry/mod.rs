@@ -26,6 +26,7 @@
 
 mod attempt;
 mod call;
+mod exporter;
 #[cfg(feature = "http-core")]
 pub(crate) mod http;
 mod labels;

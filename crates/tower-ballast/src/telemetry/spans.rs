@@ -6,6 +6,7 @@ use tracing::field::Empty;
 use tracing::level_filters::{LevelFilter, STATIC_MAX_LEVEL};
 use tracing::{Level, Span, info_span};
 
+use super::exporter;
 use crate::context::Context;
 use crate::outcome::{Failure, Report};
 use crate::protocol::Names;
@@ -23,9 +24,9 @@ fn may_be_enabled() -> bool {
 /// Which calls get spans.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Spans {
-    #[default]
     Always,
     /// Under a plain logger, one span costs more than all the rest of a call.
+    #[default]
     Auto,
     Never,
 }
@@ -43,7 +44,9 @@ fn has_an_audience() -> bool {
     if super::propagation::propagator().is_some() {
         return true;
     }
-    tracing::enabled!(target: TARGET, Level::DEBUG) || !Span::current().is_none()
+    exporter::may_be_installed()
+        || tracing::enabled!(target: TARGET, Level::DEBUG)
+        || !Span::current().is_none()
 }
 
 /// The span that `make` gives, if a subscriber takes it. Only then is it worth allocating.
@@ -79,6 +82,7 @@ fn named(name: &str) -> Option<&str> {
 }
 
 pub(super) fn call(service: &str, names: Names<'_>) -> Span {
+    let probe = exporter::probe();
     info_span!(
         target: TARGET,
         CALL,
@@ -86,6 +90,7 @@ pub(super) fn call(service: &str, names: Names<'_>) -> Span {
         ballast.operation = named(names.operation),
         ballast.stage = named(names.stage),
         run.id = Context::current().run_id().map(clip),
+        log.probe = probe,
         ballast.outcome = Empty,
         ballast.stop = Empty,
         ballast.effect = Empty,

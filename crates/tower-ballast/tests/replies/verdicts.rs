@@ -268,7 +268,8 @@ async fn a_streams_head_waits_only_for_its_first_event_and_only_briefly() {
             )
         });
         let start = Instant::now();
-        let response = upstream.send(request("POST /", &[])).await.unwrap();
+        let response = upstream.send(request("POST /v1/messages", &[]));
+        let response = response.await.unwrap();
         assert!(
             (held..held + 10).contains(&start.elapsed().as_millis()),
             "{policy} {delay}"
@@ -295,4 +296,21 @@ async fn a_stream_that_opens_with_a_refusal_is_not_a_keys_result() {
             .is_outcome_unknown()
     );
     assert_eq!(upstream.arrivals().len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_model_preset_repeats_inference_and_no_other_post() {
+    let inference = "/v1/chat/completions /openai/deployments/a/embeddings?api-version=1 /v1/messages
+        /messages /v1beta/models/flash:streamGenerateContent /api/chat /v2/models/a/versions/1/infer";
+    let other =
+        "/v1/fine_tuning/jobs /v1/batches /v1/messages/batches /v1/threads/t/messages /api/pull
+        /v1/responses/r/cancel /v1beta/models/veo:predictLongRunning /v1/files?then=/completions /";
+    for (paths, attempts) in [(inference, 5), (other, 1)] {
+        for path in paths.split_whitespace() {
+            let upstream = Upstream::new("preset = 'model'", |_, _| reply(500, &[], Body::empty()));
+            let line = format!("POST {path}");
+            upstream.send(request(&line, &[])).await.unwrap();
+            assert_eq!(upstream.arrivals().len(), attempts, "{path}");
+        }
+    }
 }

@@ -30,12 +30,6 @@ fn each_preset_has_its_documented_values() {
     let seconds: Vec<_> = presets::NAMES
         .iter()
         .map(|name| parse(&format!("preset = '{name}'")).base)
-        .inspect(|s| {
-            assert_eq!(
-                (s.breaker.failure_threshold, s.breaker.failure_rate),
-                (20, Some(0.5))
-            )
-        })
         .map(|s| {
             [
                 s.timeout.attempt,
@@ -57,17 +51,17 @@ fn each_preset_has_its_documented_values() {
     let model = parse("preset = 'model'").base;
     assert_eq!(
         (model.repeat, model.warmup.unwrap().max),
-        (RepeatSetting::Safe, Duration::from_secs(300))
+        (RepeatSetting::Inference, Duration::from_secs(300))
     );
 }
 
 #[test]
 fn each_source_wins_over_the_ones_before_it() {
-    let key = "breaker.failure_threshold";
-    let threshold = |service: &str, variables: &[(&str, &str)]| {
+    let key = "breaker.recovery_timeout";
+    let winner = |service: &str, variables: &[(&str, &str)]| {
         let service = format!("{service}\n[operations.other]");
         let folder = folder(&[
-            ("defaults.toml", &format!("{key} = 6")),
+            ("defaults.toml", &format!("{key} = '6ms'")),
             ("my-api.toml", &service),
         ]);
         let set =
@@ -83,21 +77,21 @@ fn each_source_wins_over_the_ones_before_it() {
         format!("{} from {source}", row["value"])
     };
     let preset = "preset = 'http-api'";
-    let own = format!("{preset}\n{key} = 7");
-    let operation = format!("{own}\n[operations.x]\n{key} = 8");
-    let shared = ("BALLAST_CIRCUIT_FAILURE_THRESHOLD", "9");
-    let variable = ("BALLAST_MY_API__BREAKER__FAILURE_THRESHOLD", "10");
+    let own = format!("{preset}\n{key} = '7ms'");
+    let operation = format!("{own}\n[operations.x]\n{key} = '8ms'");
+    let shared = ("BALLAST_CIRCUIT_RECOVERY_TIMEOUT", "9ms");
+    let variable = ("BALLAST_MY_API__BREAKER__RECOVERY_TIMEOUT", "10ms");
 
-    assert_eq!(threshold("", &[]), "6 from defaults.toml:1");
-    assert_eq!(threshold(preset, &[]), "20 from preset http-api");
-    assert_eq!(threshold(&own, &[]), "7 from my-api.toml:2");
-    assert_eq!(threshold(&operation, &[]), "8 from my-api.toml:4");
+    assert_eq!(winner("", &[]), "6 from defaults.toml:1");
+    assert_eq!(winner(preset, &[]), "60000 from preset http-api");
+    assert_eq!(winner(&own, &[]), "7 from my-api.toml:2");
+    assert_eq!(winner(&operation, &[]), "8 from my-api.toml:4");
     assert_eq!(
-        threshold(&operation, &[shared]),
+        winner(&operation, &[shared]),
         format!("9 from environment {}", shared.0)
     );
     assert_eq!(
-        threshold(&operation, &[variable, shared]),
+        winner(&operation, &[variable, shared]),
         format!("10 from environment {}", variable.0)
     );
 }
@@ -116,6 +110,47 @@ fn a_list_replaces_the_default_list_while_a_table_merges() {
     );
     assert_eq!((retry.budget.burst, retry.budget.ratio), (7, 0.5));
     assert!(policy.operations[0].settings.retry.also_retry.is_empty());
+}
+
+#[test]
+fn lists_of_rules_add_up_and_only_an_empty_one_lifts_them() {
+    let defaults = "governance = { require = ['consent'], restricted = ['patients', 'sites -> a'] }
+        retry.never_retry = ['A']";
+    let service = "governance.restricted = ['maps -> a', 'maps -> b']
+        [operations.adds]
+        governance = { require = ['masked', 'consent'], restricted = ['maps -> b'] }
+        retry.never_retry = ['B']
+        [operations.lifts]
+        governance = { require = [], restricted = [] }";
+    let set = load(&folder(&[("defaults.toml", defaults), ("a.toml", service)])).unwrap();
+    let policy = set.get("a").unwrap();
+    let list = |at: usize, key| {
+        let entry = policy.operations[at].values.entry(key);
+        entry.unwrap().value.to_string()
+    };
+    assert_eq!(list(0, "governance.require"), "[masked, consent]");
+    assert_eq!(
+        list(0, "governance.restricted"),
+        "[patients, sites -> a, maps -> b]"
+    );
+    assert_eq!(list(0, "retry.never_retry"), "[A, B]");
+    assert_eq!(list(1, "governance.require"), "[]");
+    assert_eq!(list(1, "governance.restricted"), "[]");
+}
+
+#[test]
+fn a_file_that_is_cut_short_cannot_drop_its_part_of_a_list_of_rules() {
+    let set = |defaults, service| {
+        load(&folder(&[("defaults.toml", defaults), ("a.toml", service)])).unwrap()
+    };
+    let (shared, own) = ("retry.never_retry = ['A']", "retry.never_retry = ['B']");
+    let whole = set(shared, own);
+    for cut in [set("", own), set(shared, "")] {
+        let error = cut.refuse_omitted_safeguards(&whole).unwrap_err();
+        assert!(error.to_string().contains("retry.never_retry"), "{error}");
+    }
+    let lifted = set(shared, "retry.never_retry = []");
+    assert!(lifted.refuse_omitted_safeguards(&whole).is_ok());
 }
 
 #[test]

@@ -20,7 +20,7 @@ impl<T> Call<T> {
     ///
     /// # #[tokio::main(flavor = "current_thread")]
     /// # async fn main() -> Result<(), tower_ballast::BoxError> {
-    /// let policy = "adaptive = true\nendpoints.urls = ['bolt://a:7687', 'bolt://b:7687']";
+    /// let policy = "endpoints.urls = ['bolt://a:7687', 'bolt://b:7687']";
     /// let graph = Policies::parse("graph", policy)?.service("graph")?;
     ///
     /// let call = graph.call().repeat(Repeat::Safe).run_on(|endpoint| async move {

@@ -14,26 +14,41 @@ fn explained(toml: &str) -> Value {
 }
 
 #[test]
-fn adaptive_overrules_the_preset_but_not_the_file() {
-    let settings = explained("preset = 'http-api'\nadaptive = true\nbreaker.failure_threshold = 7");
-    for (key, value) in [
-        ("breaker.on_open", json!("wait")),
-        ("breaker.failure_rate", Value::Null),
-        ("breaker.failure_threshold", json!(7)),
-        ("limit.learn", json!(true)),
-        ("http.resume", json!(true)),
+fn the_breaker_waits_unless_a_policy_chooses_the_timed_one() {
+    for (toml, on_open, threshold, is_adaptive) in [
+        ("", "wait", 20, true),
+        ("preset = 'http-api'", "wait", 20, true),
+        ("breaker.failure_threshold = 7", "wait", 7, true),
+        (
+            "adaptive = true
+breaker.success_threshold = 1",
+            "wait",
+            20,
+            true,
+        ),
+        ("breaker.on_open = 'refuse'", "refuse", 5, true),
+        ("breaker.recovery_timeout = '1m'", "refuse", 5, true),
+        ("breaker.recovery_jitter = 0.1", "refuse", 5, true),
+        ("breaker.half_open_max_calls = 1", "refuse", 5, true),
+        ("breaker.success_threshold = 1", "refuse", 5, true),
+        (
+            "preset = 'http-api'
+adaptive = false",
+            "refuse",
+            5,
+            false,
+        ),
     ] {
-        assert_eq!(settings[key]["value"], value, "{key}");
+        let settings = explained(toml);
+        for (key, value) in [
+            ("breaker.on_open", json!(on_open)),
+            ("breaker.failure_threshold", json!(threshold)),
+            ("limit.learn", json!(is_adaptive)),
+            ("http.resume", json!(is_adaptive)),
+        ] {
+            assert_eq!(settings[key]["value"], value, "{toml}: {key}");
+        }
     }
-    assert!(
-        settings["limit.learn"]["source"]
-            .to_string()
-            .contains("adaptive")
-    );
-
-    let released = explained("preset = 'http-api'");
-    assert_eq!(released["breaker.on_open"]["value"], "refuse");
-    assert_eq!(released["limit.learn"]["value"], false);
 }
 
 #[test]
