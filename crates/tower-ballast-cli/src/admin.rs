@@ -4,16 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use axum::Router;
 use axum::routing::get;
-use http::{Request, Response, StatusCode};
-use hyper::body::Incoming;
-use tokio_util::sync::CancellationToken;
-use tower::ServiceExt;
+use http::StatusCode;
 use tower_ballast::http::Admin;
+use tower_ballast_proxy::serve_admin;
 
 use crate::output::WrongCall;
-use crate::proxy::{Handler, InFlight, Limits, Listener};
 
 const TOKEN_VARIABLE: &str = "BALLAST_ADMIN_TOKEN";
 const MAX_TOKEN: usize = 4_096;
@@ -63,26 +59,12 @@ pub(crate) async fn serve(
     is_ready: Arc<AtomicBool>,
 ) -> anyhow::Result<String> {
     let token = token.read()?;
-    let listener = Listener::bind(addr, None, Limits::for_admin()).await?;
     let access = if token.is_some() { "" } else { " (read-only)" };
-    let announcement = format!("admin on {}{access}", listener.url()?);
     let readiness = async move || match is_ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
     };
     let router = admin.token(&token.unwrap_or_default()).router();
-    tokio::spawn(listener.serve(
-        router.route("/readyz", get(readiness)),
-        CancellationToken::new(),
-    ));
-    Ok(announcement)
-}
-
-impl Handler for Router {
-    type Body = axum::body::Body;
-
-    async fn handle(&self, request: Request<Incoming>, _: InFlight) -> Response<Self::Body> {
-        let Ok(response) = self.clone().oneshot(request).await;
-        response
-    }
+    let url = serve_admin(addr, router.route("/readyz", get(readiness))).await?;
+    Ok(format!("admin on {url}{access}"))
 }

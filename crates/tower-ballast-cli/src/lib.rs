@@ -4,10 +4,9 @@
 
 mod admin;
 mod commands;
-mod log_queue;
 mod output;
 mod policy_file;
-mod proxy;
+mod signals;
 mod simulation;
 mod store;
 mod sync;

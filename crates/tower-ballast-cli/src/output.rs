@@ -49,5 +49,12 @@ pub(crate) fn report_error_to(mut log: impl Write, error: &anyhow::Error) -> Exi
         Some(problems) => writeln!(log, "{problems}"),
         None => writeln!(log, "error: {error:#}"),
     };
-    ExitCode::from(if error.is::<WrongCall>() { 2 } else { 1 })
+    let is_bad_option = error
+        .downcast_ref()
+        .is_some_and(tower_ballast_proxy::Error::is_bad_option);
+    ExitCode::from(if error.is::<WrongCall>() || is_bad_option {
+        2
+    } else {
+        1
+    })
 }

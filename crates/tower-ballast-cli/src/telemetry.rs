@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Context;
 use tower_ballast::telemetry::{RunSummary, Tally};
 use tower_ballast_otel::{Setup, Telemetry};
+use tower_ballast_proxy::LogQueue;
 use tracing::level_filters::LevelFilter;
 
-use crate::log_queue::LogQueue;
 use crate::output::WrongCall;
 
 /// Keep the result until the command ends. `metrics` says whether anything will serve them.

@@ -7,16 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use http::header::AUTHORIZATION;
-use http::{Method, Request, StatusCode, Uri};
-use http_body_util::{BodyExt, Limited};
+use http::{Method, Request, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
-use tower::ServiceExt;
 use tower_ballast::http::Body;
+use tower_ballast_proxy::Upstream;
 
 use crate::admin::TokenArg;
 use crate::output::{self, WrongCall};
-use crate::proxy::Upstream;
 use crate::table;
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -114,29 +112,24 @@ async fn ask(args: &Args, action: Action) -> anyhow::Result<Value> {
         Action::Close => (Method::POST, "/close"),
         Action::Reset => (Method::POST, "/reset"),
     };
-    let (server, mount) = locate(args.admin.as_deref())?;
-    let target = format!("{mount}/breakers{route}?{}", args.query()).parse()?;
+    let server = locate(args.admin.as_deref())?;
     let mut request = Request::builder()
         .method(&method)
-        .uri(server.uri(Some(&target)));
+        .uri(format!("/breakers{route}?{}", args.query()));
     if method == Method::POST
         && let Some(token) = args.token.read()?
     {
         request = request.header(AUTHORIZATION, format!("Bearer {token}"));
     }
 
-    let client = server.client(args.ca_file.as_deref())?;
-    let response = client
-        .oneshot(request.body(Body::from(String::new()))?)
-        .await;
+    let request = request.body(Body::empty())?;
+    let response = server.send(request, args.ca_file.as_deref()).await;
     let response = response.map_err(anyhow::Error::from_boxed);
-    let response = response.with_context(|| format!("cannot reach {}", server.uri(None)))?;
+    let response = response.with_context(|| format!("cannot reach {server}"))?;
     let status = response.status();
-    let body = Limited::new(response.into_body(), MAX_REPLY)
-        .collect()
-        .await;
+    let body = response.into_body().bytes(MAX_REPLY).await;
     let body = body.map_err(|error| anyhow!("cannot read the reply: {error}"))?;
-    let reply: Value = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
+    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
     match (status, reply["title"].as_str()) {
         (StatusCode::OK, _) => Ok(reply),
         (StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, Some(why)) => {
@@ -152,7 +145,7 @@ async fn ask(args: &Args, action: Action) -> anyhow::Result<Value> {
 
 /// The server, and the path that the router is mounted at. Errors leave out the text, which may
 /// hold a password.
-fn locate(admin: Option<&str>) -> Result<(Upstream, String), WrongCall> {
+fn locate(admin: Option<&str>) -> Result<Upstream, WrongCall> {
     let wrong = || {
         WrongCall(
             "--admin (or BALLAST_ADMIN) takes HOST:PORT or http[s]://HOST[:PORT][/PATH]".into(),
@@ -160,12 +153,7 @@ fn locate(admin: Option<&str>) -> Result<(Upstream, String), WrongCall> {
     };
     let admin = admin.ok_or_else(wrong)?.trim();
     let scheme = if admin.contains("://") { "" } else { "http://" };
-    let uri: Uri = format!("{scheme}{admin}").parse().map_err(|_| wrong())?;
-    let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or_else(wrong)?;
-    let server = format!("{scheme}://{authority}")
-        .parse()
-        .map_err(|_| wrong())?;
-    Ok((server, uri.path().trim_end_matches('/').to_owned()))
+    format!("{scheme}{admin}").parse().map_err(|_| wrong())
 }
 
 impl Args {

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde::Serialize;
 use tower_ballast::policy::{PolicySet, Problem, Severity};
+use tower_ballast_proxy::RouteOptions;
 
-use crate::proxy::RouteArgs;
 use crate::simulation::Scenario;
 use crate::{output, policy_file};
 
@@ -92,7 +92,7 @@ fn check_policies(path: &Path) -> Vec<Problem> {
         Ok(set) => {
             let bad_rules = set.iter().filter_map(|policy| policy.check_rules().err());
             let bad_rules = bad_rules.flat_map(|error| error.problems().to_vec());
-            let bad_route = RouteArgs::default().plan(&set).err();
+            let bad_route = RouteOptions::default().plan(&set).err();
             let bad_route =
                 bad_route.map(|why| Problem::error(format!("{why:#}")).in_file(path, None));
             set.warnings()

@@ -12,15 +12,15 @@ use tower_ballast::Policies;
 use tower_ballast::http::Admin;
 use tower_ballast::policy::PolicySet;
 use tower_ballast::policy::reading::parse_duration;
+use tower_ballast_proxy::{
+    AccessLog, LimitOptions, LogQueue, RouteOptions, Server, ServicePlan, host_and_port,
+};
 use tower_ballast_store::{ConsentStore, KeyStore, LedgerStore};
 
 use crate::admin::{self, TokenArg};
-use crate::log_queue::LogQueue;
 use crate::output::{self, WrongCall};
 use crate::policy_file;
-use crate::proxy::{
-    AccessLog, LimitArgs, Order, RouteArgs, Server, ServicePlan, Signals, host_and_port,
-};
+use crate::signals::{Order, Signals};
 use crate::store::StoreArg;
 use crate::telemetry;
 
@@ -29,7 +29,7 @@ pub(crate) struct Args {
     /// A service's policy file, or a folder of them. Changes take effect without a restart
     file: PathBuf,
     #[command(flatten)]
-    routes: RouteArgs,
+    routes: RouteOptions,
     /// Threads that serve requests [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -53,7 +53,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     access_log: Option<PathBuf>,
     #[command(flatten)]
-    limits: LimitArgs,
+    limits: LimitOptions,
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -96,7 +96,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     let plans = args.routes.plan(&set)?;
     let served = || {
         set.iter()
-            .filter(|policy| plans.iter().any(|plan| plan.name == policy.name()))
+            .filter(|policy| plans.iter().any(|plan| plan.name() == policy.name()))
     };
     let name = served()
         .map(|policy| policy.name())
@@ -143,7 +143,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
         })
         .transpose()?;
     is_ready.store(true, Ordering::Relaxed);
-    log.say(server.announcements.join("\n"));
+    log.say(server.announcements().join("\n"));
 
     while let order @ (Order::Reload | Order::ReopenLog) = signals.next().await {
         access_log.iter().for_each(|log| log.reopen());
@@ -171,7 +171,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
 /// Refuses what a start would refuse.
 fn check_reload(
     set: &PolicySet,
-    routes: &RouteArgs,
+    routes: &RouteOptions,
     running: &[ServicePlan],
 ) -> Result<(), tower::BoxError> {
     if routes.plan(set).map_err(|why| format!("{why:#}"))? != running {

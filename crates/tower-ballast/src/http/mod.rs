@@ -38,6 +38,7 @@ mod hint;
 mod inference;
 mod keys;
 mod labels;
+mod not_sent;
 mod packed;
 mod problem;
 mod protocol;
@@ -46,17 +47,20 @@ mod resend;
 mod resume;
 mod saved;
 mod server;
-#[doc(hidden)]
-pub mod sidecar;
 mod transport;
 
 pub use adapter::{Adapter, AdapterLayer};
+pub use address::may_climb;
 #[cfg(feature = "axum-08")]
 pub use admin::Admin;
-pub use body::{Body, ReplayBody, RequestBody, SavedBody};
+pub use body::{
+    Body, ReplayBody, RequestBody, SavedBody, ShortOfMemory, limit_replay_memory,
+    replay_memory_in_use,
+};
 pub use classify::classify;
 pub use client::{HttpClient, HttpClientLayer};
 pub use keys::{HttpCodec, Replayed};
 pub use labels::{Operation, Stage};
+pub use not_sent::NotSent;
 pub use protocol::Http;
 pub use server::{FromHyper, HttpServer, HttpServerLayer};

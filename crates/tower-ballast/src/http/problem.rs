@@ -6,7 +6,6 @@ use http::{HeaderValue, Response, StatusCode};
 use super::Body;
 use super::grpc::{self, Problem};
 use super::headers::{EFFECT, SHOULD_RETRY};
-use super::sidecar::LOCAL_SHORTAGE;
 use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
 
@@ -63,7 +62,7 @@ impl Error {
             ErrorKind::ResultGone => (StatusCode::GONE, self.message()),
             ErrorKind::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, self.message()),
             ErrorKind::Setup => (StatusCode::INTERNAL_SERVER_ERROR, self.message()),
-            ErrorKind::Service if self.failure().code() == LOCAL_SHORTAGE => (
+            ErrorKind::Service if self.failure().code() == crate::Failure::LOCAL_SHORTAGE => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The proxy is short of connections or descriptors",
             ),

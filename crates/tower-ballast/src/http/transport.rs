@@ -9,7 +9,7 @@ use hyper_util::client::legacy;
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use tokio::task::coop::unconstrained;
 
-use super::sidecar::NotSent;
+use super::NotSent;
 use crate::outcome::{Category, Effect, Error, Failure, causes};
 
 /// Shows whether hyper-util's client has found a connection for a request.

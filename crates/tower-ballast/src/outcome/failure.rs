@@ -33,6 +33,8 @@ impl Failure {
     pub(crate) const CONNECTION_RESET: &str = "ConnectionResetError";
     pub(crate) const DEADLINE_EXPIRED: &str = "DeadlineExpired";
     pub(crate) const TIMEOUT: &str = "ReadTimeoutError";
+    /// The code for a process that has run out of something of its own, such as descriptors.
+    pub const LOCAL_SHORTAGE: &str = "LocalShortage";
 
     /// The failure that the built-in catalog lists under `code`. An unlisted code is permanent.
     pub fn from_code(code: impl Into<Cow<'static, str>>) -> Self {

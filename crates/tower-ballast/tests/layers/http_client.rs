@@ -366,6 +366,6 @@ async fn a_buffered_response_still_tells_the_proxy_its_deadline() {
     let (client, _) = client(toml, |_| reply(200, &[], drip(pieces(2, 4), ms(1))));
     let started = Instant::now();
     let response = client.oneshot(get()).await.unwrap();
-    let deadline = tower_ballast::http::sidecar::deadline(response.body());
+    let deadline = response.body().deadline();
     assert_eq!(deadline, Some(started + secs(3)));
 }

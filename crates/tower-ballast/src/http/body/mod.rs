@@ -135,7 +135,8 @@ impl Body {
         }
     }
 
-    pub(super) fn deadline(&self) -> Option<tokio::time::Instant> {
+    /// When a response must have ended. The body enforces that only while it is polled.
+    pub fn deadline(&self) -> Option<tokio::time::Instant> {
         self.watch.get()?.timer.deadline
     }
 

@@ -16,13 +16,13 @@ tokio::task_local! {
 }
 
 /// Sets or clears the time at which the current task is ended.
-pub(super) fn set_alarm(at: Option<Instant>) {
+pub(crate) fn set_alarm(at: Option<Instant>) {
     // A body may be dropped along with its task.
     let _ = ALARM.try_with(|alarm| alarm.set(at));
 }
 
 /// Runs `work` until it ends or its alarm goes off.
-pub(super) fn spawn(work: impl Future<Output = ()> + Send + 'static) {
+pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) {
     tokio::spawn(ALARM.scope(Cell::new(None), async {
         let mut work = pin!(work);
         let mut timer: Option<Pin<Box<Sleep>>> = None;
@@ -45,7 +45,7 @@ pub(super) fn spawn(work: impl Future<Output = ()> + Send + 'static) {
 
 /// Gives each HTTP/2 stream an alarm of its own.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Executor;
+pub(crate) struct Executor;
 
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executor {
     fn execute(&self, work: F) {

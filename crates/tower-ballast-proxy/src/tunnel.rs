@@ -14,7 +14,7 @@ use tower::BoxError;
 use super::access_log::Ending;
 use super::delivery::Exchange;
 
-pub(super) fn open(caller: OnUpgrade, upstream: OnUpgrade, mut exchange: Exchange) {
+pub(crate) fn open(caller: OnUpgrade, upstream: OnUpgrade, mut exchange: Exchange) {
     // Closing one direction must not discard what comes in the other.
     exchange
         .in_flight

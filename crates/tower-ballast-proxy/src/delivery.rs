@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue};
 use hyper::body::{Body as _, Bytes, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
-use tower_ballast::http::{Body, sidecar};
+use tower_ballast::http::Body;
 use tower_ballast::{Effect, Error, ErrorKind};
 
 use super::access_log::{Ending, Entry};
@@ -21,16 +21,16 @@ use super::watchdog;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// What a request holds until its response or tunnel has ended.
-pub(super) struct Exchange {
-    pub(super) in_flight: InFlight,
+pub(crate) struct Exchange {
+    pub(crate) in_flight: InFlight,
     /// `None` past a limit.
-    pub(super) slot: Option<Arc<OwnedSemaphorePermit>>,
-    pub(super) entry: Option<Box<Entry>>,
-    pub(super) stall_timeout: Duration,
+    pub(crate) slot: Option<Arc<OwnedSemaphorePermit>>,
+    pub(crate) entry: Option<Box<Entry>>,
+    pub(crate) stall_timeout: Duration,
 }
 
 #[derive(Default)]
-pub(super) struct Delivery {
+pub(crate) struct Delivery {
     body: Body,
     exchange: Option<Exchange>,
     /// The caller reads the call's result from the trailers, so an error can be told there.
@@ -38,7 +38,7 @@ pub(super) struct Delivery {
 }
 
 impl Delivery {
-    pub(super) fn new(body: Body, exchange: Exchange, has_grpc_status: bool) -> Self {
+    pub(crate) fn new(body: Body, exchange: Exchange, has_grpc_status: bool) -> Self {
         let mut delivery = Delivery {
             body,
             exchange: Some(exchange),
@@ -60,7 +60,7 @@ impl Delivery {
             return;
         };
         let stalled = Instant::now() + exchange.stall_timeout;
-        let overdue = sidecar::deadline(&self.body).map(|deadline| deadline + GRACE);
+        let overdue = self.body.deadline().map(|deadline| deadline + GRACE);
         watchdog::set_alarm(Some(
             overdue.map_or(stalled, |overdue| overdue.min(stalled)),
         ));

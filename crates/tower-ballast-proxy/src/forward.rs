@@ -9,7 +9,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use tower::Service;
-use tower_ballast::http::sidecar::ShortOfMemory;
+use tower_ballast::http::ShortOfMemory;
 use tower_ballast::http::{Body, Replayed};
 use tower_ballast::{Context, Effect, Error, Report};
 
@@ -23,7 +23,7 @@ use super::routes::{Client, Route, Routes};
 use super::{Limits, declaration, lock, tunnel};
 
 /// Serves one listener's routes.
-pub(super) struct Forwarder {
+pub(crate) struct Forwarder {
     shared: Arc<Shared>,
     /// This connection's clone of the stack that it last used. One for each request would cost more
     /// than the call. Locked only to start a call.
@@ -103,7 +103,7 @@ impl Handler for Forwarder {
 }
 
 impl Forwarder {
-    pub(super) fn new(routes: Routes, limits: Arc<Limits>, access_log: Option<AccessLog>) -> Self {
+    pub(crate) fn new(routes: Routes, limits: Arc<Limits>, access_log: Option<AccessLog>) -> Self {
         Forwarder {
             shared: Arc::new(Shared {
                 routes,

@@ -16,7 +16,7 @@ use super::wire::Wire;
 /// A caller that has sent nothing for this long has finished its upload.
 const LINGER_GAP: Duration = Duration::from_secs(1);
 
-pub(super) struct Socket {
+pub(crate) struct Socket {
     wire: Wire,
     caller: Arc<Caller>,
     /// HTTP/1.0 has no chunks, so a reply of unknown length ends where its connection does. For such
@@ -31,7 +31,7 @@ struct Lingering {
 }
 
 impl Socket {
-    pub(super) fn new(wire: Wire, caller: Arc<Caller>) -> Self {
+    pub(crate) fn new(wire: Wire, caller: Arc<Caller>) -> Self {
         Socket {
             wire,
             caller,

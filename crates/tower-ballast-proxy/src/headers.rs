@@ -5,13 +5,13 @@ use http::header::{
     TRANSFER_ENCODING, UPGRADE,
 };
 
-pub(super) const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
-pub(super) const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
-pub(super) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-pub(super) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
-pub(super) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
+pub(crate) const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
-pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
     let subtype = headers
         .get(CONTENT_TYPE)
         .and_then(|value| value.as_bytes().strip_prefix(b"application/grpc"));
@@ -20,7 +20,7 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
 
 /// The protocols that a message asks or agrees to switch to. Other forms of HTTP are left out,
 /// because their requests would pass the policy unseen.
-pub(super) fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
+pub(crate) fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     if !tokens(headers, CONNECTION).any(|token| token.eq_ignore_ascii_case(b"upgrade")) {
         return None;
     }
@@ -38,7 +38,7 @@ pub(super) fn upgrade(headers: &HeaderMap) -> Option<HeaderValue> {
     joined.ok().filter(|joined| !joined.is_empty())
 }
 
-pub(super) fn set_upgrade(headers: &mut HeaderMap, protocols: HeaderValue) {
+pub(crate) fn set_upgrade(headers: &mut HeaderMap, protocols: HeaderValue) {
     headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
     headers.insert(UPGRADE, protocols);
 }
@@ -64,7 +64,7 @@ fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> 
         .map(<[u8]>::trim_ascii)
 }
 
-pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
+pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
     let next = |headers: &HeaderMap| {
         let mut names = headers.keys();
         names
@@ -93,11 +93,11 @@ pub(super) fn strip_hop_by_hop(headers: &mut HeaderMap) {
 }
 
 /// hyper undoes only `chunked`. Passing on any other coding without its header would corrupt the body.
-pub(super) fn has_unknown_coding(headers: &HeaderMap) -> bool {
+pub(crate) fn has_unknown_coding(headers: &HeaderMap) -> bool {
     tokens(headers, TRANSFER_ENCODING).any(|coding| !coding.eq_ignore_ascii_case(b"chunked"))
 }
 
-pub(super) fn prepare_request(headers: &mut HeaderMap, has_body: bool) {
+pub(crate) fn prepare_request(headers: &mut HeaderMap, has_body: bool) {
     let takes_trailers = tokens(headers, TE).any(|token| token.eq_ignore_ascii_case(b"trailers"));
     strip_hop_by_hop(headers);
     if takes_trailers {

@@ -4,14 +4,16 @@ use std::io::{self, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::sync::lock;
+use crate::lock;
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A log that drops lines when its reader falls 1 MiB behind, so that no writer waits.
+///
 /// Each `write` is one whole line. Clones share the queue.
 #[derive(Clone, Debug)]
-pub(crate) struct LogQueue(Arc<(Mutex<State>, Condvar)>);
+pub struct LogQueue(Arc<(Mutex<State>, Condvar)>);
 
 #[derive(Debug, Default)]
 struct State {
@@ -22,7 +24,7 @@ struct State {
 
 impl LogQueue {
     /// Starts the thread that writes to `sink`, for as long as the process lasts.
-    pub(crate) fn start(name: &'static str, sink: impl Write + Send + 'static) -> io::Result<Self> {
+    pub fn start(name: &'static str, sink: impl Write + Send + 'static) -> io::Result<Self> {
         let queue = LogQueue(Arc::default());
         let drained = queue.clone();
         let thread = std::thread::Builder::new().name(name.to_owned());
@@ -43,12 +45,13 @@ impl LogQueue {
         }
     }
 
-    pub(crate) fn say(&self, line: impl std::fmt::Display) {
+    /// Adds a line.
+    pub fn say(&self, line: impl std::fmt::Display) {
         self.push(format!("{line}\n").as_bytes());
     }
 
     /// Waits briefly for what is queued to be written.
-    pub(crate) fn finish(&self) {
+    pub fn finish(&self) {
         let (state, changed) = &*self.0;
         let is_busy = |state: &mut State| state.is_writing || !state.queued.is_empty();
         drop(changed.wait_timeout_while(lock(state), FLUSH_TIMEOUT, is_busy));

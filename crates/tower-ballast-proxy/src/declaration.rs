@@ -12,7 +12,7 @@ const SUBJECT: &str = "ballast-subject";
 const MAX_NAME_BYTES: usize = 1_024;
 
 /// Takes out the headers that are addressed to the proxy, and gives the call's context.
-pub(super) fn take<B>(request: &mut Request<B>) -> Result<Context, &'static str> {
+pub(crate) fn take<B>(request: &mut Request<B>) -> Result<Context, &'static str> {
     let mut context = Context::current();
     let is_ours = |name: &HeaderName| name.as_str().starts_with("ballast-");
     if !request.headers().keys().any(is_ours) {

@@ -2,9 +2,8 @@
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderName, HeaderValue, Response, StatusCode};
-use tower_ballast::Effect;
 use tower_ballast::http::Body;
-use tower_ballast::http::sidecar::LOCAL_SHORTAGE;
+use tower_ballast::{Effect, Failure};
 
 use super::headers::{ATTEMPTS, EFFECT, GRPC_MESSAGE, GRPC_STATUS, SHOULD_RETRY};
 
@@ -13,7 +12,7 @@ const CODE: HeaderName = HeaderName::from_static("ballast-code");
 
 /// A request that the proxy cannot pass on faithfully, or a reply that it cannot pass back.
 #[derive(Debug)]
-pub(super) struct Refusal {
+pub(crate) struct Refusal {
     status: StatusCode,
     title: &'static str,
     attempts: u32,
@@ -21,7 +20,7 @@ pub(super) struct Refusal {
 }
 
 impl Refusal {
-    pub(super) fn new(status: StatusCode, title: &'static str) -> Self {
+    pub(crate) fn new(status: StatusCode, title: &'static str) -> Self {
         Refusal {
             status,
             title,
@@ -30,12 +29,12 @@ impl Refusal {
         }
     }
 
-    pub(super) fn bad_request(title: &'static str) -> Self {
+    pub(crate) fn bad_request(title: &'static str) -> Self {
         Self::new(StatusCode::BAD_REQUEST, title)
     }
 
     /// For a request that has been sent.
-    pub(super) fn after(self, attempts: u32) -> Self {
+    pub(crate) fn after(self, attempts: u32) -> Self {
         let effect = Effect::Unknown;
         Refusal {
             attempts,
@@ -44,7 +43,7 @@ impl Refusal {
         }
     }
 
-    pub(super) fn into_response(self, is_grpc: bool) -> Response<Body> {
+    pub(crate) fn into_response(self, is_grpc: bool) -> Response<Body> {
         let Refusal {
             status,
             title,
@@ -54,7 +53,7 @@ impl Refusal {
         let text = HeaderValue::from_static;
         let is_busy = status == StatusCode::SERVICE_UNAVAILABLE;
         let code = if is_busy {
-            LOCAL_SHORTAGE
+            Failure::LOCAL_SHORTAGE
         } else {
             "NotForwarded"
         };

@@ -13,8 +13,8 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_ballast::http::Body;
 
-use crate::proxy::wire::Stream;
-use crate::proxy::{limits, lock};
+use crate::wire::Stream;
+use crate::{limits, lock};
 
 pub(super) enum Connection {
     Http1(Http1),

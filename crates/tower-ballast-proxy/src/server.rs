@@ -12,14 +12,16 @@ use tower_ballast::Policies;
 use super::forward::Forwarder;
 use super::routes::Routes;
 use super::upstream::{Connector, Transport};
-use super::{AccessLog, Limits, Listener, ServicePlan, tls};
-use crate::output::WrongCall;
+use super::{AccessLog, Limits, ServicePlan, tls};
+use crate::error::{BadOption, Error};
+use crate::listener::Listener;
 
 const TLS_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Server {
-    /// A line for each service, which says where it is served.
-    pub(crate) announcements: Vec<String>,
+/// A running proxy. Dropping it closes its ports.
+#[derive(Debug)]
+pub struct Server {
+    announcements: Vec<String>,
     listeners: JoinSet<()>,
     stop: CancellationToken,
     limits: Arc<Limits>,
@@ -29,7 +31,18 @@ pub(crate) struct Server {
 
 impl Server {
     /// Serves nothing unless it can serve everything.
-    pub(crate) async fn start(
+    pub async fn start(
+        plans: &[ServicePlan],
+        policies: &Policies,
+        limits: &Arc<Limits>,
+        access_log: Option<&AccessLog>,
+    ) -> Result<Self, Error> {
+        Self::bind(plans, policies, limits, access_log)
+            .await
+            .map_err(Error)
+    }
+
+    async fn bind(
         plans: &[ServicePlan],
         policies: &Policies,
         limits: &Arc<Limits>,
@@ -38,7 +51,7 @@ impl Server {
         let mut by_address = BTreeMap::<&str, Vec<&ServicePlan>>::new();
         for plan in plans {
             let nowhere = || {
-                WrongCall(format!(
+                BadOption(format!(
                     "`{}` needs --listen ADDR, or proxy.listen",
                     plan.name
                 ))
@@ -100,15 +113,20 @@ impl Server {
         })
     }
 
+    /// A line for each service, which says where it is served.
+    pub fn announcements(&self) -> &[String] {
+        &self.announcements
+    }
+
     /// Closes the ports, and gives the number of connections that are left.
-    pub(crate) async fn close(&mut self) -> usize {
+    pub async fn close(&mut self) -> usize {
         self.stop.cancel();
         while self.listeners.join_next().await.is_some() {}
         self.limits.connections.in_use()
     }
 
     /// Waits for those connections to end.
-    pub(crate) async fn drained(&self) {
+    pub async fn drained(&self) {
         self.limits.connections.all_free().await;
         self.limits.requests.all_free().await;
     }

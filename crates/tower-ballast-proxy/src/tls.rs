@@ -15,14 +15,14 @@ use super::lock;
 /// Many times a system's whole bundle of roots.
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
-pub(super) const HTTP_1: &[u8] = b"http/1.1";
-pub(super) const HTTP_2: &[u8] = b"h2";
+pub(crate) const HTTP_1: &[u8] = b"http/1.1";
+pub(crate) const HTTP_2: &[u8] = b"h2";
 
 /// A certificate chain and its private key. They may be one file.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Identity {
-    pub(super) cert: PathBuf,
-    pub(super) key: PathBuf,
+    pub(crate) cert: PathBuf,
+    pub(crate) key: PathBuf,
 }
 
 struct Pem {
@@ -52,12 +52,12 @@ impl<T> Reloading<T> {
         })
     }
 
-    pub(super) fn current(&self) -> Arc<T> {
+    pub(crate) fn current(&self) -> Arc<T> {
         lock(&self.current).clone()
     }
 
     /// Reads the files again, and says whether a new value is in force. It blocks.
-    pub(super) fn refresh(&self) -> bool {
+    pub(crate) fn refresh(&self) -> bool {
         // A pipe cannot be read a second time.
         if self
             .paths
@@ -150,7 +150,7 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub(super) fn server(identity: &Identity) -> anyhow::Result<Reloading<ServerConfig>> {
+pub(crate) fn server(identity: &Identity) -> anyhow::Result<Reloading<ServerConfig>> {
     let build = |files: &[Pem]| {
         let (cert, key) = (&files[0], &files[1]);
         let mut config = ServerConfig::builder_with_provider(provider())
@@ -168,7 +168,7 @@ pub(super) fn server(identity: &Identity) -> anyhow::Result<Reloading<ServerConf
 }
 
 /// The system's roots, which are read once, and only for an upstream that needs them.
-pub(super) fn system_roots() -> anyhow::Result<Arc<RootCertStore>> {
+pub(crate) fn system_roots() -> anyhow::Result<Arc<RootCertStore>> {
     static ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -182,14 +182,14 @@ pub(super) fn system_roots() -> anyhow::Result<Arc<RootCertStore>> {
 }
 
 /// The settings for reaching upstreams.
-pub(super) struct Client {
+pub(crate) struct Client {
     roots: Option<Arc<RootCertStore>>,
     identity: Option<Arc<rustls::sign::SingleCertAndKey>>,
     config: std::sync::OnceLock<ClientConfig>,
 }
 
 impl Client {
-    pub(super) fn load(
+    pub(crate) fn load(
         ca_file: Option<&Path>,
         identity: Option<&Identity>,
     ) -> anyhow::Result<Reloading<Self>> {
@@ -232,7 +232,7 @@ impl Client {
     }
 
     /// Offers `protocols`. All that it gives share their sessions.
-    pub(super) fn config(&self, protocols: &[&[u8]]) -> anyhow::Result<Arc<ClientConfig>> {
+    pub(crate) fn config(&self, protocols: &[&[u8]]) -> anyhow::Result<Arc<ClientConfig>> {
         let roots = self.roots.clone().map_or_else(system_roots, Ok)?;
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?

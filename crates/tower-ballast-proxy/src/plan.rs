@@ -9,50 +9,59 @@ use serde::Deserialize;
 use tower_ballast::Endpoint;
 use tower_ballast::policy::{Policy, PolicySet};
 
-use super::limits::time_limit;
 use super::tls::Identity;
 use super::upstream::Upstream;
-use crate::output::WrongCall;
+use crate::error::{BadOption, Error};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-// Each outranks the key of its name in every service's `[proxy]`.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub(crate) struct RouteArgs {
+/// Each of these outranks the key of its name in every service's `[proxy]`.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None))]
+#[non_exhaustive]
+#[allow(rustdoc::bare_urls, reason = "the comments are the flags' help")]
+pub struct RouteOptions {
     /// Where callers connect, such as 127.0.0.1:8080; of several services, for those without `proxy.listen`
-    #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
-    listen: Option<String>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "ADDR", value_parser = host_and_port))]
+    pub listen: Option<String>,
     /// Where requests go, such as https://api.example.com/v1; for one service only. Repeat it for replicas
-    #[arg(long, value_name = "URL")]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "URL"))]
     // Parsed later, because clap would print a password in a URL that it refuses.
-    upstream: Vec<String>,
+    pub upstream: Vec<String>,
     /// Send the caller's Host header, as a SigV4 signature needs
-    #[arg(long)]
-    preserve_host: bool,
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub preserve_host: bool,
     /// Trust these PEM certificates instead of the system's
-    #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub ca_file: Option<PathBuf>,
     /// Speak only HTTP/2 to the upstream, even without TLS
-    #[arg(long)]
-    http2: bool,
+    #[cfg_attr(feature = "clap", arg(long))]
+    pub http2: bool,
     /// How long the name look-up, TCP and TLS may take together [default: 5s]
-    #[arg(long, value_name = "TIME", value_parser = time_limit)]
-    connect_timeout: Option<Duration>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = crate::limits::time_limit))]
+    pub connect_timeout: Option<Duration>,
     /// Present this PEM certificate chain to the upstream
-    #[arg(long, value_name = "FILE")]
-    client_cert: Option<PathBuf>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub client_cert: Option<PathBuf>,
     /// Its private key [default: in the same file]
-    #[arg(long, value_name = "FILE", requires = "client_cert")]
-    client_key: Option<PathBuf>,
+    #[cfg_attr(
+        feature = "clap",
+        arg(long, value_name = "FILE", requires = "client_cert")
+    )]
+    pub client_key: Option<PathBuf>,
     /// Serve callers over TLS, with this PEM certificate chain
-    #[arg(long, value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "FILE"))]
+    pub tls_cert: Option<PathBuf>,
     /// Its private key [default: in the same file]
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
+    #[cfg_attr(
+        feature = "clap",
+        arg(long, value_name = "FILE", requires = "tls_cert")
+    )]
+    pub tls_key: Option<PathBuf>,
 }
 
-pub(crate) fn host_and_port(text: &str) -> Result<String, &'static str> {
+/// Checks that `text` has the form of an address to listen on.
+pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     match text.rsplit_once(':') {
         Some((host, port))
             if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() =>
@@ -99,30 +108,30 @@ impl Section {
 
 /// How one service is served.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct ServicePlan {
+pub struct ServicePlan {
     pub(crate) name: String,
     /// `None` until `--listen` gives one.
-    pub(super) listen: Option<String>,
-    pub(super) tls: Option<Identity>,
+    pub(crate) listen: Option<String>,
+    pub(crate) tls: Option<Identity>,
     /// In lower case. None is any.
-    pub(super) hosts: Vec<String>,
+    pub(crate) hosts: Vec<String>,
     /// It does not end in a slash, and may be empty.
-    pub(super) path_prefix: String,
-    pub(super) upstreams: Upstreams,
-    pub(super) preserve_host: bool,
-    pub(super) http2: bool,
-    pub(super) connect_timeout: Duration,
-    pub(super) ca_file: Option<PathBuf>,
-    pub(super) identity: Option<Identity>,
+    pub(crate) path_prefix: String,
+    pub(crate) upstreams: Upstreams,
+    pub(crate) preserve_host: bool,
+    pub(crate) http2: bool,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) ca_file: Option<PathBuf>,
+    pub(crate) identity: Option<Identity>,
 }
 
 /// Where a service's requests go.
 #[derive(Clone, Debug)]
-pub(super) struct Upstreams {
+pub(crate) struct Upstreams {
     /// The address that requests have when they enter the stack.
-    pub(super) first: Upstream,
+    pub(crate) first: Upstream,
     /// Those that the stack spreads them over, in place of the policy's `[endpoints]`.
-    pub(super) replicas: Vec<Endpoint>,
+    pub(crate) replicas: Vec<Endpoint>,
     is_from_endpoints: bool,
 }
 
@@ -189,18 +198,22 @@ impl Upstreams {
     }
 }
 
-impl RouteArgs {
+impl RouteOptions {
     /// The services of `set` that have an upstream. No two of them take the same requests.
-    pub(crate) fn plan(&self, set: &PolicySet) -> anyhow::Result<Vec<ServicePlan>> {
+    pub fn plan(&self, set: &PolicySet) -> Result<Vec<ServicePlan>, Error> {
+        self.plan_all(set).map_err(Error)
+    }
+
+    fn plan_all(&self, set: &PolicySet) -> anyhow::Result<Vec<ServicePlan>> {
         let is_alone = set.iter().nth(1).is_none();
         if !self.upstream.is_empty() && !is_alone {
-            bail!(WrongCall(
+            bail!(BadOption(
                 "--upstream is for one service: give each its own `proxy.upstream`".into()
             ));
         }
         let mut plans: Vec<ServicePlan> = Vec::new();
         let flags: Result<Vec<Upstream>, _> = self.upstream.iter().map(|url| url.parse()).collect();
-        let flags = flags.map_err(|why| WrongCall(format!("--upstream {why}")))?;
+        let flags = flags.map_err(|why| BadOption(format!("--upstream {why}")))?;
         for policy in set.iter() {
             let plan = self.plan_one(policy, &flags, is_alone);
             if let Some(mut plan) =
@@ -268,6 +281,11 @@ impl RouteArgs {
 }
 
 impl ServicePlan {
+    /// The service's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     fn check_beside(&self, other: &ServicePlan) -> anyhow::Result<()> {
         if self.listen != other.listen {
             return Ok(());

@@ -20,11 +20,11 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_sec
 const JOINED_BYTES: usize = 1024;
 
 /// A connection with or without TLS.
-pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-pub(super) struct Wire {
+pub(crate) struct Wire {
     stream: TcpStream,
     stall_timeout: Duration,
     /// Runs while a write makes no progress.
@@ -41,7 +41,7 @@ struct Hearing {
 }
 
 impl Wire {
-    pub(super) fn new(
+    pub(crate) fn new(
         stream: TcpStream,
         stall_timeout: Duration,
         slot: OwnedSemaphorePermit,
@@ -59,7 +59,7 @@ impl Wire {
     }
 
     /// Holds back a write's error until all that the peer sent has been read, and counts the reads.
-    pub(super) fn hearing_out(mut self, reads: Arc<AtomicU64>) -> Self {
+    pub(crate) fn hearing_out(mut self, reads: Arc<AtomicU64>) -> Self {
         self.upstream = Some(Hearing {
             reads,
             write_error: None,
@@ -68,11 +68,11 @@ impl Wire {
         self
     }
 
-    pub(super) fn stall_timeout(&self) -> Duration {
+    pub(crate) fn stall_timeout(&self) -> Duration {
         self.stall_timeout
     }
 
-    pub(super) fn reset_on_close(&self, resets: bool) -> io::Result<()> {
+    pub(crate) fn reset_on_close(&self, resets: bool) -> io::Result<()> {
         SockRef::from(&self.stream).set_linger(resets.then_some(Duration::ZERO))
     }
 

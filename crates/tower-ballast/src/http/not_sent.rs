@@ -1,24 +1,11 @@
-//! Not public API: what `ballast proxy` needs for a transport and limits of its own.
+//! How a transport says that it has sent nothing.
 
 use std::fmt;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
-use super::Body;
-pub use super::address::may_climb;
-pub use super::body::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 use crate::outcome::{BoxError, Category, Effect, Failure};
 
-/// The code of a failure for which this process is to blame.
-pub const LOCAL_SHORTAGE: &str = "LocalShortage";
-
-/// When a response must have ended. The body itself enforces that only while it is polled.
-pub fn deadline(body: &Body) -> Option<Instant> {
-    body.deadline()
-}
-
-/// A transport's error for a request of which it has written nothing.
+/// A transport's error for a request of which it has written nothing, so that even a POST can be retried.
 #[derive(Debug)]
 pub struct NotSent {
     /// `None` leaves the verdict to the cause.
@@ -45,7 +32,7 @@ impl NotSent {
 
     /// This process has run out of something. That is not retried, and no breaker counts it.
     pub fn for_shortage(cause: impl Into<BoxError>) -> Self {
-        let failure = Failure::permanent(LOCAL_SHORTAGE)
+        let failure = Failure::permanent(Failure::LOCAL_SHORTAGE)
             .with_category(Category::Refused)
             .with_effect(Effect::NotApplied)
             .with_hint(Duration::from_secs(1));

@@ -12,12 +12,12 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpSocket;
 use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceExt};
-use tower_ballast::http::sidecar::NotSent;
+use tower_ballast::http::NotSent;
 
 use super::connection::{Connection, Http1, Http2};
-use crate::proxy::Limits;
-use crate::proxy::tls::{self, HTTP_1, HTTP_2, Reloading};
-use crate::proxy::wire::{Stream, Wire};
+use crate::Limits;
+use crate::tls::{self, HTTP_1, HTTP_2, Reloading};
+use crate::wire::{Stream, Wire};
 
 /// The versions of HTTP that a request can be sent in.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,11 +28,11 @@ pub(super) enum Versions {
     Either,
 }
 
-pub(in crate::proxy) struct Connector {
-    pub(in crate::proxy) tls: Reloading<tls::Client>,
+pub(crate) struct Connector {
+    pub(crate) tls: Reloading<tls::Client>,
     /// For the name look-up, TCP and TLS together.
-    pub(in crate::proxy) timeout: Duration,
-    pub(in crate::proxy) limits: Arc<Limits>,
+    pub(crate) timeout: Duration,
+    pub(crate) limits: Arc<Limits>,
 }
 
 impl Connector {

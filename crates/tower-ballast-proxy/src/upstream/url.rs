@@ -4,18 +4,17 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::Uri;
 use http::uri::{Authority, PathAndQuery, Scheme};
-use tower_ballast::http::sidecar::may_climb;
+use http::{Request, Response, Uri};
+use tower::{BoxError, ServiceExt};
+use tower_ballast::http::{Body, may_climb};
 
-use super::{Connector, Transport};
-use crate::proxy::{Limits, tls};
+use super::Transport;
 
 /// A scheme, host and port, and the path that goes before each request's own.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Upstream {
+pub struct Upstream {
     scheme: Scheme,
     authority: Authority,
     /// It does not end in a slash.
@@ -60,7 +59,7 @@ impl fmt::Display for Upstream {
 }
 
 impl Upstream {
-    pub(in crate::proxy) fn has_tls(&self) -> bool {
+    pub(crate) fn has_tls(&self) -> bool {
         self.scheme == Scheme::HTTPS
     }
 
@@ -76,12 +75,12 @@ impl Upstream {
     }
 
     /// Whether `target` can go after the base path, and is sure to stay under it.
-    pub(in crate::proxy) fn can_take(&self, target: &PathAndQuery) -> bool {
+    pub(crate) fn can_take(&self, target: &PathAndQuery) -> bool {
         self.base_path.is_none() || (!may_climb(target.path()) && self.joined(target).is_some())
     }
 
     /// Leaves the endpoint that `uri` names as it is.
-    pub(in crate::proxy) fn add_base_path(&self, uri: &mut Uri) {
+    pub(crate) fn add_base_path(&self, uri: &mut Uri) {
         if let Some(joined) = uri.path_and_query().and_then(|target| self.joined(target)) {
             let mut parts = std::mem::take(uri).into_parts();
             parts.path_and_query = Some(joined);
@@ -95,13 +94,15 @@ impl Upstream {
         format!("{base_path}{target}").try_into().ok()
     }
 
-    /// A client for a command's own few requests.
-    pub(crate) fn client(&self, ca_file: Option<&Path>) -> anyhow::Result<Transport> {
-        let connector = Connector {
-            tls: tls::Client::load(ca_file, None)?,
-            timeout: Duration::from_secs(30),
-            limits: Limits::for_admin(),
-        };
-        Ok(Transport::new(connector, false))
+    /// Sends one request, under no policy, to its target below this URL. That suits an admin port.
+    pub async fn send(
+        &self,
+        mut request: Request<Body>,
+        ca_file: Option<&Path>,
+    ) -> Result<Response<Body>, BoxError> {
+        *request.uri_mut() = self.uri(request.uri().path_and_query());
+        self.add_base_path(request.uri_mut());
+        let response = Transport::for_admin(ca_file)?.oneshot(request).await?;
+        Ok(response.map(Body::new))
     }
 }

@@ -6,19 +6,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tower_ballast::http::sidecar;
+use tower_ballast::http::{limit_replay_memory, replay_memory_in_use};
+#[cfg(feature = "clap")]
 use tower_ballast::policy::reading::{parse_duration, parse_size};
 
 /// For a head or trailers, in either direction and version. It is also HTTP/1.1's largest buffer.
-pub(super) const MAX_HEAD_BYTES: u32 = 256 << 10;
-pub(super) const MAX_HEADER_LINES: usize = 1_000;
-pub(super) const MAX_STREAMS: u32 = 1_000;
+pub(crate) const MAX_HEAD_BYTES: u32 = 256 << 10;
+pub(crate) const MAX_HEADER_LINES: usize = 1_000;
+pub(crate) const MAX_STREAMS: u32 = 1_000;
 /// What one HTTP/2 stream may receive ahead of its reader.
-pub(super) const STREAM_WINDOW: u32 = 1 << 20;
+pub(crate) const STREAM_WINDOW: u32 = 1 << 20;
 /// Room for every stream's window, so that those that are not read starve no other.
-pub(super) const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
+pub(crate) const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 /// What one HTTP/2 stream may have waiting to be sent.
-pub(super) const SEND_BUFFER: usize = 128 << 10;
+pub(crate) const SEND_BUFFER: usize = 128 << 10;
 
 const USUAL_CONNECTIONS: u64 = 10_000;
 /// Callers' connections beyond the limit, which are being refused.
@@ -26,25 +27,30 @@ const EXCESS_CONNECTIONS: u32 = 64;
 /// Upstream connections that wait for their next request, over all endpoints.
 const IDLE_CONNECTIONS: u32 = 1_024;
 const ADMIN_CONNECTIONS: u32 = 16;
+const REPLAY_MEMORY: u64 = 128 << 20;
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Limits")]
-pub(crate) struct LimitArgs {
+/// How much the proxy takes on.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, next_help_heading = "Limits"))]
+#[non_exhaustive]
+pub struct LimitOptions {
     /// Callers' connections; more get a 503 [default: 10000, or 3/8 of the limit on open files]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    max_connections: Option<u32>,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000)))]
+    pub max_connections: Option<u32>,
     /// Requests and tunnels in flight; more get a 503 [default: as --max-connections' default]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    max_requests: Option<u32>,
-    /// Memory for copies of all request bodies; beyond it a body is sent once, without a copy
-    #[arg(long, value_name = "SIZE", default_value = "128MiB", value_parser = parse_size)]
-    replay_memory: u64,
-    /// How long a peer may read nothing, or a new connection send no request
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = time_limit)]
-    stall_timeout: Duration,
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000)))]
+    pub max_requests: Option<u32>,
+    /// Memory for copies of all request bodies; beyond it a body is sent once, without a copy [default: 128MiB]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "SIZE", value_parser = parse_size))]
+    pub replay_memory: Option<u64>,
+    /// How long a peer may read nothing, or a new connection send no request [default: 60s]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "TIME", value_parser = time_limit))]
+    pub stall_timeout: Option<Duration>,
 }
 
-pub(super) fn time_limit(text: &str) -> Result<Duration, String> {
+#[cfg(feature = "clap")]
+pub(crate) fn time_limit(text: &str) -> Result<Duration, String> {
     let time = parse_duration(text).map_err(|error| error.to_string())?;
     let allowed = Duration::from_millis(1)..=Duration::from_secs(86_400);
     let time = allowed.contains(&time).then_some(time);
@@ -53,7 +59,7 @@ pub(super) fn time_limit(text: &str) -> Result<Duration, String> {
 
 /// A number of things that may exist at once.
 #[derive(Clone, Debug)]
-pub(super) struct Slots {
+pub(crate) struct Slots {
     free: Arc<Semaphore>,
     count: u32,
 }
@@ -64,45 +70,46 @@ impl Slots {
         Slots { free, count }
     }
 
-    pub(super) fn take(&self) -> Option<OwnedSemaphorePermit> {
+    pub(crate) fn take(&self) -> Option<OwnedSemaphorePermit> {
         self.free.clone().try_acquire_owned().ok()
     }
 
-    pub(super) fn in_use(&self) -> usize {
+    pub(crate) fn in_use(&self) -> usize {
         self.count as usize - self.free.available_permits()
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.free.available_permits() == 0
     }
 
-    pub(super) async fn all_free(&self) {
+    pub(crate) async fn all_free(&self) {
         let _ = self.free.acquire_many(self.count).await;
     }
 }
 
+/// The limits in force, and how much of each is in use.
 #[derive(Debug)]
-pub(crate) struct Limits {
-    pub(super) connections: Slots,
-    pub(super) excess_connections: Slots,
-    pub(super) requests: Slots,
-    pub(super) upstream_connections: Slots,
-    pub(super) idle_connections: Slots,
-    pub(super) stall_timeout: Duration,
+pub struct Limits {
+    pub(crate) connections: Slots,
+    pub(crate) excess_connections: Slots,
+    pub(crate) requests: Slots,
+    pub(crate) upstream_connections: Slots,
+    pub(crate) idle_connections: Slots,
+    pub(crate) stall_timeout: Duration,
     refusals: AtomicU64,
 }
 
-impl LimitArgs {
-    /// Puts the limits in force for the whole process.
-    pub(crate) fn apply(&self) -> Arc<Limits> {
-        let replay_memory = usize::try_from(self.replay_memory).unwrap_or(usize::MAX);
-        sidecar::limit_replay_memory(replay_memory);
+impl LimitOptions {
+    /// Puts the limits in force for the whole process, and raises its limit on open files as far as it may.
+    pub fn apply(&self) -> Arc<Limits> {
+        let replay_memory = self.replay_memory.unwrap_or(REPLAY_MEMORY);
+        limit_replay_memory(usize::try_from(replay_memory).unwrap_or(usize::MAX));
         // A request takes two descriptors. The rest are for spare connections, the store and logs.
         let usual = (raise_file_limit() / 8 * 3).clamp(1, USUAL_CONNECTIONS) as u32;
         Limits::new(
             self.max_connections.unwrap_or(usual),
             self.max_requests.unwrap_or(usual),
-            self.stall_timeout,
+            self.stall_timeout.unwrap_or(STALL_TIMEOUT),
         )
     }
 }
@@ -142,12 +149,12 @@ impl Limits {
         Self::new(ADMIN_CONNECTIONS, 1, Duration::from_secs(10))
     }
 
-    pub(super) fn count_refusal(&self) {
+    pub(crate) fn count_refusal(&self) {
         self.refusals.fetch_add(1, Ordering::Relaxed);
     }
 
     /// What is in use, in Prometheus' text format.
-    pub(crate) fn render_metrics(&self) -> String {
+    pub fn render_metrics(&self) -> String {
         let tasks = tokio::runtime::Handle::current()
             .metrics()
             .num_alive_tasks();
@@ -171,7 +178,7 @@ impl Limits {
             (
                 "replay_bytes",
                 "Memory in copies of request bodies.",
-                sidecar::replay_memory_in_use(),
+                replay_memory_in_use(),
             ),
             ("tasks", "Tasks of the runtime.", tasks),
             (

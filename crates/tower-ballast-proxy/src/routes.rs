@@ -15,25 +15,25 @@ use super::plan::ServicePlan;
 use super::refusal::Refusal;
 use super::upstream::{Transport, Upstream};
 
-pub(super) type Client = SetSensitiveRequestHeaders<HttpClient<UnderBasePath>>;
+pub(crate) type Client = SetSensitiveRequestHeaders<HttpClient<UnderBasePath>>;
 
-pub(super) struct Route {
+pub(crate) struct Route {
     /// Its place among the listener's routes.
-    pub(super) id: usize,
-    pub(super) service: String,
-    pub(super) preserve_host: bool,
+    pub(crate) id: usize,
+    pub(crate) service: String,
+    pub(crate) preserve_host: bool,
     /// Only cloned.
-    pub(super) client: Mutex<Client>,
+    pub(crate) client: Mutex<Client>,
     hosts: Vec<String>,
     path_prefix: String,
     upstream: Upstream,
 }
 
 #[derive(Default)]
-pub(super) struct Routes(Vec<Route>);
+pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
-    pub(super) fn add(&mut self, plan: &ServicePlan, policy: &ServicePolicy, transport: Transport) {
+    pub(crate) fn add(&mut self, plan: &ServicePlan, policy: &ServicePolicy, transport: Transport) {
         if !plan.upstreams.replicas.is_empty() {
             policy.set_endpoints(plan.upstreams.replicas.iter().cloned());
         }
@@ -56,7 +56,7 @@ impl Routes {
     }
 
     /// The route with the closest host and then the longest prefix, and the URI that its policy sees.
-    pub(super) fn find<B>(&self, request: &Request<B>) -> Result<(&Route, Uri), Refusal> {
+    pub(crate) fn find<B>(&self, request: &Request<B>) -> Result<(&Route, Uri), Refusal> {
         let by_host = self.0.iter().any(|route| !route.hosts.is_empty());
         let host = by_host
             .then(|| host_of(request))
@@ -123,7 +123,7 @@ impl Route {
 
 /// Adds the base path below the stack, so that an operation's `match` is the same under any.
 #[derive(Clone)]
-pub(super) struct UnderBasePath(Upstream, Transport);
+pub(crate) struct UnderBasePath(Upstream, Transport);
 
 impl Service<Request<Body>> for UnderBasePath {
     type Response = <Transport as Service<Request<Body>>>::Response;

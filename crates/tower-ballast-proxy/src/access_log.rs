@@ -15,19 +15,24 @@ use tokio::time::Instant;
 use tower_ballast::Context;
 
 use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS};
-use crate::log_queue::LogQueue;
+use crate::{Error, LogQueue};
 
 const NAME: &str = "access log";
 
+/// Writes a line of JSON for each request, without ever making one wait.
 #[derive(Clone, Debug)]
-pub(crate) struct AccessLog {
+pub struct AccessLog {
     lines: LogQueue,
     must_reopen: Arc<AtomicBool>,
 }
 
 impl AccessLog {
     /// Appends to `path`, or writes to standard output if that is `-`.
-    pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        Self::start(path).map_err(Error)
+    }
+
+    fn start(path: &Path) -> anyhow::Result<Self> {
         let must_reopen = Arc::new(AtomicBool::new(false));
         let lines = if path == "-" {
             LogQueue::start(NAME, io::stdout())?
@@ -48,15 +53,16 @@ impl AccessLog {
     }
 
     /// Later lines go to whatever file the path names then.
-    pub(crate) fn reopen(&self) {
+    pub fn reopen(&self) {
         self.must_reopen.store(true, Ordering::Relaxed);
     }
 
-    pub(crate) fn finish(&self) {
+    /// Waits briefly for the last lines to be written.
+    pub fn finish(&self) {
         self.lines.finish();
     }
 
-    pub(super) fn begin<B>(&self, request: &Request<B>, caller: SocketAddr) -> Box<Entry> {
+    pub(crate) fn begin<B>(&self, request: &Request<B>, caller: SocketAddr) -> Box<Entry> {
         Box::new(Entry {
             lines: self.lines.clone(),
             started: Instant::now(),
@@ -108,7 +114,7 @@ impl Write for Rotated {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Ending {
+pub(crate) enum Ending {
     Complete,
     /// The upstream broke off, or ran out of time.
     Cut,
@@ -118,7 +124,7 @@ pub(super) enum Ending {
 
 /// It is written when it is dropped.
 #[derive(Debug, Serialize)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     #[serde(skip)]
     lines: LogQueue,
     #[serde(skip)]
@@ -143,12 +149,12 @@ fn field<T: std::str::FromStr>(headers: &HeaderMap, name: HeaderName) -> Option<
 }
 
 impl Entry {
-    pub(super) fn routed(&mut self, service: &str, context: &Context) {
+    pub(crate) fn routed(&mut self, service: &str, context: &Context) {
         self.service = Some(service.to_owned());
         self.run_id = context.run_id().map(ToString::to_string);
     }
 
-    pub(super) fn answered<B>(&mut self, response: &Response<B>) {
+    pub(crate) fn answered<B>(&mut self, response: &Response<B>) {
         self.status = Some(response.status().as_u16());
         self.grpc_status = field(response.headers(), GRPC_STATUS);
         self.attempts = field(response.headers(), ATTEMPTS);
@@ -158,7 +164,7 @@ impl Entry {
         }
     }
 
-    pub(super) fn passed(&mut self, frame: &Frame<Bytes>) {
+    pub(crate) fn passed(&mut self, frame: &Frame<Bytes>) {
         self.response_bytes += frame.data_ref().map_or(0, Bytes::len) as u64;
         if let Some(trailers) = frame.trailers_ref() {
             self.grpc_status = field(trailers, GRPC_STATUS);
@@ -167,7 +173,7 @@ impl Entry {
     }
 
     /// The first ending stands.
-    pub(super) fn ended(&mut self, ending: Ending) {
+    pub(crate) fn ended(&mut self, ending: Ending) {
         if self.ending == Ending::Abandoned {
             self.ending = ending;
         }

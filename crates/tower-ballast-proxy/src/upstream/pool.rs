@@ -14,11 +14,11 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 use tower::BoxError;
 use tower_ballast::http::Body;
-use tower_ballast::http::sidecar::NotSent;
+use tower_ballast::http::NotSent;
 
 use super::connect::{Connector, Versions};
 use super::connection::{Connection, Http1, Http2};
-use crate::proxy::{Limits, lock};
+use crate::{Limits, lock};
 
 pub(super) struct Pool {
     /// A scheme and an authority.

@@ -8,18 +8,18 @@ use http::Version;
 
 #[derive(Debug)]
 pub(crate) struct Caller {
-    pub(super) address: SocketAddr,
+    pub(crate) address: SocketAddr,
     /// The connection is past the limit, and was accepted only to be told so.
-    pub(super) is_excess: bool,
-    pub(super) speaks_http_10: AtomicBool,
+    pub(crate) is_excess: bool,
+    pub(crate) speaks_http_10: AtomicBool,
     /// Whether closing first discards what the caller is still sending.
-    pub(super) lingers: AtomicBool,
+    pub(crate) lingers: AtomicBool,
     begun: AtomicU64,
     ended: AtomicU64,
 }
 
 impl Caller {
-    pub(super) fn new(address: SocketAddr, is_excess: bool) -> Self {
+    pub(crate) fn new(address: SocketAddr, is_excess: bool) -> Self {
         Caller {
             address,
             is_excess,
@@ -30,7 +30,7 @@ impl Caller {
         }
     }
 
-    pub(super) fn begin_request(self: &Arc<Self>, version: Version) -> InFlight {
+    pub(crate) fn begin_request(self: &Arc<Self>, version: Version) -> InFlight {
         if version == Version::HTTP_10 {
             self.speaks_http_10.store(true, Ordering::Relaxed);
         }
@@ -39,7 +39,7 @@ impl Caller {
     }
 
     /// How many requests the connection has had, if none is in flight.
-    pub(super) fn idle_after(&self) -> Option<u64> {
+    pub(crate) fn idle_after(&self) -> Option<u64> {
         let ended = self.ended.load(Ordering::Relaxed);
         (self.begun.load(Ordering::Relaxed) == ended).then_some(ended)
     }
@@ -50,7 +50,7 @@ impl Caller {
 pub(crate) struct InFlight(Arc<Caller>);
 
 impl InFlight {
-    pub(super) fn caller(&self) -> &Caller {
+    pub(crate) fn caller(&self) -> &Caller {
         &self.0
     }
 }

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::path::Path;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{self, Poll};
@@ -14,12 +15,12 @@ use tokio::time::{Instant, sleep, timeout};
 use tower::{BoxError, Service};
 use tower_ballast::Context;
 use tower_ballast::http::Body;
-use tower_ballast::http::sidecar::NotSent;
+use tower_ballast::http::NotSent;
 
 use super::connect::{Connector, Versions};
 use super::pool::{Lease, Leased, Pool};
-use crate::proxy::headers::is_grpc;
-use crate::proxy::lock;
+use crate::headers::is_grpc;
+use crate::{Limits, lock, tls};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -37,7 +38,7 @@ struct Shared {
 }
 
 impl Transport {
-    pub(in crate::proxy) fn new(connector: Connector, always_http2: bool) -> Self {
+    pub(crate) fn new(connector: Connector, always_http2: bool) -> Self {
         let shared = Arc::new(Shared {
             connector,
             always_http2,
@@ -47,8 +48,17 @@ impl Transport {
         Transport(shared)
     }
 
+    pub(super) fn for_admin(ca_file: Option<&Path>) -> anyhow::Result<Self> {
+        let connector = Connector {
+            tls: tls::Client::load(ca_file, None)?,
+            timeout: Duration::from_secs(30),
+            limits: Limits::for_admin(),
+        };
+        Ok(Self::new(connector, false))
+    }
+
     /// Reads the TLS files again. If they have changed, no request reuses an older connection.
-    pub(in crate::proxy) fn refresh_tls(&self) {
+    pub(crate) fn refresh_tls(&self) {
         if self.0.connector.tls.refresh() {
             lock(&self.0.pools).clear();
         }
@@ -193,7 +203,6 @@ mod tests {
     use tower::ServiceExt;
 
     use super::*;
-    use crate::proxy::Upstream;
 
     #[tokio::test]
     async fn each_request_goes_to_the_endpoint_of_its_uri_whatever_its_host() {
@@ -205,7 +214,7 @@ mod tests {
             let names_itself = Router::new().fallback(async move || url.clone());
             tokio::spawn(axum::serve(listener, names_itself).into_future());
         }
-        let transport = urls[0].parse::<Upstream>().unwrap().client(None).unwrap();
+        let transport = Transport::for_admin(None).unwrap();
         for url in urls.iter().chain(&urls) {
             let request = Request::get(url).header(HOST, "same.test");
             let sent = transport

@@ -6,6 +6,6 @@ mod pool;
 mod transport;
 mod url;
 
-pub(super) use connect::Connector;
-pub(super) use transport::Transport;
-pub(crate) use url::Upstream;
+pub(crate) use connect::Connector;
+pub(crate) use transport::Transport;
+pub use url::Upstream;
