@@ -17,7 +17,7 @@
 // overrides, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
 pub(crate) mod adaptive;
 mod additive;
-mod breakers;
+pub(crate) mod breakers;
 mod checks;
 mod document;
 mod environment;
