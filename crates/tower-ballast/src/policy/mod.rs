@@ -15,7 +15,7 @@
 
 // To add a key or a section, describe it in `settings.rs`: parsing, defaults, environment
 // overrides, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
-pub(crate) mod adaptive;
+mod adaptive;
 mod additive;
 pub(crate) mod breakers;
 mod checks;
