@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::circuit::Circuit;
 use super::machine::Machine;
-use super::{Brake, Breaker, BreakerSettings, BreakerState, Chain, OpenNodes, Permit, Table};
+use super::{Breaker, BreakerSettings, BreakerState, Chain, OpenNodes, Permit, Table};
 use crate::event::DEFAULT_BREAKER;
 use crate::models::{explore, long_ago, race, spawn};
 use crate::outcome::Failure;
+use crate::policy::{BrakeMode, ClusterSettings};
 use crate::protocol::Names;
 use crate::telemetry::Events;
 
@@ -77,7 +78,7 @@ fn opening_after(failure_threshold: u32) -> BreakerSettings {
         failure_threshold,
         half_open_max_calls: 1,
         success_threshold: 1,
-        ..BreakerSettings::default()
+        ..BreakerSettings::timed()
     }
 }
 
@@ -216,12 +217,12 @@ fn cluster(max_keys: usize) -> (Rig, Rig) {
     let table = |holds_nodes| Table::new(DEFAULT_BREAKER, 0, open_nodes.clone(), holds_nodes);
     let brake = BreakerSettings {
         key: Default::default(),
-        brake: Some(Brake {
+        cluster: Some(ClusterSettings {
             open_share: 1.0,
             min_nodes: 1,
-            blocks: true,
+            mode: BrakeMode::Block,
         }),
-        ..BreakerSettings::default()
+        ..BreakerSettings::timed()
     };
     let brake = Rig::with_table(brake, table(false));
     Chain::install_brakes(&open_nodes, std::slice::from_ref(&brake.chain));

@@ -6,27 +6,26 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::decide::RetryDecider;
-use super::{Plan, RetrySettings, Safety};
+use super::{Plan, Safety};
 use crate::context::Offer;
-use crate::endpoint::{Budget, Nodes};
+use crate::endpoint::Nodes;
 use crate::models::{explore, race};
 use crate::outcome::{Account, Failure, Repeat};
+use crate::policy::{BudgetSettings, Settings};
 use crate::telemetry::Events;
 
 /// Time earns no retries here, so every count is exact.
 fn plan(burst: u32, ratio: f64) -> Arc<Plan> {
-    let budget = Budget {
+    let mut settings = Settings::only_retrying();
+    settings.retry.max_attempts = 100;
+    settings.retry.budget = BudgetSettings {
+        enabled: true,
         burst,
         ratio,
         per_second: 0.0,
     };
-    let retry = RetrySettings {
-        budget,
-        max_attempts: 100,
-        ..RetrySettings::default()
-    };
     Arc::new(Plan::new(
-        retry,
+        settings,
         Arc::new(Nodes::new(Some(0))),
         Events::default(),
     ))
@@ -50,8 +49,11 @@ fn start(plan: &Arc<Plan>) -> RetryDecider {
 
 /// What the service does for each call. Says whether the node may hold it back.
 fn note_call(plan: &Arc<Plan>) -> bool {
-    plan.nodes
-        .note_call(plan.nodes.id("a"), &plan.retry.budget, Instant::now)
+    plan.nodes.note_call(
+        plan.nodes.id("a"),
+        &plan.settings.retry.budget,
+        Instant::now,
+    )
 }
 
 /// Fails an attempt, and says whether the budget paid for another.
@@ -107,12 +109,14 @@ fn a_sweep_never_hides_a_node_that_is_being_listed() {
         // This node is as good as new, so the next call's sweep may leave the list empty.
         plan.nodes.list(
             plan.nodes.id("b"),
-            &plan.retry.budget,
+            &plan.settings.retry.budget,
             crate::models::long_ago(),
         );
         let pause = |plan: &Arc<Plan>| {
             let now = Instant::now();
-            let node = plan.nodes.list(plan.nodes.id("a"), &plan.retry.budget, now);
+            let node = plan
+                .nodes
+                .list(plan.nodes.id("a"), &plan.settings.retry.budget, now);
             node.with_pause(|pause| pause.extend(Duration::from_secs(1), now));
         };
         race(&plan, [pause, |plan| drop(start(plan))]);

@@ -72,7 +72,9 @@ impl Chain {
 
     /// Makes the brakes among `chains` follow `nodes`, in place of those that did.
     pub(crate) fn install_brakes(nodes: &OpenNodes, chains: &[Arc<Chain>]) {
-        let brakes = chains.iter().filter(|chain| chain.settings.brake.is_some());
+        let brakes = chains
+            .iter()
+            .filter(|chain| chain.settings.cluster.is_some());
         nodes.replace_brakes(brakes.map(|brake| Arc::downgrade(brake) as _).collect());
     }
 
@@ -93,7 +95,7 @@ impl Chain {
         sent: Instant,
     ) {
         // A brake follows the share of open nodes, and not the results of calls.
-        let evidence = self.settings.brake.map_or(evidence, |_| Evidence::None);
+        let evidence = self.settings.cluster.map_or(evidence, |_| Evidence::None);
         let (threshold, now) = (self.threshold(), Instant::now());
         self.change(circuit, |machine| {
             machine.settle(ticket, evidence, &self.settings, threshold, (sent, now))
@@ -104,7 +106,7 @@ impl Chain {
     /// Old calls have the least time left, so while the breaker is open the newest goes first.
     pub(super) fn wake_waiting(&self, circuit: &Circuit) {
         let is_open = circuit.admit_if_closed().is_none();
-        if self.settings.waits
+        if self.settings.waits()
             && !circuit
                 .queue
                 .get()
@@ -161,7 +163,7 @@ impl Chain {
 
     /// Whether this is a waiting breaker, and it alone stands in the way of a call.
     pub(crate) fn is_worth_waiting_for(&self, names: Names<'_>, now: Instant) -> bool {
-        self.settings.waits
+        self.settings.waits()
             && !self
                 .find(names)
                 .is_some_and(|circuit| circuit.read(Machine::is_forced))
@@ -180,13 +182,10 @@ impl Chain {
     /// The failures in a row that open the breaker now.
     pub(super) fn threshold(&self) -> u32 {
         let healthy = self.settings.failure_threshold;
-        self.settings
-            .degraded_threshold
-            .map_or(healthy, |degraded| {
-                let span = f64::from(degraded) - f64::from(healthy);
-                (f64::from(healthy) + span * self.table.open_nodes.count().open_share()).round()
-                    as u32
-            })
+        self.settings.component.map_or(healthy, |component| {
+            let span = f64::from(component.degraded_threshold) - f64::from(healthy);
+            (f64::from(healthy) + span * self.table.open_nodes.count().open_share()).round() as u32
+        })
     }
 
     /// The refusal that this chain would give, from the breaker with the longest wait. It changes
@@ -207,7 +206,10 @@ impl Chain {
 
 impl FollowsNodes for Chain {
     fn follow(&self, count: OpenNodeCount) {
-        let tripped = self.settings.brake.is_some_and(|brake| brake.trips(count));
+        let tripped = self
+            .settings
+            .cluster
+            .is_some_and(|brake| brake.trips(count));
         self.change(self.table.unnamed(), |machine| {
             machine.follow(tripped, Instant::now())
         });

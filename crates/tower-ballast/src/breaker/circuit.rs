@@ -87,8 +87,9 @@ impl Circuit {
             entry.set_open(!closed);
         }
         if closed || before == BreakerState::Closed {
-            let count =
-                || events.with_meters(|m| m.count_as_open(self.key.breaker(), settings.kind));
+            let count = || {
+                events.with_meters(|m| m.count_as_open(self.key.breaker(), settings.kind.word()))
+            };
             *lock(&self.counted) = if closed { None } else { count() };
         }
         drop(machine);

@@ -36,7 +36,7 @@ impl FailureCounts {
 
     pub(super) fn succeed(&mut self, settings: &BreakerSettings, (sent, now): (Instant, Instant)) {
         // A waiting breaker counts in the order of sending, so an old reply says nothing new.
-        if !settings.waits || self.streak_since <= Some(sent) {
+        if !settings.waits() || self.streak_since <= Some(sent) {
             (self.in_a_row, self.streak_since) = (0, None);
         }
         (self.last_success, self.success_took) = (self.last_success.max(Some(sent)), now - sent);
@@ -50,12 +50,12 @@ impl FailureCounts {
         threshold: u32,
         (sent, now): (Instant, Instant),
     ) -> bool {
-        if settings.waits && self.last_success > Some(sent) {
+        if settings.waits() && self.last_success > Some(sent) {
             return false;
         }
         let since = self.streak_since.map_or(sent, |since| since.min(sent));
         self.streak_since = Some(since);
-        let has_lasted = !settings.waits
+        let has_lasted = !settings.waits()
             || (sent - since).min((now - since).saturating_sub(self.success_took)) >= LEAST_STREAK;
         self.in_a_row = self.in_a_row.saturating_add(1);
         self.advance(settings);

@@ -5,6 +5,7 @@ use tower::Layer;
 
 use super::{Breaker, BreakerSettings, Chain, CircuitBreaker, KeyPart, Table};
 use crate::bounds::IsClone;
+use crate::policy::OnOpen;
 use crate::telemetry::Events;
 
 /// Stops calling a backend that keeps failing. See the [module](crate::breaker).
@@ -21,10 +22,10 @@ pub struct CircuitBreakerLayer<P> {
 impl<P> CircuitBreakerLayer<P> {
     /// A breaker for each node that `protocol` names, with the defaults given below.
     pub fn new(protocol: P) -> Self {
-        let (settings, table, events) = Default::default();
+        let (table, events) = Default::default();
         Self {
             protocol,
-            settings,
+            settings: BreakerSettings::timed(),
             table,
             events,
         }
@@ -115,7 +116,7 @@ impl<P> CircuitBreakerLayer<P> {
 
     /// The same breakers, for [`LimitLayer::waiting_breaker`](crate::LimitLayer::waiting_breaker).
     pub(crate) fn into_waiting_chain(mut self) -> Arc<Chain> {
-        self.settings.waits = true;
+        self.settings.on_open = OnOpen::Wait;
         self.chain()
     }
 

@@ -124,7 +124,7 @@ impl Machine {
 
     /// A waiting breaker stays open while it probes. Its probes may overlap, so they hold nothing.
     pub(super) fn admit_probe(&self, settings: &BreakerSettings) -> Option<Ticket> {
-        let probes = settings.waits && !self.forced && self.state() == BreakerState::Open;
+        let probes = settings.waits() && !self.forced && self.state() == BreakerState::Open;
         probes.then_some(Ticket {
             epoch: self.epoch,
             probe: Some(0),
@@ -173,7 +173,7 @@ impl Machine {
             return;
         }
         // Any request that was sent during the outage is as good as a probe.
-        if matches!(self.phase, Phase::Open { since } if settings.waits && sent >= since && evidence == Evidence::Healthy)
+        if matches!(self.phase, Phase::Open { since } if settings.waits() && sent >= since && evidence == Evidence::Healthy)
         {
             let mut counts = FailureCounts::default();
             counts.succeed(settings, (sent, now));
@@ -193,7 +193,7 @@ impl Machine {
                 if counts.fail(settings, threshold, (sent, now)) {
                     let since = counts
                         .streak_since
-                        .filter(|_| settings.waits)
+                        .filter(|_| settings.waits())
                         .unwrap_or(now);
                     self.enter(Phase::Open { since });
                     (self.last_release, self.backlog) = (Some(sent), None);
@@ -241,7 +241,7 @@ impl Machine {
             Phase::Open { .. } if self.forced || settings.only_signals() => {
                 Some(settings.recovery_timeout)
             }
-            Phase::Open { since } if settings.waits => {
+            Phase::Open { since } if settings.waits() => {
                 let age = self.last_release? - *since;
                 self.gap_left((age / 10).clamp(LEAST_PROBE_GAP, LONGEST_PROBE_GAP), now)
             }

@@ -63,7 +63,8 @@ pub(crate) use open_nodes::OpenNodes;
 pub(crate) use permit::{BreakerPass, BreakerPermit};
 pub use service::CircuitBreaker;
 pub use settings::KeyPart;
-pub(crate) use settings::{Brake, BreakerSettings, Restarts};
+
+use crate::policy::BreakerSettings;
 pub use status::Status;
 pub(crate) use table::Table;
 

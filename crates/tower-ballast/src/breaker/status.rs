@@ -28,14 +28,14 @@ impl Status {
     pub(super) fn all(chain: &Chain, circuits: &[Arc<Circuit>]) -> Vec<Status> {
         let (now, service) = (Instant::now(), Arc::<str>::from(chain.events.service()));
         let count = chain.table.open_nodes.count();
-        let brake = chain.settings.brake;
+        let brake = chain.settings.cluster;
         let threshold = brake.map_or_else(|| chain.threshold(), |b| b.nodes_to_trip(count));
         let of = |circuit: &Arc<Circuit>| {
-            let waiting = chain.settings.waits.then(|| circuit.waiting());
+            let waiting = chain.settings.waits().then(|| circuit.waiting());
             circuit.read(|machine| Status {
                 waiting,
                 service: service.clone(),
-                kind: chain.settings.kind,
+                kind: chain.settings.kind.word(),
                 key: circuit.key.clone(),
                 state: machine.state(),
                 forced: machine.is_forced(),

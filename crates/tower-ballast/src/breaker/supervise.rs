@@ -9,6 +9,7 @@ use tracing::Instrument;
 use super::{Breaker, Permit};
 use crate::context::Context;
 use crate::outcome::{BoxError, Failure};
+use crate::policy::DaemonSettings;
 use crate::protocol::Names;
 
 /// How soon a waiting task notices that an operator has reset its breaker.
@@ -31,8 +32,8 @@ impl Breaker {
         loop {
             let permit = self.permit_to_start().await;
             let chain = self.chain(Names::new());
-            let restarts = chain.as_ref().map(|chain| chain.settings.restarts);
-            let restarts = restarts.unwrap_or_default();
+            let restarts = chain.as_ref().and_then(|chain| chain.settings.daemon);
+            let restarts = restarts.unwrap_or_else(DaemonSettings::built_in);
 
             let mut run = JoinSet::new();
             run.spawn(Context::current().scope(start()).in_current_span());
@@ -56,7 +57,7 @@ impl Breaker {
             if let Some(permit) = permit {
                 permit.fail(&Failure::transient("TaskFailed"));
             }
-            sleep(restarts.delay).await;
+            sleep(restarts.restart_delay).await;
         }
     }
 

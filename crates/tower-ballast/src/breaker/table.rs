@@ -232,7 +232,7 @@ mod tests {
         let settings = BreakerSettings {
             failure_threshold: 1,
             max_keys: 1_000,
-            ..BreakerSettings::default()
+            ..BreakerSettings::timed()
         };
         let chain = Chain::new(settings, Arc::default(), Events::default());
         let now = Instant::now();

@@ -2,18 +2,13 @@
 
 use tokio::time::Instant;
 
+use crate::policy::BudgetSettings;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Budget {
-    pub(crate) ratio: f64,
-    pub(crate) per_second: f64,
-    pub(crate) burst: u32,
-}
-
-impl Budget {
+impl BudgetSettings {
     /// Every call earns more retries than it can make.
     pub(crate) const UNLIMITED: Self = Self {
+        enabled: false,
         ratio: f64::MAX,
         per_second: 1e9,
         burst: u32::MAX,
@@ -40,19 +35,19 @@ impl Bucket {
     }
 
     /// Takes one retry, if there is one to take.
-    pub(crate) fn withdraw(&self, budget: Budget, now: Instant) -> bool {
+    pub(crate) fn withdraw(&self, budget: BudgetSettings, now: Instant) -> bool {
         // Five deposits of 0.2 must make one retry, whatever the rounding.
         const SLACK: f64 = 1e-9;
         self.refill(budget, now);
         self.update(|debt| Some(debt + 1.0).filter(|debt| *debt <= f64::from(budget.burst) + SLACK))
     }
 
-    pub(super) fn is_full(&self, budget: Budget, now: Instant) -> bool {
+    pub(super) fn is_full(&self, budget: BudgetSettings, now: Instant) -> bool {
         self.refill(budget, now);
         f64::from_bits(self.debt.load(Ordering::Relaxed)) == 0.0
     }
 
-    fn refill(&self, budget: Budget, now: Instant) {
+    fn refill(&self, budget: BudgetSettings, now: Instant) {
         let mut refilled = lock(&self.refilled);
         self.deposit((now - *refilled).as_secs_f64() * budget.per_second);
         *refilled = now.max(*refilled);

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Limits;
 use super::concurrency::LearnedConcurrency;
 use super::rate::LearnedRate;
-use crate::context::{Priority, earliest};
+use crate::context::earliest;
 use crate::outcome::{Category, Failure};
 use crate::protocol::Names;
 use crate::queue::{Applicant, Place, Queue, Turn};
@@ -18,47 +19,6 @@ use crate::telemetry::{Events, LimitGauges};
 const TIMER_SLACK: Duration = Duration::from_millis(5);
 /// How long an idle server remembers how quickly it can answer.
 const SERVER_MEMORY: Duration = Duration::from_secs(600);
-
-#[derive(Clone, Debug)]
-pub(crate) struct LimitSettings {
-    pub(crate) max_concurrency: Option<u32>,
-    pub(crate) max_rate: Option<f64>,
-    pub(crate) learn: bool,
-    pub(crate) max_wait: Option<Duration>,
-    pub(crate) max_waiting: usize,
-    /// How long an attempt may take, or else a usual time.
-    pub(crate) attempt: Duration,
-    pub(crate) priority: Priority,
-    /// The operation that has these limits to itself, or else empty.
-    pub(crate) operation: Arc<str>,
-    pub(crate) is_server: bool,
-}
-
-impl Default for LimitSettings {
-    fn default() -> Self {
-        let (max_concurrency, max_rate, learn, max_wait, priority, operation, is_server) =
-            Default::default();
-        Self {
-            max_concurrency,
-            max_rate,
-            learn,
-            max_wait,
-            max_waiting: 10_000,
-            attempt: Duration::from_secs(10),
-            priority,
-            operation,
-            is_server,
-        }
-    }
-}
-
-impl LimitSettings {
-    /// A server has no breaker to rest it, so it must learn its best time while it is well.
-    #[inline]
-    pub(crate) fn is_always_on(&self) -> bool {
-        self.max_concurrency.is_some() || self.max_rate.is_some() || (self.learn && self.is_server)
-    }
-}
 
 #[derive(Debug, Default)]
 pub(crate) struct Gate {
@@ -109,7 +69,7 @@ impl State {
             .take_if(|learned| !learned.advance(is_server, now) && !is_server);
     }
 
-    fn adopt(&mut self, limits: &LimitSettings, now: Instant) {
+    fn adopt(&mut self, limits: &Limits, now: Instant) {
         if self.max_rate != limits.max_rate {
             // After a reload, the gap that the old rate asked for no longer holds.
             let gap = limits
@@ -118,7 +78,7 @@ impl State {
             self.next_at = self.last_used.zip(gap).map(|(at, gap)| at + gap);
         }
         (self.max_concurrency, self.max_rate) = (limits.max_concurrency, limits.max_rate);
-        self.attempt = limits.attempt;
+        self.attempt = limits.attempt();
         if !limits.learn {
             (self.rate, self.concurrency) = (None, None);
         } else if limits.is_server {
@@ -213,7 +173,7 @@ impl State {
 }
 
 impl Gate {
-    pub(crate) fn name_once(&self, names: Names<'_>, limits: &LimitSettings, events: &Events) {
+    pub(crate) fn name_once(&self, names: Names<'_>, limits: &Limits, events: &Events) {
         self.name.get_or_init(|| {
             let node = if limits.is_server {
                 ""
@@ -233,7 +193,7 @@ impl Gate {
 
     pub(crate) fn poll_turn(
         self: &Arc<Self>,
-        limits: &LimitSettings,
+        limits: &Limits,
         place: &mut Option<Place>,
         applicant: Applicant<'_>,
         now: Instant,

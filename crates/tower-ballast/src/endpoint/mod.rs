@@ -3,6 +3,7 @@
 mod budget;
 mod concurrency;
 mod gate;
+mod limits;
 mod load;
 mod nodes;
 mod pause;
@@ -11,11 +12,12 @@ mod record;
 mod set;
 mod table;
 
-pub(crate) use budget::{Bucket, Budget};
-pub(crate) use gate::{Gate, GateReading, LimitSettings, Slot};
+pub(crate) use budget::Bucket;
+pub(crate) use gate::{Gate, GateReading, Slot};
+pub(crate) use limits::Limits;
 pub(crate) use load::{Load, LoadGuard};
 pub(crate) use nodes::Nodes;
-pub(crate) use pause::{PROBE_INTERVAL, PauseDecision, Warmup};
+pub(crate) use pause::{PROBE_INTERVAL, PauseDecision};
 pub(crate) use record::NodeRecord;
 pub(crate) use set::{EndpointSet, Member};
 pub(crate) use table::NodeId;

@@ -9,8 +9,9 @@ use rand::rngs::SmallRng;
 use tokio::time::Instant;
 
 use super::table::Table;
-use super::{Budget, Gate, LimitSettings, NodeId, NodeRecord};
+use super::{Gate, Limits, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
+use crate::policy::BudgetSettings;
 use crate::queue::Queue;
 use crate::sync::{HashState, Mutex, lock};
 
@@ -51,7 +52,7 @@ impl Nodes {
     pub(crate) fn note_call(
         &self,
         id: NodeId,
-        budget: &Budget,
+        budget: &BudgetSettings,
         now: impl FnOnce() -> Instant,
     ) -> bool {
         if !self.records.may_have(id) {
@@ -68,7 +69,7 @@ impl Nodes {
     pub(crate) fn may_be_paused(
         &self,
         id: NodeId,
-        budget: &Budget,
+        budget: &BudgetSettings,
         now: impl FnOnce() -> Instant,
     ) -> bool {
         self.records.may_have(id)
@@ -81,7 +82,7 @@ impl Nodes {
     pub(crate) fn find(
         &self,
         id: NodeId,
-        budget: &Budget,
+        budget: &BudgetSettings,
         now: Instant,
     ) -> Option<Arc<NodeRecord>> {
         self.records
@@ -89,24 +90,24 @@ impl Nodes {
     }
 
     /// A node's record, made if need be.
-    pub(crate) fn list(&self, id: NodeId, budget: &Budget, now: Instant) -> Arc<NodeRecord> {
+    pub(crate) fn list(
+        &self,
+        id: NodeId,
+        budget: &BudgetSettings,
+        now: Instant,
+    ) -> Arc<NodeRecord> {
         let add = || self.records.add(id, || NodeRecord::new(now));
         self.find(id, budget, now).unwrap_or_else(add)
     }
 
     /// Whether an attempt may have a limit to pass.
     #[inline]
-    pub(crate) fn may_have_gate(&self, id: NodeId, limits: &LimitSettings) -> bool {
+    pub(crate) fn may_have_gate(&self, id: NodeId, limits: &Limits) -> bool {
         limits.is_always_on() || (limits.learn && self.gates.may_have(self.gate_id(id, limits)))
     }
 
     /// The limits that an attempt has to pass, if there are any.
-    pub(crate) fn gate(
-        &self,
-        id: NodeId,
-        limits: &LimitSettings,
-        now: Instant,
-    ) -> Option<Arc<Gate>> {
+    pub(crate) fn gate(&self, id: NodeId, limits: &Limits, now: Instant) -> Option<Arc<Gate>> {
         if !self.may_have_gate(id, limits) {
             return None;
         }
@@ -123,7 +124,7 @@ impl Nodes {
     pub(crate) fn wake_limits(
         &self,
         id: NodeId,
-        limits: &LimitSettings,
+        limits: &Limits,
         failure: &Failure,
         sent: Instant,
     ) -> Option<Duration> {
@@ -147,7 +148,7 @@ impl Nodes {
     }
 
     #[inline]
-    fn gate_id(&self, id: NodeId, limits: &LimitSettings) -> NodeId {
+    fn gate_id(&self, id: NodeId, limits: &Limits) -> NodeId {
         // A server is one node, whatever its callers name it.
         let node = if limits.is_server { u64::MAX } else { id.0 };
         NodeId(node ^ self.id(&limits.operation).0.rotate_left(1))

@@ -4,12 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Warmup {
-    pub(crate) max: Duration,
-    /// A refused connection also means "starting".
-    pub(crate) refused: bool,
-}
+use crate::policy::WarmupSettings;
 
 /// How often one of the waiting callers tries a node that is starting.
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -79,7 +74,7 @@ impl Pause {
     }
 
     /// Notes that the node is starting, and says whether it is still worth waiting for.
-    pub(crate) fn note_starting(&mut self, warmup: Warmup, now: Instant) -> bool {
+    pub(crate) fn note_starting(&mut self, warmup: WarmupSettings, now: Instant) -> bool {
         self.forget_the_past(now);
         let new = Starting {
             since: now,

@@ -1,7 +1,8 @@
 use tokio::time::Instant;
 
-use super::budget::{Bucket, Budget};
+use super::budget::Bucket;
 use super::pause::Pause;
+use crate::policy::BudgetSettings;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 
 /// The record of one node.
@@ -34,7 +35,7 @@ impl NodeRecord {
         result
     }
 
-    pub(super) fn is_as_good_as_new(&self, budget: Budget, now: Instant) -> bool {
+    pub(super) fn is_as_good_as_new(&self, budget: BudgetSettings, now: Instant) -> bool {
         self.with_pause(|pause| pause.forget_the_past(now));
         !self.may_be_paused() && self.bucket.is_full(budget, now)
     }

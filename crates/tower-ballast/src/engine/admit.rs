@@ -18,8 +18,8 @@ use crate::event::EventKind;
 use crate::governance::{Governed, Position};
 use crate::limit::Answer;
 use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
+use crate::policy::Spans;
 use crate::protocol::{Protocol, Stamp};
-use crate::telemetry::Spans;
 use crate::timeout::Timer;
 
 /// How often a call that waits at one endpoint looks whether another could take it.
@@ -266,7 +266,7 @@ where
             is_traced,
             ..
         } = &mut self.start;
-        if plan.spans == Spans::Auto && !std::mem::replace(is_traced, true) {
+        if plan.settings.telemetry.spans == Spans::Auto && !std::mem::replace(is_traced, true) {
             let request = self.next.as_ref().and_then(|next| next.request.as_ref());
             let names = request.map(|request| protocol.names(request));
             self.telemetry
@@ -299,11 +299,11 @@ where
         next.plan = shared.plan_in_force(protocol.names(request));
         let _span = self.telemetry.enter();
         self.attempt.begin(&self.start, offer, request);
-        Ok(match &next.plan.injection {
+        Ok(match &next.plan.settings.inject {
             Some(injection) if !injection.latency.is_zero() => {
                 let delay = injection
                     .latency
-                    .min(next.plan.attempt.unwrap_or(Duration::MAX));
+                    .min(next.plan.attempt().unwrap_or(Duration::MAX));
                 let until = offer.now() + delay;
                 Step::Delay(self.deadline.map_or(until, |deadline| deadline.min(until)))
             }
@@ -378,12 +378,12 @@ where
             .iter_mut()
             .for_each(|slot| slot.note_sent(now));
         let member = next.route.as_ref().and_then(Route::member);
-        let penalty = plan.limits.attempt;
+        let penalty = plan.limits.attempt();
         attempt.permits.load = member.map(|member| Box::new(member.load.begin(now, penalty)));
-        if let Some(injection) = &plan.injection {
+        if let Some(injection) = &plan.settings.inject {
             let time_left = self.deadline.map(|deadline| deadline - now);
             let is_late = earliest(
-                plan.attempt
+                plan.attempt()
                     .map(|limit| limit.saturating_sub(injection.latency)),
                 time_left,
             ) == Some(Duration::ZERO);

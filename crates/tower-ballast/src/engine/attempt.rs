@@ -49,7 +49,7 @@ impl Attempt {
         request: &Req,
     ) -> Result<(), Error> {
         if is_guarded {
-            self.limit = Some(TimeLimit::within(deadline, plan.attempt, offer));
+            self.limit = Some(TimeLimit::within(deadline, plan.attempt(), offer));
             let names = start.shared.names(start.protocol.names(request));
             self.permits.breaker =
                 BreakerPermit::acquire(start.shared.breakers(plan), names, offer, deadline)?;

@@ -56,13 +56,14 @@ where
         let node = plan.nodes.id(protocol.names(&request).node);
         let safety = Safety::settle(protocol, &mut request, plan);
         let is_routed = M::GUARDS_ATTEMPTS && plan.is_routed();
-        let may_resend = plan.retry.saves(protocol, &request) || is_routed || plan.hedge.is_some();
+        let may_resend =
+            plan.settings.saves(protocol, &request) || is_routed || plan.hedge.is_some();
         let saved = may_resend.then(|| protocol.save(&mut request));
-        (offer.attempt, offer.may_be_starting) = (1, plan.retry.refusal_means_starting());
+        (offer.attempt, offer.may_be_starting) = (1, plan.settings.refusal_means_starting());
         let is_ready = !shared.waits_for_ready;
         let may_wait = plan
             .nodes
-            .note_call(node, &plan.retry.budget, || offer.now())
+            .note_call(node, &plan.settings.retry.budget, || offer.now())
             || !is_ready
             || (M::GUARDS_ATTEMPTS && plan.has_steps(node));
 

@@ -100,7 +100,7 @@ impl RetryDecider {
         offer.attempt = self.account.attempts.saturating_add(1);
         offer.has_callers_deadline = self.has_callers_deadline;
         offer.may_be_starting =
-            self.plan.retry.refusal_means_starting() && self.standing != PauseDecision::Overdue;
+            self.plan.settings.refusal_means_starting() && self.standing != PauseDecision::Overdue;
     }
 
     pub(super) fn move_to(&mut self, node: NodeId) {
@@ -122,7 +122,8 @@ impl RetryDecider {
 
     /// Whether the attempt in hand is a retry, and the last that is allowed.
     pub(super) fn is_last_retry(&self) -> bool {
-        self.is_retry && self.attempts_spent().saturating_add(1) >= self.plan.retry.max_attempts
+        self.is_retry
+            && self.attempts_spent().saturating_add(1) >= self.plan.settings.retry.max_attempts
     }
 
     fn attempts_spent(&self) -> u32 {
@@ -146,10 +147,12 @@ impl RetryDecider {
 
     /// How long the node holds the next attempt back: `None` to send it now.
     pub(super) fn pause(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
-        let Plan { retry, nodes, .. } = &*self.plan;
-        self.record = nodes.find(self.node, &retry.budget, now);
+        let Plan {
+            settings, nodes, ..
+        } = &*self.plan;
+        self.record = nodes.find(self.node, &settings.retry.budget, now);
         self.standing = self.record.as_ref().map_or(PauseDecision::Open, |node| {
-            node.with_pause(|pause| pause.decide(retry.warmup.is_some(), now))
+            node.with_pause(|pause| pause.decide(settings.warmup.is_some(), now))
         });
         match self.standing {
             PauseDecision::Open => self.wait_for_room(now),
@@ -185,6 +188,7 @@ impl RetryDecider {
         // The longer the pauses, the more callers they gather, and the wider those must be spread.
         let spread = self
             .plan
+            .settings
             .retry
             .base_delay
             .max(self.paused_for.saturating_add(pause / 2));
@@ -231,13 +235,14 @@ impl RetryDecider {
         }
 
         let is_doubted = self.plan.limits.learn && failure.category() == Category::Timeout;
-        self.doubted_until = is_doubted.then(|| now + LONGEST_DOUBT.min(self.plan.limits.attempt));
+        self.doubted_until =
+            is_doubted.then(|| now + LONGEST_DOUBT.min(self.plan.limits.attempt()));
         self.leave_time_to_answer(now);
         let still_starting = self.tell_other_calls(failure, now);
         // Each group is reached once, and adds no load to the one that failed. So it is free.
         let falls_back = relief.fallback
-            && (failure.is_backends_own() || self.plan.retry.is_transient(failure))
-            && !self.plan.retry.forbids(failure)
+            && (failure.is_backends_own() || self.plan.settings.retry.is_transient(failure))
+            && !self.plan.settings.retry.forbids(failure)
             && self.deadline.is_none_or(|deadline| now < deadline);
         if falls_back && !relief.elsewhere {
             return Ok(Retry::FallBack);
@@ -257,7 +262,7 @@ impl RetryDecider {
     }
 
     fn check_worth(&self, failure: &Failure, below: Account, relief: Relief) -> Result<(), Stop> {
-        let settings = &self.plan.retry;
+        let settings = &self.plan.settings.retry;
         let may_repeat = self.safety.within_call == Repeat::Safe
             || !self.account.may_be_applied
             || failure.proves_repeatable();
@@ -288,7 +293,7 @@ impl RetryDecider {
         relief: Relief,
         now: Instant,
     ) -> Result<Retry, Stop> {
-        let settings = &self.plan.retry;
+        let settings = &self.plan.settings.retry;
         let attempts = self.attempts_spent();
         if attempts >= settings.max_attempts {
             return Err(Stop::Attempts);
@@ -326,7 +331,7 @@ impl RetryDecider {
     }
 
     fn withdraw(&self, now: Instant) -> Option<Arc<NodeRecord>> {
-        let budget = self.plan.retry.budget;
+        let budget = self.plan.settings.retry.budget;
         Some(self.plan.nodes.list(self.payer, &budget, now))
             .filter(|payer| payer.bucket.withdraw(budget, now))
     }
@@ -335,7 +340,7 @@ impl RetryDecider {
     /// node is still worth waiting for.
     fn tell_other_calls(&mut self, failure: &Failure, now: Instant) -> Option<bool> {
         let plan = self.plan.clone();
-        let settings = &plan.retry;
+        let settings = &plan.settings.retry;
         // A hint that comes with contention is about this request, not about the node.
         if settings.pause_on_throttle
             && failure.category() != Category::Contention
@@ -351,7 +356,7 @@ impl RetryDecider {
             self.listed(now)
                 .with_pause(|pause| pause.avoid(hint.min(settings.max_hint), now));
         }
-        if let Some(warmup) = settings.warmup_for(failure) {
+        if let Some(warmup) = plan.settings.warmup_for(failure) {
             return Some(
                 self.listed(now)
                     .with_pause(|pause| pause.note_starting(warmup, now)),
@@ -375,9 +380,11 @@ impl RetryDecider {
     }
 
     fn listed(&mut self, now: Instant) -> &NodeRecord {
-        let Plan { retry, nodes, .. } = &*self.plan;
+        let Plan {
+            settings, nodes, ..
+        } = &*self.plan;
         self.record
-            .get_or_insert_with(|| nodes.list(self.node, &retry.budget, now))
+            .get_or_insert_with(|| nodes.list(self.node, &settings.retry.budget, now))
     }
 
     fn jitter(&self, ceiling: Duration) -> Duration {
@@ -387,13 +394,13 @@ impl RetryDecider {
     /// The sleep between looks at a node that is starting. Its jitter spreads the callers out when
     /// the node is ready.
     fn until_next_look(&mut self, hint: Duration, now: Instant) -> Result<Duration, Stop> {
-        if hint > self.plan.retry.max_hint {
+        if hint > self.plan.settings.retry.max_hint {
             return Err(Stop::HintTooLong);
         }
         // The node's own clock is not enough: any answer resets it, such as one for another model.
         let is_first = self.waiting_since.is_none();
         let waited = now - *self.waiting_since.get_or_insert(now);
-        let allowed = self.plan.retry.warmup.map(|warmup| warmup.max);
+        let allowed = self.plan.settings.warmup.map(|warmup| warmup.max);
         if Some(waited.saturating_add(hint)) >= allowed {
             return Err(Stop::Warmup);
         }
@@ -412,7 +419,7 @@ impl RetryDecider {
         now: Instant,
     ) -> Result<Duration, Stop> {
         match hint {
-            Some(hint) if hint > self.plan.retry.max_hint => Err(Stop::HintTooLong),
+            Some(hint) if hint > self.plan.settings.retry.max_hint => Err(Stop::HintTooLong),
             Some(hint) => self.fit(hint, ceiling, now),
             None => Some(self.jitter(ceiling))
                 .filter(|delay| self.deadline.is_none_or(|deadline| *delay < deadline - now))
@@ -445,9 +452,9 @@ impl RetryDecider {
                 attempt,
                 delay,
                 failure,
-                max_attempts: self.plan.retry.max_attempts,
-                base_delay: self.plan.retry.base_delay,
-                max_delay: self.plan.retry.max_delay,
+                max_attempts: self.plan.settings.retry.max_attempts,
+                base_delay: self.plan.settings.retry.base_delay,
+                max_delay: self.plan.settings.retry.max_delay,
             });
         }
     }
@@ -470,7 +477,7 @@ impl RetryDecider {
 
     /// Where this layer never retries, one further out may, unless that could take the work elsewhere.
     fn keeps_retries(&self, may_be_applied: bool) -> bool {
-        self.plan.retry.may_resend() || (self.is_tied(may_be_applied) && self.plan.is_routed())
+        self.plan.settings.may_resend() || (self.is_tied(may_be_applied) && self.plan.is_routed())
     }
 
     /// Ends a call that was dropped.

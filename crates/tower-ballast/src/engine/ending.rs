@@ -59,7 +59,10 @@ where
         };
         let timer = |at, cx: &mut task::Context<'_>| timer.as_mut().poll_until(at, cx);
         let mut result = ready!(limit.poll(future, link, timer, &plan.events, cx));
-        let idle = self.next.as_ref().map_or(plan.idle, |next| next.plan.idle);
+        let idle = self
+            .next
+            .as_ref()
+            .map_or(plan.idle(), |next| next.plan.idle());
         if let (Ok(response), Some(limit)) = (&mut result, limit.of_stream(idle)) {
             protocol.limit_stream(response, limit);
         }
@@ -81,7 +84,7 @@ where
                 protocol.annotate(response, report);
             }
         }
-        if let Some(saved) = self.saved.take_if(|_| plan.retry.resumes) {
+        if let Some(saved) = self.saved.take_if(|_| plan.settings.http.resume) {
             protocol.keep_for_resume(saved, self.deadline, response, Internal);
         }
         self.attempt
@@ -113,9 +116,11 @@ where
             governed.close(Some(failure), error);
         }
         let plan = &self.start.plan;
-        self.attempt
-            .telemetry
-            .fail(&plan.events, failure, plan.retry.is_transient(failure));
+        self.attempt.telemetry.fail(
+            &plan.events,
+            failure,
+            plan.settings.retry.is_transient(failure),
+        );
         paced_in
     }
 

@@ -158,13 +158,13 @@ where
                 &mut result,
                 guard
                     .as_ref()
-                    .and_then(|(_, it)| it.limit.of_stream(plan.idle)),
+                    .and_then(|(_, it)| it.limit.of_stream(plan.idle())),
             ) {
                 first.protocol.limit_stream(response, limit);
             }
             let Some(failure) = judge(&first.protocol, &mut result) else {
                 if let (Some((_, guard)), Ok(response)) = (guard, &mut result) {
-                    if let Some(saved) = first.saved.take_if(|_| plan.retry.resumes) {
+                    if let Some(saved) = first.saved.take_if(|_| plan.settings.http.resume) {
                         let deadline = this.context.deadline();
                         first
                             .protocol

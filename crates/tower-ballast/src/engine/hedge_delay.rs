@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::endpoint::{Bucket, Budget};
+use crate::endpoint::Bucket;
+use crate::policy::BudgetSettings;
 use crate::support::lock;
 
 /// A tenth of calls, and a few to begin with.
-const ALLOWANCE: Budget = Budget {
+const ALLOWANCE: BudgetSettings = BudgetSettings {
+    enabled: true,
     ratio: 0.1,
     per_second: 0.0,
     burst: 10,

@@ -1,20 +1,12 @@
 //! Faults that a policy asks for, so that users can test their own handling.
 
-use std::time::Duration;
-
 use rand::RngExt;
 
 use crate::endpoint::Nodes;
 use crate::outcome::{CallId, Effect, Error, ErrorKind, Failure};
+use crate::policy::InjectSettings;
 
-#[derive(Clone, Debug)]
-pub(crate) struct Injection {
-    pub(crate) error_rate: f64,
-    pub(crate) code: String,
-    pub(crate) latency: Duration,
-}
-
-impl Injection {
+impl InjectSettings {
     /// The failure of an attempt that has been delayed, if it is to fail and so not be sent.
     pub(super) fn draw(&self, is_late: bool, nodes: &Nodes, call: CallId) -> Option<Error> {
         let failure = match is_late {

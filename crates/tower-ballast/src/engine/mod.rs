@@ -32,9 +32,7 @@ mod state;
 
 pub(crate) use guarded::keyed;
 pub(crate) use hedge_delay::HedgeDelay;
-pub(crate) use inject::Injection;
 pub(crate) use plan::Groups;
 pub(crate) use plan::{CurrentPlans, Plan, Plans};
 pub(crate) use safety::Safety;
 pub(crate) use service::{Engine, RetryFuture, StackFuture};
-pub(crate) use settings::RetrySettings;

@@ -8,56 +8,70 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use tokio::time::Instant;
 
-use super::{HedgeDelay, Injection, RetrySettings};
+use super::HedgeDelay;
 use crate::breaker::Chain;
 use crate::context::Priority;
-use crate::endpoint::{EndpointSet, LimitSettings, NodeId, Nodes};
+use crate::endpoint::{EndpointSet, Limits, NodeId, Nodes};
 use crate::event::Side;
-use crate::governance::GovernanceSettings;
+use crate::governance::GovernancePlan;
 use crate::idempotency::KeyPlan;
 use crate::limit::Asking;
 use crate::outcome::CallId;
-use crate::telemetry::{Events, Spans};
+use crate::policy::Settings;
+use crate::telemetry::Events;
 use crate::timeout::TimeLimit;
 
 /// All of one operation's settings, joined to the state that outlives them.
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
-    pub(crate) total: Option<Duration>,
-    pub(crate) attempt: Option<Duration>,
-    pub(crate) idle: Option<Duration>,
-    pub(crate) retry: RetrySettings,
+    /// As they are [in effect](Settings::in_effect) at this end of the call.
+    pub(crate) settings: Arc<Settings>,
     pub(crate) breakers: Option<Arc<Chain>>,
-    pub(crate) limits: LimitSettings,
+    pub(crate) limits: Limits,
     pub(crate) groups: Option<Groups>,
     pub(crate) hedge: Option<Arc<HedgeDelay>>,
-    pub(crate) injection: Option<Injection>,
-    pub(crate) governance: Option<Arc<GovernanceSettings>>,
+    pub(crate) governance: Option<Arc<GovernancePlan>>,
     pub(crate) keys: Option<Arc<KeyPlan>>,
     pub(crate) nodes: Arc<Nodes>,
     pub(crate) events: Events,
-    pub(crate) spans: Spans,
 }
 
 impl Plan {
-    /// A plan that only retries.
-    pub(crate) fn new(retry: RetrySettings, nodes: Arc<Nodes>, events: Events) -> Self {
+    /// A plan with no breakers, endpoints, hedges, governance or keys, which each need a state.
+    pub(crate) fn new(settings: Settings, nodes: Arc<Nodes>, events: Events) -> Self {
+        let settings = Arc::new(settings.in_effect());
         Self {
-            total: None,
-            attempt: None,
-            idle: None,
-            retry,
+            limits: Limits::new(settings.clone(), events.side()),
+            settings,
             breakers: None,
-            limits: LimitSettings::default(),
             groups: None,
             hedge: None,
-            injection: None,
             governance: None,
             keys: None,
             nodes,
             events,
-            spans: Spans::Always,
         }
+    }
+
+    /// The limit on a whole call.
+    #[inline]
+    pub(crate) fn total(&self) -> Option<Duration> {
+        let timeout = &self.settings.timeout;
+        timeout.enabled.then_some(timeout.total)
+    }
+
+    /// The limit on one attempt.
+    #[inline]
+    pub(crate) fn attempt(&self) -> Option<Duration> {
+        let timeout = &self.settings.timeout;
+        timeout.enabled.then_some(timeout.attempt)
+    }
+
+    /// The longest gap in a streamed response.
+    #[inline]
+    pub(crate) fn idle(&self) -> Option<Duration> {
+        let timeout = &self.settings.timeout;
+        timeout.idle.filter(|_| timeout.enabled)
     }
 
     /// Whether the engine chooses where attempts go.
@@ -72,7 +86,7 @@ impl Plan {
     #[inline]
     pub(super) fn has_steps(&self, node: NodeId) -> bool {
         self.governance.is_some()
-            || self.injection.is_some()
+            || self.settings.inject.is_some()
             || self.is_routed()
             || self.nodes.may_have_gate(node, &self.limits)
     }
@@ -80,8 +94,8 @@ impl Plan {
     /// The time to write into a request. A stream under an idle limit has no end to tell of.
     #[inline(always)]
     pub(super) fn time_to_stamp(&self, limit: &TimeLimit) -> Option<Duration> {
-        (self.idle.is_none() && self.events.side() != Side::Server)
-            .then(|| limit.time_left(self.attempt))?
+        (self.idle().is_none() && self.events.side() != Side::Server)
+            .then(|| limit.time_left(self.attempt()))?
     }
 
     pub(super) fn asking<'a>(

@@ -18,7 +18,7 @@ impl Plan {
         deadline: Option<Instant>,
         now: Instant,
     ) -> Option<Duration> {
-        let (retry, nodes) = (&self.retry, &self.nodes);
+        let (retry, nodes) = (&self.settings.retry, &self.nodes);
         let fits = |delay: Duration| deadline.is_none_or(|deadline| delay < deadline - now);
         if !retry.is_transient(cut) || !fits(Duration::ZERO) {
             return None;

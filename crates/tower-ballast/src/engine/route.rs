@@ -46,7 +46,7 @@ impl Prospect<'_> {
         let (
             Plan {
                 nodes,
-                retry,
+                settings,
                 limits,
                 ..
             },
@@ -54,7 +54,7 @@ impl Prospect<'_> {
         ) = (self.plan, self.now);
         let node = nodes.id(names.node);
         let record = nodes
-            .find(node, &retry.budget, now)
+            .find(node, &settings.retry.budget, now)
             .filter(|record| record.may_be_paused());
         self.breakers
             .is_none_or(|chain| chain.check(names, CallId::NONE, now).is_ok())

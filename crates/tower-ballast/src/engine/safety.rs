@@ -21,11 +21,11 @@ impl Safety {
         request: &mut Req,
         plan: &Plan,
     ) -> Self {
-        let settings = &plan.retry;
-        let stated = Repeat::stated(protocol.marked(request), settings.repeat);
+        let settings = &plan.settings;
+        let stated = Repeat::stated(protocol.marked(request), settings.repeat.stated());
         let by_nature = protocol.repeat(request);
         let unkeyed = stated.unwrap_or(by_nature);
-        let wants_key = settings.upstream_honors_key
+        let wants_key = settings.retry.upstream_honors_key
             && by_nature == Repeat::Never
             && stated != Some(Repeat::Never);
         if wants_key {

@@ -83,7 +83,7 @@ impl<S: Clone, P> Engine<S, P> {
         self.bound.shared.fill(&self.inner);
         let ((link, mut offer), plan) = (Link::join::<Owner>(), self.bound.plans.at(usize::MAX));
         let node = plan.nodes.id(self.protocol.names(&request).node);
-        let is_traced = plan.spans.are_wanted();
+        let is_traced = plan.settings.telemetry.spans.are_wanted();
         // The future is made in one place, and nothing that could panic follows the inner one's making.
         // Otherwise the compiler copies it several times over, which doubles the cost of a call.
         let context = Context::current();
@@ -136,12 +136,15 @@ impl<S: Clone, P> Engine<S, P> {
         shared.fill(&self.inner);
         let operation = plans.index_of(names.operation);
         let plan = plans.at(operation);
-        let (node, is_traced) = (plan.nodes.id(names.node), plan.spans.are_wanted());
+        let (node, is_traced) = (
+            plan.nodes.id(names.node),
+            plan.settings.telemetry.spans.are_wanted(),
+        );
         let key = plan
             .keys
             .as_ref()
             .and_then(|keys| claim(keys, plan, &self.protocol, &request));
-        let total = TimeLimit::start(plan.total, self.protocol.time_left(&request), &mut offer);
+        let total = TimeLimit::start(plan.total(), self.protocol.time_left(&request), &mut offer);
         let is_plain = !(is_traced
             || key.is_some()
             || total.is_over()
@@ -162,7 +165,7 @@ impl<S: Clone, P> Engine<S, P> {
             ),
             Some(pass) => {
                 let telemetry = CallTelemetry::begin(&plan.events, names, false, &mut offer);
-                let limit = TimeLimit::within(total.deadline, plan.attempt, &mut offer);
+                let limit = TimeLimit::within(total.deadline, plan.attempt(), &mut offer);
                 let (safety, saved) = self.prepare(plan, node, &mut offer, &mut request);
                 if let Some(left) = plan.time_to_stamp(&limit) {
                     self.protocol.stamp(&mut request, Stamp::TimeLeft(left));
@@ -207,7 +210,7 @@ impl<S: Clone, P> Engine<S, P> {
         self.bound.shared.waits_for_ready
             || plan
                 .nodes
-                .may_be_paused(node, &plan.retry.budget, || offer.now())
+                .may_be_paused(node, &plan.settings.retry.budget, || offer.now())
     }
 
     /// Readies a request for a first attempt that nothing holds back.
@@ -222,11 +225,13 @@ impl<S: Clone, P> Engine<S, P> {
     where
         P: Protocol<Req, Res>,
     {
-        let Plan { retry, nodes, .. } = plan;
-        nodes.note_call(node, &retry.budget, || offer.now());
-        (offer.attempt, offer.may_be_starting) = (1, retry.refusal_means_starting());
+        let Plan {
+            settings, nodes, ..
+        } = plan;
+        nodes.note_call(node, &settings.retry.budget, || offer.now());
+        (offer.attempt, offer.may_be_starting) = (1, settings.refusal_means_starting());
         let safety = Safety::settle(&self.protocol, request, plan);
-        let saved = retry
+        let saved = settings
             .saves(&self.protocol, request)
             .then(|| self.protocol.save(request));
         self.protocol.stamp(request, Stamp::Attempt(1));

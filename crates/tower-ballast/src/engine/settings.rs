@@ -1,58 +1,68 @@
+//! What the settings mean for a call.
+
 use std::time::Duration;
 
-use crate::endpoint::{Budget, Warmup};
-use crate::outcome::{Category, Failure, Repeat, code_matches};
+use crate::outcome::{Category, Failure, code_matches};
+use crate::policy::{
+    BudgetSettings, LimitSettings, RetrySettings, Settings, Spans, WarmupSettings,
+};
 use crate::protocol::Protocol;
 use crate::support::Internal;
 
-#[derive(Clone, Debug)]
-pub(crate) struct RetrySettings {
-    pub(crate) max_attempts: u32,
-    pub(crate) base_delay: Duration,
-    pub(crate) max_delay: Duration,
-    pub(crate) max_hint: Duration,
-    pub(crate) only_retry: Option<Vec<String>>,
-    pub(crate) also_retry: Vec<String>,
-    pub(crate) never_retry: Vec<String>,
-    /// Overrides what the protocol says.
-    pub(crate) repeat: Option<Repeat>,
-    pub(crate) upstream_honors_key: bool,
-    pub(crate) pause_on_throttle: bool,
-    /// A download that is cut is asked for again.
-    pub(crate) resumes: bool,
-    pub(crate) budget: Budget,
-    pub(crate) warmup: Option<Warmup>,
-}
+/// A server's callers are better served by a quick refusal, after which they can go elsewhere.
+const SERVER_WAIT: Duration = Duration::from_millis(250);
 
-impl Default for RetrySettings {
-    fn default() -> Self {
-        Self {
-            max_attempts: 5,
-            base_delay: Duration::from_millis(500),
-            max_delay: Duration::from_secs(30),
-            max_hint: Duration::from_secs(120),
-            only_retry: None,
-            also_retry: Vec::new(),
-            never_retry: Vec::new(),
-            repeat: None,
-            upstream_honors_key: false,
-            pause_on_throttle: false,
-            resumes: false,
-            budget: Budget {
-                ratio: 0.2,
-                per_second: 1.0,
-                burst: 100,
-            },
-            warmup: None,
-        }
+impl Settings {
+    /// The built-in settings, with the time limits, the other limits and resumed downloads off.
+    pub(crate) fn only_retrying() -> Self {
+        let mut settings = Self::default();
+        settings.timeout.enabled = false;
+        settings.limit.enabled = false;
+        settings.http.resume = false;
+        settings
     }
-}
 
-impl RetrySettings {
+    /// These settings as they apply to a server, which runs each request once.
+    pub(crate) fn for_server(mut self) -> Self {
+        self.retry.enabled = false;
+        self.retry.upstream_honors_key = false;
+        self.warmup = None;
+        self.hedge = None;
+        self.limit.max_wait.get_or_insert(SERVER_WAIT);
+        self
+    }
+
+    /// Gives the keys of each section that is off the values that do nothing, so that no rule has
+    /// to ask `enabled`.
+    pub(crate) fn in_effect(mut self) -> Self {
+        if !self.retry.enabled {
+            self.retry.max_attempts = 1;
+            self.retry.upstream_honors_key = false;
+            self.retry.pause_on_throttle = false;
+            self.http.resume = false;
+        }
+        if !self.retry.budget.enabled {
+            self.retry.budget = BudgetSettings::UNLIMITED;
+        }
+        if !self.limit.enabled {
+            // Calls still wait for a breaker, so the keys of the queue stay.
+            self.limit = LimitSettings {
+                learn: false,
+                max_concurrency: None,
+                max_rate: None,
+                ..self.limit
+            };
+        }
+        if !self.telemetry.enabled {
+            self.telemetry.spans = Spans::Never;
+        }
+        self
+    }
+
     /// Whether a request may ever be sent a second time.
     #[inline]
     pub(super) fn may_resend(&self) -> bool {
-        self.max_attempts > 1 || self.warmup.is_some()
+        self.retry.max_attempts > 1 || self.warmup.is_some()
     }
 
     /// Saving a stream takes memory, so nothing is saved that could not be sent again.
@@ -62,7 +72,7 @@ impl RetrySettings {
         protocol: &P,
         request: &Req,
     ) -> bool {
-        self.may_resend() || (self.resumes && protocol.is_download(request, Internal))
+        self.may_resend() || (self.http.resume && protocol.is_download(request, Internal))
     }
 
     #[inline]
@@ -70,6 +80,18 @@ impl RetrySettings {
         self.warmup.is_some_and(|warmup| warmup.refused)
     }
 
+    /// The warm-up settings, if they take this failure to mean "starting".
+    pub(super) fn warmup_for(&self, failure: &Failure) -> Option<WarmupSettings> {
+        self.warmup.filter(|warmup| {
+            let starting = failure.category() == Category::Warmup
+                || (warmup.refused && failure.code() == Failure::CONNECTION_REFUSED);
+            // A start that this call may not wait for must not hold other calls back either.
+            starting && self.retry.is_transient(failure) && !failure.is_exhausted()
+        })
+    }
+}
+
+impl RetrySettings {
     /// The catalog's verdict, as the policy amends it.
     pub(super) fn is_transient(&self, failure: &Failure) -> bool {
         let listed = |codes: &[String]| codes.iter().any(|code| code_matches(code, failure.code()));
@@ -84,15 +106,5 @@ impl RetrySettings {
         self.never_retry
             .iter()
             .any(|code| code_matches(code, failure.code()))
-    }
-
-    /// The warm-up settings, if they take this failure to mean "starting".
-    pub(super) fn warmup_for(&self, failure: &Failure) -> Option<Warmup> {
-        self.warmup.filter(|warmup| {
-            let starting = failure.category() == Category::Warmup
-                || (warmup.refused && failure.code() == Failure::CONNECTION_REFUSED);
-            // A start that this call may not wait for must not hold other calls back either.
-            starting && self.is_transient(failure) && !failure.is_exhausted()
-        })
     }
 }

@@ -70,7 +70,7 @@ impl<S> SharedService<S> {
     pub(super) fn waiting_breaker<'a>(&self, plan: &'a Plan) -> Option<&'a Chain> {
         plan.breakers
             .as_deref()
-            .filter(|chain| chain.settings.waits && self.transport.is_none())
+            .filter(|chain| chain.settings.waits() && self.transport.is_none())
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
 use super::rules::{Denial, GATE_FAILED, LEDGER_FAILED};
-use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernanceSettings};
+use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernancePlan};
 use crate::context::{Context, Offer, has_expired};
 use crate::event::EventKind;
 use crate::outcome::{CallId, Category, Error, ErrorKind, Failure};
@@ -45,7 +45,7 @@ struct Sent {
 }
 
 pub(super) struct Check {
-    settings: Arc<GovernanceSettings>,
+    plan: Arc<GovernancePlan>,
     position: Position,
     call: CallId,
     deadline: Option<Instant>,
@@ -57,7 +57,7 @@ pub(super) struct Check {
 impl Check {
     /// At admission, this starts the call's audit in `context`.
     pub(super) fn open(
-        settings: Arc<GovernanceSettings>,
+        plan: Arc<GovernancePlan>,
         position: Position,
         offer: Offer,
         names: Names<'_>,
@@ -99,7 +99,7 @@ impl Check {
                 None => (None, offer.attempt),
             },
         };
-        let service = settings.events.service();
+        let service = plan.events.service();
         let attempt = Attempt {
             number,
             service: service.to_owned(),
@@ -116,15 +116,15 @@ impl Check {
                 .filter(|name| !name.trim().is_empty())
                 .map(str::to_owned),
             purpose: purpose
-                .or_else(|| settings.purpose.clone())
+                .or_else(|| plan.settings.purpose.clone())
                 .unwrap_or_else(|| service.to_owned()),
-            dataset: dataset.or_else(|| settings.dataset.clone()),
+            dataset: dataset.or_else(|| plan.settings.dataset.clone()),
             masked: audit.as_ref().map_or(masked, |audit| audit.masked),
             validated: audit.as_ref().map_or(validated, |audit| audit.validated),
-            erasure: erasure || settings.erasure,
+            erasure: erasure || plan.settings.erasure,
         };
         Self {
-            settings,
+            plan,
             position,
             call: offer.call,
             deadline: context.deadline(),
@@ -134,7 +134,7 @@ impl Check {
     }
 
     pub(super) fn needs_digest(&self) -> bool {
-        self.position == Position::Attempt && self.settings.needs_digest()
+        self.position == Position::Attempt && self.plan.needs_digest()
     }
 
     /// Gives `Ok` once the request may be sent, and its entry is durable.
@@ -148,23 +148,23 @@ impl Check {
     }
 
     async fn decide(&self, digest: Option<DigestFuture>) -> Result<(), Denial> {
-        let (settings, attempt) = (&self.settings, &self.attempt);
-        settings.check_declared(attempt)?;
+        let (plan, attempt) = (&self.plan, &self.attempt);
+        plan.check_declared(attempt)?;
         let mut payload = None;
         if self.needs_digest() {
-            payload = Some(settings.check_payload(attempt, digest).await?);
+            payload = Some(plan.check_payload(attempt, digest).await?);
         }
-        settings.ask_backends(attempt).await?;
+        plan.ask_backends(attempt).await?;
 
         let entry = match attempt.number {
-            1 if settings.audit_all => self.entry("attempt"),
+            1 if plan.audits_all() => self.entry("attempt"),
             0 | 1 => return Ok(()),
             _ => Entry {
                 code: self.sent().last_code,
                 ..self.entry("retry")
             },
         };
-        let written = append(settings, Entry { payload, ..entry }).await;
+        let written = append(plan, Entry { payload, ..entry }).await;
         written.map_err(Denial::for_error(
             LEDGER_FAILED,
             "the attempt could not be recorded",
@@ -177,7 +177,7 @@ impl Check {
             reason,
             cause,
         } = denial;
-        self.settings.events.emit(EventKind::Denied { code });
+        self.plan.events.emit(EventKind::Denied { code });
         let entry = Entry {
             code: Some(code.to_owned()),
             detail: text(&reason),
@@ -222,14 +222,14 @@ impl Check {
         let event = match failure {
             _ if error.is_some_and(|error| error.kind() == ErrorKind::Denied) => return None,
             _ if error.is_none() && attempts == 0 => {
-                self.settings.audit_all.then_some("replayed")?
+                self.plan.audits_all().then_some("replayed")?
             }
-            None => self.settings.audit_all.then_some("succeeded")?,
+            None => self.plan.audits_all().then_some("succeeded")?,
             Some(failure) => {
                 // A backend's plain "no" to a first attempt is an answer, and nothing was given up.
                 let answered = !failure.is_transient() && failure.category() == Category::Client;
                 let gave_up = self.sent().attempts > 1 || (attempts > 0 && !answered);
-                (gave_up || self.settings.audit_all).then_some("gave-up")?
+                (gave_up || self.plan.audits_all()).then_some("gave-up")?
             }
         };
         let detail = error
@@ -253,7 +253,7 @@ impl Check {
         let expired = has_expired(self.deadline);
         if self.position == Position::Admission
             && attempts > 0
-            && (expired || attempts > 1 || self.settings.audit_all)
+            && (expired || attempts > 1 || self.plan.audits_all())
         {
             let detail = text(if expired { "deadline" } else { "cancelled" });
             self.record(Entry {
@@ -275,12 +275,12 @@ impl Check {
 
     /// Records what has already been decided, in a task that outlives the caller's wait.
     fn record(&self, entry: Entry) -> Option<JoinHandle<()>> {
-        self.settings.ledger.as_ref()?;
-        let settings = self.settings.clone();
+        self.plan.ledger.as_ref()?;
+        let plan = self.plan.clone();
         let write = async move {
             let event = entry.event.clone();
-            if let Err(error) = append(&settings, entry).await {
-                let service = settings.events.service();
+            if let Err(error) = append(&plan, entry).await {
+                let service = plan.events.service();
                 tracing::error!(service, event, %error, "a ledger entry may be missing");
             }
         };
@@ -319,10 +319,10 @@ impl Check {
     }
 }
 
-async fn append(settings: &GovernanceSettings, entry: Entry) -> Result<(), crate::BoxError> {
-    if let Some(ledger) = &settings.ledger {
-        settings.guard(async { ledger.append(entry).await }).await?;
-        settings.events.emit(EventKind::Recorded {
+async fn append(plan: &GovernancePlan, entry: Entry) -> Result<(), crate::BoxError> {
+    if let Some(ledger) = &plan.ledger {
+        plan.guard(async { ledger.append(entry).await }).await?;
+        plan.events.emit(EventKind::Recorded {
             ledger: ledger.location(),
         });
     }

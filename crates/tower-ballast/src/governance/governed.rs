@@ -6,7 +6,7 @@ use std::task::{self, Poll, ready};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::GovernanceSettings;
+use super::GovernancePlan;
 use super::check::{Check, Position};
 use crate::context::{Context, Offer};
 use crate::outcome::{Error, Failure};
@@ -25,7 +25,7 @@ pub(crate) struct Governed {
 impl Governed {
     /// Starts the check. Poll it, and make the call, within `context`.
     pub(crate) fn open<Req, Res>(
-        settings: &Arc<GovernanceSettings>,
+        plan: &Arc<GovernancePlan>,
         position: Position,
         offer: Offer,
         protocol: &impl Protocol<Req, Res>,
@@ -34,7 +34,7 @@ impl Governed {
     ) -> Self {
         let declared = protocol.declaration(request).cloned().unwrap_or_default();
         let names = protocol.names(request);
-        let check = Check::open(settings.clone(), position, offer, names, declared, context);
+        let check = Check::open(plan.clone(), position, offer, names, declared, context);
         let digest = check.needs_digest().then(|| protocol.digest(request));
         let check = Arc::new(check);
         Self {

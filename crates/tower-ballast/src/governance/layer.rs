@@ -3,15 +3,16 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Consents, Gate, Governance, GovernanceSettings, Ledger, Position};
+use super::{Consents, Gate, Governance, GovernancePlan, Ledger, Position};
 use crate::bounds::IsClone;
+use crate::policy::{Audit, Requirement, Route};
 use crate::telemetry::Events;
 
 /// Checks each attempt before it is sent, and records it. See the [module](crate::governance).
 #[derive(Clone, Debug)]
 pub struct GovernanceLayer<P> {
     protocol: P,
-    settings: GovernanceSettings,
+    plan: GovernancePlan,
     position: Position,
 }
 
@@ -20,7 +21,7 @@ impl<P> GovernanceLayer<P> {
     pub fn new(protocol: P) -> Self {
         Self {
             protocol,
-            settings: GovernanceSettings::default(),
+            plan: GovernancePlan::default(),
             position: Position::Attempt,
         }
     }
@@ -42,8 +43,8 @@ impl<P> GovernanceLayer<P> {
     /// purpose or is an erasure.
     #[must_use]
     pub fn require_consent(mut self, consents: impl Consents, purpose: impl Into<String>) -> Self {
-        self.settings.consents = Some(Arc::new(consents));
-        self.settings.purpose = Some(purpose.into());
+        self.plan.consents = Some(Arc::new(consents));
+        self.plan.settings.purpose = Some(purpose.into());
         self
     }
 
@@ -51,7 +52,7 @@ impl<P> GovernanceLayer<P> {
     /// [`masked`](super::Declaration::masked). The payload is read once more for each attempt.
     #[must_use]
     pub fn require_masked(mut self) -> Self {
-        self.settings.masked = true;
+        self.plan.settings.require.push(Requirement::Masked);
         self
     }
 
@@ -59,7 +60,7 @@ impl<P> GovernanceLayer<P> {
     /// [`validated`](super::Declaration::validated). The payload is read once more for each attempt.
     #[must_use]
     pub fn require_validated(mut self) -> Self {
-        self.settings.validated = true;
+        self.plan.settings.require.push(Requirement::Validated);
         self
     }
 
@@ -67,44 +68,48 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn restrict(mut self, dataset: &str, destinations: &[&str]) -> Self {
         let listed = destinations.iter().map(|to| Some((*to).to_owned()));
-        self.settings
+        self.plan
+            .settings
             .restricted
-            .extend(listed.chain([None]).map(|to| (dataset.to_owned(), to)));
+            .extend(listed.chain([None]).map(|destination| Route {
+                dataset: dataset.to_owned(),
+                destination,
+            }));
         self
     }
 
     /// Adds a rule. Every gate must allow an attempt.
     #[must_use]
     pub fn gate(mut self, gate: impl Gate) -> Self {
-        self.settings.gates.push(Arc::new(gate));
+        self.plan.gates.push(Arc::new(gate));
         self
     }
 
     /// Records retries, denials and give-ups in `ledger`.
     #[must_use]
     pub fn ledger(mut self, ledger: impl Ledger) -> Self {
-        self.settings.ledger = Some(Arc::new(ledger));
+        self.plan.ledger = Some(Arc::new(ledger));
         self
     }
 
     /// Also records first attempts and successes, so that every call waits for the ledger.
     #[must_use]
     pub fn audit_all(mut self) -> Self {
-        self.settings.audit_all = true;
+        self.plan.settings.audit = Audit::All;
         self
     }
 
     /// How long a gate, the consent records or the ledger may take to answer. Default: 5 s.
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
-        self.settings.timeout = limit;
+        self.plan.settings.timeout = limit;
         self
     }
 
     /// Sends this layer's events to `events`, whose name is the service's in gates and entries.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.settings.events = events;
+        self.plan.events = events;
         self
     }
 }
@@ -116,7 +121,7 @@ impl<S: IsClone, P: Clone> Layer<S> for GovernanceLayer<P> {
         Governance {
             inner,
             protocol: self.protocol.clone(),
-            settings: Arc::new(self.settings.clone()),
+            plan: Arc::new(self.plan.clone()),
             position: self.position,
         }
     }

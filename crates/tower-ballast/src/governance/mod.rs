@@ -40,9 +40,9 @@ mod gate;
 mod governed;
 mod layer;
 mod ledger;
+mod plan;
 mod rules;
 mod service;
-mod settings;
 
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
@@ -51,7 +51,7 @@ pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
+pub(crate) use plan::GovernancePlan;
 pub use service::Governance;
-pub(crate) use settings::GovernanceSettings;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

@@ -5,8 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::task::Poll;
 
-use super::{Attempt, Digest, DigestFuture, GovernanceSettings, Verdict};
+use super::{Attempt, Digest, DigestFuture, GovernancePlan, Verdict};
 use crate::outcome::BoxError;
+use crate::policy::Requirement::{Masked, Validated};
 
 pub(super) const GATE_FAILED: &str = "GateFailed";
 pub(super) const LEDGER_FAILED: &str = "LedgerFailed";
@@ -40,28 +41,31 @@ impl Denial {
     }
 }
 
-impl GovernanceSettings {
+impl GovernancePlan {
     pub(super) fn needs_digest(&self) -> bool {
-        self.masked || self.validated
+        self.requires(Masked) || self.requires(Validated)
     }
 
     /// The rules that need neither the payload nor a backend.
     pub(super) fn check_declared(&self, attempt: &Attempt) -> Result<(), Denial> {
         if self.consents.is_some() && attempt.subject.is_none() {
             return Err(Denial::new("SubjectMissing", "the call names no subject"));
-        } else if self.masked && attempt.masked.is_none() {
+        } else if self.requires(Masked) && attempt.masked.is_none() {
             return Err(Denial::new(
                 "NotMasked",
                 "the request declares no masked payload",
             ));
-        } else if self.validated && attempt.validated.is_none() {
+        } else if self.requires(Validated) && attempt.validated.is_none() {
             return Err(Denial::new(
                 "NotValidated",
                 "the request declares no validated artifact",
             ));
         }
         // The policy's dataset counts too, so that naming another does not lift its restriction.
-        for dataset in [&attempt.dataset, &self.dataset].into_iter().flatten() {
+        for dataset in [&attempt.dataset, &self.settings.dataset]
+            .into_iter()
+            .flatten()
+        {
             if !self.may_go(dataset.trim(), &attempt.destination) {
                 let reason = format!(
                     "the dataset {dataset:?} may not go to {:?}",
@@ -74,13 +78,13 @@ impl GovernanceSettings {
     }
 
     fn may_go(&self, dataset: &str, destination: &str) -> bool {
-        let routes = self.restricted.iter();
+        let routes = self.settings.restricted.iter();
         let mut routes = routes
-            .filter(|(name, _)| name.eq_ignore_ascii_case(dataset))
+            .filter(|route| route.dataset.eq_ignore_ascii_case(dataset))
             .peekable();
         routes.peek().is_none()
             || routes
-                .filter_map(|(_, to)| to.as_deref())
+                .filter_map(|route| route.destination.as_deref())
                 .any(|to| to.eq_ignore_ascii_case(destination))
     }
 
@@ -98,12 +102,12 @@ impl GovernanceSettings {
             Some(digest) => digest.await.map_err(unread)?,
             None => return Err(unread("the protocol gives no digest".into())),
         };
-        if self.masked && attempt.masked != Some(digest) {
+        if self.requires(Masked) && attempt.masked != Some(digest) {
             Err(Denial::new(
                 "NotMasked",
                 format!("the payload {digest} is not the one that was masked"),
             ))
-        } else if self.validated && attempt.validated != Some(digest) {
+        } else if self.requires(Validated) && attempt.validated != Some(digest) {
             Err(Denial::new(
                 "NotValidated",
                 format!("the payload {digest} is not the one that was validated"),
@@ -151,7 +155,7 @@ impl GovernanceSettings {
             catch_unwind(AssertUnwindSafe(|| answer.as_mut().poll(cx)))
                 .unwrap_or_else(|_| Poll::Ready(Err("it panicked".into())))
         });
-        let limit = self.timeout;
+        let limit = self.settings.timeout;
         let answer = tokio::time::timeout(limit, caught).await;
         answer.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
     }

@@ -4,7 +4,7 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use super::future::ResponseFuture;
-use super::{GovernanceSettings, Governed, Position};
+use super::{GovernancePlan, Governed, Position};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Context, Link};
 use crate::outcome::{BoxError, Error};
@@ -16,7 +16,7 @@ use crate::support::take_readied;
 pub struct Governance<S, P> {
     pub(super) inner: S,
     pub(super) protocol: P,
-    pub(super) settings: Arc<GovernanceSettings>,
+    pub(super) plan: Arc<GovernancePlan>,
     pub(super) position: Position,
 }
 
@@ -42,16 +42,9 @@ where
     fn call(&mut self, mut request: Req) -> Self::Future {
         let (link, offer) = Link::join::<Self>();
         let (protocol, mut context) = (self.protocol.clone(), Context::current());
-        let (settings, position) = (&self.settings, self.position);
+        let (plan, position) = (&self.plan, self.position);
         ResponseFuture {
-            governed: Governed::open(
-                settings,
-                position,
-                offer,
-                &protocol,
-                &mut request,
-                &mut context,
-            ),
+            governed: Governed::open(plan, position, offer, &protocol, &mut request, &mut context),
             unsent: Some((take_readied(&mut self.inner), request, offer)),
             inner: None,
             result: None,

@@ -77,12 +77,19 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let (link, offer) = Link::join::<Self>();
-        let settings = self.http.settings(labels::operation(&request));
-        let repeat = Repeat::stated(request.extensions().get().copied(), settings.repeat)
+        let (stated, honors_key, buffer_limit) =
+            self.http.setting(labels::operation(&request), |it| {
+                (
+                    it.repeat.stated(),
+                    it.retry.upstream_honors_key,
+                    it.http.buffer_limit,
+                )
+            });
+        let repeat = Repeat::stated(request.extensions().get().copied(), stated)
             .unwrap_or_else(|| self.http.repeat_by_nature(&request));
         let rules = Rules::of(&request, repeat);
         let resend = if offer.attempt > 1 {
-            (rules.has_key && settings.honors_key).then_some(Resend::WithKey)
+            (rules.has_key && honors_key).then_some(Resend::WithKey)
         } else {
             is_numbered_retry(request.headers()).then_some(Resend::ByCaller)
         };
@@ -100,7 +107,7 @@ where
             head,
             reading: None,
             link,
-            buffer_limit: settings.buffer,
+            buffer_limit,
             rules,
             upload,
             connection,

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Method, Request, Response};
@@ -12,7 +12,7 @@ use super::saved::SavedRequest;
 use super::{Body, ReplayBody, classify, deadline, grpc, labels, transport};
 use crate::context::Priority;
 use crate::outcome::{Error, Failure, Repeat, Report};
-use crate::policy::RepeatSetting;
+use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
 use crate::stack::ServicePolicy;
 use crate::support::Internal;
@@ -42,39 +42,18 @@ pub struct Http(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
-    ByHand(Arc<HttpSettings>),
+    ByHand(Arc<Settings>),
     Policy(ServicePolicy),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct HttpSettings {
-    pub(super) replay: usize,
-    pub(super) buffer: usize,
-    /// What the policy says of repeating.
-    pub(super) repeat: Option<Repeat>,
-    repeats_inference: bool,
-    pub(super) honors_key: bool,
-    quote_key: bool,
-}
-
-impl Default for HttpSettings {
-    fn default() -> Self {
-        Self {
-            replay: 16 << 20,
-            buffer: 0,
-            repeat: None,
-            repeats_inference: false,
-            // Only the retry layer is told. That it resent a keyed request is the best sign there is.
-            honors_key: true,
-            quote_key: false,
-        }
-    }
 }
 
 impl Http {
     /// HTTP with the default limits.
     pub fn new() -> Self {
-        Self(Source::ByHand(Arc::default()))
+        // Only the retry layer is told. That it resent a keyed request is the best sign there is.
+        static BUILT_IN: LazyLock<Http> = LazyLock::new(|| {
+            Http(Source::ByHand(Arc::default())).with(|it| it.retry.upstream_honors_key = true)
+        });
+        BUILT_IN.clone()
     }
 
     pub(super) fn of(service: &ServicePolicy) -> Self {
@@ -85,60 +64,53 @@ impl Http {
     /// once, whole. Default: 16 MiB.
     #[must_use]
     pub fn replay_limit(self, bytes: usize) -> Self {
-        Self(Source::ByHand(Arc::new(HttpSettings {
-            replay: bytes,
-            ..self.settings("")
-        })))
+        self.with(|it| it.http.replay_limit = bytes)
     }
 
     /// A response of up to this many bytes is read within the attempt, so that a cut one is retried.
     /// Default: 0.
     #[must_use]
     pub fn buffer_limit(self, bytes: usize) -> Self {
-        Self(Source::ByHand(Arc::new(HttpSettings {
-            buffer: bytes,
-            ..self.settings("")
-        })))
+        self.with(|it| it.http.buffer_limit = bytes)
     }
 
     /// Writes a generated `Idempotency-Key` in quotes, as the IETF draft requires. Default: bare, as
     /// Stripe has it.
     #[must_use]
     pub fn quote_key(self, quote: bool) -> Self {
-        Self(Source::ByHand(Arc::new(HttpSettings {
-            quote_key: quote,
-            ..self.settings("")
-        })))
+        self.with(|it| it.retry.quote_key = quote)
     }
 
+    fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = match self.0 {
+            Source::ByHand(settings) => settings,
+            Source::Policy(service) => service.current().operation("").settings.clone(),
+        };
+        change(Arc::make_mut(&mut settings));
+        Self(Source::ByHand(settings))
+    }
+
+    /// Reads from the settings that are in force for `operation`.
     #[inline]
-    pub(super) fn settings(&self, operation: &str) -> HttpSettings {
+    pub(super) fn setting<T>(&self, operation: &str, read: impl FnOnce(&Settings) -> T) -> T {
         match &self.0 {
-            Source::ByHand(settings) => **settings,
-            Source::Policy(service) => {
-                let current = service.current();
-                let settings = &current.operation(operation).settings;
-                HttpSettings {
-                    replay: settings.http.replay_limit,
-                    buffer: settings.http.buffer_limit,
-                    repeat: match settings.repeat {
-                        RepeatSetting::Auto | RepeatSetting::Inference => None,
-                        RepeatSetting::Safe => Some(Repeat::Safe),
-                        RepeatSetting::Never => Some(Repeat::Never),
-                    },
-                    repeats_inference: settings.repeat == RepeatSetting::Inference,
-                    honors_key: settings.retry.upstream_honors_key,
-                    quote_key: settings.retry.quote_key,
-                }
-            }
+            Source::ByHand(settings) => read(settings),
+            Source::Policy(service) => read(&service.current().operation(operation).settings),
         }
+    }
+
+    pub(super) fn replay_limit_of<B>(&self, request: &Request<B>) -> usize {
+        self.setting(labels::operation(request), |it| it.http.replay_limit)
     }
 
     /// Whether requests like this one may be repeated, where nothing is stated of it.
     #[inline]
     pub(super) fn repeat_by_nature<B>(&self, request: &Request<B>) -> Repeat {
-        let is_safe_inference =
-            || self.settings(labels::operation(request)).repeats_inference && is_inference(request);
+        let is_safe_inference = || {
+            self.setting(labels::operation(request), |it| {
+                it.repeat == RepeatSetting::Inference
+            }) && is_inference(request)
+        };
         match request.method().is_idempotent() || is_safe_inference() {
             true => Repeat::Safe,
             false => Repeat::Never,
@@ -147,24 +119,17 @@ impl Http {
 
     fn write_deadline<B>(&self, request: &mut Request<B>, left: Duration) {
         let usual = std::slice::from_ref(&REQUEST_TIMEOUT);
-        let Source::Policy(service) = &self.0 else {
-            return deadline::write(request.headers_mut(), usual, left);
-        };
-        let current = service.current();
-        match &current
-            .operation(labels::operation(request))
-            .settings
-            .timeout
-            .headers[..]
-        {
-            [name] if name == REQUEST_TIMEOUT.as_str() => {
-                deadline::write(request.headers_mut(), usual, left);
-            }
-            names => {
-                let names: Vec<HeaderName> = names.iter().flat_map(|name| name.parse()).collect();
-                deadline::write(request.headers_mut(), &names, left);
-            }
-        }
+        let others = self.setting(labels::operation(request), |it| {
+            let names = &it.timeout.headers;
+            let parsed =
+                || Vec::<HeaderName>::from_iter(names.iter().flat_map(|name| name.parse()));
+            (names[..] != [usual[0].as_str()]).then(parsed)
+        });
+        deadline::write(
+            request.headers_mut(),
+            others.as_deref().unwrap_or(usual),
+            left,
+        );
     }
 }
 
@@ -178,7 +143,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     type Saved = SavedRequest;
 
     fn save(&self, request: &mut Request<B>) -> SavedRequest {
-        let limit = self.settings(labels::operation(request)).replay;
+        let limit = self.replay_limit_of(request);
         SavedRequest::of(request, limit)
     }
 
@@ -216,7 +181,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn digest(&self, request: &mut Request<B>) -> Option<DigestFuture> {
-        let limit = self.settings(labels::operation(request)).replay;
+        let limit = self.replay_limit_of(request);
         super::body::digest(request.body_mut(), limit)
     }
 
@@ -225,17 +190,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn priority(&self, request: &Request<B>) -> Option<Priority> {
-        let Source::Policy(service) = &self.0 else {
-            return None;
-        };
-        let current = service.current();
-        let header = current
-            .operation(labels::operation(request))
-            .settings
-            .limit
-            .priority_header
-            .as_ref()?;
-        let asked = request.headers().get(header)?.as_bytes().trim_ascii();
+        let asked = self.setting(labels::operation(request), |it| {
+            request.headers().get(it.limit.priority_header.as_ref()?)
+        })?;
+        let asked = asked.as_bytes().trim_ascii();
         let known = [
             ("high", Priority::High),
             ("normal", Priority::Normal),
@@ -252,7 +210,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
             Stamp::Key(key) => {
-                let quote = self.settings(labels::operation(request)).quote_key;
+                let quote = self.setting(labels::operation(request), |it| it.retry.quote_key);
                 let quoted = quote.then(|| format!("{key:?}"));
                 // A request that cannot take the key has none, and so is not repeated.
                 if let (Ok(value), Ok(entry)) = (

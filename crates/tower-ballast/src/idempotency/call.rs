@@ -152,7 +152,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             return;
         }
 
-        let total = plan.settings.total;
+        let total = plan.total();
         let context = total
             .into_iter()
             .fold(Context::current(), Context::with_timeout);

@@ -6,6 +6,7 @@ use super::{Claim, Codec, Fingerprint, Key, KeyPlan, Refusal, Scope};
 use crate::context::Context;
 use crate::credential::{self, Secrecy};
 use crate::outcome::Repeat;
+use crate::policy::OnUnknown;
 use crate::protocol::Protocol;
 
 impl KeyPlan {
@@ -55,7 +56,7 @@ fn full_key<Req, Res>(
     name: &str,
 ) -> Result<Key, Refusal> {
     check(name).map_err(Refusal::Malformed)?;
-    let header = match &plan.scope {
+    let header = match &plan.settings.scope {
         Scope::Header(header) if credential::header(header, b"") == Secrecy::Credential => {
             return Err(Refusal::Setup(
                 "the idempotency scope is a credential: name a header that holds the account",
@@ -66,7 +67,7 @@ fn full_key<Req, Res>(
     };
     let scope = match codec.scope(request, header.map(String::as_str)) {
         Some(scope) if check(&scope).is_ok() => scope,
-        None if plan.scope == Scope::None => String::new(),
+        None if plan.settings.scope == Scope::None => String::new(),
         _ => return Err(Refusal::NoScope(header.cloned())),
     };
     Ok(Key::new(plan.service.clone(), scope, name))
@@ -92,9 +93,10 @@ fn claim<P: Protocol<Req, Res>, Req, Res>(
     is_routed: bool,
 ) -> Claim {
     let settings = &plan.settings;
-    let stated = Repeat::stated(protocol.marked(request), settings.repeat);
+    let stated = Repeat::stated(protocol.marked(request), plan.policy.repeat.stated());
     // A second run might go to an endpoint that has never seen the key.
-    let honored = settings.upstream_honors_key && !is_routed && protocol.key(request).is_some();
+    let honored =
+        plan.policy.retry.upstream_honors_key && !is_routed && protocol.key(request).is_some();
     let repeat = stated.unwrap_or_else(|| {
         if honored {
             Repeat::Safe
@@ -103,7 +105,7 @@ fn claim<P: Protocol<Req, Res>, Req, Res>(
         }
     });
     Claim {
-        rerun: repeat == Repeat::Safe || settings.rerun_unknown,
+        rerun: repeat == Repeat::Safe || settings.on_unknown == OnUnknown::Rerun,
         subject: Context::current().subject().map(Arc::from),
         lease: settings.lease,
         ttl: settings.ttl,

@@ -6,6 +6,7 @@ use tower::Layer;
 use super::{Ending, Idempotency, KeyPlan, Keyed, Record, Scope, Store};
 use crate::bounds::IsClone;
 use crate::outcome::BoxError;
+use crate::policy::{IdempotencySettings, OnUnknown};
 use crate::telemetry::Events;
 
 /// Runs keyed work once. See the [module](crate::idempotency).
@@ -20,11 +21,14 @@ impl<P, C> IdempotencyLayer<P, C> {
     /// A layer that keeps the keys of `service` in `store`. The protocol says which results are
     /// failures and which requests are safe to repeat; the codec finds keys and stores results.
     pub fn new(service: &str, scope: Scope, store: impl Store, protocol: P, codec: C) -> Self {
-        let (settings, tasks, events) = Default::default();
+        let (policy, tasks, events) = Default::default();
         let plan = KeyPlan {
             service: service.into(),
-            scope,
-            settings,
+            settings: IdempotencySettings {
+                scope,
+                ..IdempotencySettings::built_in().clone()
+            },
+            policy,
             store: Arc::new(store),
             tasks,
             events,
@@ -68,7 +72,7 @@ impl<P, C> IdempotencyLayer<P, C> {
     /// The limit for the work, which replaces the caller's deadline. Default: 2 min.
     #[must_use]
     pub fn total(mut self, limit: Duration) -> Self {
-        self.plan.settings.total = Some(limit);
+        self.plan.policy.timeout.total = limit;
         self
     }
 
@@ -76,7 +80,11 @@ impl<P, C> IdempotencyLayer<P, C> {
     /// key stays blocked until it is resolved.
     #[must_use]
     pub fn rerun_unknown(mut self, rerun: bool) -> Self {
-        self.plan.settings.rerun_unknown = rerun;
+        self.plan.settings.on_unknown = if rerun {
+            OnUnknown::Rerun
+        } else {
+            OnUnknown::Block
+        };
         self
     }
 

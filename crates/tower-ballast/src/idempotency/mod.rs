@@ -54,8 +54,8 @@ pub use json::JsonCodec;
 pub(crate) use json::from_json;
 pub use layer::IdempotencyLayer;
 pub use memory::MemoryStore;
+pub(crate) use plan::KeyPlan;
 pub use plan::Scope;
-pub(crate) use plan::{KeyPlan, KeySettings};
 pub use record::{Claim, Ending, Filter, Fingerprint, Key, Record, State};
 pub(crate) use refusal::Refusal;
 #[cfg(feature = "http-core")]

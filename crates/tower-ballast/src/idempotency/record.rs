@@ -6,11 +6,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use crate::policy::IdempotencySettings;
 use sha2::{Digest, Sha256};
-
-pub(super) const DEFAULT_LEASE: Duration = Duration::from_secs(30);
-pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
-pub(super) const DEFAULT_MAX_RESULT: usize = 1 << 20;
 
 /// The full name of one piece of work. Equal names in different services or scopes are unrelated.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -123,15 +120,16 @@ pub struct Claim {
 impl Claim {
     /// A claim with a fresh token and the default settings, for work that must not run again.
     pub fn new(key: Key, fingerprint: Fingerprint) -> Self {
+        let settings = IdempotencySettings::built_in();
         Self {
             key,
             fingerprint,
             token: rand::random_range(1..=i64::MAX),
             rerun: false,
             subject: None,
-            lease: DEFAULT_LEASE,
-            ttl: DEFAULT_TTL,
-            max_result: DEFAULT_MAX_RESULT,
+            lease: settings.lease,
+            ttl: settings.ttl,
+            max_result: settings.max_result,
         }
     }
 

@@ -7,7 +7,8 @@ use super::LimitStatus;
 use super::service::{Limit, Rules};
 use crate::bounds::IsClone;
 use crate::breaker::CircuitBreakerLayer;
-use crate::endpoint::Nodes;
+use crate::endpoint::{Limits, Nodes};
+use crate::event::Side;
 use crate::telemetry::Events;
 
 /// Limits the concurrency and the rate of calls to each node. See the [module](crate::limit).
@@ -22,7 +23,9 @@ pub struct LimitLayer<P> {
 impl<P> LimitLayer<P> {
     /// Limits nothing yet, for each node that `protocol` names.
     pub fn new(protocol: P) -> Self {
-        let (limits, breaker, events) = Default::default();
+        let mut limits = Limits::new(Arc::default(), Side::Client);
+        limits.learn = false;
+        let (breaker, events) = Default::default();
         let nodes = Arc::new(Nodes::new(None));
         Self {
             protocol,

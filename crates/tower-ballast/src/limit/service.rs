@@ -10,7 +10,7 @@ use super::{Asking, Permits, Waiter};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::breaker::{BreakerPermit, Chain};
 use crate::context::{self, Context, Link, Offer};
-use crate::endpoint::{LimitSettings, NodeId, Nodes};
+use crate::endpoint::{Limits, NodeId, Nodes};
 use crate::outcome::{BoxError, Error, Repeat};
 use crate::protocol::{Protocol, judge};
 use crate::support::{release_readiness, take_readied};
@@ -19,7 +19,7 @@ use crate::timeout::Timer;
 
 #[derive(Clone, Debug)]
 pub(super) struct Rules {
-    pub(super) limits: LimitSettings,
+    pub(super) limits: Limits,
     pub(super) breaker: Option<Arc<Chain>>,
     pub(super) nodes: Arc<Nodes>,
     pub(super) events: Events,

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::breaker::{Chain, LONGEST_PROBE_GAP};
 use crate::context::{Context, Priority, earliest};
-use crate::endpoint::{Gate, LimitSettings, Slot};
+use crate::endpoint::{Gate, Limits, Slot};
 use crate::event::EventKind;
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
@@ -24,7 +24,7 @@ pub(crate) type Answer<T> = Result<Result<T, Instant>, Error>;
 /// The facts of the call that is asking.
 #[derive(Clone, Copy)]
 pub(crate) struct Asking<'a> {
-    pub(crate) limits: &'a LimitSettings,
+    pub(crate) limits: &'a Limits,
     pub(crate) events: &'a Events,
     pub(crate) call: CallId,
     /// What the request itself asks for.
@@ -147,7 +147,7 @@ impl<'a> Asking<'a> {
         let priority = Context::current()
             .priority()
             .or(self.priority)
-            .unwrap_or(self.limits.priority);
+            .unwrap_or(self.limits.priority());
         Applicant {
             rank: (priority, is_preferred),
             max_waiting: self.limits.max_waiting,
@@ -157,7 +157,7 @@ impl<'a> Asking<'a> {
 
     /// When a call that has waited `since` must next ask whether to give up. `None` is now.
     fn next_look(&self, since: Instant, is_trouble: bool) -> Option<Instant> {
-        let attempt = self.limits.attempt;
+        let attempt = self.limits.attempt();
         // An attempt that is sent with no time left would only be wasted, and its outcome unknown.
         let in_time = self.deadline.map(|at| at - attempt.min((at - since) / 4));
         // Long enough for the answer to a probe that was sent after the call came.

@@ -18,10 +18,7 @@ const WAITING_THRESHOLD: u64 = 20;
 /// Fills in those of them that no source gave.
 pub(super) fn complete(values: &mut Values) {
     let refuse = || Value::Text("refuse".to_owned());
-    let is_stated = |path: &&str| {
-        let source = values.entry(path).map(|entry| &entry.source);
-        matches!(source, Some(Source::File { .. } | Source::Variable(_)))
-    };
+    let is_stated = |path: &&str| values.entry(path).is_some_and(|it| it.source.is_written());
     match values.get("adaptive") {
         Some(false) => {
             let why = "adaptive = false";

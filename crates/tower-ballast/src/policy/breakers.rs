@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::document::Raw;
-use super::files;
 use super::key::{DAY, Key, Kind, MILLISECOND, days, join, section, words};
 use super::parse::is_made_of;
 use super::problem::{Problem, Problems};
 use super::source::Source;
 use super::values::{Read, Value, Values};
+use crate::breaker::KeyPart;
 use crate::event::DEFAULT_BREAKER;
 
 const SECTION: &str = "breakers";
@@ -17,14 +17,14 @@ const MAX_BREAKERS: usize = 64;
 const MAX_NAME: usize = 64;
 
 section! {
-    /// `[breaker]`
+    /// `[breaker]`, or one `[breakers.NAME]`.
     BreakerSettings {
         /// `false` never refuses a call.
         enabled: bool = Kind::Flag => "true",
         /// `wait` probes often and holds callers briefly. `refuse` turns them away for `recovery_timeout`, and is built in once a timing key is stated.
         on_open: OnOpen = OnOpen::KIND => "wait",
         /// What gets a breaker of its own. An empty list is one breaker for the service.
-        key: Vec<BreakerKeyPart> = Kind::List(&BreakerKeyPart::KIND) => "node",
+        key: Vec<KeyPart> = Kind::List(&KeyPart::KIND) => "node",
         /// Opens after this many failures in a row. Built in: 20 for a waiting breaker, and otherwise 5.
         failure_threshold: u32 = Kind::Count(1, 1_000_000) => "5",
         /// Also opens when this share of the last `window` calls failed.
@@ -43,27 +43,48 @@ section! {
         slow_after: Duration = Kind::Duration(Duration::ZERO, days(30)),
         /// The most breakers kept at once.
         max_keys: usize = Kind::Count(1, 10_000_000) => "10000",
+    } and {
+        /// The failure domain that it guards. That of `[breaker]` is a node.
+        kind: BreakerKind,
+        /// The further keys of `kind = "component"`.
+        component: Option<ComponentSettings>,
+        /// The further keys of `kind = "daemon"`.
+        daemon: Option<DaemonSettings>,
+        /// The further keys of `kind = "cluster"`.
+        cluster: Option<ClusterSettings>,
     }
 }
 
-words!(BreakerKeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
-words!(BreakerKind {
-    Node = "node",
-    Operation = "operation",
-    Stage = "stage",
-    Transport = "transport",
-    CrossTransport = "cross-transport",
-    Component = "component",
-    Daemon = "daemon",
-    Cluster = "cluster",
-    Custom = "custom",
-});
-words!(OnOpen { Refuse = "refuse", Wait = "wait" });
-words!(BrakeMode { Signal = "signal", Block = "block" });
+words!(impl KeyPart { Node = "node", Transport = "transport", Stage = "stage", Operation = "operation" });
+words! {
+    /// `breakers.NAME.kind`
+    #[derive(Default)]
+    BreakerKind {
+        #[default]
+        Node = "node",
+        Operation = "operation",
+        Stage = "stage",
+        Transport = "transport",
+        CrossTransport = "cross-transport",
+        Component = "component",
+        Daemon = "daemon",
+        Cluster = "cluster",
+        Custom = "custom",
+    }
+}
+words! {
+    /// `breaker.on_open`
+    OnOpen { Refuse = "refuse", Wait = "wait" }
+}
+words! {
+    /// `breakers.NAME.mode`
+    BrakeMode { Signal = "signal", Block = "block" }
+}
 
 section! {
     /// What every `[breakers.NAME]` has.
-    Identity {
+    #[allow(unreachable_pub)]
+    Identity in BreakerSettings {
         /// The failure domain that it guards, which also decides the built-in values. Required.
         kind: BreakerKind = BreakerKind::KIND,
     }
@@ -71,7 +92,8 @@ section! {
 
 section! {
     /// `kind = "component"`
-    ComponentSettings {
+    #[derive(Copy)]
+    ComponentSettings in BreakerSettings {
         /// For a component: the threshold when every node is open. Built in: half of `failure_threshold`.
         degraded_threshold: u32 = Kind::Count(1, 1_000_000),
     }
@@ -79,7 +101,8 @@ section! {
 
 section! {
     /// `kind = "daemon"`
-    DaemonSettings {
+    #[derive(Copy)]
+    DaemonSettings in BreakerSettings {
         /// For a daemon: the pause before each restart.
         restart_delay: Duration = Kind::Duration(MILLISECOND, DAY) => "1s",
         /// For a daemon: a run that lasts this long is a success.
@@ -89,7 +112,8 @@ section! {
 
 section! {
     /// `kind = "cluster"`
-    ClusterSettings {
+    #[derive(Copy)]
+    ClusterSettings in BreakerSettings {
         /// For a cluster: it is tripped while this share of the nodes, or more, is open.
         open_share: f64 = Kind::Number(0.001, 1.0) => "0.5",
         /// For a cluster: it does not trip until this many nodes have been called.
@@ -101,25 +125,16 @@ section! {
 
 /// The effective settings of one `[breakers.NAME]`.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct NamedBreaker {
-    pub(crate) name: String,
-    pub(crate) kind: BreakerKind,
+pub struct NamedBreaker {
+    /// The `NAME`.
+    pub name: String,
+    /// Its keys.
+    pub settings: BreakerSettings,
     /// Only `defaults.toml` names it, so a server has not asked for it.
     pub(crate) inherited: bool,
-    pub(crate) common: BreakerSettings,
-    pub(crate) component: Option<ComponentSettings>,
-    pub(crate) daemon: Option<DaemonSettings>,
-    pub(crate) cluster: Option<ClusterSettings>,
 }
 
 impl BreakerKind {
-    pub(crate) fn as_str(self) -> &'static str {
-        match Self::KIND {
-            Kind::Word(words) => words[self as usize],
-            _ => unreachable!("the kinds are words"),
-        }
-    }
-
     /// Where its built-in values differ from those of `[breaker]`.
     fn built_in(self) -> &'static [(&'static str, &'static str)] {
         match self {
@@ -284,7 +299,7 @@ pub(super) fn complete(values: &mut Values, problems: &mut Problems) {
         let allowed: Vec<_> = kind.keys().map(|key| key.name).collect();
         for key in section().kind.keys().unwrap_or_default() {
             if !allowed.contains(&key.name) {
-                let message = format!("has no effect on a breaker of kind \"{}\"", kind.as_str());
+                let message = format!("has no effect on a breaker of kind \"{}\"", kind.word());
                 let problem = Problem::error(message).allowing(allowed.join(", "));
                 report(&join(path, key.name), problem);
             }
@@ -333,24 +348,23 @@ pub(super) fn is_idle(values: &Values, path: &str) -> bool {
 }
 
 /// Every `[breakers.NAME]`, by name.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct NamedBreakers(pub(crate) Vec<NamedBreaker>);
-
-impl Read for NamedBreakers {
+impl Read for Vec<NamedBreaker> {
     fn read(values: &Values, _: &str) -> Option<Self> {
         let read = |name: &str| {
             let path = join(SECTION, name);
             let entry = values.entry(&path).filter(|e| e.value == Value::Section)?;
             Some(NamedBreaker {
                 name: name.to_owned(),
-                kind: values.get::<Identity>(&path)?.kind,
-                inherited: matches!(&entry.source, Source::File { path, .. } if files::is_defaults(path)),
-                common: values.get(&path)?,
-                component: values.get(&path),
-                daemon: values.get(&path),
-                cluster: values.get(&path),
+                settings: BreakerSettings {
+                    kind: values.get::<Identity>(&path)?.kind,
+                    component: values.get(&path),
+                    daemon: values.get(&path),
+                    cluster: values.get(&path),
+                    ..values.get(&path)?
+                },
+                inherited: entry.source.is_defaults(),
             })
         };
-        names(values).map(read).collect::<Option<_>>().map(Self)
+        names(values).map(read).collect()
     }
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::adaptive;
 use super::breakers::OnOpen;
-use super::files;
 use super::key::{Key, join};
 use super::overlay::OperationOverlay;
 use super::problem::{Problem, Problems};
@@ -80,8 +79,7 @@ impl Check<'_> {
         let written = |values: &Values| {
             paths.iter().find_map(|path| {
                 let source = &values.entry(path)?.source;
-                matches!(source, Source::File { .. } | Source::Variable(_))
-                    .then(|| (*path, source.clone()))
+                source.is_written().then(|| (*path, source.clone()))
             })
         };
         let problem = match (written(self.own), written(self.values)) {
@@ -141,7 +139,9 @@ impl Check<'_> {
         }
         if values.is_on("breaker") && values.get("breaker.on_open") == Some(OnOpen::Wait) {
             for path in adaptive::TIMING_KEYS {
-                if matches!(values.entry(path).map(|entry| &entry.source), Some(Source::File { path, .. }) if !files::is_defaults(path))
+                if values
+                    .entry(path)
+                    .is_some_and(|entry| entry.source.is_services_own())
                 {
                     let problem = Problem::warning(
                         "has no effect on a waiting breaker, which probes at least once a second",

@@ -30,8 +30,15 @@ pub enum Raw {
 #[doc(hidden)]
 pub struct Member {
     pub name: String,
+    /// From 1, or 0 for a member that came from no text.
     pub line: usize,
     pub raw: Raw,
+}
+
+impl Member {
+    pub(crate) fn without_line(name: String, raw: Raw) -> Self {
+        Member { name, line: 0, raw }
+    }
 }
 
 impl Raw {

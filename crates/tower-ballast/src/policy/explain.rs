@@ -154,7 +154,7 @@ impl WorstCase {
             time: timeout.enabled.then(|| time.min(timeout.total)),
             limit: timeout.enabled.then_some(timeout.total),
             streams: timeout.enabled && timeout.idle.is_some(),
-            budget: (attempts > 1 && retry.budget.enabled).then(|| retry.budget.clone()),
+            budget: (attempts > 1 && retry.budget.enabled).then_some(retry.budget),
         }
     }
 

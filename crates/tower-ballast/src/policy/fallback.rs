@@ -12,11 +12,14 @@ pub(super) const MAX_FALLBACKS: usize = 32;
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fallbacks(pub(crate) Vec<Fallback>);
 
+/// One `[[fallback]]`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Fallback {
-    pub(super) urls: Vec<Endpoint>,
+pub struct Fallback {
+    /// The group's endpoints.
+    pub urls: Vec<Endpoint>,
     pub(super) headers: Vec<(String, HeaderSource)>,
-    pub(super) forward_credentials: bool,
+    /// Whether it also gets the caller's credentials.
+    pub forward_credentials: bool,
 }
 
 #[derive(Clone, PartialEq)]

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use super::problem::{Problem, Problems};
 
 pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
+/// The name of the policy that every service inherits from.
+pub(super) const DEFAULTS: &str = "defaults";
 /// Files that share a folder and an extension with policies.
 const OTHER_FILES: [&str; 3] = [".job.toml", ".scenario.toml", ".schema.json"];
 
@@ -24,7 +26,7 @@ pub(crate) fn service_name(path: &Path) -> String {
 }
 
 pub(crate) fn is_defaults(path: &Path) -> bool {
-    service_name(path).eq_ignore_ascii_case("defaults")
+    service_name(path).eq_ignore_ascii_case(DEFAULTS)
 }
 
 /// Hidden files are editors' locks, and the inner workings of a Kubernetes volume.

@@ -124,17 +124,49 @@ pub(crate) fn join(parent: &str, name: &str) -> String {
     }
 }
 
-/// Declares a section: its struct, its `KEYS`, and how to fill the one from the other.
+/// Declares a section: its struct, its `KEYS`, how to fill the one from the other, and its setters
+/// on [`Config`](super::Config).
+///
+/// `Name in Other` puts the setters on the `Config` of `Other`, whose table holds these keys too.
+/// The fields after `and` are not keys, and start at their defaults.
 macro_rules! section {
     (@default) => { None };
     (@default $default:literal) => { Some($default) };
-    ($(#[$meta:meta])* $name:ident {
-        $($(#[doc = $doc:literal])+ $field:ident: $type:ty = $kind:expr $(=> $default:literal)?,)+
-    }) => {
+    (@config $name:ident) => { $crate::policy::Config<$name> };
+    (@config $name:ident $table:ident) => { $crate::policy::Config<$table> };
+
+    // `config.rs` has the setters of these two, which add one item at a time.
+    (@setter $docs:tt $field:ident: $type:ty = Kind::Breakers) => {};
+    (@setter $docs:tt $field:ident: $type:ty = Kind::Fallbacks) => {};
+    (@setter [$($doc:expr),+] $field:ident: $type:ty = Kind::$section:ident($inner:ident::KEYS)) => {
+        $(#[doc = $doc])+
+        #[must_use]
+        pub fn $field(self, edit: impl FnOnce(section!(@config $inner)) -> section!(@config $inner)) -> Self {
+            self.edit_table(stringify!($field), edit)
+        }
+    };
+    (@setter [$($doc:expr),+] $field:ident: $type:ty = $($kind:tt)+) => {
+        $(#[doc = $doc])+
+        #[must_use]
+        pub fn $field(self, value: impl $crate::policy::IntoSetting<$type>) -> Self {
+            self.set_key(stringify!($field), &$($kind)+, value.into_raw())
+        }
+    };
+
+    ($(#[$meta:meta])* $name:ident $(in $table:ident)? {
+        $(
+            $(#[doc = $doc:literal])+
+            $field:ident: $type:ty = $($kind:ident)::+ $(($($bounds:tt)*))? $(=> $default:literal)?,
+        )+
+    } $(and {
+        $($(#[$other_meta:meta])+ $other:ident: $other_type:ty,)+
+    })?) => {
         $(#[$meta])*
         #[derive(Clone, Debug, PartialEq)]
-        pub(crate) struct $name {
-            $($(#[doc = $doc])+ pub(crate) $field: $type,)+
+        #[non_exhaustive]
+        pub struct $name {
+            $($(#[doc = $doc])+ pub $field: $type,)+
+            $($($(#[$other_meta])+ pub $other: $other_type,)+)?
         }
 
         impl $name {
@@ -142,7 +174,7 @@ macro_rules! section {
                 $crate::policy::key::Key {
                     name: stringify!($field),
                     doc: concat!($($doc),+).trim_ascii(),
-                    kind: $kind,
+                    kind: $($kind)::+ $(($($bounds)*))?,
                     default: section!(@default $($default)?),
                     optional: <$type as $crate::policy::values::Read>::OPTIONAL,
                 },
@@ -153,23 +185,34 @@ macro_rules! section {
             fn read(values: &$crate::policy::values::Values, path: &str) -> Option<Self> {
                 Some(Self {
                     $($field: values.get(&$crate::policy::key::join(path, stringify!($field)))?,)+
+                    $($($other: Default::default(),)+)?
                 })
             }
+        }
+
+        impl section!(@config $name $($table)?) {
+            $(section!(
+                @setter [$($doc),+ $(, concat!("Built in: `\"", $default, "\"`."))?]
+                $field: $type = $($kind)::+ $(($($bounds)*))?
+            );)+
         }
     };
 }
 
-/// Declares an enum whose variants are written as words, and its `KIND`.
+/// Declares an enum whose variants are written as words, and its `KIND`. With `impl`, it gives the
+/// words of an enum that is declared elsewhere.
 macro_rules! words {
-    ($name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub(crate) enum $name {
-            $($variant,)+
-        }
-
+    (impl $name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
         impl $name {
             pub(crate) const KIND: $crate::policy::key::Kind =
                 $crate::policy::key::Kind::Word(&[$($word),+]);
+
+            /// As a policy spells it.
+            pub(crate) fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word,)+
+                }
+            }
         }
 
         impl $crate::policy::values::Field for $name {
@@ -180,6 +223,20 @@ macro_rules! words {
                 }
             }
         }
+
+        $crate::policy::into_setting::spelled!($name as $name: |value| value.word());
+    };
+    ($(#[$meta:meta])+ $name:ident {
+        $($(#[$variant_meta:meta])* $variant:ident = $word:literal),+ $(,)?
+    }) => {
+        $(#[$meta])+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $(#[doc = concat!("`\"", $word, "\"`")] $(#[$variant_meta])* $variant,)+
+        }
+
+        words!(impl $name { $($variant = $word),+ });
     };
 }
 

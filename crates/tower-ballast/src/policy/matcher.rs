@@ -72,6 +72,10 @@ impl Matcher {
         if !self.matches_method(method) {
             return Fit::No;
         }
+        self.fit_path(path)
+    }
+
+    fn fit_path(&self, path: &str) -> Fit {
         let fit = |glob: &String| {
             if glob::fits_in_any_case(glob, path) {
                 return if glob::fits(glob, path) {
@@ -103,6 +107,24 @@ impl Matcher {
     pub(super) fn omits_part_of(&self, before: &Matcher) -> bool {
         (self.methods.is_empty() && !before.methods.is_empty())
             || (self.paths.is_empty() && !before.paths.is_empty())
+    }
+
+    /// `false` only where the methods, or the paths up to their first wildcard, rule out a request
+    /// that fits both.
+    pub(super) fn may_overlap(&self, other: &Matcher) -> bool {
+        let paths_may_meet = |a: &String, b: &String| match (a.split_once('*'), b.split_once('*')) {
+            (None, _) => other.fit_path(a) != Fit::No,
+            (_, None) => self.fit_path(b) != Fit::No,
+            (Some((a, _)), Some((b, _))) => {
+                (a.bytes().zip(b.bytes())).all(|(a, b)| a.eq_ignore_ascii_case(&b))
+            }
+        };
+        let share_a_method =
+            self.methods.is_empty() || self.methods.iter().any(|it| other.matches_method(it));
+        let share_a_path = self.globs.is_empty()
+            || other.globs.is_empty()
+            || (self.globs.iter()).any(|a| other.globs.iter().any(|b| paths_may_meet(a, b)));
+        share_a_method && share_a_path
     }
 
     /// The places in `earlier` of the matchers that between them take every request of this one.

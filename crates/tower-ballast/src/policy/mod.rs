@@ -1,4 +1,4 @@
-//! Policy files: from a folder of TOML to the effective settings of each service.
+//! Policies: from a folder of TOML, or a program's [`Config`], to the [`Settings`] of each service.
 //!
 //! A folder holds `NAME.toml` for each service, and optionally `defaults.toml`. Later wins: the
 //! built-in values, `defaults.toml`, the preset, the service's file, the matching operation, the
@@ -14,16 +14,20 @@
 //! ```
 
 // To add a key or a section, describe it in `settings.rs`: parsing, defaults, environment
-// overrides, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
+// overrides, setters, `explain` and the schema follow. Rules that span several keys go in `checks.rs`.
 mod adaptive;
 mod additive;
-pub(crate) mod breakers;
+mod breakers;
+mod built_in;
 mod checks;
+mod config;
 mod document;
+mod embedded;
 mod environment;
 mod explain;
 mod fallback;
 mod files;
+mod into_setting;
 mod key;
 mod matcher;
 mod origin;
@@ -37,7 +41,7 @@ mod route;
 mod safeguards;
 mod schema;
 mod set;
-pub(crate) mod settings;
+pub mod settings;
 mod source;
 mod suggest;
 mod table;
@@ -47,11 +51,12 @@ mod values;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use breakers::{BreakerKeyPart, BreakerSettings};
+pub use config::Config;
 pub use environment::Environment;
 pub use explain::Explanation;
 #[cfg(feature = "cedar")]
 pub(crate) use files::read as read_file;
+pub use into_setting::IntoSetting;
 pub(crate) use origin::Snapshot;
 pub(crate) use problem::Problems;
 pub use problem::{PolicyError, Problem, Severity};
@@ -59,6 +64,7 @@ pub use resolve::Policy;
 pub use schema::json_schema;
 pub(crate) use set::Origin;
 pub use set::PolicySet;
+pub use settings::Settings;
 pub(crate) use settings::*;
 
 /// Not public API: for our own crates, which read job files and flags as policies are read.

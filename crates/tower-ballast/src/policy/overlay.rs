@@ -1,10 +1,10 @@
-//! Checks one file against the table of keys.
+//! Checks one file or `Config` against the table of keys.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::document::{self, Member, Raw};
-use super::files::has_suffix;
+use super::files::{self, has_suffix};
 use super::key::{Key, Kind, join, names};
 use super::matcher::{MATCH_KEYS, Matcher};
 use super::problem::{Problem, Problems};
@@ -12,7 +12,7 @@ use super::settings::Settings;
 use super::source::Source;
 use super::table::{assign, unknown_key};
 use super::values::{Value, Values};
-use super::{breakers, template};
+use super::{Config, breakers, template};
 
 const MAX_OPERATIONS: usize = 1_000;
 
@@ -38,22 +38,35 @@ impl Overlay {
             .trim_start_matches('\u{feff}')
             .replace("\r\n", "\n")
             .replace('\r', "\n");
-        let json = has_suffix(path, ".json");
-        let parse = if json {
+        let parse = if has_suffix(path, ".json") {
             document::parse_json
         } else {
             document::parse_toml
         };
         let members = parse(path, text, problems);
+        Self::read(&files::service_name(path), path, &members, problems)
+    }
 
+    /// The file that problems point to, for a policy that was read from text.
+    pub(super) fn path_of(service: &str) -> PathBuf {
+        format!("{service}.toml").into()
+    }
+
+    pub(super) fn of_config(service: &str, config: &Config, problems: &mut Problems) -> Overlay {
+        Self::read(service, &Self::path_of(service), &config.members, problems)
+    }
+
+    fn read(service: &str, path: &Path, members: &[Member], problems: &mut Problems) -> Overlay {
+        let json = has_suffix(path, ".json");
         let mut file = FileReader {
+            service: service.into(),
             path: path.into(),
             problems,
         };
         let (mut values, mut operations) = (Values::default(), Vec::new());
         let mut extra = vec!["operations"];
         extra.extend(template::names().filter(|_| json));
-        for member in &members {
+        for member in members {
             let flat = template::translate(&member.name, &member.raw).filter(|_| json);
             if let Some((path, raw)) = flat {
                 let (written, source) = (&member.name, file.source(member));
@@ -69,15 +82,19 @@ impl Overlay {
 }
 
 struct FileReader<'a> {
+    service: Arc<str>,
     path: Arc<Path>,
     problems: &'a mut Problems,
 }
 
 impl FileReader<'_> {
     fn source(&self, member: &Member) -> Source {
-        Source::File {
-            path: self.path.clone(),
-            line: member.line,
+        match member.line {
+            0 => Source::Program(self.service.clone()),
+            line => Source::File {
+                path: self.path.clone(),
+                line,
+            },
         }
     }
 

@@ -87,8 +87,12 @@ impl Key {
     ) {
         let mut report = |problem: Problem| problems.push(problem.at(&source).for_key(written));
         // JSON allows what TOML's own parser refuses.
-        if let Some(Source::File { line, .. }) = values.entry(path).map(|entry| &entry.source) {
-            report(Problem::error(format!("is already set on line {line}")));
+        match values.entry(path).map(|entry| &entry.source) {
+            Some(Source::File { line, .. }) => {
+                report(Problem::error(format!("is already set on line {line}")));
+            }
+            Some(Source::Program(_)) => report(Problem::error("is given twice")),
+            _ => {}
         }
         let value = match (self.kind.parse(raw), &source) {
             _ if matches!(raw, Raw::Broken) => Value::Invalid,

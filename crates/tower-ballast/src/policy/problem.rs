@@ -29,6 +29,9 @@ pub struct Problem {
     file: Option<PathBuf>,
     line: Option<usize>,
     variable: Option<String>,
+    /// For a policy that came from no file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    service: Option<String>,
     key: Option<String>,
     message: String,
     allowed: Option<String>,
@@ -50,6 +53,7 @@ impl Problem {
             file: None,
             line: None,
             variable: None,
+            service: None,
             key: None,
             message: message.into(),
             allowed: None,
@@ -81,6 +85,10 @@ impl Problem {
             Source::File { path, line } => self.in_file(path, Some(*line)),
             Source::Variable(name) => Problem {
                 variable: Some(name.clone()),
+                ..self
+            },
+            Source::Program(service) => Problem {
+                service: Some(excerpt(service)).filter(|name| !name.is_empty()),
                 ..self
             },
             Source::BuiltIn | Source::Derived(_) | Source::Preset(_) => self,
@@ -116,7 +124,7 @@ impl Problem {
         self.severity
     }
 
-    /// The file, unless the problem is in the environment.
+    /// The file, unless the problem is in the environment or in a [`Config`](super::Config).
     pub fn file(&self) -> Option<&Path> {
         self.file.as_deref()
     }
@@ -155,6 +163,9 @@ impl fmt::Display for Problem {
             (Some(file), None, _) => write!(f, "{}: ", file.display())?,
             (None, _, Some(variable)) => write!(f, "{variable}: ")?,
             (None, _, None) => {}
+        }
+        if let Some(service) = &self.service {
+            write!(f, "{service}: ")?;
         }
         f.write_str(match self.severity {
             Severity::Error => "error: ",

@@ -44,8 +44,18 @@ impl Policy {
         &self.name
     }
 
+    /// The settings of the calls that belong to no operation.
+    pub fn settings(&self) -> &Settings {
+        &self.base
+    }
+
+    /// The name and the settings of each operation, in the order in which they are matched.
+    pub fn operations(&self) -> impl Iterator<Item = (&str, &Settings)> {
+        self.operations.iter().map(|it| (&*it.name, &it.settings))
+    }
+
     /// The service's own settings, then each operation's.
-    pub(crate) fn all_settings(&self) -> impl Iterator<Item = &Settings> {
+    pub fn all_settings(&self) -> impl Iterator<Item = &Settings> {
         let operations = self.operations.iter().map(|operation| &operation.settings);
         std::iter::once(&self.base).chain(operations)
     }

@@ -1,12 +1,16 @@
 //! One item of `governance.restricted`.
 
+use super::into_setting::spelled;
 use super::values::{Field, Value};
 
 /// A restricted dataset, and one place where it may go.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Route {
-    pub(crate) dataset: String,
-    pub(crate) destination: Option<String>,
+#[non_exhaustive]
+pub struct Route {
+    /// The dataset's name.
+    pub dataset: String,
+    /// A host, with or without a port. `None` adds no place.
+    pub destination: Option<String>,
 }
 
 impl Route {
@@ -35,3 +39,6 @@ impl Field for Route {
         Self::parse(value.as_text()?)
     }
 }
+
+spelled!(&str as Route: |route| route);
+spelled!(String as Route: |route| route);

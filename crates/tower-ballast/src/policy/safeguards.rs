@@ -1,12 +1,11 @@
 //! The settings that keep work from being repeated, or data from being sent, and what weakens them.
 
-use super::files;
 use super::key::join;
 use super::problem::{PolicyError, Problem};
 use super::resolve::Policy;
 use super::route::Route;
 use super::set::PolicySet;
-use super::settings::{AuditSetting, OnUnknownSetting, RepeatSetting, Requirement, Settings};
+use super::settings::{Audit, OnUnknown, RepeatSetting, Requirement, Settings};
 use super::source::Source;
 use super::values::{Value, Values};
 
@@ -41,10 +40,10 @@ pub(super) fn lost_governance(old: &Settings, new: &Settings) -> Vec<&'static st
     let (Some(old), Some(new)) = (old, new) else {
         return named([("governance", old.is_some())]);
     };
-    let recorded = |audit: &AuditSetting| match audit {
-        AuditSetting::None => 0,
-        AuditSetting::Retries => 1,
-        AuditSetting::All => 2,
+    let recorded = |audit: &Audit| match audit {
+        Audit::None => 0,
+        Audit::Retries => 1,
+        Audit::All => 2,
     };
     let asked_consent = old.require.contains(&Requirement::Consent) && !old.erasure;
     let goes_further = |was: &Route| {
@@ -90,7 +89,7 @@ fn lost_idempotency(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let (Some(old), Some(new)) = (old, new) else {
         return named([("idempotency", old.is_some())]);
     };
-    let reruns = new.on_unknown == OnUnknownSetting::Rerun && new.on_unknown != old.on_unknown;
+    let reruns = new.on_unknown == OnUnknown::Rerun && new.on_unknown != old.on_unknown;
     named([
         ("idempotency.scope", new.scope != old.scope),
         ("idempotency.required", old.required && !new.required),
@@ -165,10 +164,10 @@ fn precedence(policy: &Policy, values: &Values, key: &str) -> u8 {
     let entry = values.entry(key);
     match entry.map(|entry| &entry.source) {
         None | Some(Source::BuiltIn | Source::Derived(_)) => 0,
-        Some(Source::File { path, .. }) if files::is_defaults(path) => 1,
+        Some(source) if source.is_defaults() => 1,
         Some(Source::Preset(_)) => 2,
-        Some(Source::File { .. }) if entry == policy.values.entry(key) => 3,
-        Some(Source::File { .. }) => 4,
+        Some(Source::File { .. } | Source::Program(_)) if entry == policy.values.entry(key) => 3,
+        Some(Source::File { .. } | Source::Program(_)) => 4,
         Some(Source::Variable(_)) => 5,
     }
 }

@@ -1,8 +1,9 @@
-//! The policies of one folder, file or text.
+//! The policies of one folder, file, text or program.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use super::config::Config;
 use super::environment::Environment;
 use super::files;
 use super::overlay::Overlay;
@@ -15,7 +16,7 @@ use super::suggest::did_you_mean;
 pub struct PolicySet {
     policies: BTreeMap<String, Policy>,
     warnings: Vec<Problem>,
-    /// `None` for a set that was read from text.
+    /// `None` for a set that came from no file.
     pub(crate) origin: Option<Origin>,
 }
 
@@ -27,6 +28,46 @@ pub(crate) struct Origin {
 }
 
 impl PolicySet {
+    /// Checks each service's [`Config`], and applies this process's environment. The one named
+    /// `defaults` is inherited by the others, like `defaults.toml`.
+    pub fn new(
+        services: impl IntoIterator<Item = (impl Into<String>, Config)>,
+    ) -> Result<Self, PolicyError> {
+        Self::new_with(services, &Environment::process())
+    }
+
+    /// [`new`](Self::new), with the given environment in place of the process's.
+    pub fn new_with(
+        services: impl IntoIterator<Item = (impl Into<String>, Config)>,
+        environment: &Environment,
+    ) -> Result<Self, PolicyError> {
+        let configs = services.into_iter().map(|(name, it)| (name.into(), it));
+        Self::of_configs(configs.collect(), environment, Problems::default())
+    }
+
+    pub(super) fn of_configs(
+        configs: Vec<(String, Config)>,
+        environment: &Environment,
+        mut problems: Problems,
+    ) -> Result<Self, PolicyError> {
+        let mut defaults = Overlay::default();
+        let mut services = Vec::new();
+        let mut names = BTreeSet::new();
+        for (name, config) in configs {
+            if !names.insert(name.to_ascii_lowercase()) {
+                let message = format!("there are two policies for `{}`", excerpt(&name));
+                problems.push(Problem::error(message));
+            }
+            let overlay = Overlay::of_config(&name, &config, &mut problems);
+            if name.eq_ignore_ascii_case(files::DEFAULTS) {
+                defaults = overlay;
+            } else {
+                services.push((name, overlay));
+            }
+        }
+        Self::resolve(&defaults, services, environment, problems)
+    }
+
     /// Loads a folder, or one file with the `defaults.toml` beside it, and applies this process's
     /// environment. Each service is named after its file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
@@ -90,7 +131,7 @@ impl PolicySet {
         toml: &str,
         environment: &Environment,
     ) -> Result<Self, PolicyError> {
-        let path = PathBuf::from(format!("{name}.toml"));
+        let path = Overlay::path_of(name);
         if toml.len() > files::MAX_FILE_BYTES {
             return Err(files::too_large(&path).into());
         }

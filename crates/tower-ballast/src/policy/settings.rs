@@ -1,16 +1,29 @@
-//! Every policy key, described once: `name: Type = what is allowed => "built-in value"`.
+//! The tree of settings. Policy files fill it, and the layers read it.
 //!
-//! The doc comments are shown to users, through the JSON Schema. Breakers are in `breakers.rs`.
+//! Each struct is one table of a policy, and each field one key. Read them from
+//! [`Policy::settings`](super::Policy::settings), and set them with a file or a
+//! [`Config`](super::Config).
+
+// Every key is described once: `name: Type = what is allowed => "built-in value"`. Its doc comment
+// is also shown in the JSON Schema. Breakers are in `breakers.rs`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::breakers::{BreakerSettings, NamedBreakers};
-use super::fallback::Fallbacks;
+pub use super::breakers::{
+    BrakeMode, BreakerKind, BreakerSettings, ClusterSettings, ComponentSettings, DaemonSettings,
+    NamedBreaker, OnOpen,
+};
+pub use super::fallback::Fallback;
+use super::into_setting::spelled;
 use super::key::{DAY, Kind, MILLISECOND, SECOND, days, section, words};
 use super::presets;
-use super::route::Route;
+use super::quantity::format_duration;
+pub use super::route::Route;
 use super::values::{Field, Value};
+use crate::context::Priority;
+use crate::idempotency::Scope;
+use crate::outcome::Repeat;
 use crate::protocol::Endpoint;
 
 section! {
@@ -21,7 +34,7 @@ section! {
         /// `false` chooses the timed breaker, learns no limits and resumes no downloads. A stated key wins.
         adaptive: bool = Kind::Flag => "true",
         /// Which calls go first in a queue, unless their `Context` says.
-        priority: PrioritySetting = PrioritySetting::KIND => "normal",
+        priority: Priority = Priority::KIND => "normal",
         /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol; `inference` adds the inference routes of model servers.
         repeat: RepeatSetting = RepeatSetting::KIND => "auto",
         /// Repeats calls that failed for a passing reason, when that is safe.
@@ -33,13 +46,13 @@ section! {
         /// Stops calling a backend that keeps failing.
         breaker: BreakerSettings = Kind::Section(BreakerSettings::KEYS),
         /// Further breakers by name, each with a `kind`. A call takes all of their permits or none.
-        breakers: NamedBreakers = Kind::Breakers,
+        breakers: Vec<NamedBreaker> = Kind::Breakers,
         /// Limits on concurrency and rate, and on waiting.
         limit: LimitSettings = Kind::Section(LimitSettings::KEYS),
         /// The replicas that calls are spread over. Off until named.
         endpoints: Option<EndpointSettings> = Kind::OptionalSection(EndpointSettings::KEYS),
         /// Groups that take a call, in order, when those before them are down or throttled.
-        fallback: Option<Fallbacks> = Kind::Fallbacks,
+        fallback: Option<Vec<Fallback>> = Kind::Fallbacks,
         /// Sends a second attempt beside a slow one, if the request is safe. Off until named.
         hedge: Option<HedgeSettings> = Kind::OptionalSection(HedgeSettings::KEYS),
         /// Fails or delays attempts on purpose, for tests. Off until named.
@@ -91,6 +104,7 @@ section! {
 
 section! {
     /// `retry.budget`
+    #[derive(Copy)]
     BudgetSettings {
         /// `false` leaves retries limited only by `max_attempts`, which can overload a backend.
         enabled: bool = Kind::Flag => "true",
@@ -105,6 +119,7 @@ section! {
 
 section! {
     /// `[warmup]`
+    #[derive(Copy)]
     WarmupSettings {
         /// `false` turns the section off.
         enabled: bool = Kind::Flag => "true",
@@ -211,7 +226,7 @@ section! {
         /// `false` makes no spans.
         enabled: bool = Kind::Flag => "true",
         /// `auto` traces a call that is exported, is made inside a span, fails or waits; or all, at DEBUG.
-        spans: SpansSetting = SpansSetting::KIND => "auto",
+        spans: Spans = Spans::KIND => "auto",
     }
 }
 
@@ -221,7 +236,7 @@ section! {
         /// `false` turns the section off.
         enabled: bool = Kind::Flag => "true",
         /// Whose key it is: `none`, `header:NAME`, or `code` for a closure. Required.
-        scope: ScopeSetting = Kind::Scope,
+        scope: Scope = Kind::Scope,
         /// Refuse a call that is not safe to repeat and has no key.
         required: bool = Kind::Flag => "false",
         /// How long a result is kept.
@@ -231,7 +246,7 @@ section! {
         /// The largest result that is stored. A larger one still blocks a second run.
         max_result: usize = Kind::Size => "1MiB",
         /// What a repeat does when nobody knows whether the first run had an effect.
-        on_unknown: OnUnknownSetting = OnUnknownSetting::KIND => "block",
+        on_unknown: OnUnknown = OnUnknown::KIND => "block",
     }
 }
 
@@ -241,7 +256,7 @@ section! {
         /// `false` turns the section off.
         enabled: bool = Kind::Flag => "true",
         /// What the ledger records: `retries` (with denials and give-ups), `all`, or `none`.
-        audit: AuditSetting = AuditSetting::KIND => "retries",
+        audit: Audit = Audit::KIND => "retries",
         /// What must hold for each attempt. It adds to an earlier list, which only `[]` lifts.
         require: Vec<Requirement> = Kind::List(&Requirement::KIND) => "",
         /// What consent is asked for, unless the request declares it. Built in: the service's name.
@@ -260,7 +275,7 @@ section! {
 }
 
 section! {
-    /// `[proxy]`. The command reads it from the explanation, and checks the addresses.
+    /// `[proxy]`. The proxy checks the addresses.
     ProxySettings {
         /// `false` turns the section off.
         enabled: bool = Kind::Flag => "true",
@@ -291,25 +306,47 @@ section! {
     }
 }
 
-words!(RepeatSetting { Auto = "auto", Inference = "inference", Safe = "safe", Never = "never" });
-words!(PrioritySetting { High = "high", Normal = "normal", Low = "low" });
-words!(SpansSetting { Always = "always", Auto = "auto" });
-words!(OnUnknownSetting { Block = "block", Rerun = "rerun" });
-words!(AuditSetting { Retries = "retries", All = "all", None = "none" });
-words!(Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" });
+words! {
+    /// `repeat`
+    RepeatSetting { Auto = "auto", Inference = "inference", Safe = "safe", Never = "never" }
+}
+words! {
+    /// `telemetry.spans`
+    Spans { Always = "always", Auto = "auto", Never = "never" }
+}
+words! {
+    /// `idempotency.on_unknown`
+    OnUnknown { Block = "block", Rerun = "rerun" }
+}
+words! {
+    /// `governance.audit`
+    Audit { Retries = "retries", All = "all", None = "none" }
+}
+words! {
+    /// One item of `governance.require`.
+    Requirement { Consent = "consent", Masked = "masked", Validated = "validated", Gate = "gate" }
+}
+words!(impl Priority { High = "high", Normal = "normal", Low = "low" });
 
-/// `idempotency.scope`
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum ScopeSetting {
-    None,
-    /// A valid header name, in lower case.
-    Header(String),
-    Code,
+impl RepeatSetting {
+    /// `None` leaves it to the protocol.
+    pub(crate) fn stated(self) -> Option<Repeat> {
+        match self {
+            Self::Auto | Self::Inference => None,
+            Self::Safe => Some(Repeat::Safe),
+            Self::Never => Some(Repeat::Never),
+        }
+    }
 }
 
-impl Field for ScopeSetting {
+spelled!(Repeat as RepeatSetting: |repeat| match repeat {
+    Repeat::Safe => "safe",
+    Repeat::Never => "never",
+});
+
+impl Field for Scope {
     fn from_value(value: &Value) -> Option<Self> {
-        match String::from_value(value)?.as_str() {
+        match value.as_text()? {
             "none" => Some(Self::None),
             "code" => Some(Self::Code),
             other => Some(Self::Header(other.strip_prefix("header:")?.to_owned())),
@@ -317,12 +354,37 @@ impl Field for ScopeSetting {
     }
 }
 
-/// `hedge.after`: `None` for the percentile.
+spelled!(Scope as Scope: |scope| match scope {
+    Scope::None => "none".to_owned(),
+    Scope::Code => "code".to_owned(),
+    Scope::Header(name) => format!("header:{name}"),
+});
+
+/// `hedge.after`
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct HedgeAfter(pub(crate) Option<Duration>);
+#[non_exhaustive]
+pub enum HedgeAfter {
+    /// The 95th percentile of the last 1,000 successes.
+    P95,
+    /// This long.
+    Fixed(Duration),
+}
+
+impl HedgeAfter {
+    pub(crate) fn fixed(self) -> Option<Duration> {
+        match self {
+            Self::P95 => None,
+            Self::Fixed(time) => Some(time),
+        }
+    }
+}
 
 impl Field for HedgeAfter {
     fn from_value(value: &Value) -> Option<Self> {
-        (*value != Value::Invalid).then(|| Self(Duration::from_value(value)))
+        let after = Duration::from_value(value).map_or(Self::P95, Self::Fixed);
+        (*value != Value::Invalid).then_some(after)
     }
 }
+
+spelled!(HedgeAfter as HedgeAfter: |after| after.fixed().map_or("p95".to_owned(), format_duration));
+spelled!(Duration as HedgeAfter: |time| format_duration(time));

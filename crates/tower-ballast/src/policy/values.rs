@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::fallback::Fallbacks;
+use super::fallback::{Fallback, Fallbacks};
 use super::quantity;
 use super::source::Source;
 use crate::protocol::Endpoint;
@@ -179,6 +179,6 @@ fields! {
     Duration: Value::Duration(time) => Some(*time),
     String: Value::Text(text) => Some(text.clone()),
     Endpoint: Value::Text(url) => url.parse().ok(),
-    Fallbacks: Value::Fallbacks(groups) => Some(groups.clone()),
+    Vec<Fallback>: Value::Fallbacks(groups) => Some(groups.0.clone()),
     PathBuf: Value::Text(text) => Some(text.into()),
 }

@@ -5,48 +5,50 @@ use tower::Layer;
 
 use super::Retry;
 use crate::bounds::IsClone;
-use crate::endpoint::{Budget, Nodes, Warmup};
-use crate::engine::{CurrentPlans, Engine, Plan, RetrySettings};
+use crate::endpoint::Nodes;
+use crate::engine::{CurrentPlans, Engine, Plan};
+use crate::policy::{BudgetSettings, Settings, WarmupSettings};
 use crate::telemetry::Events;
 
 /// Tries a failed call again, when that is safe and may help. See the [module](crate::retry).
 #[derive(Clone, Debug)]
 pub struct RetryLayer<P> {
     protocol: P,
-    plan: Plan,
-    wait_for_ready: bool,
+    settings: Settings,
+    nodes: Arc<Nodes>,
+    events: Events,
 }
 
 impl<P> RetryLayer<P> {
     /// Retries the requests that `protocol` describes, with the defaults given below.
     pub fn new(protocol: P) -> Self {
-        let nodes = Arc::new(Nodes::new(None));
         Self {
             protocol,
-            plan: Plan::new(RetrySettings::default(), nodes, Events::default()),
-            wait_for_ready: false,
+            settings: Settings::only_retrying(),
+            nodes: Arc::new(Nodes::new(None)),
+            events: Events::default(),
         }
     }
 
     /// The most attempts, counting the first, which is always made. Default: 5.
     #[must_use]
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.plan.retry.max_attempts = attempts;
+        self.settings.retry.max_attempts = attempts;
         self
     }
 
     /// The longest first sleep, and the longest of any. Default: 500 ms and 30 s.
     #[must_use]
     pub fn backoff(mut self, base_delay: Duration, max_delay: Duration) -> Self {
-        self.plan.retry.base_delay = base_delay;
-        self.plan.retry.max_delay = max_delay;
+        self.settings.retry.base_delay = base_delay;
+        self.settings.retry.max_delay = max_delay;
         self
     }
 
     /// The longest wait that a backend may ask for. A longer one ends the call. Default: 2 min.
     #[must_use]
     pub fn max_hint(mut self, wait: Duration) -> Self {
-        self.plan.retry.max_hint = wait;
+        self.settings.retry.max_hint = wait;
         self
     }
 
@@ -56,7 +58,8 @@ impl<P> RetryLayer<P> {
     pub fn budget(mut self, ratio: f64, per_second: f64, burst: u32) -> Self {
         let [ratio, per_second] =
             [ratio, per_second].map(|rate| if rate.is_finite() { rate.max(0.0) } else { 0.0 });
-        self.plan.retry.budget = Budget {
+        self.settings.retry.budget = BudgetSettings {
+            enabled: true,
             ratio,
             per_second,
             burst,
@@ -67,14 +70,14 @@ impl<P> RetryLayer<P> {
     /// Takes these failure codes as transient too. `*` stands for any text.
     #[must_use]
     pub fn also_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.plan.retry.also_retry = codes.into_iter().map(Into::into).collect();
+        self.settings.retry.also_retry = codes.into_iter().map(Into::into).collect();
         self
     }
 
     /// Takes these failure codes as permanent. `*` stands for any text.
     #[must_use]
     pub fn never_retry(mut self, codes: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.plan.retry.never_retry = codes.into_iter().map(Into::into).collect();
+        self.settings.retry.never_retry = codes.into_iter().map(Into::into).collect();
         self
     }
 
@@ -82,14 +85,14 @@ impl<P> RetryLayer<P> {
     /// otherwise safe is then given a key, unless it has one, and may be repeated. Default: off.
     #[must_use]
     pub fn upstream_honors_key(mut self, honors: bool) -> Self {
-        self.plan.retry.upstream_honors_key = honors;
+        self.settings.retry.upstream_honors_key = honors;
         self
     }
 
     /// Makes one call's `Retry-After` hold back every call to that node. Default: off.
     #[must_use]
     pub fn pause_on_throttle(mut self, pause: bool) -> Self {
-        self.plan.retry.pause_on_throttle = pause;
+        self.settings.retry.pause_on_throttle = pause;
         self
     }
 
@@ -98,7 +101,11 @@ impl<P> RetryLayer<P> {
     /// "starting". Default: unset.
     #[must_use]
     pub fn warmup(mut self, max: Duration, refused: bool) -> Self {
-        self.plan.retry.warmup = Some(Warmup { max, refused });
+        self.settings.warmup = Some(WarmupSettings {
+            enabled: true,
+            max,
+            refused,
+        });
         self
     }
 
@@ -106,7 +113,7 @@ impl<P> RetryLayer<P> {
     /// covers the wait. Load shedding and balancing above then see no backpressure. Default: off.
     #[must_use]
     pub fn wait_for_ready(mut self, wait: bool) -> Self {
-        self.wait_for_ready = wait;
+        self.settings.timeout.wait_for_ready = wait;
         self
     }
 
@@ -114,14 +121,14 @@ impl<P> RetryLayer<P> {
     /// step. The layer starts a new budget, apart from any earlier clone's.
     #[must_use]
     pub fn seed(mut self, seed: u64) -> Self {
-        self.plan.nodes = Arc::new(Nodes::new(Some(seed)));
+        self.nodes = Arc::new(Nodes::new(Some(seed)));
         self
     }
 
     /// Sends this layer's events to `events`.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.plan.events = events;
+        self.events = events;
         self
     }
 }
@@ -130,16 +137,17 @@ impl<S: IsClone, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let (protocol, plans) = (
-            self.protocol.clone(),
-            CurrentPlans::fixed(self.plan.clone()),
+        let plan = Plan::new(
+            self.settings.clone(),
+            self.nodes.clone(),
+            self.events.clone(),
         );
         Retry(Engine::new(
             inner,
-            protocol,
-            plans,
+            self.protocol.clone(),
+            CurrentPlans::fixed(plan),
             None,
-            self.wait_for_ready,
+            self.settings.timeout.wait_for_ready,
         ))
     }
 }

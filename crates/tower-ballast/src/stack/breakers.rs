@@ -4,10 +4,9 @@ use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::breaker::{self, Brake, Chain, KeyPart, OpenNodes, Restarts, Table};
+use crate::breaker::{Chain, KeyPart, OpenNodes, Table};
 use crate::event::{DEFAULT_BREAKER, Side};
-use crate::policy::breakers::{BrakeMode, BreakerKind, NamedBreaker, OnOpen};
-use crate::policy::{self, BreakerKeyPart, BreakerSettings};
+use crate::policy::{BreakerKind, BreakerSettings, NamedBreaker, Settings};
 use crate::support::lock;
 use crate::telemetry::Events;
 
@@ -66,32 +65,26 @@ pub(super) struct Chains {
 
 impl Chains {
     pub(super) fn new(
-        settings: &policy::Settings,
+        settings: &Settings,
         side: Side,
         asks_for_breaker: bool,
         tables: &Tables,
         events: &Events,
     ) -> Self {
-        let chain = |name: &str, kind, settings| {
-            let table = tables.table(name, kind, side);
-            (kind, Chain::new(settings, table, events.clone()))
+        let chain = |name: &str, settings: &BreakerSettings| {
+            let table = tables.table(name, settings.kind, side);
+            Chain::new(on_side(settings.clone(), side), table, events.clone())
         };
         let has_default = settings.breaker.enabled && (side == Side::Client || asks_for_breaker);
-        let default = has_default.then(|| {
-            chain(
-                DEFAULT_BREAKER,
-                BreakerKind::Node,
-                common(&settings.breaker, side),
-            )
-        });
-        let named = settings.breakers.0.iter().filter(|b| applies(b, side));
-        let named = named.map(|b| chain(&b.name, b.kind, of_kind(b, side)));
+        let default = has_default.then(|| chain(DEFAULT_BREAKER, &settings.breaker));
+        let named = settings.breakers.iter().filter(|b| applies(b, side));
+        let named = named.map(|breaker| chain(&breaker.name, &breaker.settings));
         let all: Vec<_> = default.clone().into_iter().chain(named).collect();
 
-        let by_transport = |chain: &Chain| chain.settings.key.contains(KeyPart::Transport);
+        let by_transport = |chain: &Chain| chain.settings.key.contains(&KeyPart::Transport);
         let (mut attempt, mut cascade) = (Vec::new(), Vec::new());
-        for (kind, chain) in &all {
-            match kind {
+        for chain in &all {
+            match chain.settings.kind {
                 BreakerKind::Daemon | BreakerKind::Custom => {}
                 _ if chain.settings.only_signals() => {}
                 BreakerKind::CrossTransport => cascade.push(chain),
@@ -102,8 +95,8 @@ impl Chains {
             }
         }
         // Without a breaker for each transport, every call would wait for the dead one first.
-        let stand_in = default.map(|(_, mut chain)| {
-            chain.settings.key = chain.settings.key.with(KeyPart::Transport);
+        let stand_in = default.map(|mut chain| {
+            chain.settings.key.push(KeyPart::Transport);
             chain
         });
         let transports = attempt.iter().copied().filter(|chain| by_transport(chain));
@@ -111,7 +104,7 @@ impl Chains {
         Self {
             attempt: Chain::link(attempt.into_iter(), on_transport),
             cascade: Chain::link(cascade.into_iter(), None),
-            each: all.into_iter().map(|(_, chain)| Arc::new(chain)).collect(),
+            each: all.into_iter().map(Arc::new).collect(),
         }
     }
 }
@@ -119,49 +112,17 @@ impl Chains {
 /// A server has only the breakers that its own file asks for, and that make sense within one node.
 fn applies(breaker: &NamedBreaker, side: Side) -> bool {
     use BreakerKind::{Component, Operation, Stage};
-    let serves = !breaker.inherited && matches!(breaker.kind, Operation | Stage | Component);
-    breaker.common.enabled && (side == Side::Client || serves)
+    let serves =
+        !breaker.inherited && matches!(breaker.settings.kind, Operation | Stage | Component);
+    breaker.settings.enabled && (side == Side::Client || serves)
 }
 
-fn of_kind(breaker: &NamedBreaker, side: Side) -> breaker::BreakerSettings {
-    let restarts = breaker.daemon.as_ref().map(|daemon| Restarts {
-        delay: daemon.restart_delay,
-        stable_after: daemon.stable_after,
-    });
-    breaker::BreakerSettings {
-        kind: breaker.kind.as_str(),
-        degraded_threshold: breaker.component.as_ref().map(|c| c.degraded_threshold),
-        brake: breaker.cluster.as_ref().map(|cluster| Brake {
-            open_share: cluster.open_share,
-            min_nodes: cluster.min_nodes,
-            blocks: cluster.mode == BrakeMode::Block,
-        }),
-        restarts: restarts.unwrap_or_default(),
-        ..common(&breaker.common, side)
+/// A server is one node, so what tells its calls apart is the operation.
+fn on_side(mut breaker: BreakerSettings, side: Side) -> BreakerSettings {
+    for part in &mut breaker.key {
+        if side == Side::Server && *part == KeyPart::Node {
+            *part = KeyPart::Operation;
+        }
     }
-}
-
-fn common(breaker: &BreakerSettings, side: Side) -> breaker::BreakerSettings {
-    let key = breaker.key.iter().map(|part| match part {
-        // A server is one node, so what tells its calls apart is the operation.
-        BreakerKeyPart::Node if side == Side::Server => KeyPart::Operation,
-        BreakerKeyPart::Node => KeyPart::Node,
-        BreakerKeyPart::Transport => KeyPart::Transport,
-        BreakerKeyPart::Stage => KeyPart::Stage,
-        BreakerKeyPart::Operation => KeyPart::Operation,
-    });
-    breaker::BreakerSettings {
-        key: key.collect(),
-        waits: breaker.on_open == OnOpen::Wait,
-        failure_threshold: breaker.failure_threshold,
-        failure_rate: breaker.failure_rate,
-        window: breaker.window,
-        recovery_timeout: breaker.recovery_timeout,
-        recovery_jitter: breaker.recovery_jitter,
-        half_open_max_calls: breaker.half_open_max_calls,
-        success_threshold: breaker.success_threshold,
-        slow_after: breaker.slow_after,
-        max_keys: breaker.max_keys,
-        ..breaker::BreakerSettings::default()
-    }
+    breaker
 }

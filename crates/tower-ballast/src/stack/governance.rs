@@ -5,10 +5,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::governance::{self, Consents, Gate, Ledger};
-use crate::policy::{
-    self, AuditSetting, GovernanceSettings, Policy, PolicyError, Problem, Requirement,
-};
+use crate::governance::{Consents, Gate, GovernancePlan, Ledger};
+use crate::policy::{self, Audit, GovernanceSettings, Policy, PolicyError, Problem, Requirement};
 use crate::telemetry::Events;
 
 /// What a program has supplied for its governed services.
@@ -22,7 +20,7 @@ pub(super) struct Backends {
 type RuleFiles<'a> = BTreeMap<&'a Path, Arc<dyn Gate>>;
 
 /// The service's own rules, then each operation's. `None` is for calls that are not governed.
-pub(super) type Rules = Vec<Option<Arc<governance::GovernanceSettings>>>;
+pub(super) type Rules = Vec<Option<Arc<GovernancePlan>>>;
 
 impl Backends {
     pub(super) fn rules(&self, policy: &Policy, events: &Events) -> Result<Rules, PolicyError> {
@@ -41,7 +39,7 @@ impl Backends {
         section: &GovernanceSettings,
         rules: &RuleFiles<'_>,
         events: &Events,
-    ) -> Result<governance::GovernanceSettings, PolicyError> {
+    ) -> Result<GovernancePlan, PolicyError> {
         let missing = |key: &str, what: &str, method: &str| {
             let message = format!(
                 "the service `{}` needs {what}, and none was supplied",
@@ -51,7 +49,7 @@ impl Backends {
             PolicyError::from(Problem::error(message).for_key(key).suggesting(Some(help)))
         };
         let requires = |what| section.require.contains(&what);
-        let ledger = (section.audit != AuditSetting::None).then(|| {
+        let ledger = (section.audit != Audit::None).then(|| {
             self.ledger
                 .clone()
                 .ok_or_else(|| missing("governance.audit", "a ledger", "with_ledger"))
@@ -65,21 +63,11 @@ impl Backends {
             return Err(missing("governance.require", "a gate", "with_gate"));
         }
         let rules = section.rules.as_deref().and_then(|path| rules.get(path));
-        let restricted = section.restricted.iter();
-        Ok(governance::GovernanceSettings {
-            purpose: section.purpose.clone(),
-            dataset: section.dataset.clone(),
-            erasure: section.erasure,
+        Ok(GovernancePlan {
+            settings: section.clone(),
             ledger: ledger.transpose()?,
             consents: consents.transpose()?,
-            masked: requires(Requirement::Masked),
-            validated: requires(Requirement::Validated),
-            restricted: restricted
-                .map(|route| (route.dataset.clone(), route.destination.clone()))
-                .collect(),
             gates: rules.into_iter().chain(&self.gates).cloned().collect(),
-            audit_all: section.audit == AuditSetting::All,
-            timeout: section.timeout,
             events: events.clone(),
         })
     }
@@ -90,7 +78,7 @@ impl Policy {
     #[doc(hidden)]
     pub fn uses_ledger_or_consents(&self) -> bool {
         self.governance_sections().any(|section| {
-            section.audit != AuditSetting::None || section.require.contains(&Requirement::Consent)
+            section.audit != Audit::None || section.require.contains(&Requirement::Consent)
         })
     }
 

@@ -13,7 +13,7 @@ use crate::event::EventKind;
 use crate::governance::{Consents, Gate, Ledger};
 use crate::idempotency::{Ending, Record, Store};
 use crate::outcome::BoxError;
-use crate::policy::{PolicyError, PolicySet};
+use crate::policy::{Config, PolicyError, PolicySet};
 use crate::support::lock;
 use crate::telemetry::{Events, Subscription, Tally};
 
@@ -51,6 +51,13 @@ struct Registry {
 }
 
 impl Policies {
+    /// Takes each service's name and [`Config`]. The one named `defaults` is inherited by the others.
+    pub fn new(
+        services: impl IntoIterator<Item = (impl Into<String>, Config)>,
+    ) -> Result<Self, PolicyError> {
+        PolicySet::new(services).map(Self::from)
+    }
+
     /// Loads a folder that holds `NAME.toml` for each service, or one such file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
         PolicySet::load(path).map(Self::from)

@@ -58,6 +58,11 @@ impl ServicePolicy {
         &self.0.plans[side as usize]
     }
 
+    /// The policy that is in force now. A reload leaves the returned one as it is.
+    pub fn policy(&self) -> Arc<Policy> {
+        self.current().policy.clone()
+    }
+
     /// The service's name.
     pub fn name(&self) -> &str {
         self.0.state.events.service()

@@ -31,7 +31,7 @@ impl Sets {
                 Some(name) => Description::Dns(name.clone(), section.refresh),
                 None => Description::Listed(section.urls.clone()),
             });
-        let fallbacks = settings.fallback.iter().flat_map(|groups| &groups.0);
+        let fallbacks = settings.fallback.iter().flatten();
         let fallbacks =
             fallbacks.map(|group| Description::Listed(group.endpoints().unwrap_or_default()));
         Groups {
@@ -69,7 +69,7 @@ pub(super) fn check(policy: &Policy) -> Result<(), PolicyError> {
     let groups = policy
         .all_settings()
         .flat_map(|settings| &settings.fallback)
-        .flat_map(|groups| &groups.0);
+        .flatten();
     let Some(variable) = groups.into_iter().find_map(|group| group.endpoints().err()) else {
         return Ok(());
     };

@@ -9,7 +9,8 @@ use tracing::field::Empty;
 use tracing::{Span, info_span, record_all};
 
 use super::propagation::propagator;
-use super::spans::{self, ATTEMPT, Spans, TARGET};
+use super::spans::{self, ATTEMPT, TARGET};
+use crate::policy::Spans;
 use crate::support::{OTHER, clip};
 
 static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

@@ -45,6 +45,5 @@ pub(crate) use meters::{Counted, LimitGauges, recorder_id};
 #[cfg(feature = "http-core")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};
-pub(crate) use spans::Spans;
 pub use summary::{BackoffParameters, RunSummary};
 pub use tally::Tally;

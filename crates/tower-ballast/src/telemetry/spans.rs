@@ -9,6 +9,7 @@ use tracing::{Level, Span, info_span};
 use super::exporter;
 use crate::context::Context;
 use crate::outcome::{Failure, Report};
+use crate::policy::Spans;
 use crate::protocol::Names;
 use crate::support::clip;
 
@@ -19,16 +20,6 @@ pub(super) const ATTEMPT: &str = "ballast.attempt";
 #[inline]
 fn may_be_enabled() -> bool {
     Level::INFO <= STATIC_MAX_LEVEL && Level::INFO <= LevelFilter::current()
-}
-
-/// Which calls get spans.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Spans {
-    Always,
-    /// Under a plain logger, one span costs more than all the rest of a call.
-    #[default]
-    Auto,
-    Never,
 }
 
 impl Spans {

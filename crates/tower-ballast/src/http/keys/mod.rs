@@ -15,7 +15,7 @@ use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 
 use super::headers::{EFFECT, REPLAYED, flag, is_failure, text};
-use super::{Body, Http, ReplayBody, classify, labels};
+use super::{Body, Http, ReplayBody, classify};
 use crate::idempotency::{Claim, Codec, Ending, Fingerprint, TooLong};
 use crate::outcome::{BoxError, Effect, Report};
 
@@ -93,7 +93,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
         &self,
         request: Request<B>,
     ) -> Result<(Request<B>, Fingerprint), BoxError> {
-        let limit = self.http.settings(labels::operation(&request)).replay;
+        let limit = self.http.replay_limit_of(&request);
         let (head, mut body) = request.into_parts();
         let saved = body.save(limit);
         drop(body);

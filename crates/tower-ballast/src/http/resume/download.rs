@@ -58,7 +58,10 @@ impl Download {
     ) -> Option<Self> {
         let (request, current) = (saved.restore::<Body>()?, service.current());
         let plan = current.operation(labels::operation(&request)).resuming()?;
-        let repeat = Repeat::stated(request.extensions().get().copied(), plan.retry.repeat);
+        let repeat = Repeat::stated(
+            request.extensions().get().copied(),
+            plan.settings.repeat.stated(),
+        );
         // Under the same key, a part of the content could be stored as the whole result.
         let is_once =
             repeat == Some(Repeat::Never) || request.headers().contains_key(&IDEMPOTENCY_KEY);
@@ -72,8 +75,8 @@ impl Download {
 
     /// Under `timeout.idle` a body has no deadline, so the total limit runs from the last progress.
     pub(super) fn renew_deadline(&mut self, now: Instant) {
-        if self.plan.idle.is_some() {
-            let deadline = self.plan.total.and_then(|total| now.checked_add(total));
+        if self.plan.idle().is_some() {
+            let deadline = self.plan.total().and_then(|total| now.checked_add(total));
             self.context = std::mem::take(&mut self.context).until(deadline);
         }
     }

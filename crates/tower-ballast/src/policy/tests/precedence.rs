@@ -4,8 +4,9 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::{folder, load, parse, parse_in};
+use crate::breaker::KeyPart;
 use crate::policy::settings::RepeatSetting;
-use crate::policy::{BreakerKeyPart, Environment, PolicySet, presets};
+use crate::policy::{Environment, PolicySet, presets};
 
 #[test]
 fn an_empty_file_has_the_built_in_values() {
@@ -15,7 +16,7 @@ fn an_empty_file_has_the_built_in_values() {
         (5, Duration::from_millis(500))
     );
     assert_eq!(settings.timeout.headers, ["x-request-timeout-ms"]);
-    assert_eq!(settings.breaker.key, [BreakerKeyPart::Node]);
+    assert_eq!(settings.breaker.key, [KeyPart::Node]);
     assert_eq!(settings.breaker.slow_after, Duration::from_secs(5));
     assert_eq!(settings.http.replay_limit, 16 << 20);
     assert!(

@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::{folder, load, parse};
-use crate::policy::settings::ScopeSetting;
+use crate::idempotency::Scope;
 
 #[test]
 fn a_duration_means_the_same_however_it_is_spelled() {
@@ -57,7 +57,7 @@ fn letter_case_in_values_makes_no_difference() {
     assert_eq!(upper, parse(&toml(str::to_lowercase)).base);
     assert_eq!(
         upper.idempotency.unwrap().scope,
-        ScopeSetting::Header("x-tenant".into())
+        Scope::Header("x-tenant".into())
     );
 }
 

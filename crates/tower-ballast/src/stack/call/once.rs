@@ -102,8 +102,7 @@ impl<T> Call<T> {
             .operation(&self.operation)
             .settings
             .idempotency
-            .as_ref()
-            .is_none_or(|keys| !keys.enabled)
+            .is_none()
         {
             return Err(Refusal::Setup(
                 "`run_once` and `failover_once` need an [idempotency] section in the policy",

@@ -11,9 +11,10 @@ use crate::context::{self, Context, Link, Offer, earliest, has_expired, within_d
 use crate::engine::Safety;
 use crate::event::{EventKind, Side};
 use crate::outcome::{Account, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
+use crate::policy::Spans;
 use crate::protocol::{Names, Protocol, judge};
 use crate::stack::ServicePolicy;
-use crate::telemetry::{CallTelemetry, Events, Spans};
+use crate::telemetry::{CallTelemetry, Events};
 
 pub(in crate::stack) struct FailoverCall<P> {
     protocol: P,
@@ -53,7 +54,7 @@ impl<P> FailoverCall<P> {
             .map_err(|refusal| end_refused(&plan.events, names, refusal.in_call(link.call)))?;
         // Done here, so that a key which makes the request safe is the same on every transport.
         let safety = Safety::settle(&protocol, request, plan);
-        let limit = earliest(plan.total, protocol.time_left(request));
+        let limit = earliest(plan.total(), protocol.time_left(request));
         let own = limit.and_then(|limit| offer.now().checked_add(limit));
         let tried = Tried {
             link,

@@ -66,7 +66,7 @@ impl<P: Send + 'static, C> KeyedFailover<P, C> {
             return link.finish(Err(denial));
         }
 
-        let (call, total, sender) = (link.call, plan.total, protocol.clone());
+        let (call, total, sender) = (link.call, plan.total(), protocol.clone());
         let work = move |mut request| async move {
             // The work outlives an impatient caller, and so does not keep that caller's deadline.
             if let (Some(total), Some(_)) = (total, sender.time_left(&request)) {

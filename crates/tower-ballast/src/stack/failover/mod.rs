@@ -135,7 +135,7 @@ where
                     protocol: protocol.clone(),
                     claim,
                     link,
-                    limit: TimeLimit::start(plan.total, protocol.time_left(&request), &mut offer),
+                    limit: TimeLimit::start(plan.total(), protocol.time_left(&request), &mut offer),
                     offer,
                 };
                 Box::pin(Context::current().scope(call.run(request, stacks.collect())))

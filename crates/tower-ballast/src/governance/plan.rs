@@ -1,0 +1,50 @@
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Consents, Gate, Ledger};
+use crate::policy::{Audit, GovernanceSettings, Requirement};
+use crate::telemetry::Events;
+
+/// The rules for one kind of call, joined to the backends that they ask.
+#[derive(Clone)]
+pub(crate) struct GovernancePlan {
+    pub(crate) settings: GovernanceSettings,
+    /// Set where consent is required.
+    pub(crate) consents: Option<Arc<dyn Consents>>,
+    pub(crate) gates: Vec<Arc<dyn Gate>>,
+    /// Set where something is audited.
+    pub(crate) ledger: Option<Arc<dyn Ledger>>,
+    pub(crate) events: Events,
+}
+
+impl GovernancePlan {
+    pub(super) fn requires(&self, requirement: Requirement) -> bool {
+        self.settings.require.contains(&requirement)
+    }
+
+    pub(super) fn audits_all(&self) -> bool {
+        self.settings.audit == Audit::All
+    }
+}
+
+impl Default for GovernancePlan {
+    fn default() -> Self {
+        Self {
+            settings: GovernanceSettings::built_in().clone(),
+            consents: None,
+            gates: Vec::new(),
+            ledger: None,
+            events: Events::default(),
+        }
+    }
+}
+
+impl fmt::Debug for GovernancePlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GovernancePlan")
+            .field("settings", &self.settings)
+            .field("gates", &self.gates.len())
+            .field("ledger", &self.ledger.is_some())
+            .finish_non_exhaustive()
+    }
+}
