@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
@@ -64,6 +65,21 @@ impl Site {
         fs::write(self.path("starts"), "").unwrap();
     }
 
+    /// Puts `script` in front of one of Slurm's commands, which is `$REAL` there.
+    fn wrap(&self, program: &str, script: &str) {
+        let (real, wrapper) = (
+            self.slurm.programs().join(program),
+            self.path("bin").join(program),
+        );
+        fs::create_dir_all(self.path("bin")).unwrap();
+        let text = format!(
+            "#!/bin/sh\nREAL={}\n{script}\nexec $REAL \"$@\"\n",
+            real.display()
+        );
+        fs::write(&wrapper, text).unwrap();
+        fs::set_permissions(wrapper, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
     fn hold(&self, held: bool) {
         match held {
             true => fs::write(self.path("hold"), "").unwrap(),
@@ -81,7 +97,16 @@ impl Site {
             .current_dir(&self.folder)
             .env_clear()
             .envs(self.slurm.env());
+        let path = self
+            .slurm
+            .env()
+            .into_iter()
+            .find(|(name, _)| name == "PATH");
         command
+            .env(
+                "PATH",
+                format!("{}:{}", self.path("bin").display(), path.unwrap().1),
+            )
             .env("SITE", self.folder.path())
             .env("TOKEN", SECRET)
             .env("UNLISTED", "1");
@@ -135,8 +160,7 @@ fn any_file_has(folder: &Path, text: &str) -> bool {
 #[ignore = "needs Slurm"]
 fn a_step_gets_its_resources_and_secrets_and_the_queue_gets_no_secret() {
     let site = Site::new();
-    let script =
-        r#"echo said; echo "$TOKEN,$UNLISTED,$SLURM_CPUS_PER_TASK,$SLURM_MEM_PER_NODE" >out/o"#;
+    let script = r#"[ $((BALLAST_DEADLINE - $(date +%s))) -gt 86000 ] && echo said; echo "$TOKEN,$UNLISTED,$SLURM_CPUS_PER_TASK,$SLURM_MEM_PER_NODE" >out/o"#;
     let resources = "resources = { cpus = 2, memory = '0.5GiB' }";
     site.job(
         "secrets = ['TOKEN']\npublish.to = 'site'",
@@ -248,6 +272,88 @@ fn stopping_or_cancelling_ends_the_job_and_spends_no_tier() {
     site.json("run --resume last", 0);
     assert_eq!(site.tried(), "3 at tier 1");
     site.json("check --run last", 0);
+}
+
+/// The cluster has no accounting, so a script refuses as `sbatch` does under a QOS.
+#[test]
+#[ignore = "needs Slurm"]
+fn steps_take_turns_under_a_submit_limit_and_share_their_polls() {
+    let site = Site::new();
+    let refusal = r#"echo "sbatch: error: $(cat "$SITE/limit")" >&2
+        echo "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)" >&2"#;
+    site.wrap(
+        "sbatch",
+        &format!(r#"[ -e "$SITE/limit" ] && {{ {refusal}; echo >>"$SITE/refusals"; exit 1; }}"#),
+    );
+    site.wrap("squeue", r#"echo "$*" >>"$SITE/polls""#);
+    let steps =
+        (0..11).map(|n| format!("steps.s{n} = {{ run = ['touch', 'out/o'], outputs = ['o'] }}\n"));
+    site.job(
+        &format!("retry.max_attempts = 1\n{}", String::from_iter(steps)),
+        "touch out/o",
+        "",
+    );
+
+    fs::write(site.path("limit"), "QOSMaxSubmitJobPerUserLimit").unwrap();
+    let (began, runner) = (std::time::Instant::now(), site.start("run j.job.toml", 0));
+    wait_until("each step is refused, and one keeps trying", || {
+        site.read("refusals").len() > 16
+    });
+    fs::remove_file(site.path("limit")).unwrap();
+    assert_eq!((runner.code(), &*site.tried()), (Some(0), "1 at tier 1"));
+    let polls = site.read("polls");
+    assert!(polls.lines().count() as f64 <= 1.0 + began.elapsed().as_secs_f64() * 4.0);
+    assert!(
+        polls.lines().all(|poll| poll.contains("--user=")),
+        "{polls}"
+    );
+
+    fs::write(site.path("limit"), "QOSMaxWallDurationPerJobLimit").unwrap();
+    let cause = site.json("run j.job.toml --executor slurm", 1)["cause"].to_string();
+    assert!(
+        cause.contains("cannot start its job") && cause.contains("QOSMaxWall"),
+        "{cause}"
+    );
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn time_spent_suspended_is_not_the_steps() {
+    let site = Site::new();
+    site.job("", &format!("{WAIT}; touch out/o"), "timeout = '7s'");
+    site.wrap("squeue", r#"$REAL -h -o %T >>"$SITE/states""#);
+    site.hold(true);
+    let runner = site.start("run j.job.toml", 1);
+    site.slurm.run("scontrol suspend 1");
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    site.slurm.run("scontrol resume 1");
+    fs::write(site.path("states"), "").unwrap();
+    wait_until("the runner has seen it run again", || {
+        site.read("states").matches("RUNNING").count() > 1
+    });
+    site.hold(false);
+    assert_eq!((runner.code(), &*site.jobs()), (Some(0), "COMPLETED"));
+}
+
+/// A second cluster needs `slurmdbd`, so the scripts demand `--clusters` and take it out.
+#[test]
+#[ignore = "needs Slurm"]
+fn a_runner_with_another_environment_looks_on_the_cluster_that_took_the_job() {
+    let site = Site::new();
+    for program in ["sbatch", "squeue", "scancel"] {
+        site.wrap(program, r#"[ "$1" = --clusters=gpu ] || { echo "not on this cluster" >&2; touch "$SITE/astray"; exit 1; }; shift"#);
+    }
+    site.job("", &format!("{WAIT}; touch out/o"), "");
+    site.hold(true);
+    let mut command = site.command("run j.job.toml --executor slurm -q");
+    let runner = Running(command.env("SBATCH_CLUSTERS", "gpu").spawn().unwrap());
+    wait_until("the step starts", || site.starts().len() == 1);
+    drop(runner);
+    site.json("cancel last", 0);
+    assert_eq!(
+        (&*site.jobs(), site.path("astray").exists()),
+        ("CANCELLED", false)
+    );
 }
 
 #[test]

@@ -1,13 +1,22 @@
 //! Running attempts as Slurm batch jobs.
 
+mod listing;
+mod poll;
 mod queue;
 mod script;
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{collections::HashSet, fs, io, path::PathBuf, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
-use self::{queue::Listed, script::Script};
+use self::{
+    listing::Listed,
+    poll::Polls,
+    script::{Scope, Script},
+};
 use super::{Attempt, Executor, Exit};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -22,16 +31,24 @@ const SIGTERM: i32 = 15;
 /// The runner's folder must have the same path on every node. Choose a partition or an account with
 /// Slurm's own variables, such as `SBATCH_PARTITION`. Jobs outlive the runner: resume the run to wait
 /// for them again, or [cancel](crate::Runner::cancel) it.
-#[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
-pub struct Slurm;
+#[derive(Debug, Clone, Default)]
+pub struct Slurm(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    polls: Polls,
+    /// Held by the one attempt that keeps trying to submit while the queue is at its limit.
+    turn: Mutex<()>,
+    /// The reasons for waiting that have been logged.
+    told: Mutex<HashSet<String>>,
+}
 
 #[async_trait::async_trait]
 impl Executor for Slurm {
     async fn execute(&self, command: &[String], attempt: &Attempt) -> Exit {
         let script = Script::of(attempt);
         let submitted = match script.write(command) {
-            Ok(()) => submit(attempt).await,
+            Ok(()) => self.submit_in_turn(attempt).await,
             unwritten => unwritten,
         };
         // A submission whose reply was lost may be in the queue all the same.
@@ -53,15 +70,19 @@ impl Executor for Slurm {
     }
 
     async fn reattach(&self, attempt: &Attempt) -> Exit {
-        let exit = wait(attempt).await;
+        let exit = self.wait(attempt).await;
         exit.unwrap_or_else(|error| Exit::Lost(error.to_string()))
     }
 
     async fn cancel(&self, attempt: &Attempt) -> io::Result<()> {
-        let (script, since) = (Script::of(attempt), Instant::now());
+        let script = Script::of(attempt);
+        let scope = script.scope();
         script.forbid()?;
-        queue::cancel(attempt).await?;
-        while queue::find(attempt)
+        queue::cancel(&scope, attempt).await?;
+        let since = Instant::now();
+        let mut asked = since;
+        while self
+            .find(asked, &scope, attempt)
             .await?
             .is_some_and(|job| !job.has_ended())
         {
@@ -70,6 +91,7 @@ impl Executor for Slurm {
                     "its job goes on although it was cancelled",
                 ));
             }
+            asked = Instant::now();
             sleep(pause(since)).await;
         }
         script.remove_secrets();
@@ -77,12 +99,123 @@ impl Executor for Slurm {
     }
 }
 
-async fn submit(attempt: &Attempt) -> io::Result<()> {
+impl Slurm {
+    /// Waits out a limit on queued jobs, which lasts until another job ends.
+    async fn submit_in_turn(&self, attempt: &Attempt) -> io::Result<()> {
+        let scope = Scope::current();
+        let (mut turn, mut since, mut had_jobs) = (None, Instant::now(), Instant::now());
+        loop {
+            let Err(error) = submit(&scope, attempt).await else {
+                return Ok(());
+            };
+            let Some(limit) = queue::submit_limit(&error) else {
+                return Err(error);
+            };
+            self.tell(limit).await;
+            if turn.is_none() {
+                turn = Some(self.0.turn.lock().await);
+                (since, had_jobs) = (Instant::now(), Instant::now());
+                continue;
+            }
+            let asked = Instant::now();
+            sleep(pause(since)).await;
+            // A limit of one user's own that refuses an empty queue is zero, and never lifts.
+            let is_shared = limit.contains("Grp") || limit.contains("Account");
+            let listing = self.0.polls.after(asked, &scope, attempt).await;
+            if is_shared || listing.is_ok_and(|listing| listing.has_live_job()) {
+                had_jobs = Instant::now();
+            } else if had_jobs.elapsed() > PATIENCE {
+                return Err(error);
+            }
+        }
+    }
+
+    async fn tell(&self, reason: &str) {
+        if self.0.told.lock().await.insert(reason.into()) {
+            tracing::warn!(reason, "Slurm makes jobs wait");
+        }
+    }
+
+    /// `None` if the job was never submitted, or Slurm no longer knows how it ended.
+    async fn find(
+        &self,
+        since: Instant,
+        scope: &Scope,
+        attempt: &Attempt,
+    ) -> io::Result<Option<Listed>> {
+        let listing = self.0.polls.after(since, scope, attempt).await?;
+        let job = listing.get(&queue::name(attempt));
+        let ended_elsewhere =
+            |job: &Listed| job.is_elsewhere() && Script::of(attempt).exit().is_some();
+        Ok(job.filter(|job| !ended_elsewhere(job)).cloned())
+    }
+
+    async fn wait(&self, attempt: &Attempt) -> io::Result<Exit> {
+        let (scope, since) = (Script::of(attempt).scope(), Instant::now());
+        let (mut asked, mut answered, mut clock) = (since, since, RunningTime::default());
+        loop {
+            match self.find(asked, &scope, attempt).await {
+                Ok(Some(job)) if job.can_never_start() => {
+                    self.cancel(attempt).await?;
+                    return Ok(Exit::NotStarted(format!(
+                        "its job, whose `resources` or `timeout` the cluster does not allow ({})",
+                        job.reason
+                    )));
+                }
+                Ok(Some(job)) if !job.has_ended() => {
+                    answered = Instant::now();
+                    if clock.note(&job, answered) >= attempt.timeout() {
+                        self.cancel(attempt).await?;
+                        return Ok(Exit::TimedOut);
+                    }
+                    let is_usual = |code: &&str| ["None", "Priority", "Resources"].contains(code);
+                    if let Some(code) = job.pending_for().filter(|code| !is_usual(code)) {
+                        self.tell(code).await;
+                    }
+                }
+                Ok(job) => return ending(attempt, job),
+                Err(error) if answered.elapsed() > PATIENCE => return Err(error),
+                // Jobs go on without the controller, and it tells their true end when it is back.
+                Err(error) => tracing::warn!(%error, step = attempt.step(), "waiting for Slurm"),
+            }
+            asked = Instant::now();
+            sleep(pause(since)).await;
+        }
+    }
+}
+
+/// How long a job has been seen to run, for when Slurm cannot say, as with clocks that disagree.
+#[derive(Default)]
+struct RunningTime {
+    seen: Duration,
+    last: Option<Instant>,
+}
+
+impl RunningTime {
+    /// The time for which the job has certainly run, or zero while it does not.
+    fn note(&mut self, job: &Listed, now: Instant) -> Duration {
+        if job.state != "RUNNING" {
+            self.last = None;
+            return Duration::ZERO;
+        }
+        self.seen += now - self.last.replace(now).unwrap_or(now);
+        // Slurm subtracts whole seconds, so its figure may be up to one too high.
+        job.time_used.map_or(self.seen, |used| {
+            used.saturating_sub(Duration::from_secs(1))
+        })
+    }
+}
+
+async fn submit(scope: &Scope, attempt: &Attempt) -> io::Result<()> {
     let failed = fs::read_to_string(failed_node(attempt)).ok();
-    match queue::submit(attempt, failed.as_deref()).await {
+    match queue::submit(scope, attempt, failed.as_deref()).await {
         // The node that failed may be the only one that fits.
-        Err(error) if failed.is_some() && !queue::is_outage(&error) => {
-            queue::submit(attempt, None).await
+        Err(error)
+            if failed.is_some()
+                && !queue::is_outage(&error)
+                && queue::submit_limit(&error).is_none() =>
+        {
+            queue::submit(scope, attempt, None).await
         }
         result => result,
     }
@@ -96,35 +229,6 @@ fn failed_node(attempt: &Attempt) -> PathBuf {
 /// A tenth of the time so far: a short job is seen to end soon, and a long one asks seldom.
 fn pause(since: Instant) -> Duration {
     (since.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
-}
-
-async fn wait(attempt: &Attempt) -> io::Result<Exit> {
-    let (since, mut answered, mut running) = (Instant::now(), Instant::now(), None);
-    loop {
-        match queue::find(attempt).await {
-            Ok(Some(job)) if job.can_never_start() => {
-                Slurm.cancel(attempt).await?;
-                return Ok(Exit::NotStarted(format!(
-                    "its job, whose `resources` or `timeout` the partition cannot give ({})",
-                    job.reason
-                )));
-            }
-            Ok(Some(job)) if !job.has_ended() => {
-                answered = Instant::now();
-                if job.state == "RUNNING"
-                    && running.get_or_insert(answered).elapsed() > attempt.timeout()
-                {
-                    Slurm.cancel(attempt).await?;
-                    return Ok(Exit::TimedOut);
-                }
-            }
-            Ok(job) => return ending(attempt, job),
-            Err(error) if answered.elapsed() > PATIENCE => return Err(error),
-            // Jobs go on without the controller, and it tells their true end when it is back.
-            Err(error) => tracing::warn!(%error, step = attempt.step(), "waiting for Slurm"),
-        }
-        sleep(pause(since)).await;
-    }
 }
 
 /// The state comes first, because a job whose node died has the exit code 0.
@@ -159,14 +263,13 @@ fn ending(attempt: &Attempt, job: Option<Listed>) -> io::Result<Exit> {
             attempt.logs.display()
         )),
         // A network file system may show the status late, and Slurm has it too.
-        _ => script
-            .exit()
-            .unwrap_or(match (job.status & 0x7f, job.status >> 8) {
-                (0, 0) if state == "FAILED" => {
-                    Exit::Lost(format!("Slurm's job {id} failed: {}", job.reason))
-                }
-                (0, code) => script::exit_of(code),
-                (signal, _) => Exit::Signal(signal),
-            }),
+        _ => match (script.exit(), &job.exit) {
+            (Some(exit), _) => exit,
+            _ if state == "COMPLETED" => Exit::Code(0),
+            (None, None | Some(Exit::Code(0))) => {
+                Exit::Lost(format!("Slurm's job {id} failed: {}", job.reason))
+            }
+            (None, Some(exit)) => exit.clone(),
+        },
     })
 }

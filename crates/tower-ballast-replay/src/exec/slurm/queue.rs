@@ -4,14 +4,20 @@ use std::{ffi::OsString, io, process::Stdio, time::Duration};
 
 use tokio::{process::Command, time::timeout};
 
-use super::script::Script;
+use super::{
+    listing::{COLUMNS, Listing},
+    script::{Scope, Script},
+};
 use crate::Attempt;
 
 /// How long one of Slurm's commands may take before it is killed.
 const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// Settings that would make a command wait, submit many jobs, pass on variables or hide a job.
-const UNWANTED: [&str; 6] = [
+const UNWANTED: [&str; 8] = [
+    // These two are in the attempt's scope, which every command is given.
+    "SBATCH_CLUSTERS",
+    "SLURM_CLUSTERS",
     "SBATCH_WAIT",
     "SBATCH_ARRAY",
     "SBATCH_EXPORT",
@@ -20,39 +26,11 @@ const UNWANTED: [&str; 6] = [
     "SCANCEL_",
 ];
 
-/// A job, as `squeue` lists it.
-pub(super) struct Listed {
-    pub(super) id: String,
-    pub(super) state: String,
-    /// As `wait` gives it.
-    pub(super) status: i32,
-    pub(super) nodes: String,
-    pub(super) reason: String,
-}
-
-impl Listed {
-    pub(super) fn has_ended(&self) -> bool {
-        matches!(
-            self.state.as_str(),
-            "COMPLETED" | "FAILED" | "CANCELLED" | "TIMEOUT" | "DEADLINE" | "OUT_OF_MEMORY"
-        ) || self.is_lost()
-    }
-
-    pub(super) fn is_lost(&self) -> bool {
-        matches!(self.state.as_str(), "NODE_FAIL" | "BOOT_FAIL" | "PREEMPTED")
-    }
-
-    /// It was accepted, but asks for more than its partition can ever give.
-    pub(super) fn can_never_start(&self) -> bool {
-        self.state == "PENDING"
-            && matches!(
-                self.reason.as_str(),
-                "PartitionConfig" | "PartitionTimeLimit" | "PartitionNodeLimit" | "BadConstraints"
-            )
-    }
-}
-
-pub(super) async fn submit(attempt: &Attempt, avoid: Option<&str>) -> io::Result<()> {
+pub(super) async fn submit(
+    scope: &Scope,
+    attempt: &Attempt,
+    avoid: Option<&str>,
+) -> io::Result<()> {
     let (script, resources) = (Script::of(attempt), attempt.resources());
     let path_option = |option: &str, path: &std::path::Path| {
         // In a log's name `%` starts a pattern, unless it is doubled.
@@ -85,7 +63,7 @@ pub(super) async fn submit(attempt: &Attempt, avoid: Option<&str>) -> io::Result
             .map(|gpus| format!("--gres=gpu:{gpus}")),
         avoid.map(|nodes| format!("--exclude={nodes}")),
     ];
-    let mut sbatch = command("sbatch", attempt);
+    let mut sbatch = command("sbatch", scope, attempt);
     // The runner decides on another attempt, so Slurm must not.
     sbatch.args(["--no-requeue", "--nodes=1", "--ntasks=1"]);
     output(
@@ -106,50 +84,45 @@ pub(super) fn is_outage(error: &io::Error) -> bool {
         "temporarily",
         "zero bytes",
         "connect",
-        "submit limit",
     ]
     .iter()
     .any(|words| said.contains(words))
 }
 
-/// `None` if it was never submitted, or ended so long ago that Slurm has forgotten it.
-pub(super) async fn find(attempt: &Attempt) -> io::Result<Option<Listed>> {
-    let mut squeue = command("squeue", attempt);
-    squeue.args([
-        "--noheader",
-        "--all",
-        "--states=all",
-        "--name",
-        &name(attempt),
-    ]);
-    let columns = "--Format=JobID:0|,State:0|,exit_code:0|,NodeList:0|,Reason:0|";
-    let listing = output(squeue.arg(columns)).await?;
-    let Some(line) = listing.lines().next() else {
-        return Ok(None);
-    };
-    match line.split('|').map(str::trim).collect::<Vec<_>>()[..] {
-        [id, state, status, nodes, reason, ..] => Ok(Some(Listed {
-            id: id.into(),
-            state: state.into(),
-            status: status.parse().unwrap_or(-1),
-            nodes: nodes.into(),
-            reason: reason.into(),
-        })),
-        _ => Err(io::Error::other(format!("`squeue` gave {line:?}"))),
-    }
+/// The limit on queued jobs that refused a submission, if one did.
+///
+/// The last line of such a refusal is the same as for a job that is too large. Only the code before it tells.
+pub(super) fn submit_limit(error: &io::Error) -> Option<&'static str> {
+    const CODES: [&str; 5] = [
+        "QOSMaxSubmitJobPerUserLimit",
+        "AssocMaxSubmitJobLimit",
+        "QOSGrpSubmitJobsLimit",
+        "AssocGrpSubmitJobsLimit",
+        "MaxSubmitJobsPerAccount",
+    ];
+    let said = error.to_string();
+    CODES.into_iter().find(|code| said.contains(code))
 }
 
-pub(super) async fn cancel(attempt: &Attempt) -> io::Result<()> {
-    output(command("scancel", attempt).args(["--name", &name(attempt)]))
+/// The jobs that Slurm still remembers. Without a user, the controller has to send everyone's.
+pub(super) async fn list(scope: &Scope, attempt: &Attempt) -> io::Result<Listing> {
+    let mut squeue = command("squeue", scope, attempt);
+    squeue.args(["--noheader", "--all", "--states=all", "--federation"]);
+    squeue.args(scope.user.map(|user| format!("--user={user}")));
+    Listing::parse(&output(squeue.arg(format!("--Format={COLUMNS}"))).await?)
+}
+
+pub(super) async fn cancel(scope: &Scope, attempt: &Attempt) -> io::Result<()> {
+    output(command("scancel", scope, attempt).args(["--name", &name(attempt)]))
         .await
         .map(drop)
 }
 
-fn name(attempt: &Attempt) -> String {
+pub(super) fn name(attempt: &Attempt) -> String {
     format!("ballast.{}", attempt.id())
 }
 
-fn command(program: &str, attempt: &Attempt) -> Command {
+fn command(program: &str, scope: &Scope, attempt: &Attempt) -> Command {
     let is_wanted = |(name, _): &(OsString, OsString)| {
         let name = name.to_string_lossy();
         !UNWANTED.iter().any(|start| name.starts_with(start))
@@ -159,6 +132,12 @@ fn command(program: &str, attempt: &Attempt) -> Command {
     command
         .env_clear()
         .envs(std::env::vars_os().filter(is_wanted));
+    command.args(
+        scope
+            .clusters
+            .iter()
+            .map(|names| format!("--clusters={names}")),
+    );
     // In a group of its own, so that Ctrl-C reaches only the runner.
     command
         .stdin(Stdio::null())

@@ -10,6 +10,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Attempt, Exit};
 
 const CLAIM: &str = "claim";
@@ -17,7 +19,28 @@ const CLAIM: &str = "claim";
 const FORBIDDEN: &str = "claim/forbidden";
 const STATUS: &str = "claim/status";
 const SECRETS: &str = "secrets";
+const SCOPE: &str = "scope.json";
 const LAST_SIGNAL: i32 = 64;
+
+/// Whose job it is and where it went, so that a runner with another user or environment finds it too.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Scope {
+    pub(super) user: Option<u32>,
+    pub(super) clusters: Option<String>,
+}
+
+impl Scope {
+    /// Of a job that this process submits. The variables rank as they do for `sbatch`.
+    pub(super) fn current() -> Self {
+        let mut clusters = ["SLURM_CLUSTERS", "SBATCH_CLUSTERS"]
+            .into_iter()
+            .flat_map(std::env::var);
+        Self {
+            user: Some(rustix::process::getuid().as_raw()),
+            clusters: clusters.find(|names| !names.is_empty()),
+        }
+    }
+}
 
 pub(super) struct Script<'a> {
     attempt: &'a Attempt,
@@ -44,8 +67,21 @@ impl<'a> Script<'a> {
         self.folder.join("slurm.log")
     }
 
+    /// If none was recorded, the job may be anyone's.
+    pub(super) fn scope(&self) -> Scope {
+        let recorded = fs::read(self.folder.join(SCOPE)).unwrap_or_default();
+        serde_json::from_slice(&recorded).unwrap_or_else(|_| Scope {
+            user: None,
+            ..Scope::current()
+        })
+    }
+
     pub(super) fn write(&self, command: &[String]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
+        fs::write(
+            self.folder.join(SCOPE),
+            serde_json::to_vec(&Scope::current())?,
+        )?;
         let variables = self.attempt.public_env();
         let variables: String = variables
             .map(|(name, value)| format!("{name}={value}\0"))
@@ -87,10 +123,12 @@ impl<'a> Script<'a> {
         ];
         let command = command.iter().map(|argument| quote(argument));
         let command = command.collect::<io::Result<Vec<_>>>()?.join(" ");
+        let timeout = self.attempt.timeout().as_millis().div_ceil(1_000);
         // `command -p` needs no PATH, and the subshell lets no builtin pass for the command.
         Ok(format!(
             "#!/bin/sh\n\
              cd {own} && command -p mkdir {CLAIM} || exit 1\n\
+             export BALLAST_DEADLINE=$(($(command -p date +%s) + {timeout}))\n\
              (. ./{SECRETS} && command -p rm {SECRETS} && cd {work} && exec {command}) </dev/null >{stdout} 2>{stderr}\n\
              status=$?\n\
              echo $status >{STATUS}\n\
