@@ -241,3 +241,26 @@ fn gc_names_a_target_that_it_cannot_read_and_fails() {
         gc.stdout
     );
 }
+
+#[test]
+fn a_store_is_moved_as_the_manual_says_and_its_runs_still_replay() {
+    let (here, disk) = (
+        job("run = ['touch', 'out/o']\noutputs = ['o']"),
+        folder(&[]),
+    );
+    assert_eq!(ballast(&here, "run j.job.toml").code, 0);
+    let manual = fs::read_to_string(repository().join("docs/reference/stores.md")).unwrap();
+    let steps = &manual[manual.find("mkdir -p /var/tmp").unwrap()..];
+    let steps =
+        steps[..steps.find("```").unwrap()].replace("/var/tmp", disk.path().to_str().unwrap());
+    let script = format!("{steps}\"$0\" replay last --reason moved && \"$0\" check --run last");
+    let mut shell = std::process::Command::new("sh");
+    let moved =
+        finish(
+            shell
+                .current_dir(&here)
+                .args(["-ec", &script, env!("CARGO_BIN_EXE_ballast")]),
+        );
+    assert_eq!(moved.code, 0, "{}{}", moved.stdout, moved.stderr);
+    assert!(!here.path().join(".ballast/state.db").exists());
+}

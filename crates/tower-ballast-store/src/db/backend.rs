@@ -1,7 +1,7 @@
 //! The pools of either database, and what every exchange with them goes through.
 
 use super::limits::{LOCK_LIMIT, STATEMENT_LIMIT};
-use super::{location::Location, postgres::Postgres, sqlite::Sqlite};
+use super::{location::Location, network, postgres::Postgres, sqlite::Sqlite};
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) enum Backend {
@@ -12,7 +12,10 @@ pub(super) enum Backend {
 impl Backend {
     pub(super) async fn open(location: Location) -> Result<Self> {
         Ok(match location {
-            Location::Sqlite(path) => Self::Sqlite(Sqlite::open(&path).await?.into()),
+            Location::Sqlite(path) => {
+                network::check(&path)?;
+                Self::Sqlite(Sqlite::open(&path).await?.into())
+            }
             Location::Postgres(options) => Self::Postgres(Postgres::open(*options).await?),
         })
     }

@@ -12,6 +12,7 @@ mod group;
 mod limits;
 mod location;
 mod migrate;
+mod network;
 mod postgres;
 mod query;
 mod sqlite;

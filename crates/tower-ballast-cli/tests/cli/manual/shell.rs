@@ -9,7 +9,9 @@ use super::workspace::{self, root};
 use super::{arguments, cargo};
 
 /// Other people's programs, whose arguments are not ours to check.
-const OTHER_PROGRAMS: &[&str] = &["cd", "curl", "docker", "git", "jq", "python3", "rustup"];
+const OTHER_PROGRAMS: &[&str] = &[
+    "cd", "curl", "docker", "git", "jq", "mkdir", "mv", "python3", "rustup",
+];
 
 pub(super) fn check(script: &str, page: &Page) -> Result<()> {
     let mut variables = Vec::new();
