@@ -64,14 +64,13 @@ impl Runner {
         let mut findings = Vec::new();
         let mut first_event = |record: &Record| {
             let path = self.run_folder(&record.id).join(lineage::FILE);
-            let (written, wanted) = (lineage::written(&path), lineage::all(record));
-            if written.len() != wanted.len() || !written.iter().zip(&wanted).all(lineage::agree) {
+            if !lineage::is_complete(record, &path) {
                 findings.push(format!(
                     "lineage: {} is missing, or does not match the journal",
                     path.display()
                 ));
             }
-            written.into_iter().next().map(|start| {
+            lineage::written(&path).next().map(|start| {
                 (
                     start["job"]["facets"]["ballast_dag"]["after"].clone(),
                     lineage::datasets(&start),

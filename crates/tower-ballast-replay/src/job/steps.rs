@@ -1,6 +1,7 @@
 //! The `[steps]` and `[retry]` of a job file.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
@@ -16,6 +17,8 @@ use super::{
 };
 
 const DAY: Duration = Duration::from_hours(24);
+/// Past this, wrong names get no suggestion, since each is compared with every right one.
+const MAX_COMPARISONS: usize = 5_000;
 const KEYS: &[&str] = &[
     "run",
     "call",
@@ -33,6 +36,8 @@ const KEYS: &[&str] = &[
 struct Names<'a> {
     inputs: BTreeSet<&'a str>,
     steps: BTreeSet<&'a str>,
+    /// How many names have been compared with wrong ones.
+    compared: Cell<usize>,
 }
 
 /// The steps, and their order.
@@ -53,6 +58,7 @@ pub(super) fn read(
     let names = Names {
         inputs: inputs.map(|input| input.name).collect(),
         steps: fields.iter().map(|step| step.name).collect(),
+        compared: Cell::new(0),
     };
     let steps = fields
         .iter()
@@ -91,10 +97,17 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params
                 "input or model",
                 &names.inputs,
                 (&names.steps, "after"),
+                &names.compared,
             )
         }),
         after: field.set("after", |item| {
-            reference(item, "step", &names.steps, (&names.inputs, "inputs"))
+            reference(
+                item,
+                "step",
+                &names.steps,
+                (&names.inputs, "inputs"),
+                &names.compared,
+            )
         }),
         outputs: field.set("outputs", Field::path),
         effect: field
@@ -130,6 +143,7 @@ fn reference(
     what: &str,
     known: &BTreeSet<&str>,
     (others, their_key): (&BTreeSet<&str>, &str),
+    compared: &Cell<usize>,
 ) -> Option<String> {
     let name = field.text()?;
     if known.contains(name) {
@@ -137,7 +151,11 @@ fn reference(
     }
     let suggestion = match others.contains(name) {
         true => Some(format!("list `{name}` in `{their_key}`")),
-        false => did_you_mean(name, known.iter().copied()),
+        false if compared.get() > MAX_COMPARISONS => None,
+        false => {
+            compared.update(|count| count + known.len());
+            did_you_mean(name, known.iter().copied())
+        }
     };
     field.report(
         Problem::error(format!("there is no {what} named {}", field.raw)).suggesting(suggestion),

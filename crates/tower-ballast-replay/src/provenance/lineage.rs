@@ -4,7 +4,11 @@
 //! with the times of the attempt that succeeded, so failed attempts leave no lineage. What happens
 //! after the end is a child run too, since a server reads any later event as the run going on.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    path::Path,
+};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -21,16 +25,15 @@ pub(crate) const FILE: &str = "lineage.jsonl";
 const SPEC: &str = "https://openlineage.io/spec";
 
 /// Every event of a run so far.
-pub(crate) fn all(record: &Record) -> Vec<Value> {
-    let Ok(mut replayed) = Record::new(&record.id, record.entries[0].clone()) else {
-        return Vec::new();
-    };
-    let mut events = Vec::new();
-    for entry in &record.entries[1..] {
+pub(crate) fn all(record: &Record) -> impl Iterator<Item = Value> {
+    let mut replayed = Record::new(&record.id, record.entries[0].clone()).ok();
+    record.entries[1..].iter().flat_map(move |entry| {
+        let Some(replayed) = &mut replayed else {
+            return Vec::new();
+        };
         replayed.apply(entry.clone());
-        events.extend(latest(&replayed));
-    }
-    events
+        latest(replayed)
+    })
 }
 
 /// The events that the record's last entry gives rise to.
@@ -267,14 +270,24 @@ fn with_schema(url: String, mut body: Value) -> Value {
 }
 
 /// The events in a run's file. A line that is not one is `null`.
-pub(crate) fn written(path: &Path) -> Vec<Value> {
-    let text = String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-    let parse = |line| serde_json::from_str(line).unwrap_or_default();
-    text.lines().map(parse).collect()
+pub(crate) fn written(path: &Path) -> impl Iterator<Item = Value> + use<> {
+    let lines = fs::File::open(path)
+        .into_iter()
+        .flat_map(|file| BufReader::new(file).split(b'\n'));
+    lines
+        .map_while(Result::ok)
+        .map(|line| serde_json::from_slice(&line).unwrap_or_default())
+}
+
+/// Whether the file has the run's events, and no others. One pair is in memory at a time.
+pub(crate) fn is_complete(record: &Record, path: &Path) -> bool {
+    let mut found = written(path);
+    all(record).all(|wanted| found.next().is_some_and(|found| agree((&found, &wanted))))
+        && found.next().is_none()
 }
 
 /// Whether two events say the same. Another release may have written one, with other facets.
-pub(crate) fn agree((one, other): (&Value, &Value)) -> bool {
+fn agree((one, other): (&Value, &Value)) -> bool {
     one["eventType"] == other["eventType"]
         && one["run"]["runId"] == other["run"]["runId"]
         && datasets(one) == datasets(other)
@@ -282,7 +295,7 @@ pub(crate) fn agree((one, other): (&Value, &Value)) -> bool {
 
 /// Completes a file that a crash cut short.
 pub(crate) fn repair(record: &Record, path: &Path) -> Result<()> {
-    let (mut found, wanted) = (written(path), all(record));
+    let (mut found, wanted) = (Vec::from_iter(written(path)), Vec::from_iter(all(record)));
     found.pop_if(|torn| torn.is_null());
     let ends_its_line = || fs::read(path).is_ok_and(|bytes| bytes.ends_with(b"\n"));
     let is_short = found.len() < wanted.len()

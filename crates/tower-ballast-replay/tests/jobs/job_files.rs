@@ -153,3 +153,18 @@ async fn a_control_character_in_a_job_or_an_item_is_never_printed_as_it_is() {
         assert!(message.contains(r"`\u{1b}[2J`"), "{message:?}");
     }
 }
+
+#[test]
+fn only_the_first_of_very_many_wrong_names_is_compared_with_every_step() {
+    let steps = (0..10_000).map(|n| {
+        step(
+            &format!("load_{n}"),
+            "true",
+            &format!("effect = 'pure'\nafter = ['lode_{n}']"),
+        )
+    });
+    let error = Job::parse(&format!("name = 'j'\n{}", String::from_iter(steps)), ".")
+        .unwrap_err()
+        .to_string();
+    assert_eq!(error.matches("did you mean").count(), 1, "{error}");
+}
