@@ -6,6 +6,7 @@ mod etl;
 mod neo4j;
 mod object_store;
 mod publish;
+mod signatures;
 mod sql;
 
 use std::process::Command;

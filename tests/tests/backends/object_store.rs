@@ -7,7 +7,7 @@ use tower_ballast_clients::storage::{Connector, MaybeOwnWrite};
 
 use crate::{content, patient, policy, stored};
 
-fn builder(policy: &ServicePolicy, proxy: &FaultProxy) -> AmazonS3Builder {
+pub(crate) fn builder(policy: &ServicePolicy, proxy: &FaultProxy) -> AmazonS3Builder {
     let builder = AmazonS3Builder::new()
         .with_endpoint(proxy.http_url())
         .with_bucket_name(Minio::BUCKET)

@@ -4,6 +4,7 @@ mod lakefs;
 mod lakefs_contract;
 mod lakefs_double;
 mod lakefs_scenario;
+mod outgoing_proxy;
 mod schemas;
 mod servers;
 mod site;

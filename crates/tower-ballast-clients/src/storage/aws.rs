@@ -1,20 +1,34 @@
 //! aws-sdk-s3.
 
+use std::sync::Arc;
+use std::time::SystemTime;
+
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::{Builder, StalledStreamProtectionConfig};
+use aws_sigv4::http_request::{
+    self, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings,
+    UriPathNormalizationMode,
+};
+use aws_sigv4::sign::v4::SigningParams;
+use aws_smithy_runtime_api::client::auth::AuthSchemeId;
 use aws_smithy_runtime_api::client::http::{
     HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
 };
+use aws_smithy_runtime_api::client::identity::ResolveIdentity;
 use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
 use aws_smithy_runtime_api::client::result::ConnectorError;
+use aws_smithy_runtime_api::client::runtime_components::{GetIdentityResolver, RuntimeComponents};
 use aws_smithy_types::body::SdkBody;
+use aws_smithy_types::config_bag::ConfigBag;
+use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::{AsyncWriteExt, BufWriter};
 use tower_ballast::BoxError;
 use tower_ballast::http::Body;
 
+use super::signature::{Signature, Signer};
 use super::{Connector, timed_out};
 
 impl Connector {
@@ -23,9 +37,11 @@ impl Connector {
     /// The SDK's retries and timeouts are turned off, and so is its stalled-stream protection,
     /// which would take a sleep between attempts for a stall.
     pub fn aws_sdk(&self, config: Builder) -> Builder {
-        let connector = SharedHttpConnector::new(Sdk(self.clone()));
+        let connector = self.clone();
         config
-            .http_client(http_client_fn(move |_, _| connector.clone()))
+            .http_client(http_client_fn(move |_, components| {
+                SharedHttpConnector::new(Sdk(connector.clone(), Arc::new(components.clone())))
+            }))
             .retry_config(RetryConfig::disabled())
             .timeout_config(TimeoutConfig::disabled())
             .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
@@ -33,24 +49,30 @@ impl Connector {
 }
 
 #[derive(Debug)]
-struct Sdk(Connector);
+struct Sdk(Connector, Arc<RuntimeComponents>);
 
 impl HttpConnector for Sdk {
     fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
-        let connector = self.0.clone();
+        let (connector, signer): (_, Arc<dyn Signer>) = (self.0.clone(), self.1.clone());
         HttpConnectorFuture::new(async move {
-            exchange(&connector, request).await.map_err(|error| {
-                if timed_out(&error) {
-                    ConnectorError::timeout(error)
-                } else {
-                    ConnectorError::other(error, None)
-                }
-            })
+            exchange(&connector, request, &signer)
+                .await
+                .map_err(|error| {
+                    if timed_out(&error) {
+                        ConnectorError::timeout(error)
+                    } else {
+                        ConnectorError::other(error, None)
+                    }
+                })
         })
     }
 }
 
-async fn exchange(connector: &Connector, request: HttpRequest) -> Result<HttpResponse, BoxError> {
+async fn exchange(
+    connector: &Connector,
+    request: HttpRequest,
+    signer: &Arc<dyn Signer>,
+) -> Result<HttpResponse, BoxError> {
     let (head, body) = request.try_into_http1x()?.into_parts();
     let payload = head.headers.get("x-amz-content-sha256");
     let (body, _spooled) =
@@ -61,9 +83,43 @@ async fn exchange(connector: &Connector, request: HttpRequest) -> Result<HttpRes
             (replayable(body), None)
         };
     let response = connector
-        .send(http::Request::from_parts(head, body))
+        .send(Request::from_parts(head, body), signer)
         .await?;
     Ok(response.map(SdkBody::from_body_1_x).try_into()?)
+}
+
+#[async_trait::async_trait]
+impl Signer for RuntimeComponents {
+    async fn sign(
+        &self,
+        mut request: Request<()>,
+        earlier: &Signature,
+    ) -> Result<HeaderMap, BoxError> {
+        let resolver = self.identity_resolver(AuthSchemeId::new("sigv4"));
+        let resolver = resolver.ok_or("the client has no credentials")?;
+        let identity = resolver.resolve_identity(self, &ConfigBag::base()).await?;
+        // S3 signs a path as it is sent.
+        let mut settings = SigningSettings::default();
+        settings.percent_encoding_mode = PercentEncodingMode::Single;
+        settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(&earlier.region)
+            .name("s3")
+            .time(SystemTime::now())
+            .settings(settings)
+            .build()?;
+        let headers = request.headers().iter();
+        let headers =
+            headers.filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+        let digest = request.headers().get("x-amz-content-sha256");
+        let digest = digest.ok_or("the request has no digest")?.to_str()?;
+        let body = SignableBody::Precomputed(digest.into());
+        let signable = SignableRequest::new("GET", request.uri().to_string(), headers, body)?;
+        let (instructions, _) = http_request::sign(signable, &params.into())?.into_parts();
+        instructions.apply_to_request_http1x(&mut request);
+        Ok(request.into_parts().0.headers)
+    }
 }
 
 /// Bytes and files are opened afresh for each attempt. Other streams are recorded as they go.

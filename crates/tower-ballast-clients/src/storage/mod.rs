@@ -1,7 +1,7 @@
 //! The stack as the HTTP layer of aws-sdk-s3 and object_store.
 //!
 //! A [`Connector`] goes into the client's builder, and turns the client's own retries off so that
-//! attempts do not multiply. It sits below the signer and changes nothing that was signed.
+//! attempts do not multiply. It sits below the signer, and keeps the signature valid.
 //!
 //! Multipart calls and batch deletes are safe to repeat, although they are POSTs. A reply that is
 //! not an object's content is read within the attempt, so a cut one is retried. A conditional write
@@ -12,8 +12,12 @@ mod aws;
 #[cfg(feature = "object_store")]
 mod object_store;
 mod own_write;
+mod proxy;
 mod rules;
+mod signature;
 mod transport;
+
+use std::sync::Arc;
 
 use http::{Request, Response, StatusCode};
 use hyper_util::client::legacy::connect::capture_connection;
@@ -23,20 +27,24 @@ use tower_ballast::http::Body;
 use tower_ballast::{BoxError, Error, Report, ServicePolicy};
 
 pub use own_write::MaybeOwnWrite;
-/// Not public API: for `tower-ballast-replay`.
-#[doc(hidden)]
-pub use transport::client as default_client;
+pub use transport::Transport;
+
+use self::signature::Signer;
+
+type Client = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
 
 /// One service's stack around an HTTP client, ready to be put into storage clients.
 #[derive(Clone, Debug)]
 pub struct Connector {
     stack: BoxCloneSyncService<Request<Body>, Response<Body>, Error>,
+    #[cfg(feature = "object_store")]
+    parts: object_store::Parts,
 }
 
 impl Connector {
-    /// Uses a pooled HTTP/1.1 client that trusts the system's root certificates and uses no proxy.
+    /// Uses a [`Transport`], with the proxies of this process's environment.
     pub fn new(policy: &ServicePolicy) -> Self {
-        Self::with_client(policy, transport::client())
+        Self::with_client(policy, Transport::new(|name| std::env::var(name).ok()))
     }
 
     /// Uses your HTTP client, such as hyper-util's with your own TLS, proxy or pool settings.
@@ -47,26 +55,45 @@ impl Connector {
         S::Error: Into<BoxError>,
         B: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
+        let client = Client::new(
+            client
+                .map_response(|response| response.map(Body::new))
+                .map_err(Into::into),
+        );
+        #[cfg(feature = "object_store")]
+        let parts = object_store::Parts {
+            policy: policy.clone(),
+            client: client.clone(),
+            is_built_in: std::any::TypeId::of::<S>() == std::any::TypeId::of::<Transport>(),
+        };
         let attempt = service_fn(move |mut request: Request<Body>| {
             let connection = capture_connection(&mut request);
             let (client, reply) = (client.clone(), rules::Reply::to(&request));
             async move {
-                let response = client.oneshot(request).await.map_err(Into::into)?;
+                signature::renew_if_old(&mut request).await;
+                let response = client.oneshot(request).await?;
                 // MinIO hangs up after a 412 without notice, which would break the next request.
                 if response.status() == StatusCode::PRECONDITION_FAILED
                     && let Some(connection) = &*connection.connection_metadata()
                 {
                     connection.poison();
                 }
-                reply.complete(response.map(Body::new)).await
+                reply.complete(response).await
             }
         });
         Self {
             stack: BoxCloneSyncService::new(policy.http_client().layer(attempt)),
+            #[cfg(feature = "object_store")]
+            parts,
         }
     }
 
-    async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, BoxError> {
+    async fn send(
+        &self,
+        mut request: Request<Body>,
+        signer: &Arc<dyn Signer>,
+    ) -> Result<Response<Body>, BoxError> {
+        signature::preserve(&mut request, signer);
         if let Some(repeat) = rules::repeat(&request) {
             request.extensions_mut().get_or_insert(repeat);
         }

@@ -9,7 +9,7 @@ use super::{
     Remotes,
     http::Http,
     s3,
-    settings::{once, policy, transfer_policy},
+    settings::{once, policy},
     transfer::Transfer,
 };
 use crate::{
@@ -72,9 +72,7 @@ impl Remotes {
                 path,
             } => self.lakefs(repository)?.download(commit, path, to).await,
             Source::Http(url) => {
-                let web = once(&self.clients.web, || {
-                    Http::new(&transfer_policy("web", &self.env)?, None)
-                })?;
+                let web = once(&self.clients.web, || Http::new("web", &self.env, None))?;
                 web.download(&url.parse().map_err(Error::refused)?, to)
                     .await
             }

@@ -9,10 +9,13 @@ use http::{
 use http_body_util::BodyExt;
 use tokio::io::AsyncWriteExt;
 use tower::{Layer, ServiceExt, util::BoxCloneSyncService};
-use tower_ballast::{ServicePolicy, http::Body};
+use tower_ballast::http::Body;
 use url::Url;
 
-use super::transfer::{Transfer, open_for_download};
+use super::{
+    settings::{Env, transfer_policy, transport},
+    transfer::{Transfer, open_for_download},
+};
 use crate::error::{At, Error, ErrorKind, Result, chain};
 
 const MAX_REPLY_BYTES: usize = 32 << 20;
@@ -52,13 +55,12 @@ impl From<Fault> for Error {
 }
 
 impl Http {
-    pub(super) fn new(policy: &ServicePolicy, credentials: Option<String>) -> Result<Self> {
+    pub(super) fn new(service: &str, env: &Env, credentials: Option<String>) -> Result<Self> {
+        let stack = transfer_policy(service, env)?
+            .http_client()
+            .layer(transport(env));
         Ok(Self {
-            stack: BoxCloneSyncService::new(
-                policy
-                    .http_client()
-                    .layer(tower_ballast_clients::storage::default_client()),
-            ),
+            stack: BoxCloneSyncService::new(stack),
             authorization: credentials.map(authorization).transpose()?,
         })
     }

@@ -4,14 +4,15 @@ use std::{path::Path, sync::OnceLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{Method, StatusCode};
+use http_body_util::{BodyStream, StreamBody};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, ReplayBody};
 use url::Url;
 
 use super::{
     http::{Fault, Http},
-    settings::{Env, once, required, transfer_policy},
+    settings::{Env, once, required},
     transfer::Transfer,
 };
 use crate::{
@@ -21,6 +22,8 @@ use crate::{
 };
 
 const PAGE: &str = "1000";
+/// The most that S3 takes in one request.
+const MAX_SINGLE_PUT: u64 = 5_000_000_000;
 
 pub(super) struct Lakefs<'a> {
     http: &'a Http,
@@ -71,9 +74,7 @@ impl<'a> Lakefs<'a> {
         );
         let authorization = format!("Basic {}", BASE64_STANDARD.encode(login));
         Ok(Self {
-            http: once(client, || {
-                Http::new(&transfer_policy("lakefs", env)?, Some(authorization))
-            })?,
+            http: once(client, || Http::new("lakefs", env, Some(authorization)))?,
             base: base.ok_or_else(|| {
                 Error::usage("LAKECTL_SERVER_ENDPOINT_URL is not an http(s) address")
             })?,
@@ -256,7 +257,7 @@ impl<'a> Lakefs<'a> {
         size: u64,
     ) -> Result<()> {
         let url = self.url(&["branches", branch, "objects"], &[("path", path)]);
-        let body = ("application/octet-stream", body);
+        let body = ("application/octet-stream", for_upload(body, size));
         let stored: Object = parse(&self.http.send(Method::POST, &url, Some(body)).await?)?;
         match stored.size_bytes {
             Some(found) if found != size => Err(Error::unavailable(format_args!(
@@ -284,6 +285,18 @@ impl<'a> Lakefs<'a> {
     }
 }
 
+/// lakeFS hands a body of known length to S3 in one request, and only any other in parts.
+fn for_upload(mut file: Body, size: u64) -> Body {
+    if size <= MAX_SINGLE_PUT {
+        return file;
+    }
+    let saved = file.save(0);
+    Body::reopenable(None, move || {
+        let file = Body::restore(&saved).expect("a file can be opened again");
+        Body::new(StreamBody::new(BodyStream::new(file)))
+    })
+}
+
 fn unless(harmless: StatusCode, result: Result<Vec<u8>, Fault>) -> Result<Option<Vec<u8>>> {
     match result {
         Err(fault) if fault.status == Some(harmless) => Ok(None),
@@ -295,4 +308,25 @@ fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T> {
     serde_json::from_slice(reply).map_err(|error| {
         Error::unavailable(format_args!("lakeFS sent an unexpected reply: {error}"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::HttpBody;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_file_too_large_for_one_put_has_no_length_on_any_attempt() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "data").unwrap();
+        for (size, length) in [(4, Some(4)), (6 << 30, None)] {
+            let saved = for_upload(Body::file(file.path()).await.unwrap(), size).save(0);
+            for _attempt in 0..2 {
+                let body = Body::restore(&saved).unwrap();
+                assert_eq!(body.size_hint().exact(), length);
+                assert_eq!(body.bytes(4).await.unwrap(), "data");
+            }
+        }
+    }
 }

@@ -18,7 +18,7 @@ pub(crate) use self::{
     current::{Current, Published},
     http::authorization,
     releases::{Bundle, Outputs},
-    settings::policy,
+    settings::{policy, transport},
 };
 use self::{http::Http, lakefs::Lakefs, settings::Env};
 use crate::{error::Result, job::Source};

@@ -8,25 +8,32 @@ use tokio::io::AsyncWriteExt;
 use tower_ballast_clients::storage::Connector;
 
 use super::{
-    settings::{Env, once, required, transfer_policy},
+    settings::{Env, once, required, transfer_policy, transport},
     transfer::{Transfer, open_for_download},
 };
 use crate::error::{At, Error, Result, chain};
 
-/// Variables that say where credentials come from. With none of them, the instance's metadata
-/// service would be asked, which outside EC2 only waits and fails.
-const CREDENTIALS: [&str; 4] = [
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_METADATA_ENDPOINT",
+/// The sets of variables that each give object_store credentials. With no whole set, it would take
+/// the role of the machine, which nobody asked for.
+const CREDENTIALS: [&[&str]; 4] = [
+    &["AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"],
+    &["AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"],
+    &[
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+    ],
+    &["AWS_METADATA_ENDPOINT"],
 ];
+const KEYS: &[&str] = &["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"];
 
 impl super::Remotes {
     pub(super) fn s3(&self, bucket: &str) -> Result<Arc<dyn ObjectStore>> {
         let builder = builder(&self.env)?.with_bucket_name(bucket);
         let connector = once(&self.clients.s3, || {
-            Ok(Connector::new(&transfer_policy("s3", &self.env)?))
+            Ok(Connector::with_client(
+                &transfer_policy("s3", &self.env)?,
+                transport(&self.env),
+            ))
         })?;
         Ok(Arc::new(
             connector
@@ -37,15 +44,34 @@ impl super::Remotes {
     }
 }
 
-fn builder(env: &Env) -> Result<AmazonS3Builder> {
-    if !CREDENTIALS.iter().any(|name| env.contains_key(*name)) {
-        required(env, "AWS_ACCESS_KEY_ID", "S3")?;
-        required(env, "AWS_SECRET_ACCESS_KEY", "S3")?;
+fn check_credentials(env: &Env) -> Result<()> {
+    let is_set = |name: &&str| env.get(*name).is_some_and(|value| !value.is_empty());
+    let is_anonymous = env.get("AWS_SKIP_SIGNATURE").is_some_and(|value| {
+        ["1", "true", "on", "yes", "y"].contains(&value.to_ascii_lowercase().as_str())
+    });
+    if is_anonymous
+        || CREDENTIALS
+            .iter()
+            .chain([&KEYS])
+            .any(|set| set.iter().all(is_set))
+    {
+        return Ok(());
     }
+    let begun = CREDENTIALS.into_iter().find(|set| is_set(&set[0]));
+    begun
+        .unwrap_or(KEYS)
+        .iter()
+        .try_for_each(|name| required(env, name, "S3").map(drop))
+}
+
+fn builder(env: &Env) -> Result<AmazonS3Builder> {
+    check_credentials(env)?;
     let plain = env
         .iter()
         .any(|(name, value)| name.starts_with("AWS_ENDPOINT") && value.starts_with("http://"));
-    let settings = env.iter().filter(|(name, _)| name.starts_with("AWS_"));
+    let settings = env
+        .iter()
+        .filter(|(name, value)| name.starts_with("AWS_") && !value.is_empty());
     let settings =
         settings.filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value)));
     Ok(settings.fold(
@@ -88,4 +114,42 @@ pub(super) async fn download(
         }
     }
     file.flush().await.at(to).map(|()| Transfer::Whole)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only the settings are looked at: a request could reach this machine's metadata service.
+    #[test]
+    fn half_a_source_of_credentials_is_refused() {
+        for (given, missing) in [
+            ("", Some("AWS_ACCESS_KEY_ID")),
+            ("AWS_ACCESS_KEY_ID=a", Some("AWS_SECRET_ACCESS_KEY")),
+            ("AWS_WEB_IDENTITY_TOKEN_FILE=a", Some("AWS_ROLE_ARN")),
+            (
+                "AWS_CONTAINER_CREDENTIALS_FULL_URI=a",
+                Some("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
+            ),
+            ("AWS_METADATA_ENDPOINT=", Some("AWS_ACCESS_KEY_ID")),
+            ("AWS_SKIP_SIGNATURE=false", Some("AWS_ACCESS_KEY_ID")),
+            ("AWS_SKIP_SIGNATURE=True", None),
+            ("AWS_WEB_IDENTITY_TOKEN_FILE=a AWS_ROLE_ARN=b", None),
+            (
+                "AWS_WEB_IDENTITY_TOKEN_FILE=a AWS_ACCESS_KEY_ID=b AWS_SECRET_ACCESS_KEY=c",
+                None,
+            ),
+        ] {
+            let pairs = given.split(' ').filter_map(|pair| pair.split_once('='));
+            let env = pairs
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect();
+            let refusal = builder(&env).err().map(|error| error.to_string());
+            assert_eq!(
+                refusal,
+                missing.map(|name| format!("set {name} to use S3")),
+                "{given}"
+            );
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::OnceLock};
 
 use tower_ballast::{Policies, ServicePolicy, policy::PolicySet};
+use tower_ballast_clients::storage::Transport;
 
 use crate::error::{Error, Result};
 
@@ -26,6 +27,11 @@ pub(crate) fn policy(service: &str, toml: &str, env: &Env) -> Result<ServicePoli
     policies
         .and_then(|policies| policies.service(service))
         .map_err(Error::usage)
+}
+
+/// A client that goes through the site's proxy, if the environment names one.
+pub(crate) fn transport(env: &Env) -> Transport {
+    Transport::new(|name| env.get(name).cloned())
 }
 
 pub(super) fn transfer_policy(service: &str, env: &Env) -> Result<ServicePolicy> {

@@ -96,7 +96,7 @@ impl Runner {
             }
         };
         let client = ServiceExt::<Request<Body>>::map_request(
-            tower_ballast_clients::storage::default_client(),
+            crate::remote::transport(&self.env),
             move |mut request: Request<Body>| {
                 request
                     .headers_mut()
