@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use sqlx::{Database, Pool, Transaction};
+use sqlx::{Connection, Database, Pool, Transaction};
 use tower_ballast::stack::Call;
 use tower_ballast::{BoxError, Error, Failure};
 
@@ -34,7 +34,11 @@ async fn attempt<DB: Database, T, E: From<sqlx::Error>, F: Future<Output = Resul
         // It rolls back when dropped.
         let loan = Loan::new(pool.begin().await?);
         let value = work(loan.lend().await).await?;
-        Ok::<_, E>((loan.take_back().map_err(sqlx::Error::from)?, value))
+        let mut transaction = loan.take_back().map_err(sqlx::Error::from)?;
+        // The work may have ignored an error that doomed the transaction. PostgreSQL would then answer
+        // the commit by rolling back, with no error. It does refuse a savepoint.
+        Connection::begin(&mut *transaction).await?.commit().await?;
+        Ok::<_, E>((transaction, value))
     };
     let (transaction, value) = progress
         .before_commit(prepare)

@@ -6,7 +6,7 @@ use tower_ballast::idempotency::{Claim, Ending};
 use super::{Message, queue};
 use crate::{
     Database,
-    db::{Conn, Driver},
+    db::{Conn, Driver, sql},
     error::{Error, ErrorKind, Result},
     keys::Update,
 };
@@ -77,6 +77,11 @@ impl Transaction {
         }
         for message in &self.messages {
             queue::append(&mut self.conn, message).await?;
+        }
+        // After a failed statement PostgreSQL answers a commit by rolling back, with no error. It
+        // refuses any other statement.
+        if self.messages.is_empty() && self.conn.is_postgres() {
+            sql("SELECT 1").execute(&mut self.conn).await?;
         }
         self.conn.commit().await
     }
