@@ -10,7 +10,9 @@ COPY --from=build /out/bin/ballast /usr/local/bin/ballast
 COPY --from=build --chown=65532:65532 /out/state /var/lib/ballast
 # A number, so that Kubernetes can tell that it is not root.
 USER 65532:65532
-# A policy with keys or governance keeps .ballast/state.db here: mount a volume, or set BALLAST_STORE.
+# For a policy with keys or governance. Name the volume, so that the next container has the same store.
+ENV BALLAST_STORE=/var/lib/ballast/.ballast/state.db
+VOLUME /var/lib/ballast
 WORKDIR /var/lib/ballast
 EXPOSE 8080 9090
 ENTRYPOINT ["ballast"]

@@ -7,6 +7,7 @@ use tower_ballast_store::{Database, Error, ErrorKind};
 
 use crate::output::WrongCall;
 
+const DEFAULT: &str = ".ballast/state.db";
 /// The longest wait for connections that are still in use at the exit.
 const CLOSE_LIMIT: Duration = Duration::from_secs(3);
 
@@ -16,22 +17,37 @@ static OPENED: Mutex<Vec<Database>> = Mutex::new(Vec::new());
 /// Add it to a command's arguments with `#[command(flatten)]`.
 #[derive(clap::Args)]
 pub(crate) struct StoreArg {
-    /// A SQLite path, or a postgres:// URL
+    /// A SQLite path, or a postgres:// URL [default: .ballast/state.db]
     #[arg(
         long,
         global = true,
         value_name = "URL",
         env = "BALLAST_STORE",
-        hide_env_values = true,
-        default_value = ".ballast/state.db"
+        hide_env_values = true
     )]
-    store: String,
+    store: Option<String>,
 }
 
 impl StoreArg {
+    fn location(&self) -> &str {
+        self.store.as_deref().unwrap_or(DEFAULT)
+    }
+
+    /// For a server. It creates only a store that was named: started in another folder, it would
+    /// otherwise begin with no keys, and run their work again.
+    pub(crate) async fn open_named(&self) -> anyhow::Result<Database> {
+        if self.store.is_none() && !std::path::Path::new(DEFAULT).exists() {
+            anyhow::bail!(WrongCall(format!(
+                "the policy needs a store, and this folder has no {DEFAULT}; \
+                 name one with --store or BALLAST_STORE, which creates it if it is missing"
+            )));
+        }
+        self.open().await
+    }
+
     /// Opens the store, and creates a missing SQLite file.
     pub(crate) async fn open(&self) -> anyhow::Result<Database> {
-        Database::open(&self.store)
+        Database::open(self.location())
             .await
             .inspect(remember)
             .map_err(explain)
@@ -39,7 +55,7 @@ impl StoreArg {
 
     /// For commands that inspect: a mistyped path must not pass for an empty store.
     pub(crate) async fn open_existing(&self) -> anyhow::Result<Database> {
-        Database::open_existing(&self.store)
+        Database::open_existing(self.location())
             .await
             .inspect(remember)
             .map_err(explain)

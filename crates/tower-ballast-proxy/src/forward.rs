@@ -10,7 +10,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use tower::Service;
 use tower_ballast::http::ShortOfMemory;
-use tower_ballast::http::{Body, Replayed};
+use tower_ballast::http::{Body, Replayed, Replica};
 use tower_ballast::{Context, Effect, Error, Report};
 
 use super::access_log::AccessLog;
@@ -148,6 +148,8 @@ impl Forwarder {
         // A keyed call goes on after its caller has hung up, and is in flight until it ends.
         if request.headers().contains_key("idempotency-key") {
             request.extensions_mut().insert(slot.clone());
+            // Another proxy on the same store may have another address for this service.
+            request.extensions_mut().insert(Replica);
         }
 
         let asked = request.extensions_mut().remove::<OnUpgrade>();

@@ -68,9 +68,8 @@ impl ConsentStore {
 
     /// Withdraws consent to `purpose`, or with `None` to everything.
     ///
-    /// Either way it purges all of the subject's stored results, and their undelivered messages.
-    /// A message is spared if its metadata gives a `purpose` that is not withdrawn here, or is
-    /// `erasure`.
+    /// Either way it purges all of the subject's stored results. Of their undelivered messages, it
+    /// deletes those whose metadata gives this `purpose`, or with `None` all but those for `erasure`.
     ///
     /// # Errors
     ///
@@ -86,9 +85,10 @@ impl ConsentStore {
         }
         set(&mut conn, subject, purpose, false, None).await?;
         let results = keys::purge(&mut conn, subject).await?;
-        let is_spared =
-            |stated: &str| stated == ERASURE || ![EVERY_PURPOSE, stated].contains(&purpose);
-        let messages = outbox::purge(&mut conn, subject, is_spared).await?;
+        let is_withdrawn = |stated: Option<&str>| {
+            stated != Some(ERASURE) && (purpose == EVERY_PURPOSE || stated == Some(purpose))
+        };
+        let messages = outbox::purge(&mut conn, subject, is_withdrawn).await?;
         let mut entry = entry("consent-revoked", subject, purpose);
         entry.detail = Some(match messages {
             0 => format!("stored results purged: {results}"),

@@ -15,5 +15,5 @@ pub mod runs;
 pub use consent::{ConsentStore, Purged};
 pub use db::Database;
 pub use error::{Error, ErrorKind};
-pub use keys::KeyStore;
+pub use keys::{Decision, KeyStore};
 pub use ledger::LedgerStore;

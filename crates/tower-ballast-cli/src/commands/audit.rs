@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use serde::Serialize;
-use tower_ballast::governance::Digest;
 use tower_ballast::policy::reading::parse_duration;
 use tower_ballast_store::LedgerStore;
 use tower_ballast_store::ledger::{Damage, Fault, Head, Record};
@@ -108,9 +107,12 @@ async fn report(
 
 /// One page at a time, because a ledger may be larger than memory.
 async fn export(ledger: &LedgerStore, filter: Filter, json: bool) -> anyhow::Result<()> {
-    let subject = filter.subject.map(Digest::of);
+    let digests = match &filter.subject {
+        Some(subject) => ledger.digests_of(subject).await?,
+        None => Vec::new(),
+    };
     let wanted = |record: &&Record| {
-        (subject.is_none() || record.entry.subject == subject)
+        (digests.is_empty() || record.entry.subject.is_some_and(|it| digests.contains(&it)))
             && (filter.run.is_none() || record.entry.run_id == filter.run)
     };
     let mut out = BufWriter::new(io::stdout());

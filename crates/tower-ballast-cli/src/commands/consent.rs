@@ -36,7 +36,7 @@ enum Action {
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         expires_in: Option<Duration>,
     },
-    /// Withdraw a subject's consent, and purge their stored results and undelivered messages
+    /// Withdraw a subject's consent, and purge their stored results and that purpose's undelivered messages
     Revoke {
         /// The person or community, as calls name them
         subject: String,

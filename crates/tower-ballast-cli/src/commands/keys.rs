@@ -8,7 +8,7 @@ use anyhow::{Context, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use tower_ballast::idempotency::{Ending, Filter, Record, State, Store};
-use tower_ballast_store::KeyStore;
+use tower_ballast_store::{Decision, KeyStore};
 
 use crate::output::{self, WrongCall};
 use crate::store::StoreArg;
@@ -43,6 +43,14 @@ enum Action {
     },
     /// Say what became of a key whose outcome is unknown
     Resolve(Resolve),
+    /// Delete a key and its result, so that the next repeat runs the work again
+    Forget {
+        #[command(flatten)]
+        change: Change,
+        /// Even if its work is still running
+        #[arg(long)]
+        force: bool,
+    },
     /// Delete expired keys now. A service in use does this by itself
     Sweep,
 }
@@ -57,13 +65,26 @@ struct Owner {
     scope: Option<String>,
 }
 
+/// Which key a person changes, and what the ledger is told of it.
 #[derive(Debug, clap::Args)]
-#[command(group = clap::ArgGroup::new("verdict").required(true))]
-struct Resolve {
+struct Change {
     /// The key, as `keys list` shows it
     key: String,
     #[command(flatten)]
     owner: Owner,
+    /// Who decides, for the ledger [default: your login name]
+    #[arg(long, value_name = "NAME")]
+    by: Option<String>,
+    /// Why, for the ledger
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("verdict").required(true))]
+struct Resolve {
+    #[command(flatten)]
+    change: Change,
     /// The work happened. Repeats are told so, or get the result that you give
     #[arg(long, group = "verdict")]
     applied: bool,
@@ -114,6 +135,9 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
             let line = resolve.apply(&store).await?;
             output::print_report(&line, args.json)?;
         }
+        Action::Forget { change, force } => {
+            output::print_report(&change.forget(&store, force).await?, args.json)?;
+        }
         Action::Sweep => {
             let deleted = store.sweep().await.map_err(anyhow::Error::from_boxed)?;
             output::print_report(&Swept { deleted }, args.json)?;
@@ -130,43 +154,82 @@ impl Owner {
     }
 }
 
-impl Resolve {
-    async fn apply(&self, store: &KeyStore) -> anyhow::Result<Line> {
-        let (key, ending) = (&self.key, self.ending()?);
+impl Change {
+    async fn find(&self, store: &KeyStore) -> anyhow::Result<Record> {
         let mut filter = self.owner.filter();
-        filter.name = Some(key.clone());
+        filter.name = Some(self.key.clone());
         let records = store
             .list(&filter)
             .await
             .map_err(anyhow::Error::from_boxed)?;
-        let record = match &records[..] {
-            [] => bail!("there is no key {key:?}; see `ballast keys list`"),
-            [record] => record,
+        match &records[..] {
+            [] => bail!("there is no key {:?}; see `ballast keys list`", self.key),
+            [record] => Ok(record.clone()),
             several => {
                 let several = Listing(several.iter().map(Line::from).collect());
                 bail!(WrongCall(format!(
                     "several keys have this name; add --service or --scope\n{several}"
                 )))
             }
+        }
+    }
+
+    fn decision(&self) -> Decision {
+        let login = || {
+            ["SUDO_USER", "USER", "USERNAME"]
+                .iter()
+                .find_map(|name| std::env::var(name).ok())
         };
+        Decision {
+            by: self.by.clone().or_else(login).unwrap_or("unknown".into()),
+            reason: self.reason.clone(),
+        }
+    }
+
+    async fn forget(&self, store: &KeyStore, force: bool) -> anyhow::Result<Line> {
+        let record = self.find(store).await?;
+        if record.state == State::Running && !force {
+            bail!(
+                "the key {:?} is running, and a repeat would run beside it; wait, or add --force",
+                self.key
+            );
+        }
+        changed(
+            &record,
+            store.forget(&record, &self.decision()).await?,
+            "forgotten",
+        )
+    }
+}
+
+fn changed(record: &Record, was_changed: bool, state: &'static str) -> anyhow::Result<Line> {
+    let key = record.key.name();
+    anyhow::ensure!(
+        was_changed,
+        "the key {key:?} changed just now, and was left as it is; list it again"
+    );
+    Ok(Line {
+        state,
+        ..record.into()
+    })
+}
+
+impl Resolve {
+    async fn apply(&self, store: &KeyStore) -> anyhow::Result<Line> {
+        let (change, ending) = (&self.change, self.ending()?);
+        let record = change.find(store).await?;
         if record.state != State::Unknown {
             bail!(
-                "the key {key:?} is {}; only an unknown key can be resolved",
+                "the key {:?} is {}; only an unknown key can be resolved",
+                change.key,
                 record.state.as_str()
             );
         }
         let state = ending.state().map_or("released", State::as_str);
-        if !store
-            .resolve(record, ending)
-            .await
-            .map_err(anyhow::Error::from_boxed)?
-        {
-            bail!("the key {key:?} changed just now, and was left as it is; list it again");
-        }
-        Ok(Line {
-            state,
-            ..record.into()
-        })
+        let was_changed = store
+            .resolve_by(&record, ending, &change.decision())
+            .await?;
+        changed(&record, was_changed, state)
     }
 
     fn ending(&self) -> anyhow::Result<Ending> {
@@ -202,6 +265,8 @@ struct Line {
     key: String,
     state: &'static str,
     claimed_at: String,
+    sent_to: Option<String>,
+    upstream_key: String,
 }
 
 impl From<&Record> for Line {
@@ -212,6 +277,8 @@ impl From<&Record> for Line {
             key: record.key.name().into(),
             state: record.state.as_str(),
             claimed_at: table::time(record.claimed_at),
+            sent_to: record.sent_to(),
+            upstream_key: record.upstream_key(),
         }
     }
 }
@@ -233,16 +300,24 @@ impl fmt::Display for Listing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.0.iter().map(|line| {
             [
-                &line.service,
+                line.service.as_str(),
                 &line.scope,
                 &line.key,
                 line.state,
                 &line.claimed_at,
+                line.sent_to.as_deref().unwrap_or_default(),
+                if line.upstream_key == line.key {
+                    ""
+                } else {
+                    &line.upstream_key
+                },
             ]
         });
         table::write(
             f,
-            ["SERVICE", "SCOPE", "KEY", "STATE", "CLAIMED"],
+            [
+                "SERVICE", "SCOPE", "KEY", "STATE", "CLAIMED", "SENT TO", "SENT AS",
+            ],
             rows,
             "no keys",
         )

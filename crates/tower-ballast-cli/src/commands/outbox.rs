@@ -50,6 +50,9 @@ enum Action {
         /// With --all: only this topic's
         #[arg(long)]
         topic: Option<String>,
+        /// Let them go to another receiver than the one that they may already have reached
+        #[arg(long)]
+        anywhere: bool,
     },
     /// Delete dead messages for good, so that their partitions move on
     Discard {
@@ -101,6 +104,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
             mut ids,
             all,
             topic,
+            anywhere,
         } => {
             if all {
                 ids = outbox
@@ -111,7 +115,11 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
                     .collect();
             }
             for id in ids {
-                if outbox.resend(id).await? {
+                let was_dead = match anywhere {
+                    true => outbox.resend_anywhere(id).await?,
+                    false => outbox.resend(id).await?,
+                };
+                if was_dead {
                     &mut changes.resent
                 } else {
                     &mut changes.not_dead
@@ -183,6 +191,7 @@ struct Line {
     created_at: String,
     failures: i64,
     last_error: Option<String>,
+    sent_to: Option<String>,
 }
 
 impl From<Entry> for Line {
@@ -197,6 +206,7 @@ impl From<Entry> for Line {
             dead,
             failures,
             last_error,
+            sent_to,
             ..
         } = entry;
         let (state, created_at) = (
@@ -213,6 +223,7 @@ impl From<Entry> for Line {
             created_at,
             failures,
             last_error,
+            sent_to,
         }
     }
 }

@@ -113,7 +113,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     let mut policies = Policies::from(set.clone());
     let observed = telemetry::start_serving(log, args.admin.is_some())?;
     if served().any(|policy| policy.uses_keys() || policy.uses_ledger_or_consents()) {
-        let database = args.store.open().await?;
+        let database = args.store.open_named().await?;
         policies = policies
             .with_store(KeyStore::new(&database))
             .with_ledger(LedgerStore::new(&database))

@@ -17,7 +17,7 @@ pub struct Database {
 impl Database {
     /// Opens a SQLite path or a `postgres://` URL, and creates or upgrades the tables.
     ///
-    /// A missing SQLite file is created, with its folder.
+    /// A missing SQLite file is created, with its folder, and only their owner can read them.
     ///
     /// # Errors
     ///

@@ -1,7 +1,12 @@
 //! SQLite's file and its log on the disk. SQLite goes on writing to files that were deleted, and
 //! keeps deleted rows in the log.
 
-use std::{io, path::PathBuf, sync::OnceLock, time::Duration};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::Duration,
+};
 
 use sqlx::{
     ConnectOptions, Connection, SqliteConnection,
@@ -29,7 +34,7 @@ type Identity = (u64, u64);
 type Identity = ();
 
 /// Opens no descriptor: closing one would release this process's locks on the file.
-fn identity(path: &std::path::Path) -> io::Result<Identity> {
+fn identity(path: &Path) -> io::Result<Identity> {
     #[cfg(unix)]
     {
         use std::os::unix::fs::MetadataExt;
@@ -39,10 +44,31 @@ fn identity(path: &std::path::Path) -> io::Result<Identity> {
     path.metadata().map(drop)
 }
 
+/// Creates a missing file and its folders, for their owner alone. SQLite gives the log the same mode.
+pub(super) fn create_private(path: &Path) -> io::Result<()> {
+    // Closing the file would release the locks of a thread that had opened it meanwhile.
+    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
+    if path.exists() {
+        return Ok(());
+    }
+    let (mut folders, mut file) = (fs::DirBuilder::new(), fs::File::options());
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+        folders.mode(0o700);
+        file.mode(0o600);
+    }
+    if let Some(folder) = path.parent() {
+        folders.recursive(true).create(folder)?;
+    }
+    file.create(true).append(true).open(path).map(drop)
+}
+
 impl Files {
-    /// Only this connection may create the file.
     pub(super) async fn open(options: SqliteConnectOptions) -> Result<Self> {
-        let options = (options.create_if_missing(true).busy_timeout(TURN))
+        let options = options
+            .busy_timeout(TURN)
             .journal_mode(SqliteJournalMode::Wal);
         // Changing the journal mode does not wait for locks, so processes that start together take turns.
         let give_up = Instant::now() + LOCK_LIMIT;

@@ -7,14 +7,20 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// A group of tables, and the scripts that build it: script N makes version N. A released script
 /// never changes; add another. Scripts may use the marks in [`query`](super::query).
+///
+/// An older release refuses a newer version, and ignores a component that it does not know. So an
+/// addition beside which it can keep running is a new component.
 pub(super) type Component = (&'static str, &'static [&'static str]);
 
 #[rustfmt::skip]
 pub(super) const COMPONENTS: &[Component] = &[
     ("consent", &[include_str!("../../migrations/consent_1.sql")]),
     ("ledger", &[include_str!("../../migrations/ledger_1.sql")]),
+    ("ledger_secret", &[include_str!("../../migrations/ledger_secret_1.sql")]),
     ("keys", &[include_str!("../../migrations/keys_1.sql")]),
+    ("key_terms", &[include_str!("../../migrations/key_terms_1.sql")]),
     ("outbox", &[include_str!("../../migrations/outbox_1.sql")]),
+    ("outbox_trail", &[include_str!("../../migrations/outbox_trail_1.sql")]),
     ("runs", &[include_str!("../../migrations/runs_1.sql")]),
 ];
 

@@ -10,6 +10,7 @@
 //! | `{bytes}` | the type of a column of bytes |
 //! | `{serial}` | an increasing `i64` primary key that is never reused |
 //! | `{for_update}`, `{skip_locked}` | row locks on PostgreSQL; SQLite needs none |
+//! | `{on_sqlite}`, `{on_postgres}` | the rest of the line is for that database alone |
 //! | `{rows}` | `($1, $2), ($3, $4)`: see [`Query::row`] |
 
 use std::{
@@ -27,7 +28,7 @@ use super::conn::{Conn, Driver};
 use crate::error::Result;
 
 /// Each mark, in SQLite and in PostgreSQL.
-const MARKS: [(&str, &str, &str); 5] = [
+const MARKS: [(&str, &str, &str); 7] = [
     (
         "{now}",
         "CAST(unixepoch('subsec') * 1000 AS INTEGER)",
@@ -41,6 +42,8 @@ const MARKS: [(&str, &str, &str); 5] = [
     ),
     ("{for_update}", "", "FOR UPDATE"),
     ("{skip_locked}", "", "FOR UPDATE SKIP LOCKED"),
+    ("{on_sqlite}", "", "--"),
+    ("{on_postgres}", "--", ""),
 ];
 
 fn expand(text: &'static str, postgres: bool) -> Cow<'static, str> {

@@ -11,7 +11,7 @@ use sqlx::{
     sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
 };
 
-use super::files::Files;
+use super::files::{Files, create_private};
 use super::limits::{CACHED_STATEMENTS, CONNECT_LIMIT, LOCK_LIMIT};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -34,10 +34,7 @@ impl Sqlite {
                 "it is a folder, not a file",
             ));
         }
-        if let Some(folder) = path.parent() {
-            std::fs::create_dir_all(folder)
-                .map_err(|error| Error::new(ErrorKind::Location, error))?;
-        }
+        create_private(path).map_err(|error| Error::new(ErrorKind::Location, error))?;
         let options = SqliteConnectOptions::new()
             .filename(path)
             .synchronous(SqliteSynchronous::Full)

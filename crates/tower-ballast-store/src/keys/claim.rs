@@ -15,22 +15,24 @@ pub(super) struct Bid(pub(super) Claim);
 // Both databases name the columns of a VALUES list `column1`, `column2`, and so on.
 // PostgreSQL locks a conflicting row even when the condition fails, so it holds still for `READ`.
 const TAKE: &str = "
+    WITH bids AS (VALUES {rows})
     INSERT INTO ballast_keys AS old (service, scope, name, fingerprint, token, rerun, subject, ttl,
-                                     state, purged, claimed_at, lease_until, expires_at)
-    SELECT column1, column2, column3, column4, column5, column6, column7, column8,
+                                     terms, terms_token, state, purged, claimed_at, lease_until, expires_at)
+    SELECT column1, column2, column3, column4, column5, column6, column7, column8, column10, column5,
            'running', 0, {now}, {now} + column9, CASE WHEN column6 = 1 THEN {now} + column9 + column8 END
-    FROM (VALUES {rows}) AS bids WHERE true
+    FROM bids WHERE true
     ON CONFLICT (service, scope, name) DO UPDATE SET
         fingerprint = excluded.fingerprint, token = excluded.token, rerun = excluded.rerun,
         subject = excluded.subject, ttl = excluded.ttl, state = 'running', purged = 0, result = NULL,
+        terms = excluded.terms, terms_token = excluded.terms_token,
         claimed_at = excluded.claimed_at, lease_until = excluded.lease_until, expires_at = excluded.expires_at
     WHERE old.expires_at <= {now}
-       OR (excluded.rerun = 1 AND old.fingerprint = excluded.fingerprint
-           AND (old.state = 'unknown' OR (old.state = 'running' AND old.lease_until <= {now})))
+       OR ((old.state = 'unknown' OR (old.state = 'running' AND old.lease_until <= {now}))
+           AND EXISTS (SELECT 1 FROM bids WHERE column5 = excluded.token AND column11 = old.token))
     RETURNING token";
 
 const READ: &str = "
-    SELECT service, scope, name, fingerprint, token, claimed_at, result,
+    SELECT service, scope, name, fingerprint, token, claimed_at, result, terms, terms_token,
            CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
     FROM (VALUES {rows}) AS bids
     JOIN ballast_keys ON service = column1 AND scope = column2 AND name = column3";
@@ -39,9 +41,10 @@ impl Write for Bid {
     type Output = Claimed;
 
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<Claimed>> {
-        // A statement may change a row once, so only the first bid for each key is put forward.
+        // A statement may change a row once, so only the first bid for each key is put forward,
+        // or the first that would take it over.
         let mut firsts: Vec<&Claim> = batch.iter().map(|bid| &bid.0).collect();
-        firsts.sort_by_key(|claim| &claim.key);
+        firsts.sort_by_key(|claim| (&claim.key, claim.replaces.is_none()));
         firsts.dedup_by_key(|claim| &claim.key);
 
         let mut won = HashSet::new();
@@ -58,6 +61,8 @@ impl Write for Bid {
                     claim.subject.as_deref().into(),
                     millis(claim.ttl).into(),
                     millis(claim.lease).into(),
+                    claim.terms.as_deref().into(),
+                    claim.replaces.into(),
                 ]);
             }
             for row in take.all(conn).await? {

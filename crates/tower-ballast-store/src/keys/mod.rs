@@ -1,5 +1,6 @@
 //! Idempotency records.
 
+mod by_hand;
 mod claim;
 mod rows;
 mod update;
@@ -8,6 +9,7 @@ use async_trait::async_trait;
 use tower_ballast::BoxError;
 use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Record, State, Store};
 
+pub use self::by_hand::Decision;
 use self::claim::Bid;
 use self::rows::record;
 pub(crate) use self::update::Update;
@@ -59,27 +61,14 @@ impl Store for KeyStore {
 
     async fn resolve(&self, record: &Record, ending: Ending) -> Result<bool, BoxError> {
         let mut conn = self.database.begin().await?;
-        // No claim has the token 0, so this also fences the owner.
-        let taken = sql("UPDATE ballast_keys SET token = 0
-             WHERE service = $1 AND scope = $2 AND name = $3 AND token = $4
-               AND (state = 'unknown' OR (state = 'running' AND lease_until <= {now}))")
-        .bind(record.key.service())
-        .bind(record.key.scope())
-        .bind(record.key.name())
-        .bind(record.token);
-        if taken.execute(&mut conn).await? == 0 {
-            return Ok(false);
-        }
-        Update::end(&record.key, 0, ending)
-            .changes(&mut conn)
-            .await?;
+        let is_resolved = resolve(&mut conn, record, ending).await?;
         conn.commit().await?;
-        Ok(true)
+        Ok(is_resolved)
     }
 
     async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError> {
         let matching = sql("SELECT * FROM (
-                 SELECT service, scope, name, fingerprint, token, claimed_at,
+                 SELECT service, scope, name, fingerprint, token, claimed_at, terms, terms_token,
                         CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
                  FROM ballast_keys WHERE expires_at IS NULL OR expires_at > {now}
              ) AS live
@@ -117,6 +106,25 @@ impl Store for KeyStore {
             }
         }
     }
+}
+
+/// [`Store::resolve`], as part of a larger transaction.
+async fn resolve(conn: &mut Conn, record: &Record, ending: Ending) -> Result<bool> {
+    // No claim has the token 0, so this also fences the owner.
+    let taken = sql(
+        "UPDATE ballast_keys SET token = 0, terms = CASE WHEN terms_token = token THEN terms END
+         WHERE service = $1 AND scope = $2 AND name = $3 AND token = $4
+           AND (state = 'unknown' OR (state = 'running' AND lease_until <= {now}))",
+    )
+    .bind(record.key.service())
+    .bind(record.key.scope())
+    .bind(record.key.name())
+    .bind(record.token);
+    if taken.execute(conn).await? == 0 {
+        return Ok(false);
+    }
+    Update::end(&record.key, 0, ending).changes(conn).await?;
+    Ok(true)
 }
 
 /// [`Store::purge`], as part of a larger transaction.

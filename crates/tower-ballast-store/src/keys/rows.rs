@@ -17,6 +17,9 @@ pub(super) fn record(row: &Row) -> Result<Record> {
     };
     let fingerprint = <[u8; 32]>::try_from(row.get::<&[u8]>("fingerprint")?)
         .map_err(|_| damaged("fingerprint"))?;
+    // Terms are void once release 0.2.0 has claimed the row afresh. A resolved record has the token 0.
+    let (token, author) = (row.get("token")?, row.get::<Option<i64>>("terms_token")?);
+    let terms = row.get::<Option<&str>>("terms")?;
     Ok(Record::new(
         Key::new(
             row.get::<&str>("service")?,
@@ -24,8 +27,11 @@ pub(super) fn record(row: &Row) -> Result<Record> {
             row.get::<&str>("name")?,
         ),
         fingerprint.into(),
-        row.get("token")?,
+        token,
         State::from_name(row.get("state")?).ok_or_else(|| damaged("state"))?,
         time(row.get("claimed_at")?),
+        terms
+            .filter(|_| token == 0 || author == Some(token))
+            .map(Into::into),
     ))
 }

@@ -1,6 +1,7 @@
 //! An owner's writes, renewals and endings, many to a statement.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use tower_ballast::idempotency::{Claim, Ending, Key, State};
 
@@ -15,6 +16,8 @@ pub(crate) struct Update {
     key: Key,
     token: i64,
     lease: i64,
+    /// `None` keeps the record's.
+    terms: Option<Arc<str>>,
     /// `None` renews.
     ending: Option<Ending>,
 }
@@ -30,7 +33,7 @@ const UPDATE: &str = "
     UPDATE ballast_keys SET
         state = CASE WHEN purged = 1 AND column5 = 'done' THEN 'purged' ELSE column5 END,
         result = CASE WHEN purged = 0 THEN column6 END,
-        lease_until = {now} + column7,
+        lease_until = {now} + column7, terms = coalesce(column8, terms),
         expires_at = CASE WHEN column5 = 'released' THEN 0
                           WHEN rerun = 1 OR column5 NOT IN ('running', 'unknown') THEN {now} + column7 + ttl END
     FROM (VALUES {rows}) AS updates
@@ -48,6 +51,7 @@ impl Update {
             key: claim.key.clone(),
             token: claim.token,
             lease: millis(claim.lease),
+            terms: claim.terms.clone(),
             ending: None,
         }
     }
@@ -57,6 +61,7 @@ impl Update {
             key: key.clone(),
             token,
             lease: 0,
+            terms: None,
             ending: Some(ending),
         }
     }
@@ -66,7 +71,7 @@ impl Update {
         Ok(sql(UPDATE).row(self.row()).optional(conn).await?.is_some())
     }
 
-    fn row(&self) -> [Value<'_>; 7] {
+    fn row(&self) -> [Value<'_>; 8] {
         let state = self
             .ending
             .as_ref()
@@ -79,6 +84,7 @@ impl Update {
             state.map_or("released", State::as_str).into(),
             self.ending.as_ref().and_then(Ending::result).into(),
             self.lease.into(),
+            self.terms.as_deref().into(),
         ]
     }
 }
@@ -87,9 +93,17 @@ impl Write for Update {
     type Output = bool;
 
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<bool>> {
-        // A statement may change a row once, so an ending displaces its owner's renewal.
+        // A statement may change a row once, so an ending displaces its owner's renewals, and one
+        // with terms displaces one without.
         let mut updates: Vec<&Self> = batch.iter().collect();
-        updates.sort_by_key(|update| (&update.key, update.token, update.ending.is_none()));
+        updates.sort_by_key(|update| {
+            (
+                &update.key,
+                update.token,
+                update.ending.is_none(),
+                update.terms.is_none(),
+            )
+        });
         updates.dedup_by_key(|update| (&update.key, update.token));
 
         let mut owners = HashSet::new();
@@ -140,7 +154,7 @@ mod tests {
         for rows in [1, 2, super::ROWS_AT_ONCE] {
             let mut plan = sql(format!("EXPLAIN QUERY PLAN {}", super::UPDATE).leak());
             for _ in 0..rows {
-                plan = plan.row([0_i64; 7].map(Into::into));
+                plan = plan.row([0_i64; 8].map(Into::into));
             }
             let steps = plan.all(&mut conn).await.unwrap();
             let steps: Vec<String> = steps

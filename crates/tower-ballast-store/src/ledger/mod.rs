@@ -4,6 +4,7 @@
 //! entry before it, and its hash is the SHA-256 of that text.
 
 mod prune;
+mod subject;
 mod verify;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use tower_ballast::{
     governance::{Digest, Entry, Ledger},
 };
 
+use self::subject::Secret;
 pub use self::verify::{Damage, Fault, Head};
 use crate::{
     Database,
@@ -172,11 +174,19 @@ pub(crate) async fn append(conn: &mut Conn, entries: &[&Entry]) -> Result<()> {
     let mut prev = last
         .get::<Option<String>>("hash")?
         .unwrap_or_else(|| Head::EMPTY_HASH.to_owned());
+    let secret = match entries.iter().any(|entry| entry.subject.is_some()) {
+        true => Some(Secret::read_or_draw(conn).await?),
+        false => None,
+    };
     for entries in entries.chunks(ROWS_AT_ONCE) {
         let mut insert = sql("INSERT INTO ballast_ledger (seq, body, hash) VALUES {rows}");
         for &entry in entries {
             seq = seq.saturating_add(1);
-            let (time, entry, hash) = (time.clone(), entry.clone(), String::new());
+            let (time, mut entry, hash) = (time.clone(), entry.clone(), String::new());
+            entry.subject = entry
+                .subject
+                .zip(secret.as_ref())
+                .map(|(bare, secret)| secret.conceal(bare));
             let body = body(&Record {
                 version: FORMAT,
                 seq,

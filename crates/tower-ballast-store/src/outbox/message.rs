@@ -176,6 +176,8 @@ pub struct Entry {
     pub failures: i64,
     /// Why the last one failed.
     pub last_error: Option<String>,
+    /// The node that it may have reached, and so the only one that it is sent to.
+    pub sent_to: Option<String>,
 }
 
 impl Entry {
@@ -190,6 +192,7 @@ impl Entry {
             dead: row.get::<i64>("dead")? != 0,
             failures: row.get("failures")?,
             last_error: row.get("last_error")?,
+            sent_to: row.get("sent_to")?,
         })
     }
 }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use http::{Request, Response, StatusCode, Uri, header::CONTENT_TYPE};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tower::{Layer, Service, ServiceExt};
-use tower_ballast::{BoxError, Failure, Repeat, Report, ServicePolicy, http::Body};
+use tower_ballast::{
+    BoxError, Failure, Repeat, Report, ServicePolicy, http::Body, idempotency::Trail,
+};
 
-use super::{Message, Relay, relay::Setback};
+use super::{Relay, queue::Lease, relay::Setback};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -17,7 +19,8 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
 
 impl Relay {
     /// Like [`run`](Self::run), but POSTs each payload to `url`, with `policy`'s HTTP stack around
-    /// `client`. Any 2xx is a delivery.
+    /// `client`. Any 2xx is a delivery. A message that may have reached one endpoint or fallback is
+    /// sent to no other.
     ///
     /// `Idempotency-Key` holds the message's key. `baggage` holds its metadata, with
     /// `ballast.partition` and `ballast.run_id`. `Content-Type` is the metadata's `content-type`, or
@@ -34,8 +37,8 @@ impl Relay {
         R: http_body::Body<Error: Into<BoxError>> + Send + 'static,
     {
         let client = policy.http_client().layer(client);
-        let post = move |message: Arc<Message>| {
-            let (client, request) = (client.clone(), request(&message, url.clone()));
+        let post = move |lease: Arc<Lease>| {
+            let (client, request) = (client.clone(), request(lease, url.clone()));
             async move {
                 let invalid = |error: http::Error| {
                     Setback::new(&Failure::permanent("InvalidRequest"), error.to_string())
@@ -47,7 +50,8 @@ impl Relay {
     }
 }
 
-fn request(message: &Message, url: Uri) -> http::Result<Request<Body>> {
+fn request(lease: Arc<Lease>, url: Uri) -> http::Result<Request<Body>> {
+    let message = lease.message.clone();
     let ours = [
         ("ballast.partition", Some(message.partition())),
         ("ballast.run_id", message.run_id()),
@@ -75,6 +79,7 @@ fn request(message: &Message, url: Uri) -> http::Result<Request<Body>> {
                 .map_or("application/json", String::as_str),
         )
         .extension(Repeat::Safe)
+        .extension::<Arc<dyn Trail>>(lease)
         .body(message.payload().to_vec().into())
 }
 
@@ -94,10 +99,8 @@ fn delivered(response: Response<Body>) -> Result<(), Setback> {
         .get::<Report>()
         .filter(|report| report.stop().is_some())
     {
-        Some(report) if is_in_flight(&response) => {
-            Err(Setback::new(report.failure(), why).passing())
-        }
-        Some(report) => Err(Setback::new(report.failure(), why)),
+        Some(report) if is_in_flight(&response) => Err(Setback::of(report, why).passing()),
+        Some(report) => Err(Setback::of(report, why)),
         None if response.status().is_success() => Ok(()),
         None => Err(Setback::new(&Failure::permanent("NotAccepted"), why)),
     }

@@ -46,11 +46,11 @@ async fn remove_all(conn: &mut Conn, mut messages: Vec<Doomed>) -> Result<u64> {
     Ok(removed)
 }
 
-/// Deletes the messages of `subject`, even those that a relay holds, except for purposes that are spared.
+/// Deletes the messages of `subject`, even those that a relay holds, whose purpose is withdrawn.
 pub(crate) async fn purge(
     conn: &mut Conn,
     subject: &str,
-    is_spared: impl Fn(&str) -> bool,
+    is_withdrawn: impl Fn(Option<&str>) -> bool,
 ) -> Result<u64> {
     let (mut doomed, mut after) = (Vec::new(), 0_i64);
     loop {
@@ -59,16 +59,13 @@ pub(crate) async fn purge(
         let rows = page.bind(subject).bind(after).bind(PAGE).all(conn).await?;
         for row in &rows {
             after = row.get("id")?;
-            // A damaged message is purged too.
+            // A damaged message has no purpose.
             let metadata = row
                 .get("metadata")
                 .ok()
                 .and_then(|text| serde_json::from_str(text).ok());
             let metadata: BTreeMap<String, String> = metadata.unwrap_or_default();
-            if !metadata
-                .get("purpose")
-                .is_some_and(|purpose| is_spared(purpose))
-            {
+            if is_withdrawn(metadata.get("purpose").map(String::as_str)) {
                 doomed.push(Doomed::from_row(row, None)?);
             }
         }

@@ -3,6 +3,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use async_trait::async_trait;
+use tokio::sync::Mutex;
+use tower_ballast::{BoxError, Effect, idempotency::Trail};
+
 use super::{Entry, Message};
 use crate::{
     Database,
@@ -61,6 +65,10 @@ pub(super) struct Lease {
     token: i64,
     pub(super) failures: i64,
     pub(super) message: Arc<Message>,
+    /// Where an earlier delivery may have reached.
+    pinned_to: Option<String>,
+    /// What the row says now.
+    noted: Mutex<Option<String>>,
 }
 
 impl Lease {
@@ -75,7 +83,7 @@ impl Lease {
         let rows = sql("WITH due AS MATERIALIZED (
                  SELECT id FROM ballast_outbox WHERE topic = $1 AND due_at <= {now} ORDER BY due_at LIMIT $2 {skip_locked})
              UPDATE ballast_outbox SET token = token + 1, due_at = {now} + $3 WHERE id IN (SELECT id FROM due)
-             RETURNING id, token, failures, topic, part, name, payload, metadata, run_id, subject")
+             RETURNING id, token, failures, topic, part, name, payload, metadata, run_id, subject, sent_to")
         .bind(topic)
         .bind(most as i64)
         .bind(millis(lease))
@@ -91,6 +99,8 @@ impl Lease {
                     token: row.get("token")?,
                     failures: row.get("failures")?,
                     message: Arc::new(message),
+                    pinned_to: row.get("sent_to")?,
+                    noted: Mutex::new(row.get("sent_to")?),
                 }),
                 // It would otherwise fail every batch that it is in, and stop the other partitions.
                 Err(error) => {
@@ -142,15 +152,18 @@ impl Lease {
         conn.commit().await
     }
 
-    /// Gives the message back, due after `wait`; with no `wait`, it is dead.
+    /// Gives the message back, due after `wait`; with no `wait`, it is dead. If this delivery had no
+    /// `effect`, the message is not tied to where it was tried.
     pub(super) async fn failed(
         &self,
         why: &str,
+        effect: Effect,
         failures: i64,
         wait: Option<Duration>,
     ) -> Result<()> {
         let mut conn = self.database.begin().await?;
-        sql("UPDATE ballast_outbox SET token = token + 1, last_error = $3, failures = $4, due_at = {now} + $5, dead = $6
+        sql("UPDATE ballast_outbox SET token = token + 1, last_error = $3, failures = $4, due_at = {now} + $5, dead = $6,
+                    sent_to = CASE WHEN $7 = 1 THEN $8 ELSE sent_to END
              WHERE id = $1 AND token = $2")
         .bind(self.id)
         .bind(self.token)
@@ -158,9 +171,34 @@ impl Lease {
         .bind(failures)
         .bind(wait.map(millis))
         .bind(wait.is_none())
+        .bind(effect == Effect::NotApplied)
+        .bind(self.pinned_to.as_ref())
         .execute(&mut conn)
         .await?;
         conn.commit().await
+    }
+}
+
+#[async_trait]
+impl Trail for Lease {
+    fn sent_to(&self) -> Option<String> {
+        self.pinned_to.clone()
+    }
+
+    async fn sending_to(&self, node: &str) -> Result<(), BoxError> {
+        let mut noted = self.noted.lock().await;
+        if noted.as_deref() == Some(node) {
+            return Ok(());
+        }
+        let mut conn = self.database.begin().await?;
+        let note = sql("UPDATE ballast_outbox SET sent_to = $3 WHERE id = $1 AND token = $2");
+        let note = note.bind(self.id).bind(self.token).bind(node);
+        if note.execute(&mut conn).await? == 0 {
+            return Err("the message has passed to another relay".into());
+        }
+        conn.commit().await?;
+        *noted = Some(node.to_owned());
+        Ok(())
     }
 }
 
@@ -185,7 +223,7 @@ impl Outbox {
         only_dead: bool,
         limit: u32,
     ) -> Result<Vec<Entry>> {
-        let matching = sql("SELECT id, topic, part, name, run_id, created_at, dead, failures, last_error FROM ballast_outbox
+        let matching = sql("SELECT id, topic, part, name, run_id, created_at, dead, failures, last_error, sent_to FROM ballast_outbox
              WHERE ($1 IS NULL OR topic = $1) AND dead >= $2 ORDER BY id LIMIT $3");
         let rows = matching
             .bind(topic)
@@ -198,12 +236,23 @@ impl Outbox {
 
     /// Has a dead message sent again, with the same key. False if there is no such dead message.
     pub async fn resend(&self, id: i64) -> Result<bool> {
+        self.revive(id, false).await
+    }
+
+    /// Like [`resend`](Self::resend), but the message may then go to another node than the one that
+    /// it may already have reached.
+    pub async fn resend_anywhere(&self, id: i64) -> Result<bool> {
+        self.revive(id, true).await
+    }
+
+    async fn revive(&self, id: i64, anywhere: bool) -> Result<bool> {
         let mut conn = self.database.begin().await?;
         let revive = sql(
-            "UPDATE ballast_outbox SET token = token + 1, dead = 0, failures = 0, due_at = {now}
+            "UPDATE ballast_outbox SET token = token + 1, dead = 0, failures = 0, due_at = {now},
+                    sent_to = CASE WHEN $2 = 0 THEN sent_to END
              WHERE id = $1 AND dead = 1",
         );
-        let revived = revive.bind(id).execute(&mut conn).await?;
+        let revived = revive.bind(id).bind(anywhere).execute(&mut conn).await?;
         conn.commit().await.map(|()| revived > 0)
     }
 

@@ -2,7 +2,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::sleep};
 use tower_ballast::{
-    BoxError, Category, Context, Effect, ErrorKind, Failure, Repeat, ServicePolicy,
+    BoxError, Category, Context, Effect, ErrorKind, Failure, Repeat, Report, ServicePolicy,
 };
 
 use super::{Message, queue::Lease};
@@ -29,6 +29,7 @@ pub struct Relay {
 /// Why a delivery failed.
 pub(super) struct Setback {
     verdict: Verdict,
+    effect: Effect,
     hint: Option<Duration>,
     why: String,
 }
@@ -57,8 +58,17 @@ impl Setback {
         };
         Self {
             verdict,
+            effect: Effect::Unknown,
             hint: failure.hint(),
             why: why.into(),
+        }
+    }
+
+    /// For a failed call, whose report covers all of its attempts.
+    pub(super) fn of(report: &Report, why: impl Into<String>) -> Self {
+        Self {
+            effect: report.effect(),
+            ..Self::new(report.failure(), why)
         }
     }
 
@@ -81,7 +91,7 @@ impl From<tower_ballast::Error> for Setback {
             .downcast_ref()
             .filter(|_| error.kind() == ErrorKind::Service);
         let error: &tower_ballast::Error = nested.unwrap_or(&error);
-        let setback = Self::new(error.failure(), error.to_string());
+        let setback = Self::of(error.report(), error.to_string());
         let verdict = match (error.kind(), setback.hint) {
             (ErrorKind::Denied, None) => Verdict::Rejected,
             // Each try adds to the ledger, so a gate that stays broken must not be asked for ever.
@@ -164,7 +174,8 @@ impl Relay {
         E: Into<BoxError> + 'static,
     {
         let deliver = Arc::new(deliver);
-        let call = |message: Arc<Message>| {
+        let call = |lease: Arc<Lease>| {
+            let message = lease.message.clone();
             let (call, deliver) = (
                 policy.call().operation(self.topic.to_string()),
                 deliver.clone(),
@@ -181,7 +192,7 @@ impl Relay {
 
     pub(super) async fn serve<F>(
         &self,
-        deliver: impl Fn(Arc<Message>) -> F,
+        deliver: impl Fn(Arc<Lease>) -> F,
         stop: impl Future<Output = ()>,
     ) where
         F: Future<Output = Result<(), Setback>> + Send + 'static,
@@ -197,9 +208,8 @@ impl Relay {
             };
             let wait = match taken {
                 Ok(leases) => {
-                    for lease in leases {
-                        let delivery =
-                            context_of(&lease.message).scope(deliver(lease.message.clone()));
+                    for lease in leases.into_iter().map(Arc::new) {
+                        let delivery = context_of(&lease.message).scope(deliver(lease.clone()));
                         running.spawn(self.clone().see_through(lease, delivery));
                     }
                     self.poll
@@ -221,7 +231,7 @@ impl Relay {
 
     async fn see_through(
         self,
-        lease: Lease,
+        lease: Arc<Lease>,
         delivery: impl Future<Output = Result<(), Setback>> + Send + 'static,
     ) {
         // In a task of its own, so that a panic counts as a failure. Dropping the set stops it.
@@ -263,7 +273,13 @@ impl Relay {
         }
     }
 
-    async fn put_back(&self, lease: &Lease, Setback { verdict, hint, why }: Setback) -> Result<()> {
+    async fn put_back(&self, lease: &Lease, setback: Setback) -> Result<()> {
+        let Setback {
+            verdict,
+            effect,
+            hint,
+            why,
+        } = setback;
         let failures = lease.failures + i64::from(verdict != Verdict::HeldBack);
         let worn_out = verdict == Verdict::Failed && failures >= self.max_failures.into();
         if verdict == Verdict::Rejected || worn_out {
@@ -273,7 +289,7 @@ impl Relay {
                 why,
                 "a message is dead; see `ballast outbox`"
             );
-            return lease.failed(&why, failures, None).await;
+            return lease.failed(&why, effect, failures, None).await;
         }
         let pause = self
             .pause
@@ -284,6 +300,7 @@ impl Relay {
         lease
             .failed(
                 &why,
+                effect,
                 failures,
                 Some(hint + pause.mul_f64(rand::random_range(0.5..=1.0))),
             )

@@ -52,7 +52,8 @@ pub struct Entry {
     /// The pipeline run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run_id: Option<String>,
-    /// The digest of the subject's name. The name itself could never be erased from a ledger.
+    /// The digest of the subject's name, since the name could never be erased from a ledger.
+    /// `LedgerStore` digests it once more under a secret, so that it cannot be found by guessing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subject: Option<Digest>,
     /// What the data is used for.

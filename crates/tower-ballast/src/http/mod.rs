@@ -59,7 +59,7 @@ pub use body::{
 };
 pub use classify::classify;
 pub use client::{HttpClient, HttpClientLayer};
-pub use keys::{HttpCodec, Replayed};
+pub use keys::{HttpCodec, Replayed, Replica};
 pub use labels::{Operation, Stage};
 pub use not_sent::NotSent;
 pub use protocol::Http;

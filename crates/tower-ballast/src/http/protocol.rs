@@ -11,6 +11,7 @@ use super::resume::Asked;
 use super::saved::SavedRequest;
 use super::{Body, ReplayBody, classify, deadline, grpc, labels, transport};
 use crate::context::Priority;
+use crate::idempotency::Trail;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
@@ -176,6 +177,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         text(request.headers(), &IDEMPOTENCY_KEY).filter(|key| !key.is_empty())
     }
 
+    fn trail(&self, request: &Request<B>) -> Option<Arc<dyn Trail>> {
+        request.extensions().get().cloned()
+    }
+
     fn declaration<'a>(&'a self, request: &'a Request<B>) -> Option<&'a Declaration> {
         request.extensions().get()
     }
@@ -210,14 +215,17 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
             Stamp::Key(key) => {
-                let quote = self.setting(labels::operation(request), |it| it.retry.quote_key);
+                let own = request.headers().get(&IDEMPOTENCY_KEY);
+                let quote = own.map_or_else(
+                    || self.setting(labels::operation(request), |it| it.retry.quote_key),
+                    |own| own.as_bytes().starts_with(b"\""),
+                );
                 let quoted = quote.then(|| format!("{key:?}"));
                 // A request that cannot take the key has none, and so is not repeated.
-                if let (Ok(value), Ok(entry)) = (
-                    HeaderValue::from_str(quoted.as_deref().unwrap_or(key)),
-                    request.headers_mut().try_entry(&IDEMPOTENCY_KEY),
-                ) {
-                    let _ = entry.or_try_insert(value);
+                if let Ok(value) = HeaderValue::from_str(quoted.as_deref().unwrap_or(key))
+                    && own.is_none_or(|own| own.to_str().is_ok())
+                {
+                    let _ = request.headers_mut().try_insert(&IDEMPOTENCY_KEY, value);
                 }
             }
             Stamp::Endpoint(endpoint) => address(request, endpoint),

@@ -15,31 +15,16 @@ use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
 use super::refusal::Refusal;
-use super::{Claim, Codec, Ending, Fingerprint, KeyPlan};
+use super::{Acquired, Bid, Codec, Ending, Fingerprint, KeyPlan};
 use crate::context::{Context, Link};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
-use crate::protocol::{Protocol, judge};
+use crate::protocol::{Protocol, Stamp, judge};
 
 /// Layers further in obey the deadline and report it better, so they get this long to do so.
 const GRACE: Duration = Duration::from_millis(100);
 
-tokio::task_local! {
-    static CLAIM: Arc<Claim>;
-}
-
-impl Claim {
-    /// The claim whose work is running: `Some` in a handler or closure that was called with a key.
-    ///
-    /// Its [`key`](Claim::key) can [`derive`](super::Key::derive) keys for outgoing calls. It does
-    /// not follow `tokio::spawn` or a `Buffer`: read it first, and move it.
-    pub fn current() -> Option<Arc<Claim>> {
-        CLAIM.try_with(Arc::clone).ok()
-    }
-}
-
 pub(crate) struct KeyedCall<P, C> {
-    plan: Arc<KeyPlan>,
-    claim: Claim,
+    bid: Bid,
     protocol: P,
     codec: C,
 }
@@ -70,15 +55,12 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        Some(
-            plan.claim(protocol, codec, request, is_routed)?
-                .map(|claim| Self {
-                    plan: plan.clone(),
-                    claim,
-                    protocol: protocol.clone(),
-                    codec: codec.clone(),
-                }),
-        )
+        let bid = plan.bid(protocol, codec, request, is_routed)?;
+        Some(bid.map(|bid| Self {
+            bid,
+            protocol: protocol.clone(),
+            codec: codec.clone(),
+        }))
     }
 
     /// The caller's side. Until the request has been read, dropping it leaves no trace.
@@ -96,19 +78,20 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         E: Into<BoxError> + 'static,
     {
         Box::pin(async move {
-            let plan = self.plan.clone();
+            let plan = self.bid.plan.clone();
             let refuse = |refusal| plan.refuse(refusal, call);
             let read = self.codec.fingerprint(request).await;
             let (request, fingerprint) =
                 read.map_err(|cause| refuse(Refusal::Unreadable(cause)))?;
             // Consent is checked for the caller's subject, so another's result must not be served.
-            let subject = self.claim.subject.as_deref().unwrap_or_default();
-            self.claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
+            let claim = &mut self.bid.claim;
+            let subject = claim.subject.as_deref().unwrap_or_default();
+            claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
 
             let admitted = plan.tasks.admit();
             let admitted = admitted.map_err(|(code, why)| refuse(Refusal::NotNow(code, why)))?;
             let (reply, answer) = oneshot::channel();
-            let task = self.own(move || work(request), call, reply);
+            let task = self.own(request, work, call, reply);
             let task = context
                 .without_deadline()
                 .scope(task)
@@ -128,36 +111,58 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
 
     /// The task.
     async fn own<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Result<Res, E>>>(
-        self,
-        work: impl FnOnce() -> F,
+        mut self,
+        mut request: Req,
+        work: impl FnOnce(Req) -> F,
         call: CallId,
         reply: oneshot::Sender<Answer<Res>>,
     ) where
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        let (plan, claim) = (self.plan, Arc::new(self.claim));
+        let plan = self.bid.plan.clone();
         // The caller may have gone. Its retry will find the result.
         let send = move |answer| drop(reply.send(answer));
-        if let Some(found) = plan.acquire(&claim).await.transpose() {
-            drop(work);
-            let store_failed = matches!(found, Err(Refusal::StoreDown(_)));
-            let replay =
-                found.and_then(|stored| self.codec.decode(stored).map_err(Refusal::Undecodable));
-            let replay = replay.inspect(|_| plan.report("replayed"));
-            send(replay.map_err(|refusal| plan.refuse(refusal, call)).into());
-            if store_failed {
-                plan.withdraw(&claim).await;
+        let refused = |refusal| Answer::from(Err(plan.refuse(refusal, call)));
+        let owner = match self.bid.acquire().await {
+            Ok(Acquired::Key(owner)) => Arc::new(owner),
+            Ok(Acquired::Result(stored)) => {
+                drop(work);
+                return send(match self.codec.replay(stored, &request) {
+                    Ok(response) => {
+                        plan.report("replayed");
+                        Ok(response).into()
+                    }
+                    Err(cause) => refused(Refusal::Undecodable(cause)),
+                });
             }
-            return;
+            Err(refusal) => {
+                drop((work, request));
+                let store_failed = matches!(refusal, Refusal::StoreDown(_));
+                send(refused(refusal));
+                if store_failed {
+                    self.bid.withdraw().await;
+                }
+                return;
+            }
+        };
+        // The store may have taken a whole lease to answer.
+        if !owner.lease.holds() {
+            drop((work, request));
+            let answer = refused(Refusal::Lapsed);
+            return owner.settle(Ending::Released, || send(answer)).await;
+        }
+        if let Some(key) = owner.upstream_key() {
+            self.protocol.stamp(&mut request, Stamp::Key(&key));
         }
 
         let total = plan.total();
         let context = total
             .into_iter()
             .fold(Context::current(), Context::with_timeout);
-        let work = perform(work, self.protocol, self.codec, claim.max_result, call);
-        let work = CLAIM.scope(claim.clone(), context.scope(work));
+        let (work, max_result) = (move || work(request), owner.claim.max_result);
+        let work = perform(work, self.protocol, self.codec, max_result, call);
+        let work = owner.clone().scope(context.scope(work));
         let limit = total.unwrap_or(Duration::MAX).saturating_add(GRACE);
         let (answer, ending) = tokio::select! {
             biased;
@@ -169,10 +174,9 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
                     (Err(Error::new(ErrorKind::Timeout, call, failure, why)).into(), Ending::Unknown)
                 }
             },
-            () = plan.hold(&claim) => return send(Err(plan.refuse(Refusal::Lost, call)).into()),
+            () = owner.hold() => return send(refused(Refusal::Lost)),
         };
-        plan.settle(&claim, claim.fit(ending), || send(answer))
-            .await;
+        owner.settle(ending, || send(answer)).await;
     }
 }
 

@@ -1,8 +1,8 @@
-//! From a request to the claim that it makes.
+//! From a request to the bid that it makes.
 
 use std::sync::Arc;
 
-use super::{Claim, Codec, Fingerprint, Key, KeyPlan, Refusal, Scope};
+use super::{Bid, Claim, Codec, Field, Fingerprint, Key, KeyPlan, Lease, Refusal, Scope};
 use crate::context::Context;
 use crate::credential::{self, Secrecy};
 use crate::outcome::Repeat;
@@ -10,21 +10,95 @@ use crate::policy::OnUnknown;
 use crate::protocol::Protocol;
 
 impl KeyPlan {
-    /// The claim, all but its fingerprint, or `None` for a request that goes without a key.
-    pub(super) fn claim<Req, Res>(
-        &self,
+    /// The bid, all but its fingerprint, or `None` for a request that goes without a key.
+    pub(super) fn bid<Req, Res>(
+        self: &Arc<Self>,
         protocol: &impl Protocol<Req, Res>,
         codec: &impl Codec<Req, Res>,
         request: &Req,
         is_routed: bool,
-    ) -> Option<Result<Claim, Refusal>> {
-        let key = match codec.key(request) {
-            Ok(Some(name)) => full_key(self, codec, request, &name),
+    ) -> Option<Result<Bid, Refusal>> {
+        Some(match codec.key(request) {
+            Ok(Some(name)) => self.bid_for(&name, protocol, codec, request, is_routed),
             Ok(None) if self.needs_key(protocol, request) => Err(Refusal::Missing),
             Ok(None) => return None,
             Err(why) => Err(Refusal::Malformed(why)),
+        })
+    }
+
+    fn bid_for<Req, Res>(
+        self: &Arc<Self>,
+        name: &str,
+        protocol: &impl Protocol<Req, Res>,
+        codec: &impl Codec<Req, Res>,
+        request: &Req,
+        is_routed: bool,
+    ) -> Result<Bid, Refusal> {
+        check(name).map_err(Refusal::Malformed)?;
+        let (settings, fields) = (&self.settings, codec.fields(request));
+        let key = Key::new(
+            self.service.clone(),
+            self.scope_of(codec, request, &fields)?,
+            name,
+        );
+        let (has_scope, sends_key) = (!key.scope().is_empty(), protocol.key(request).is_some());
+        let is_scoped_by_code = has_scope && !matches!(settings.scope, Scope::Header(_));
+
+        let stated = Repeat::stated(protocol.marked(request), self.policy.repeat.stated());
+        let repeat = stated.unwrap_or_else(|| protocol.repeat(request));
+        let may_move = repeat == Repeat::Safe || settings.on_unknown == OnUnknown::Rerun;
+        // A second run among endpoints might go to one that has never seen the key.
+        let is_honored =
+            self.policy.retry.upstream_honors_key && sends_key && stated.is_none() && !is_routed;
+        Ok(Bid {
+            plan: self.clone(),
+            fields,
+            compares_credentials: settings.same_credentials && !is_scoped_by_code,
+            upstream_key: (has_scope && sends_key && codec.may_replace_key(request))
+                .then(|| key.for_upstream()),
+            node: (!is_routed).then(|| protocol.names(request).node.to_owned()),
+            may_move,
+            outer: Lease::current(),
+            claim: Claim {
+                rerun: may_move || is_honored,
+                subject: Context::current().subject().map(Arc::from),
+                lease: settings.lease,
+                ttl: settings.ttl,
+                max_result: settings.max_result,
+                ..Claim::new(key, Fingerprint::from([0; 32]))
+            },
+        })
+    }
+
+    /// A scope is stored as it is, so it may not be a credential, by its name or by its value.
+    fn scope_of<Req, Res>(
+        &self,
+        codec: &impl Codec<Req, Res>,
+        request: &Req,
+        fields: &[Field],
+    ) -> Result<String, Refusal> {
+        let header = match &self.settings.scope {
+            Scope::Header(header) => Some(header.as_str()),
+            Scope::None | Scope::Code => None,
         };
-        Some(key.map(|key| claim(self, key, protocol, request, is_routed)))
+        let scope = codec.scope(request, header);
+        let value = scope.as_deref().unwrap_or_default();
+        let secrecy = credential::header(header.unwrap_or_default(), value.as_bytes());
+        if secrecy == Secrecy::Credential || fields.iter().any(|field| field.is_secret(value)) {
+            return Err(Refusal::Setup(
+                "the idempotency scope is a credential: make it the caller's account",
+            ));
+        }
+        if secrecy == Secrecy::Unclear && !self.settings.public_scope {
+            return Err(Refusal::Setup(
+                "the idempotency scope may be a credential: if it is none, set `public_scope`",
+            ));
+        }
+        match scope {
+            Some(scope) if check(&scope).is_ok() => Ok(scope),
+            None if self.settings.scope == Scope::None => Ok(String::new()),
+            _ => Err(Refusal::NoScope(header.map(str::to_owned))),
+        }
     }
 
     pub(crate) fn refusal_without_codec<Req, Res>(
@@ -49,30 +123,6 @@ impl KeyPlan {
     }
 }
 
-fn full_key<Req, Res>(
-    plan: &KeyPlan,
-    codec: &impl Codec<Req, Res>,
-    request: &Req,
-    name: &str,
-) -> Result<Key, Refusal> {
-    check(name).map_err(Refusal::Malformed)?;
-    let header = match &plan.settings.scope {
-        Scope::Header(header) if credential::header(header, b"") == Secrecy::Credential => {
-            return Err(Refusal::Setup(
-                "the idempotency scope is a credential: name a header that holds the account",
-            ));
-        }
-        Scope::Header(header) => Some(header),
-        Scope::None | Scope::Code => None,
-    };
-    let scope = match codec.scope(request, header.map(String::as_str)) {
-        Some(scope) if check(&scope).is_ok() => scope,
-        None if plan.settings.scope == Scope::None => String::new(),
-        _ => return Err(Refusal::NoScope(header.cloned())),
-    };
-    Ok(Key::new(plan.service.clone(), scope, name))
-}
-
 fn check(part: &str) -> Result<(), &'static str> {
     if part.is_empty() {
         Err("is empty")
@@ -82,34 +132,5 @@ fn check(part: &str) -> Result<(), &'static str> {
         Err("has a control character")
     } else {
         Ok(())
-    }
-}
-
-fn claim<P: Protocol<Req, Res>, Req, Res>(
-    plan: &KeyPlan,
-    key: Key,
-    protocol: &P,
-    request: &Req,
-    is_routed: bool,
-) -> Claim {
-    let settings = &plan.settings;
-    let stated = Repeat::stated(protocol.marked(request), plan.policy.repeat.stated());
-    // A second run might go to an endpoint that has never seen the key.
-    let honored =
-        plan.policy.retry.upstream_honors_key && !is_routed && protocol.key(request).is_some();
-    let repeat = stated.unwrap_or_else(|| {
-        if honored {
-            Repeat::Safe
-        } else {
-            protocol.repeat(request)
-        }
-    });
-    Claim {
-        rerun: repeat == Repeat::Safe || settings.on_unknown == OnUnknown::Rerun,
-        subject: Context::current().subject().map(Arc::from),
-        lease: settings.lease,
-        ttl: settings.ttl,
-        max_result: settings.max_result,
-        ..Claim::new(key, Fingerprint::from([0; 32]))
     }
 }

@@ -1,6 +1,6 @@
 use std::borrow::Cow;
 
-use super::{Ending, Fingerprint};
+use super::{Ending, Field, Fingerprint};
 use crate::outcome::{BoxError, Effect};
 
 /// Tells the idempotency layer how to read a family of requests and store their responses.
@@ -24,6 +24,18 @@ pub trait Codec<Req, Res>: Clone + Send + Sync + 'static {
         request: Req,
     ) -> impl Future<Output = Result<(Req, Fingerprint), BoxError>> + Send;
 
+    /// The request's credentials, and any other named parts that a repeat must have unchanged. Only
+    /// their digests are stored.
+    fn fields(&self, request: &Req) -> Vec<Field> {
+        Vec::new()
+    }
+
+    /// Whether the request's [`key`](crate::Protocol::key) goes to an upstream, and may be replaced by
+    /// one that includes the scope.
+    fn may_replace_key(&self, request: &Req) -> bool {
+        true
+    }
+
     /// Whether to keep a response, or else the effect that its work had. `judged` is what the
     /// protocol's classification implies.
     fn judge(&self, response: &Res, judged: Result<(), Effect>) -> Result<(), Effect> {
@@ -36,6 +48,11 @@ pub trait Codec<Req, Res>: Clone + Send + Sync + 'static {
 
     /// Makes the response for a repeat.
     fn decode(&self, stored: Vec<u8>) -> Result<Res, BoxError>;
+
+    /// Like [`decode`](Self::decode), for a response whose form depends on the repeat that asks.
+    fn replay(&self, stored: Vec<u8>, request: &Req) -> Result<Res, BoxError> {
+        self.decode(stored)
+    }
 }
 
 /// What follows the first line of a stored result, which names its format and version.

@@ -28,6 +28,7 @@ pub async fn check(store: impl Store) {
     };
     suite.one_of_many_claims_wins().await;
     suite.endings_are_kept().await;
+    suite.terms_are_kept().await;
     suite.keys_are_exact_text().await;
     suite.a_lost_owner_is_fenced().await;
     suite.a_late_owner_may_finish().await;
@@ -52,6 +53,14 @@ fn again(claim: &Claim) -> Claim {
         token: Claim::new(claim.key.clone(), claim.fingerprint).token,
         lease: LONG,
         ..claim.clone()
+    }
+}
+
+/// A repeat that takes over from `claim`.
+fn heir(claim: &Claim) -> Claim {
+    Claim {
+        replaces: Some(claim.token),
+        ..again(claim)
     }
 }
 
@@ -136,7 +145,7 @@ impl Suite {
             .await;
         pass().await;
         assert_eq!(
-            race(&lost).await,
+            race(&heir(&lost)).await,
             1,
             "one of many claims takes over from a lost owner"
         );
@@ -189,6 +198,39 @@ impl Suite {
         self.is_fenced(&released).await;
     }
 
+    async fn terms_are_kept(&self) {
+        let with = |terms: Option<&str>, claim: &Claim| Claim {
+            terms: terms.map(Into::into),
+            ..claim.clone()
+        };
+        let claim = self.start(with(Some("first"), &self.claim("terms"))).await;
+        for (renewed, kept) in [
+            (None, "first"),
+            (Some("second"), "second"),
+            (None, "second"),
+        ] {
+            let renewal = with(renewed, &claim);
+            assert!(self.store.renew(&renewal).await.expect("renew"));
+            let (record, _) = self.finds(&claim, State::Running, "a key is held").await;
+            let promise = "a record has the last terms that its owner gave";
+            assert_eq!(record.terms.as_deref(), Some(kept), "{promise}");
+        }
+        self.end(&claim, Ending::Unknown).await;
+        let (record, _) = self.finds(&claim, State::Unknown, "a key is blocked").await;
+        assert!(
+            self.store
+                .resolve(&record, done(""))
+                .await
+                .expect("resolve")
+        );
+        let (record, _) = self.finds(&claim, State::Done, "a key is resolved").await;
+        assert_eq!(
+            record.terms.as_deref(),
+            Some("second"),
+            "terms outlast their claim"
+        );
+    }
+
     async fn keys_are_exact_text(&self) {
         let longest = "é".repeat(Key::MAX_LEN);
         let odd = [
@@ -232,22 +274,29 @@ impl Suite {
             })
             .await;
         pass().await;
-        let other = Claim {
-            fingerprint: Fingerprint::of(["other"]),
-            ..lost.clone()
-        };
-        self.finds(&other, State::Unknown, "another request cannot take over")
-            .await;
-        let heir = self
-            .wins(again(&lost), "repeatable work is taken over")
-            .await;
-        self.is_fenced(&lost).await;
-        self.end(&heir, Ending::Unknown).await;
-        self.wins(
-            again(&lost),
-            "repeatable work runs again after an unknown end",
+        self.finds(
+            &lost,
+            State::Unknown,
+            "only a claim that replaces it takes over",
         )
         .await;
+        let second = self.wins(heir(&lost), "lost work is taken over").await;
+        self.is_fenced(&lost).await;
+        self.finds(
+            &heir(&second),
+            State::Running,
+            "running work is not taken over",
+        )
+        .await;
+        self.end(&second, Ending::Unknown).await;
+        self.finds(
+            &heir(&lost),
+            State::Unknown,
+            "an old token takes nothing over",
+        )
+        .await;
+        self.wins(heir(&second), "work is taken over after an unknown end")
+            .await;
     }
 
     async fn a_late_owner_may_finish(&self) {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::exact::{self, Exact};
 use super::{Codec, Ending, Fingerprint, after_format};
 use crate::outcome::BoxError;
 
@@ -70,16 +71,29 @@ where
 
 /// Reads what [`Ending::json`] wrote.
 pub(crate) fn from_json<T: DeserializeOwned>(stored: &[u8]) -> Result<T, BoxError> {
-    Ok(serde_json::from_slice(after_format(stored, FORMAT)?)?)
+    match after_format(stored, exact::FORMAT) {
+        Ok(tagged) => serde_json::from_slice::<Exact>(tagged)?.read(),
+        Err(_) => Ok(serde_json::from_slice(after_format(stored, FORMAT)?)?),
+    }
 }
 
 impl Ending {
-    /// The ending that gives `value` to repeats of `run_once`, or through a [`JsonCodec`]. It is
+    /// The ending that gives `value`, bit for bit, to repeats of `run_once`, or through a [`JsonCodec`]. It is
     /// [`NoResult`](Self::NoResult) if the value cannot be written as JSON.
     pub fn json(value: &impl Serialize) -> Self {
-        let mut stored = format!("{FORMAT}\n").into_bytes();
-        match serde_json::to_writer(&mut stored, value) {
-            Ok(()) => Self::Done(stored),
+        let stored = serde_json::to_string(value).and_then(|json| {
+            // Only a `null` can stand for something else.
+            match json
+                .contains("null")
+                .then(|| Exact::if_needed(value))
+                .flatten()
+            {
+                Some(tree) => Ok([exact::FORMAT, &serde_json::to_string(&tree)?].join("\n")),
+                None => Ok([FORMAT, &json].join("\n")),
+            }
+        });
+        match stored {
+            Ok(stored) => Self::Done(stored.into_bytes()),
             Err(error) => {
                 tracing::error!(%error, "a result cannot be stored as JSON");
                 Self::NoResult

@@ -88,6 +88,30 @@ impl<P, C> IdempotencyLayer<P, C> {
         self
     }
 
+    /// Says that the scope is no secret, although its header's name or its value suggests one, as
+    /// `X-Org-Key` does. Default: such a call is refused, because a scope is stored.
+    #[must_use]
+    pub fn public_scope(mut self, is_public: bool) -> Self {
+        self.plan.settings.public_scope = is_public;
+        self
+    }
+
+    /// Whether a repeat needs the first call's credentials. Turn it off where every caller is
+    /// authenticated before this layer, so that a repeat with a fresh token is served. Default: on,
+    /// unless the scope comes from code.
+    #[must_use]
+    pub fn same_credentials(mut self, same: bool) -> Self {
+        self.plan.settings.same_credentials = same;
+        self
+    }
+
+    /// Headers that a repeat may change, beside the well-known ones such as `traceparent`.
+    #[must_use]
+    pub fn ignore_headers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.plan.settings.ignore_headers = names.into_iter().map(Into::into).collect();
+        self
+    }
+
     /// Asks `hook` what became of unknown work whenever a repeat meets it. It has 30 s to give
     /// [`Ending::Released`] (run it), a result, or [`Ending::Unknown`] (stay blocked).
     #[must_use]

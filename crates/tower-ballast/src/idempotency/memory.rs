@@ -90,6 +90,7 @@ impl Entry {
             *token,
             self.state(now),
             self.claimed_at,
+            self.claim.terms.clone(),
         )
     }
 
@@ -149,9 +150,9 @@ impl Store for MemoryStore {
     async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         let (mut table, now) = (self.table(), Instant::now());
         if let Some(entry) = table.entries.get(&claim.key) {
-            let lost =
-                entry.state(now) == State::Unknown && entry.claim.fingerprint == claim.fingerprint;
-            if !(entry.is_expired(now) || lost && claim.rerun) {
+            let is_replaced =
+                entry.state(now) == State::Unknown && claim.replaces == Some(entry.claim.token);
+            if !(entry.is_expired(now) || is_replaced) {
                 return Ok(Claimed::Taken(entry.record(now), entry.result.clone()));
             }
         } else if !table.has_room(now) {
@@ -182,6 +183,7 @@ impl Store for MemoryStore {
         };
         if entry.state == State::Running {
             (entry.touched, entry.claim.lease) = (Instant::now(), claim.lease);
+            entry.claim.terms = claim.terms.clone().or(entry.claim.terms.take());
         }
         Ok(true)
     }

@@ -20,6 +20,8 @@
 //! hangs up ends only its wait, and its retry finds the result. Before the process exits, wait for
 //! those tasks with [`Policies::shutdown`](crate::Policies::shutdown).
 //!
+//! A result goes only to the same request, with the same credentials.
+//!
 //! Work that failed without effect frees its key. Work that may have happened leaves the key
 //! *unknown*: free to run again if the request is safe to repeat, and otherwise blocked until it is
 //! [resolved](Store::resolve). If the store is down, the work does not run.
@@ -30,14 +32,17 @@
 //!
 //! A [`MemoryStore`] forgets on restart. `tower-ballast-store` has SQLite and PostgreSQL.
 
+mod bid;
 mod call;
 mod claiming;
 mod codec;
 #[cfg(any(test, feature = "conformance"))]
 pub mod conformance;
+mod exact;
 mod future;
 mod json;
 mod layer;
+mod lease;
 mod memory;
 mod owner;
 mod plan;
@@ -46,14 +51,20 @@ mod refusal;
 mod service;
 mod store;
 mod tasks;
+mod terms;
+mod trail;
 
+use bid::{Acquired, Bid};
 pub(crate) use call::KeyedCall;
 pub use codec::Codec;
 pub(crate) use codec::after_format;
 pub use json::JsonCodec;
 pub(crate) use json::from_json;
 pub use layer::IdempotencyLayer;
+pub use lease::Lease;
+pub(crate) use lease::check_lease;
 pub use memory::MemoryStore;
+pub(crate) use owner::Owner;
 pub(crate) use plan::KeyPlan;
 pub use plan::Scope;
 pub use record::{Claim, Ending, Filter, Fingerprint, Key, Record, State};
@@ -63,3 +74,5 @@ pub(crate) use refusal::TooLong;
 pub use service::{Idempotency, Keyed, Unkeyed};
 pub use store::{Claimed, Store};
 pub(crate) use tasks::KeyedTasks;
+pub use terms::Field;
+pub use trail::Trail;

@@ -1,85 +1,70 @@
-//! A claim's dealings with the store: taking the key, keeping it, and ending it.
+//! The owner of a claim: it keeps the lease, notes where the work goes, and ends the claim.
 
 use std::pin::pin;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::refusal::Refusal;
-use super::{Claim, Claimed, Ending, KeyPlan, State};
-use crate::event::EventKind;
+use super::lease::Moment;
+use super::store::ask;
+use super::terms::Terms;
+use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
 use crate::outcome::BoxError;
-use crate::outcome::CallId;
-use crate::outcome::Error;
+use crate::support::lock;
 
-/// The longest wait for one answer from a store, or from the reconcile hook.
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 /// How long a result is held for a store that is down.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-async fn ask<T>(question: impl Future<Output = Result<T, BoxError>>) -> Result<T, BoxError> {
-    timeout(ANSWER_LIMIT, question)
-        .await
-        .unwrap_or_else(|_| Err("the store did not answer in time".into()))
+tokio::task_local! {
+    static OWNER: Arc<Owner>;
 }
 
-impl KeyPlan {
-    pub(super) fn report(&self, outcome: &'static str) {
-        self.events.emit(EventKind::Key { outcome });
+impl Claim {
+    /// The claim whose work is running: `Some` in a handler or closure that was called with a key.
+    ///
+    /// Its [`key`](Claim::key) can [`derive`](super::Key::derive) keys for outgoing calls. It does
+    /// not follow `tokio::spawn` or a `Buffer`: read it first, and move it.
+    pub fn current() -> Option<Arc<Claim>> {
+        Owner::current().map(|owner| owner.claim.clone())
+    }
+}
+
+pub(crate) struct Owner {
+    pub(super) plan: Arc<KeyPlan>,
+    /// Without its terms, so that a renewal cannot undo a newer note of where the work went.
+    pub(super) claim: Arc<Claim>,
+    pub(super) lease: Lease,
+    pub(super) terms: Mutex<Terms>,
+    /// The work may run again at any node, so where it goes is not noted.
+    pub(super) may_move: bool,
+}
+
+impl Owner {
+    /// The owner of the innermost keyed work that is running.
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        OWNER.try_with(Arc::clone).ok()
     }
 
-    pub(crate) fn refuse(&self, refusal: Refusal, call: CallId) -> Error {
-        if let Refusal::StoreDown(error) = &refusal {
-            tracing::error!(service = &*self.service, error, "a keyed call was refused");
-        }
-        self.report(refusal.outcome());
-        refusal.into_error(call)
+    pub(super) fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
+        OWNER.scope(self, work)
     }
 
-    /// Takes the key, or else gives the result that is stored for it.
-    pub(super) async fn acquire(&self, claim: &Claim) -> Result<Option<Vec<u8>>, Refusal> {
-        let mut found = ask(self.store.claim(claim))
-            .await
-            .map_err(Refusal::StoreDown)?;
-        if let Claimed::Taken(record, _) = &found
-            && (record.state, record.fingerprint) == (State::Unknown, claim.fingerprint)
-            && let Ok(verdict) = timeout(ANSWER_LIMIT, self.tasks.reconcile(record)).await
-            && verdict != Ending::Unknown
-        {
-            // Whether this verdict or another's won, the record now says what holds.
-            ask(self.store.resolve(record, claim.fit(verdict)))
-                .await
-                .map_err(Refusal::StoreDown)?;
-            found = ask(self.store.claim(claim))
-                .await
-                .map_err(Refusal::StoreDown)?;
-        }
-        match found {
-            Claimed::Yours => {
-                self.tasks.sweep_if_due(&self.store, claim.ttl);
-                Ok(None)
-            }
-            Claimed::Taken(record, result) => {
-                Refusal::unless_done(claim, &record, result).map(Some)
-            }
-        }
-    }
-
-    /// Frees a claim that may have been stored although the store's answer never came.
-    pub(super) async fn withdraw(&self, claim: &Claim) {
-        let _ = ask(self.store.settle(claim, Ending::Released)).await;
+    pub(super) fn upstream_key(&self) -> Option<String> {
+        lock(&self.terms).upstream_key.clone()
     }
 
     /// Renews the lease, and returns only if the key has passed to someone else.
-    pub(super) async fn hold(&self, claim: &Claim) {
+    pub(super) async fn hold(&self) {
         loop {
-            sleep(claim.lease / 3).await;
-            match ask(self.store.renew(claim)).await {
+            sleep(self.claim.lease / 3).await;
+            match self.renew(&self.claim).await {
                 Ok(true) => {}
                 Ok(false) => return,
                 Err(error) => tracing::warn!(
-                    service = &*self.service,
+                    service = &*self.plan.service,
                     error,
                     "a lease could not be renewed"
                 ),
@@ -87,40 +72,74 @@ impl KeyPlan {
         }
     }
 
+    async fn renew(&self, claim: &Claim) -> Result<bool, BoxError> {
+        let asked = Moment::now();
+        let is_ours = ask(self.plan.store.renew(claim)).await?;
+        if is_ours {
+            self.lease.renew(asked);
+        }
+        Ok(is_ours)
+    }
+
     /// Stores the ending, and then calls `answer`.
     ///
     /// If the store stays down for a whole lease, the caller is answered anyway: the work is done,
     /// and keeping its result back would only make a known outcome unknown.
-    pub(super) async fn settle(&self, claim: &Claim, ending: Ending, answer: impl FnOnce()) {
-        let mut stored = pin!(self.store_ending(claim, ending));
-        let in_time = timeout(claim.lease, &mut stored).await;
+    pub(super) async fn settle(&self, ending: Ending, answer: impl FnOnce()) {
+        let mut stored = pin!(self.store_ending(self.claim.fit(ending)));
+        let in_time = timeout(self.claim.lease, &mut stored).await;
         answer();
         if in_time.is_err() {
             stored.await;
         }
     }
 
-    async fn store_ending(&self, claim: &Claim, ending: Ending) {
-        let (service, started, mut pause) =
-            (&*self.service, Instant::now(), Duration::from_millis(50));
+    async fn store_ending(&self, ending: Ending) {
+        let Self { plan, claim, .. } = self;
+        let (started, mut pause) = (Instant::now(), Duration::from_millis(50));
         let outcome = loop {
-            let error = match ask(self.store.settle(claim, ending.clone())).await {
+            let error = match ask(plan.store.settle(claim, ending.clone())).await {
                 Ok(true) => break ending.state().map_or("released", State::as_str),
                 Ok(false) => break "lost",
                 Err(error) => error,
             };
             tracing::error!(
-                service,
+                service = &*plan.service,
                 error,
                 "the end of a keyed call could not be stored"
             );
             let waited = started.elapsed();
-            if waited >= claim.lease && (self.tasks.is_shutting_down() || waited >= SETTLE_LIMIT) {
+            if waited >= claim.lease && (plan.tasks.is_shutting_down() || waited >= SETTLE_LIMIT) {
                 break "lost";
             }
             sleep(pause).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         };
-        self.report(outcome);
+        plan.report(outcome);
+    }
+}
+
+#[async_trait]
+impl Trail for Owner {
+    fn sent_to(&self) -> Option<String> {
+        let is_pinned = self.claim.replaces.is_some() && !self.may_move;
+        lock(&self.terms).sent_to.clone().filter(|_| is_pinned)
+    }
+
+    async fn sending_to(&self, node: &str) -> Result<(), BoxError> {
+        let mut terms = lock(&self.terms).clone();
+        if self.may_move || terms.sent_to.as_deref() == Some(node) {
+            return Ok(());
+        }
+        terms.sent_to = Some(node.to_owned());
+        let noted = Claim {
+            terms: Some(terms.to_stored()),
+            ..Claim::clone(&self.claim)
+        };
+        if !self.renew(&noted).await? {
+            return Err("the idempotency key has passed to another call".into());
+        }
+        *lock(&self.terms) = terms;
+        Ok(())
     }
 }

@@ -1,22 +1,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Store;
 use super::tasks::KeyedTasks;
+use super::{Refusal, Store};
+use crate::event::EventKind;
+use crate::outcome::{CallId, Error};
 use crate::policy::{IdempotencySettings, Settings};
 use crate::telemetry::Events;
 
-/// Whose key it is. Without a scope, one caller who guesses another's key reads their result.
+/// Whose key it is. Equal keys in different scopes are unrelated.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scope {
     /// All callers share one set of keys.
     None,
-    /// The value of this header, which is stored. Never a token: a retry made with a new token
-    /// would be a new key, and the work would run twice. With a well-known credential, such as
-    /// `Authorization`, every keyed call is refused as [`Setup`](crate::ErrorKind::Setup).
+    /// The value of this header, which is stored. If it may be a credential, as `Authorization` is,
+    /// the call is refused as [`Setup`](crate::ErrorKind::Setup).
     Header(String),
-    /// Whatever the [`Codec`](super::Codec)'s closure gives.
+    /// Whatever the [`Codec`](super::Codec)'s closure gives. The program has then said who the caller
+    /// is, so credentials are not compared.
     Code,
 }
 
@@ -37,5 +39,17 @@ impl KeyPlan {
     pub(super) fn total(&self) -> Option<Duration> {
         let timeout = &self.policy.timeout;
         timeout.enabled.then_some(timeout.total)
+    }
+
+    pub(super) fn report(&self, outcome: &'static str) {
+        self.events.emit(EventKind::Key { outcome });
+    }
+
+    pub(crate) fn refuse(&self, refusal: Refusal, call: CallId) -> Error {
+        if let Refusal::StoreDown(error) = &refusal {
+            tracing::error!(service = &*self.service, error, "a keyed call was refused");
+        }
+        self.report(refusal.outcome());
+        refusal.into_error(call)
     }
 }

@@ -6,8 +6,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::policy::IdempotencySettings;
+use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
+
+use super::terms::Terms;
+use crate::policy::IdempotencySettings;
 
 /// The full name of one piece of work. Equal names in different services or scopes are unrelated.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,11 +62,18 @@ impl Key {
             &self.name,
             step,
         ];
-        Fingerprint::of(parts)
-            .0
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect()
+        hex::encode(Fingerprint::of(parts).0)
+    }
+
+    /// What an upstream is sent for a key that has a scope. It has the form of a UUID (RFC 9562,
+    /// version 8), which every provider takes, and is stable across releases.
+    pub(super) fn for_upstream(&self) -> String {
+        let mut id = Fingerprint::of(["ballast-upstream-key-1", &self.scope, &self.name]).0;
+        id[6] = id[6] & 0x0f | 0x80;
+        id[8] = id[8] & 0x3f | 0x80;
+        [0..4, 4..6, 6..8, 8..10, 10..16]
+            .map(|part| hex::encode(&id[part]))
+            .join("-")
     }
 }
 
@@ -80,6 +90,17 @@ impl Fingerprint {
             digest.update(part);
         }
         Self(digest.finalize().into())
+    }
+
+    /// Like [`of`](Self::of), but an HMAC under `secret`: without that, no guess can be tested.
+    pub fn keyed(secret: &[u8], parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
+        let mac = Hmac::<Sha256>::new_from_slice(secret).expect("HMAC takes a key of any length");
+        Self(
+            mac.chain_update(Self::of(parts).0)
+                .finalize()
+                .into_bytes()
+                .into(),
+        )
     }
 
     /// The bytes to store.
@@ -107,6 +128,10 @@ pub struct Claim {
     pub token: i64,
     /// Whether the work may run again after a lost owner or an unknown end.
     pub rerun: bool,
+    /// The token of the unknown record that this claim takes over, if it does.
+    pub replaces: Option<i64>,
+    /// Text for the store to keep with the record and give back as [`Record::terms`].
+    pub terms: Option<Arc<str>>,
     /// The governance subject whose data the result holds.
     pub subject: Option<Arc<str>>,
     /// How long the claim lasts without being renewed.
@@ -126,6 +151,8 @@ impl Claim {
             fingerprint,
             token: rand::random_range(1..=i64::MAX),
             rerun: false,
+            replaces: None,
+            terms: None,
             subject: None,
             lease: settings.lease,
             ttl: settings.ttl,
@@ -133,10 +160,12 @@ impl Claim {
         }
     }
 
-    /// Turns a result that is over the limit into [`Ending::TooLarge`].
+    /// The ending to store. A result that is over the limit is [`Ending::TooLarge`]. A claim that took
+    /// over unknown work cannot free the key, since the earlier run may still have happened.
     pub fn fit(&self, ending: Ending) -> Ending {
         match ending {
             Ending::Done(result) if result.len() > self.max_result => Ending::TooLarge,
+            Ending::Released if self.replaces.is_some() => Ending::Unknown,
             ending => ending,
         }
     }
@@ -250,6 +279,9 @@ pub struct Record {
     pub state: State,
     /// When the latest claim was made.
     pub claimed_at: SystemTime,
+    /// The latest claim's [`terms`](Claim::terms): digests of the request's headers and credentials,
+    /// and where it was sent. A record from release 0.2.0 or earlier has none.
+    pub terms: Option<Arc<str>>,
 }
 
 impl Record {
@@ -260,6 +292,7 @@ impl Record {
         token: i64,
         state: State,
         claimed_at: SystemTime,
+        terms: Option<Arc<str>>,
     ) -> Self {
         Self {
             key,
@@ -267,7 +300,23 @@ impl Record {
             token,
             state,
             claimed_at,
+            terms,
         }
+    }
+
+    /// The key that a client sent upstream for this work, by which to look it up there.
+    pub fn upstream_key(&self) -> String {
+        let replaced = self.parsed_terms().and_then(|terms| terms.upstream_key);
+        replaced.unwrap_or_else(|| self.key.name().to_owned())
+    }
+
+    /// The node that the work was sent to, if that is known.
+    pub fn sent_to(&self) -> Option<String> {
+        self.parsed_terms()?.sent_to.filter(|node| !node.is_empty())
+    }
+
+    fn parsed_terms(&self) -> Option<Terms> {
+        Terms::parse(self.terms.as_deref()?).ok()
     }
 }
 

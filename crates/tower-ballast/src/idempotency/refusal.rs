@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Claim, Record, State};
+use super::State;
 use crate::outcome::CallId;
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
 
@@ -40,7 +40,14 @@ pub(crate) enum Refusal {
     /// A code and a message.
     NotNow(&'static str, &'static str),
     StoreDown(BoxError),
+    /// The owner's own clock says that its lease has run out.
+    Lapsed,
     Reused,
+    /// With the header that differs from the first request's.
+    Changed(String),
+    OtherCaller,
+    /// The record's terms cannot be read.
+    NewerRecord,
     InFlight,
     Unknown,
     /// The owner was fenced, or its task ended, in the middle of the work.
@@ -50,32 +57,15 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
-    /// The stored result for a claim that found `record`, or why it gets none.
-    pub(super) fn unless_done(
-        claim: &Claim,
-        record: &Record,
-        result: Option<Vec<u8>>,
-    ) -> Result<Vec<u8>, Self> {
-        match (record.state, result) {
-            _ if record.fingerprint != claim.fingerprint => Err(Self::Reused),
-            (State::Done, Some(result)) => Ok(result),
-            (State::Running, _) => Err(Self::InFlight),
-            // The lease ran out just after the store had looked, so the next try takes over.
-            (State::Unknown, _) if claim.rerun => Err(Self::InFlight),
-            (State::Unknown, _) => Err(Self::Unknown),
-            (state, _) => Err(Self::Gone(state)),
-        }
-    }
-
     /// For events.
     pub(super) fn outcome(&self) -> &'static str {
         match self {
             Self::InFlight => "in-flight",
-            Self::Reused => "reused",
-            Self::Unknown => "blocked",
+            Self::Reused | Self::Changed(_) | Self::OtherCaller => "reused",
+            Self::Unknown | Self::NewerRecord => "blocked",
             Self::Lost => "lost",
             Self::Gone(_) | Self::Undecodable(_) => "gone",
-            Self::StoreDown(_) | Self::NotNow(..) => "unavailable",
+            Self::StoreDown(_) | Self::NotNow(..) | Self::Lapsed => "unavailable",
             _ => "invalid",
         }
     }
@@ -89,7 +79,7 @@ impl Refusal {
             Error::refusal(StoreUnavailable, call, code, message).with_retry_after(COME_BACK)
         };
         // This call sent nothing, but another with its key did.
-        let earlier = |kind, failure: Failure, repeat, message| {
+        let earlier = |kind, failure: Failure, repeat, message: String| {
             let mut error = Error::new(kind, call, failure.with_effect(Effect::Unknown), message);
             (error.report_mut().attempts, error.report_mut().repeat) = (0, repeat);
             error
@@ -99,13 +89,18 @@ impl Refusal {
                 .with_category(Category::Refused)
                 .exhausted()
         };
-        let gone = |code, message| earlier(ResultGone, last_word(code), Repeat::Safe, message);
-        let unknown = |message| {
+        let gone = |code, message: &str| {
+            earlier(ResultGone, last_word(code), Repeat::Safe, message.into())
+        };
+        // This may be a true repeat, whose sender would be wrong to think that nothing has happened.
+        let mismatch =
+            |code, message: String| earlier(KeyReused, last_word(code), Repeat::Never, message);
+        let unknown = |message: &str| {
             earlier(
                 OutcomeUnknown,
                 last_word("OutcomeUnknown"),
                 Repeat::Never,
-                message,
+                message.into(),
             )
         };
         match self {
@@ -140,13 +135,31 @@ impl Refusal {
                 "KeyReused",
                 "this idempotency key was used for a different request",
             ),
+            Self::Changed(name) => mismatch(
+                "KeyReused",
+                format!(
+                    "this idempotency key was used for a request with another `{name}`; \
+                     if that may change between tries, add it to `idempotency.ignore_headers`"
+                ),
+            ),
+            Self::OtherCaller => mismatch(
+                "KeyOfAnotherCaller",
+                "this idempotency key was used with other credentials".into(),
+            ),
+            Self::NewerRecord => {
+                unknown("this idempotency key's record cannot be read: a newer release wrote it")
+            }
+            Self::Lapsed => unavailable(
+                "LeaseLapsed",
+                "the lease on the idempotency key ran out, so no further attempt was sent",
+            ),
             Self::InFlight => {
                 let failure = Failure::from_code("idempotency_key_in_use").with_hint(COME_BACK);
                 earlier(
                     KeyInFlight,
                     failure,
                     Repeat::Safe,
-                    "an earlier request with this idempotency key is still running",
+                    "an earlier request with this idempotency key is still running".into(),
                 )
             }
             Self::Unknown => unknown(

@@ -1,9 +1,21 @@
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use tokio::time::timeout;
 
 use super::{Claim, Ending, Filter, Record};
 use crate::outcome::BoxError;
+
+/// The longest wait for one answer from a store, or from the reconcile hook.
+pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+
+pub(super) async fn ask<T>(
+    question: impl Future<Output = Result<T, BoxError>>,
+) -> Result<T, BoxError> {
+    timeout(ANSWER_LIMIT, question)
+        .await
+        .unwrap_or_else(|_| Err("the store did not answer in time".into()))
+}
 
 /// A store's answer to a claim.
 #[derive(Debug)]
@@ -27,12 +39,12 @@ pub enum Claimed {
 /// its lease or its work ended.
 #[async_trait]
 pub trait Store: fmt::Debug + Send + Sync + 'static {
-    /// Takes the key if it has no record; or if its record is unknown, has the same fingerprint,
-    /// and the claim has `rerun`. Otherwise changes nothing.
+    /// Takes the key if it has no record, or if its record is unknown and has the token that the claim
+    /// [`replaces`](Claim::replaces). Otherwise changes nothing.
     async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError>;
 
-    /// Starts a running claim's lease afresh, even one that has run out. False if the record no
-    /// longer has this claim's token.
+    /// Starts a running claim's lease afresh, even one that has run out. If the claim has `terms`, they
+    /// replace the record's. False, and no change, if the record no longer has this claim's token.
     async fn renew(&self, claim: &Claim) -> Result<bool, BoxError>;
 
     /// Ends a running or unknown claim. A record that has already ended otherwise is left as it is.

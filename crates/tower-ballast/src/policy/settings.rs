@@ -237,6 +237,8 @@ section! {
         enabled: bool = Kind::Flag => "true",
         /// Whose key it is: `none`, `header:NAME`, or `code` for a closure. Required.
         scope: Scope = Kind::Scope,
+        /// The scope is no secret, although its header's name or its value suggests one. It is stored.
+        public_scope: bool = Kind::Flag => "false",
         /// Refuse a call that is not safe to repeat and has no key.
         required: bool = Kind::Flag => "false",
         /// How long a result is kept.
@@ -247,6 +249,10 @@ section! {
         max_result: usize = Kind::Size => "1MiB",
         /// What a repeat does when nobody knows whether the first run had an effect.
         on_unknown: OnUnknown = OnUnknown::KIND => "block",
+        /// Serve a repeat only if it has the first call's credentials. A scope from code implies `false`.
+        same_credentials: bool = Kind::Flag => "true",
+        /// Headers that a repeat may change, beside the well-known ones such as `traceparent`.
+        ignore_headers: Vec<String> = Kind::List(&Kind::HeaderName) => "",
     }
 }
 

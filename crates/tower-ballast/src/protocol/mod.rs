@@ -7,6 +7,7 @@ mod endpoint;
 mod names;
 mod stream;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -20,6 +21,7 @@ pub use names::Names;
 pub use stream::{StreamEnd, StreamLimit};
 
 use crate::context::Priority;
+use crate::idempotency::Trail;
 use crate::outcome::{Error, ErrorKind, Failure, Repeat, Report};
 use crate::support::Internal;
 
@@ -101,6 +103,12 @@ pub trait Protocol<Req, Res>: Clone {
         None
     }
 
+    /// Where this request's work has been sent before, if its sender keeps a note of that. Such a
+    /// request is repeated only where it was sent.
+    fn trail(&self, request: &Req) -> Option<Arc<dyn Trail>> {
+        None
+    }
+
     /// The time that the request itself says its caller will wait.
     fn time_left(&self, request: &Req) -> Option<Duration> {
         None
@@ -165,7 +173,7 @@ pub enum Stamp<'a> {
     TimeLeft(Duration),
     /// This attempt's number, from 1.
     Attempt(u32),
-    /// An idempotency key for a request that has none. Every attempt will carry it.
+    /// An idempotency key, for a request that has none or in place of its own. Every attempt will carry it.
     Key(&'a str),
     /// Where this attempt goes, under a policy with endpoints or fallbacks. The request's
     /// [`names`](Protocol::names) must then give that [`node`](Endpoint::node), or it is not sent.

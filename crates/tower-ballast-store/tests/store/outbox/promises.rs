@@ -88,7 +88,8 @@ pub(crate) async fn rows_messages_and_the_result_commit_together(location: &str)
         claim
     };
 
-    let (lost, heir) = (claim(Duration::ZERO), claim(Duration::from_secs(600)));
+    let (lost, mut heir) = (claim(Duration::ZERO), claim(Duration::from_secs(600)));
+    heir.replaces = Some(lost.token);
     for claim in [&lost, &heir] {
         assert!(matches!(store.claim(claim).await.unwrap(), Claimed::Yours));
     }

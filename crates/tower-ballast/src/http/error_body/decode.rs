@@ -1,4 +1,4 @@
-//! Undoes `Content-Encoding` on a copy of the start of a body.
+//! Undoes `Content-Encoding` on a copy of a body, or of its start.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -12,7 +12,7 @@ use super::decoders::decoder;
 /// Servers apply one coding, and a careless proxy a second.
 const MAX_CODINGS: usize = 2;
 
-pub(super) fn is_encoded(headers: &HeaderMap) -> bool {
+pub(in crate::http) fn is_encoded(headers: &HeaderMap) -> bool {
     codings(headers).next().is_some()
 }
 
@@ -36,8 +36,22 @@ pub(super) fn prefix<'a>(
     })
 }
 
+/// The plain bytes of a whole body. `None` if it cannot be decoded, or has more than `limit` of them.
+pub(in crate::http) fn whole(headers: &HeaderMap, body: &[u8], limit: usize) -> Option<Vec<u8>> {
+    if codings(headers).count() > MAX_CODINGS {
+        return None;
+    }
+    codings(headers)
+        .rev()
+        .try_fold(body.to_vec(), |encoded, coding| {
+            let mut plain = Vec::new();
+            let mut reader = decoder(coding, &encoded)?.take(limit as u64 + 1);
+            (reader.read_to_end(&mut plain).ok()? <= limit).then_some(plain)
+        })
+}
+
 /// The codings in the order in which they were applied.
-fn codings(headers: &HeaderMap) -> impl DoubleEndedIterator<Item = &[u8]> {
+pub(in crate::http) fn codings(headers: &HeaderMap) -> impl DoubleEndedIterator<Item = &[u8]> {
     headers
         .get_all(CONTENT_ENCODING)
         .iter()

@@ -3,7 +3,7 @@
 //! A body is the least trusted part of a reply, because servers relay the errors of their own calls.
 //! So each rule names the codes that it can give, and none can give the code of a transport fault.
 
-mod decode;
+pub(super) mod decode;
 #[cfg(feature = "http")]
 mod decoders;
 mod json;

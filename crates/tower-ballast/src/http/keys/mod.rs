@@ -1,6 +1,8 @@
 //! `Idempotency-Key`, after the IETF draft and Stripe's practice.
 
+mod fields;
 mod header;
+mod signer;
 mod stored;
 
 use std::borrow::Cow;
@@ -14,9 +16,12 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 
+pub use self::fields::Replica;
+use super::grpc::{self, Problem};
 use super::headers::{EFFECT, REPLAYED, flag, is_failure, text};
 use super::{Body, Http, ReplayBody, classify};
-use crate::idempotency::{Claim, Codec, Ending, Fingerprint, TooLong};
+use crate::context::Context;
+use crate::idempotency::{Claim, Codec, Ending, Field, Fingerprint, TooLong};
 use crate::outcome::{BoxError, Effect, Report};
 
 type FindScope = dyn Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync;
@@ -26,7 +31,8 @@ type FindScope = dyn Fn(&HeaderMap, &Extensions) -> Option<String> + Send + Sync
 #[non_exhaustive]
 pub struct Replayed;
 
-/// The [`Codec`] of HTTP. A fingerprint covers the method, path, query and body, and no header.
+/// The [`Codec`] of HTTP. A key is bound to the method, host, path, query, body and headers, but for
+/// headers that describe one try, such as `traceparent`.
 #[derive(Clone)]
 pub struct HttpCodec {
     http: Http,
@@ -45,9 +51,9 @@ impl Http {
         }
     }
 
-    /// The codec for a server. It stores every response, whatever its status, unless the handler has
-    /// put an [`Effect`] among its extensions: `NotApplied` frees the key, and `Unknown` leaves it
-    /// unknown. It ignores a key on GET, HEAD, OPTIONS and TRACE.
+    /// The codec for a server. It stores a handler's response, whatever its status. A 401 frees the key,
+    /// and a failure that was made from a nested call's error leaves it unknown. An [`Effect`] among the
+    /// response's extensions overrules all that.
     pub fn server_codec(&self) -> HttpCodec {
         HttpCodec {
             is_server: true,
@@ -73,7 +79,7 @@ impl HttpCodec {
 
 impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
     fn key<'a>(&'a self, request: &'a Request<B>) -> Result<Option<Cow<'a, str>>, &'static str> {
-        if self.is_server && request.method().is_safe() {
+        if request.method().is_safe() {
             Ok(None)
         } else {
             header::key(request.headers())
@@ -128,10 +134,18 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
         Ok((Request::from_parts(head, body), fingerprint))
     }
 
+    fn fields(&self, request: &Request<B>) -> Vec<Field> {
+        fields::of(request, self.is_server)
+    }
+
+    fn may_replace_key(&self, request: &Request<B>) -> bool {
+        !self.is_server && !signer::covers_key(request)
+    }
+
     fn judge(&self, response: &Response<Body>, judged: Result<(), Effect>) -> Result<(), Effect> {
         let (headers, extensions) = (response.headers(), response.extensions());
         if self.is_server {
-            return extensions.get::<Effect>().copied().map_or(Ok(()), Err);
+            return effect_of_handler(response).map_or(Ok(()), Err);
         }
         let report = extensions.get::<Report>();
         let replayed = flag(headers, &REPLAYED) == Some(true);
@@ -196,8 +210,34 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
     }
 
     fn decode(&self, stored: Vec<u8>) -> Result<Response<Body>, BoxError> {
-        stored::decode(stored.into())
+        stored::decode(stored.into(), None)
     }
+
+    fn replay(&self, stored: Vec<u8>, request: &Request<B>) -> Result<Response<Body>, BoxError> {
+        stored::decode(stored.into(), Some(request.headers()))
+    }
+}
+
+/// The effect of a handler whose response is not the work's result, or `None` if it is.
+fn effect_of_handler(response: &Response<Body>) -> Option<Effect> {
+    let (status, headers, extensions) =
+        (response.status(), response.headers(), response.extensions());
+    if let Some(stated) = extensions.get() {
+        return Some(*stated);
+    }
+    let is_nested = extensions.get::<Report>().is_some() || grpc::is_relayed(headers);
+    if status == StatusCode::UNAUTHORIZED || text(headers, "grpc-status") == Some("16") {
+        // A nested call's refusal says nothing of what the handler did before it.
+        return Some(if is_nested {
+            Effect::Unknown
+        } else {
+            Effect::NotApplied
+        });
+    }
+    let is_our_error = is_nested && extensions.get::<Problem>().is_some();
+    let is_fault = status.is_server_error() || grpc::invites_retry(headers);
+    (is_our_error || (is_fault && Context::current().nested_call_gave_up()))
+        .then_some(Effect::Unknown)
 }
 
 impl fmt::Debug for HttpCodec {
