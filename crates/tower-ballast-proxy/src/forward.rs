@@ -1,5 +1,6 @@
 //! One request, from the caller through the stack and back.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Waker};
@@ -32,6 +33,7 @@ pub(crate) struct Forwarder {
 
 struct Shared {
     routes: Routes,
+    listener: SocketAddr,
     limits: Arc<Limits>,
     access_log: Option<AccessLog>,
 }
@@ -90,8 +92,8 @@ impl Handler for Forwarder {
             entry.answered(&response);
         }
         match upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-            Some(caller) => {
-                tunnel::open(caller, hyper::upgrade::on(&mut response), exchange);
+            Some(offer) => {
+                tunnel::open(offer, hyper::upgrade::on(&mut response), exchange);
                 response.map(|_| Delivery::default())
             }
             None => {
@@ -103,10 +105,16 @@ impl Handler for Forwarder {
 }
 
 impl Forwarder {
-    pub(crate) fn new(routes: Routes, limits: Arc<Limits>, access_log: Option<AccessLog>) -> Self {
+    pub(crate) fn new(
+        routes: Routes,
+        listener: SocketAddr,
+        limits: Arc<Limits>,
+        access_log: Option<AccessLog>,
+    ) -> Self {
         Forwarder {
             shared: Arc::new(Shared {
                 routes,
+                listener,
                 limits,
                 access_log,
             }),
@@ -119,7 +127,7 @@ impl Forwarder {
         &self,
         request: &mut Request<Incoming>,
         exchange: &mut Exchange,
-        upgrade: &mut Option<OnUpgrade>,
+        upgrade: &mut Option<tunnel::Offer>,
     ) -> Result<(&Route, Context), Refusal> {
         let Some(slot) = &exchange.slot else {
             self.shared.limits.count_refusal();
@@ -137,7 +145,7 @@ impl Forwarder {
         if headers::has_unknown_coding(request.headers()) {
             return unsupported("The transfer coding is not supported");
         }
-        let (route, uri) = self.shared.routes.find(request)?;
+        let (route, uri) = self.shared.routes.find(request, self.shared.listener)?;
         let asked_for = std::mem::replace(request.uri_mut(), uri);
         *request.version_mut() = Version::HTTP_11;
         let has_body = !request.body().is_end_stream();
@@ -158,8 +166,13 @@ impl Forwarder {
         headers::prepare_request(headers, has_body);
         if let Some((caller, protocols)) = asked {
             headers::set_upgrade(headers, protocols);
-            *upgrade = Some(caller);
+            let consent_ended = Box::pin(route.policy.consent_ended(request, &context));
+            *upgrade = Some(tunnel::Offer {
+                caller,
+                consent_ended,
+            });
         }
+        let headers = request.headers_mut();
         if !route.preserve_host {
             headers.remove(HOST);
         } else if let Some(Ok(host)) = asked_for.authority().map(|host| host.as_str().parse()) {

@@ -76,13 +76,17 @@ impl Listener {
         Ok(Listener { socket, shared })
     }
 
+    pub(crate) fn address(&self) -> std::io::Result<std::net::SocketAddr> {
+        self.socket.local_addr()
+    }
+
     pub(crate) fn url(&self) -> std::io::Result<String> {
         let scheme = if self.shared.tls.is_some() {
             "https"
         } else {
             "http"
         };
-        Ok(format!("{scheme}://{}", self.socket.local_addr()?))
+        Ok(format!("{scheme}://{}", self.address()?))
     }
 
     /// Returns at `stop`, having closed the port. Connections end once their requests have.

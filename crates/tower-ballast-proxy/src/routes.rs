@@ -1,21 +1,21 @@
 //! Which of a listener's services takes a request.
 
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Mutex;
 use std::task::{self, Poll};
 
-use http::header::{AUTHORIZATION, COOKIE, HOST};
+use http::header::HOST;
 use http::uri::{Authority, PathAndQuery};
-use http::{Request, StatusCode, Uri};
+use http::{Request, StatusCode, Uri, Version};
 use tower::{Layer, Service};
 use tower_ballast::http::{Body, HttpClient};
 use tower_ballast::{Endpoint, ServicePolicy};
-use tower_http::sensitive_headers::SetSensitiveRequestHeaders;
 
 use super::plan::ServicePlan;
 use super::refusal::Refusal;
 use super::upstream::{Transport, Upstream};
 
-pub(crate) type Client = SetSensitiveRequestHeaders<HttpClient<UnderBasePath>>;
+pub(crate) type Client = HttpClient<UnderBasePath>;
 
 pub(crate) struct Route {
     /// Its place among the listener's routes.
@@ -24,6 +24,7 @@ pub(crate) struct Route {
     pub(crate) preserve_host: bool,
     /// Only cloned.
     pub(crate) client: Mutex<Client>,
+    pub(crate) policy: ServicePolicy,
     hosts: Vec<String>,
     path_prefix: String,
     upstream: Upstream,
@@ -44,11 +45,8 @@ impl Routes {
             id: self.0.len(),
             service: plan.name.clone(),
             preserve_host: plan.preserve_host,
-            // HTTP/2 keeps a sensitive header out of the compression table that callers share.
-            client: Mutex::new(SetSensitiveRequestHeaders::new(
-                stack,
-                [AUTHORIZATION, COOKIE],
-            )),
+            client: Mutex::new(stack),
+            policy: policy.clone(),
             hosts: plan.hosts.clone(),
             path_prefix: plan.path_prefix.clone(),
             upstream: plan.upstreams.first.clone(),
@@ -56,7 +54,11 @@ impl Routes {
     }
 
     /// The route with the closest host and then the longest prefix, and the URI that its policy sees.
-    pub(crate) fn find<B>(&self, request: &Request<B>) -> Result<(&Route, Uri), Refusal> {
+    pub(crate) fn find<B>(
+        &self,
+        request: &Request<B>,
+        listener: SocketAddr,
+    ) -> Result<(&Route, Uri), Refusal> {
         let by_host = self.0.iter().any(|route| !route.hosts.is_empty());
         let host = by_host
             .then(|| host_of(request))
@@ -73,6 +75,10 @@ impl Routes {
                 Refusal::new(StatusCode::NOT_FOUND, "No service takes this host and path")
             })?;
 
+        if route.hosts.is_empty() && route.is_for_another_host(request, listener) {
+            let title = "This is not a forward proxy, and the request is for another host";
+            return Err(Refusal::new(StatusCode::MISDIRECTED_REQUEST, title));
+        }
         let target = route.without_prefix(request.uri());
         let target = target.filter(|target| route.upstream.can_take(target));
         let target = target
@@ -99,6 +105,24 @@ impl Route {
                 None => (pattern == host).then_some(usize::MAX),
             });
         matches.max().or(self.hosts.is_empty().then_some(0))
+    }
+
+    /// Whether the request is one that a client sends to its `HTTP_PROXY`, for a host that is neither
+    /// this proxy nor its upstream. In HTTP/2 every request names a host, so none can be told apart.
+    fn is_for_another_host<B>(&self, request: &Request<B>, listener: SocketAddr) -> bool {
+        let uri = request.uri();
+        let Some(host) = uri.host().filter(|_| request.version() < Version::HTTP_2) else {
+            return false;
+        };
+        let is_this_machine = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(address) => {
+                address == listener.ip()
+                    || (address.is_loopback() && listener.ip().is_unspecified())
+            }
+            Err(_) => host.eq_ignore_ascii_case("localhost"),
+        };
+        let is_this_proxy = is_this_machine && uri.port_u16().unwrap_or(80) == listener.port();
+        !is_this_proxy && !self.upstream.is_all_of(uri)
     }
 
     fn takes_path(&self, path: &str) -> bool {

@@ -81,10 +81,9 @@ impl Server {
             let listener = Listener::bind(address, tls, limits.clone()).await?;
             let url = listener.url()?;
             announcements.extend(plans.iter().map(|plan| announce(plan, &url)));
-            bound.push((
-                listener,
-                Forwarder::new(routes, limits.clone(), access_log.cloned()),
-            ));
+            let (address, limits) = (listener.address()?, limits.clone());
+            let forwarder = Forwarder::new(routes, address, limits, access_log.cloned());
+            bound.push((listener, forwarder));
         }
 
         let (following, dropped) = mpsc::channel();

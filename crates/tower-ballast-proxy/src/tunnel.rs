@@ -1,7 +1,7 @@
 //! A connection that has switched protocols, whose bytes are passed on unread.
 
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -14,7 +14,13 @@ use tower::BoxError;
 use super::access_log::Ending;
 use super::delivery::Exchange;
 
-pub(crate) fn open(caller: OnUpgrade, upstream: OnUpgrade, mut exchange: Exchange) {
+/// A caller's request to switch protocols.
+pub(crate) struct Offer {
+    pub(crate) caller: OnUpgrade,
+    pub(crate) consent_ended: Pin<Box<dyn Future<Output = ()> + Send>>,
+}
+
+pub(crate) fn open(offer: Offer, upstream: OnUpgrade, mut exchange: Exchange) {
     // Closing one direction must not discard what comes in the other.
     exchange
         .in_flight
@@ -22,7 +28,10 @@ pub(crate) fn open(caller: OnUpgrade, upstream: OnUpgrade, mut exchange: Exchang
         .lingers
         .store(false, Ordering::Relaxed);
     tokio::spawn(async move {
-        let ended = join(caller, upstream, exchange.stall_timeout).await;
+        let ended = tokio::select! {
+            ended = join(offer.caller, upstream, exchange.stall_timeout) => ended,
+            () = offer.consent_ended => Err("consent is no longer in force".into()),
+        };
         if let Some(entry) = &mut exchange.entry {
             entry.ended(if ended.is_ok() {
                 Ending::Complete

@@ -1,6 +1,7 @@
 //! reqwest against nginx, model calls against llama.cpp, and real clients through the proxy.
 
 mod clients;
+mod declared;
 mod grpc;
 mod http2;
 mod llama;

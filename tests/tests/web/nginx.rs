@@ -5,9 +5,9 @@ use ballast_tests::{Fault, FaultProxy, Nginx, free_addr, wait_until};
 use futures_util::stream;
 use reqwest::Body;
 use tower_ballast::{Effect, ErrorKind, EventKind, Policies, Repeat, Stop};
-use tower_ballast_clients::reqwest::SendThrough;
+use tower_ballast_clients::reqwest::{Ballast, SendThrough};
 
-use crate::{client, policy, report, run_example};
+use crate::{client, client_builder, policy, report, run_example};
 
 pub(crate) const QUICK: &str = "retry = { max_attempts = 3, base_delay = '1ms' }\n";
 
@@ -165,12 +165,21 @@ async fn a_post_is_not_repeated_when_the_page_that_it_redirects_to_refuses() {
     for body in bodies() {
         assert!(report(&post("/to-busy", body).await.unwrap()).is_outcome_unknown());
     }
-    let response = post("/to-itself", "an order".into()).await.unwrap();
-    assert!(report(&response).is_outcome_unknown());
-    assert_eq!(count(&nginx, "POST /to-").await, 7);
-
     for body in bodies() {
-        assert_eq!(report(&post("/busy", body).await.unwrap()).attempts(), 3);
+        assert!(report(&post("/to-itself", body).await.unwrap()).is_outcome_unknown());
+    }
+    assert_eq!(count(&nginx, "POST /to-").await, 9);
+
+    let response = post("/busy", "an order".into()).await.unwrap();
+    assert_eq!(report(&response).attempts(), 3);
+    let direct = client_builder().redirect(reqwest::redirect::Policy::none());
+    let (direct, declared) = (
+        direct.build().unwrap(),
+        Ballast::new(&policy(QUICK)).without_redirects(),
+    );
+    for body in bodies() {
+        let response = declared.send(direct.post(nginx.http_url() + "/busy").body(body));
+        assert_eq!(report(&response.await.unwrap()).attempts(), 3);
     }
 }
 

@@ -15,6 +15,7 @@ pub(super) async fn send(
     client: Client,
     request: Request<Body>,
     in_memory: bool,
+    may_redirect: bool,
 ) -> Result<Response<Body>, BoxError> {
     let (head, body) = request.into_parts();
     let (witness, body) = if in_memory {
@@ -23,6 +24,10 @@ pub(super) async fn send(
         Witness::of_stream(body)
     };
     let request = reqwest::Request::try_from(Request::from_parts(head, body)).map_err(cause)?;
+    let witness = match may_redirect {
+        true => witness,
+        false => Witness::Absent { may_redirect },
+    };
     let sent = Sent::of(&request, witness);
     // Kept alive, because the witness tells by what this future still holds.
     let mut exchange = pin!(client.execute(request));
@@ -61,7 +66,7 @@ impl Sent {
         let url = response.url().clone();
         let failed = response.error_for_status_ref().is_err();
         let mut response = Response::from(response).map(|body| Body::new(body.map_err(cause)));
-        if self.may_write && failed && (url != self.url || self.witness.became_a_get()) {
+        if self.may_write && failed && (url != self.url || self.witness.may_have_become_a_get()) {
             // The page that a write redirects to may refuse, when the write itself is done.
             let unknown = HeaderValue::from_static(Effect::Unknown.as_str());
             response.headers_mut().insert("ballast-effect", unknown);
@@ -71,11 +76,9 @@ impl Sent {
     }
 
     fn failed_after_redirect(&self, error: &reqwest::Error) -> bool {
-        if error.is_connect() {
-            self.witness.reached_a_server()
-        } else {
-            error.is_request() && !error.is_timeout() && self.witness.became_a_get()
-        }
+        let may_prove_nothing_was_sent =
+            error.is_connect() || (error.is_request() && !error.is_timeout());
+        may_prove_nothing_was_sent && self.witness.may_have_become_a_get()
     }
 }
 

@@ -10,56 +10,12 @@ use reqwest_middleware::{Middleware, Next};
 use tokio::sync::{mpsc, oneshot};
 use tower::{Layer, service_fn};
 use tower_ballast::http::Body;
-use tower_ballast::{BoxError, Context, Error, ServicePolicy};
+use tower_ballast::{BoxError, Context, Error};
 use tracing::{Instrument, Span};
 
+use super::Ballast;
 use super::attempt::{self, Sent};
 use super::witness::Witness;
-
-/// A service's retries, timeouts and breaker, as a [`Middleware`]. Feature `reqwest-middleware`.
-///
-/// Middleware that is added before it runs once for each call. What is added after it runs for each
-/// attempt, and must not send the request twice.
-///
-/// ```no_run
-/// use tower_ballast_clients::reqwest::Ballast;
-///
-/// # async fn run(api: tower_ballast::ServicePolicy) -> Result<(), tower_ballast::BoxError> {
-/// let client = reqwest::Client::builder().retry(reqwest::retry::never()).build()?;
-/// let client = reqwest_middleware::ClientBuilder::new(client).with(Ballast::new(&api)).build();
-/// let forecast = client.get("https://api.example.com/forecast").send().await?;
-/// # Ok(()) }
-/// ```
-///
-/// Its errors are [`reqwest_middleware::Error::Middleware`], and hold a [`tower_ballast::Error`].
-#[derive(Clone, Debug)]
-pub struct Ballast {
-    service: ServicePolicy,
-    may_redirect: bool,
-}
-
-impl Ballast {
-    /// The middleware of one service's policy.
-    pub fn new(service: &ServicePolicy) -> Self {
-        Self {
-            service: service.clone(),
-            may_redirect: true,
-        }
-    }
-
-    /// Says that the client was built with [`Policy::none`](reqwest::redirect::Policy::none), so
-    /// that a POST which met a 429 or a refused connection can be sent again.
-    ///
-    /// Otherwise that failure may have come from the page that an applied POST was redirected to,
-    /// which a middleware cannot see.
-    #[must_use]
-    pub fn without_redirects(self) -> Self {
-        Self {
-            may_redirect: false,
-            ..self
-        }
-    }
-}
 
 /// The stack's service must own what it uses, and the rest of the chain is only lent to `handle`.
 /// So the service hands each attempt over, and `handle` sends it.
@@ -92,8 +48,8 @@ impl Middleware for Ballast {
         next: Next<'_>,
     ) -> reqwest_middleware::Result<reqwest::Response> {
         let (queue, mut queued) = mpsc::channel(1);
-        let (may_redirect, given) = (self.may_redirect, extensions.clone());
-        let call = super::send(request, given.clone(), |in_memory| {
+        let (may_redirect, given) = (self.unseen.redirects, extensions.clone());
+        let call = super::send(request, self.unseen, given.clone(), |in_memory| {
             let attempt = move |request| hand_over(queue.clone(), request, in_memory, may_redirect);
             let layer = self.service.http_client().without_resume();
             layer.layer(service_fn(attempt))

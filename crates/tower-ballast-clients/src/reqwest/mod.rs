@@ -17,9 +17,11 @@
 //! Without `retry::never()`, reqwest itself resends what an HTTP/2 server has turned away. That is
 //! safe, but outside the retry budget.
 //!
-//! For a client of reqwest-middleware, the feature `reqwest-middleware` adds `Ballast`.
+//! Fallbacks, generated keys and restricted datasets need to know more of the client than reqwest
+//! shows. [`Ballast`] says it, and with the feature `reqwest-middleware` is also a middleware.
 
 mod attempt;
+mod ballast;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
 mod witness;
@@ -32,11 +34,10 @@ use http::Extensions;
 use http_body_util::BodyExt;
 use reqwest::{RequestBuilder, Response};
 use tower::{Layer, Service, service_fn};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, Unseen};
 use tower_ballast::{Error, ServicePolicy};
 
-#[cfg(feature = "reqwest-middleware")]
-pub use middleware::Ballast;
+pub use ballast::Ballast;
 
 /// Sends a reqwest request through a service's stack.
 pub trait SendThrough: sealed::Sealed {
@@ -54,11 +55,7 @@ mod sealed {
 
 impl SendThrough for RequestBuilder {
     fn send_through(self, service: &ServicePolicy) -> Sending {
-        Sending {
-            request: self,
-            service: service.clone(),
-            extensions: Extensions::new(),
-        }
+        Ballast::new(service).send(self)
     }
 }
 
@@ -66,7 +63,7 @@ impl SendThrough for RequestBuilder {
 #[must_use = "a request is not sent until it is awaited"]
 pub struct Sending {
     request: RequestBuilder,
-    service: ServicePolicy,
+    stack: Ballast,
     extensions: Extensions,
 }
 
@@ -80,9 +77,11 @@ impl Sending {
 
     async fn send(self) -> Result<Response, Error> {
         let (client, request) = self.request.build_split();
-        send(request.map_err(invalid)?, self.extensions, |in_memory| {
-            let attempt = move |request| attempt::send(client.clone(), request, in_memory);
-            self.service.http_client().layer(service_fn(attempt))
+        let (Ballast { service, unseen }, request) = (self.stack, request.map_err(invalid)?);
+        send(request, unseen, self.extensions, |in_memory| {
+            let attempt =
+                move |request| attempt::send(client.clone(), request, in_memory, unseen.redirects);
+            service.http_client().layer(service_fn(attempt))
         })
         .await
     }
@@ -95,6 +94,7 @@ fn invalid(error: reqwest::Error) -> Error {
 /// Sends `request` through the service that `stack` makes, which is told whether the body is in memory.
 async fn send<S>(
     request: reqwest::Request,
+    unseen: Unseen,
     given: Extensions,
     stack: impl FnOnce(bool) -> S,
 ) -> Result<Response, Error>
@@ -109,6 +109,7 @@ where
     let request = http::Request::try_from(request).map_err(invalid)?;
     let (mut head, body) = request.into_parts();
     head.extensions.extend(given);
+    head.extensions.insert(unseen);
 
     let in_memory = body.as_bytes().is_some();
     let body = if in_memory {
@@ -137,7 +138,7 @@ impl IntoFuture for Sending {
 impl fmt::Debug for Sending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Sending")
-            .field("service", &self.service.name())
+            .field("service", &self.stack.service.name())
             .finish_non_exhaustive()
     }
 }

@@ -20,8 +20,8 @@ pub(super) enum Witness {
     Kept(Arc<Bytes>),
     /// Any other body is first looked at when there is a connection to send it on.
     Touched(Arc<AtomicBool>),
-    /// A chain of middleware drops reqwest's future, and all that it held, before it gives a result.
-    #[cfg(feature = "reqwest-middleware")]
+    /// None is needed if redirects are off. None can be had in a chain of middleware, which drops
+    /// reqwest's future, and all that it held, before it gives a result.
     Absent { may_redirect: bool },
 }
 
@@ -42,19 +42,12 @@ impl Witness {
         (witness, reqwest::Body::wrap(Watched { body, touched }))
     }
 
-    pub(super) fn became_a_get(&self) -> bool {
+    pub(super) fn may_have_become_a_get(&self) -> bool {
         match self {
             Self::Kept(bytes) => Arc::strong_count(bytes) == 1,
-            Self::Touched(_) => false,
-            #[cfg(feature = "reqwest-middleware")]
-            Self::Absent { may_redirect } => *may_redirect,
-        }
-    }
-
-    pub(super) fn reached_a_server(&self) -> bool {
-        match self {
+            // Once it has been sent, such a body shows nothing more.
             Self::Touched(touched) => touched.load(Ordering::Acquire),
-            _ => self.became_a_get(),
+            Self::Absent { may_redirect } => *may_redirect,
         }
     }
 
@@ -63,9 +56,10 @@ impl Witness {
         let causes = std::iter::successors(Some(error), |error| error.source());
         let root = causes.last().unwrap_or(error);
         match self {
-            #[cfg(feature = "reqwest-middleware")]
-            Self::Absent { .. } => format!("the request failed, perhaps after a redirect: {root}"),
-            _ => format!("the request was redirected to a server that did not answer: {root}"),
+            Self::Kept(_) => {
+                format!("the request was redirected to a server that did not answer: {root}")
+            }
+            _ => format!("the request failed, perhaps after a redirect: {root}"),
         }
     }
 }

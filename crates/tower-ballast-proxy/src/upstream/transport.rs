@@ -14,6 +14,7 @@ use http::{HeaderValue, Request, Response, Uri, Version};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{BoxError, Service};
 use tower_ballast::Context;
+use tower_ballast::credential::{self, Secrecy};
 use tower_ballast::http::Body;
 use tower_ballast::http::NotSent;
 
@@ -183,6 +184,10 @@ fn address(
         *request.uri_mut() = Uri::from_parts(parts)?;
         *request.version_mut() = Version::HTTP_2;
         request.headers_mut().remove(HOST);
+        // That keeps a credential out of the compression table, which callers share.
+        for (name, value) in request.headers_mut() {
+            value.set_sensitive(credential::header_field(name, value) > Secrecy::Ordinary);
+        }
     } else {
         *request.uri_mut() = uri
             .path_and_query()

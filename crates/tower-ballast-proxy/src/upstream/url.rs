@@ -74,6 +74,11 @@ impl Upstream {
             .expect("a scheme, an authority and a target make a URI")
     }
 
+    /// Whether this is the host that `uri` names, with no base path that would change its meaning.
+    pub(crate) fn is_all_of(&self, uri: &Uri) -> bool {
+        self.base_path.is_none() && uri.authority() == Some(&self.authority)
+    }
+
     /// Whether `target` can go after the base path, and is sure to stay under it.
     pub(crate) fn can_take(&self, target: &PathAndQuery) -> bool {
         self.base_path.is_none() || (!may_climb(target.path()) && self.joined(target).is_some())

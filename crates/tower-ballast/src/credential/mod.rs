@@ -19,6 +19,16 @@ mod tests;
 
 use names::Name;
 
+/// Nearly every request has these, so they are spared the search.
+const EVERYDAY_HEADERS: [&str; 6] = [
+    "accept",
+    "accept-encoding",
+    "content-length",
+    "content-type",
+    "host",
+    "user-agent",
+];
+
 /// Whether a header, a query parameter or a variable holds a credential. Later is more secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Secrecy {
@@ -32,6 +42,9 @@ pub enum Secrecy {
 
 /// Judges an HTTP header.
 pub fn header(name: &str, value: &[u8]) -> Secrecy {
+    if EVERYDAY_HEADERS.contains(&name) {
+        return Secrecy::Ordinary;
+    }
     let (name, value) = (Name::new(name), String::from_utf8_lossy(value));
     let by_value = match name.joined() {
         // It does not say what is asked, so a doubtful one can be dropped.
@@ -72,7 +85,12 @@ pub fn header_field(name: &http::HeaderName, value: &http::HeaderValue) -> Secre
 pub fn query_pair(pair: &str) -> (std::borrow::Cow<'_, str>, Secrecy) {
     use percent_encoding::percent_decode_str as decode;
 
-    let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+    let (name, value) = match pair.split_once('=') {
+        Some(both) => both,
+        // Names are logged, and a bare token is not a name.
+        None if of_value(pair) > Secrecy::Ordinary => ("", pair),
+        None => (pair, ""),
+    };
     let name = decode(name).decode_utf8_lossy();
     let secrecy = parameter(&name, &std::borrow::Cow::from(decode(value)));
     (name, secrecy)

@@ -11,7 +11,7 @@ use rand::RngExt;
 use tokio::time::Instant;
 
 use super::{Load, Nodes};
-use crate::protocol::Endpoint;
+use crate::protocol::{Doubt, Endpoint};
 use crate::support::lock;
 
 /// Further endpoints of one set are left out.
@@ -86,6 +86,15 @@ impl EndpointSet {
             .iter()
             .find(|member| member.endpoint.url() == url)
             .cloned()
+    }
+
+    /// Logs why a request with these doubts cannot come to this set, if it is a fallback's.
+    pub(crate) fn log_unsettled(&self, doubts: &[Doubt], service: &str) {
+        if let Some(Member { endpoint, .. }) = self.members.load().first()
+            && let Some(group) = endpoint.foreign()
+        {
+            group.log_unsettled(doubts, service, endpoint.url());
+        }
     }
 
     /// The less loaded of two members, drawn at random among those that `is_fit` takes.

@@ -100,7 +100,7 @@ where
                 )
             }
             Some(step) => {
-                let route = is_routed.then(|| Route::new(start.protocol.names(&request)));
+                let route = is_routed.then(|| Route::new(&start.protocol, &request, &start.plan));
                 let (next, is_ready) = (call.next(), is_ready && may_wait);
                 (next.step, next.route, next.request) = (step, route, Some(request));
                 (next.service, next.is_ready) = (is_ready.then(|| take_readied(inner)), is_ready);

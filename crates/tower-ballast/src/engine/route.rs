@@ -8,12 +8,15 @@ use super::Plan;
 use crate::breaker::Chain;
 use crate::endpoint::{Member, NodeId};
 use crate::outcome::CallId;
-use crate::protocol::{Endpoint, Names};
+use crate::protocol::{Doubt, Endpoint, Names, Protocol};
+use crate::support::Internal;
 
 #[derive(Clone)]
 pub(super) struct Route {
     /// The request's own, kept because a choice is made while it is away.
     names: [String; 4],
+    /// What may be a credential in the request. It skips a fallback that does not say which it is.
+    doubts: Vec<Doubt>,
     /// Where the attempt in hand goes, once that is settled.
     pub(super) choice: Option<Choice>,
     /// Since the last sleep.
@@ -76,10 +79,23 @@ impl Prospect<'_> {
 }
 
 impl Route {
-    pub(super) fn new(names: Names<'_>) -> Self {
+    pub(super) fn new<Req, Res>(
+        protocol: &impl Protocol<Req, Res>,
+        request: &Req,
+        plan: &Plan,
+    ) -> Self {
+        let fallbacks = plan.groups.as_ref().map_or(&[][..], |sets| &sets.fallbacks);
+        let doubts = match fallbacks {
+            [] => Vec::new(),
+            _ => protocol.doubts(request, Internal),
+        };
+        for set in fallbacks.iter().filter(|_| !doubts.is_empty()) {
+            set.log_unsettled(&doubts, plan.events.service());
+        }
         let (choice, tried, furthest, is_pinned) = Default::default();
         Self {
-            names: names.parts().map(str::to_owned),
+            names: protocol.names(request).parts().map(str::to_owned),
+            doubts,
             choice,
             tried,
             furthest,
@@ -162,7 +178,8 @@ impl Route {
             return false;
         };
         let set = plan.groups.as_ref().and_then(|sets| sets.at(*group));
-        match set.and_then(|set| set.member(member.endpoint.url())) {
+        let current = set.and_then(|set| set.member(member.endpoint.url()));
+        match current.filter(|current| current.endpoint.settles(&self.doubts)) {
             Some(current) => member.endpoint = current.endpoint,
             None if self.is_pinned => {}
             None => self.choice = None,
@@ -182,9 +199,9 @@ impl Route {
             .take_while(|group| *group <= sets.fallbacks.len())
             .find_map(|group| {
                 let member = match sets.at(group) {
-                    Some(set) => {
-                        Some(set.pick(&plan.nodes, now, |it| is_fit(self.names_at(Some(it))))?)
-                    }
+                    Some(set) => Some(set.pick(&plan.nodes, now, |it| {
+                        it.settles(&self.doubts) && is_fit(self.names_at(Some(it)))
+                    })?),
                     None => is_fit(self.names_at(None)).then_some(None)?,
                 };
                 let node = plan

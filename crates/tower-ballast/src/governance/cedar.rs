@@ -9,6 +9,7 @@ use cedar_policy::{
 };
 use miette::Diagnostic;
 
+use super::rules::{ANYWHERE, REDIRECTS};
 use super::{Attempt, Gate, Verdict};
 use crate::outcome::BoxError;
 
@@ -102,13 +103,27 @@ impl CedarRules {
 #[async_trait]
 impl Gate for CedarRules {
     async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
+        let verdict = self.decide(attempt, &attempt.destination)?;
+        if verdict == Verdict::Allow
+            && attempt.may_be_redirected
+            && self.decide(attempt, ANYWHERE)? != Verdict::Allow
+        {
+            let reason = format!("the rules allow only some destinations, and {REDIRECTS}");
+            return Ok(Verdict::Deny(reason));
+        }
+        Ok(verdict)
+    }
+}
+
+impl CedarRules {
+    fn decide(&self, attempt: &Attempt, destination: &str) -> Result<Verdict, BoxError> {
         let Some(subject) = &attempt.subject else {
             return Ok(Verdict::Deny("the call names no subject".to_owned()));
         };
         let request = Request::new(
             entity("Subject", subject)?,
             entity("Action", "send")?,
-            entity("Destination", &attempt.destination.to_ascii_lowercase())?,
+            entity("Destination", &destination.to_ascii_lowercase())?,
             context(attempt)?,
             None,
         )?;

@@ -70,6 +70,7 @@ impl Check {
             masked,
             validated,
             erasure,
+            may_be_redirected,
         } = declared;
         let (audit, number) = match position {
             Position::Admission => {
@@ -110,6 +111,7 @@ impl Check {
                 names.node
             }
             .to_owned(),
+            may_be_redirected,
             run_id: context.run_id().map(str::to_owned),
             subject: context
                 .subject()

@@ -48,6 +48,8 @@ pub struct Attempt {
     pub operation: String,
     /// The node, or else the service.
     pub destination: String,
+    /// Whether the client may follow a redirect from there, to a destination that no gate is told of.
+    pub may_be_redirected: bool,
     /// The pipeline run.
     pub run_id: Option<String>,
     /// The person or community whose data is sent.

@@ -11,7 +11,7 @@ use super::check::{Check, Position};
 use crate::context::{Context, Offer};
 use crate::outcome::{Error, Failure};
 use crate::protocol::Protocol;
-use crate::support::lock;
+use crate::support::{Internal, lock};
 
 /// It holds nothing of the caller's, so that services and requests need not be `Send`.
 pub(crate) struct Governed {
@@ -32,7 +32,8 @@ impl Governed {
         request: &mut Req,
         context: &mut Context,
     ) -> Self {
-        let declared = protocol.declaration(request).cloned().unwrap_or_default();
+        let mut declared = protocol.declaration(request).cloned().unwrap_or_default();
+        declared.may_be_redirected = protocol.may_be_redirected(request, Internal);
         let names = protocol.names(request);
         let check = Check::open(plan.clone(), position, offer, names, declared, context);
         let digest = check.needs_digest().then(|| protocol.digest(request));

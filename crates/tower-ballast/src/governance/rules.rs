@@ -12,6 +12,11 @@ use crate::policy::Requirement::{Masked, Validated};
 pub(super) const GATE_FAILED: &str = "GateFailed";
 pub(super) const LEDGER_FAILED: &str = "LedgerFailed";
 
+/// Stands for wherever a redirect leads. No list of destinations can hold it.
+pub(super) const ANYWHERE: &str = "*";
+pub(super) const REDIRECTS: &str = "the client may follow a redirect; build a reqwest client with \
+    `redirect::Policy::none()`, and send with `Ballast::new(..).without_redirects()`";
+
 /// Why an attempt may not be sent.
 pub(super) struct Denial {
     pub(super) code: &'static str,
@@ -73,6 +78,10 @@ impl GovernancePlan {
                 );
                 return Err(Denial::new("DestinationNotListed", reason));
             }
+            if attempt.may_be_redirected && !self.may_go(dataset.trim(), ANYWHERE) {
+                let reason = format!("the dataset {dataset:?} is restricted, and {REDIRECTS}");
+                return Err(Denial::new("DestinationNotListed", reason));
+            }
         }
         Ok(())
     }
@@ -127,12 +136,31 @@ impl GovernancePlan {
                 return Err(Denial::new("RuleDenied", reason));
             }
         }
-        let Some(consents) = self.consents.as_ref().filter(|_| !attempt.erasure) else {
+        match attempt.erasure {
+            true => Ok(()),
+            false => (self.check_consent(attempt.subject.as_deref(), &attempt.purpose)).await,
+        }
+    }
+
+    /// Whether a call that is under way still has all the consent that it needs.
+    #[cfg(feature = "http-core")]
+    pub(crate) async fn has_consent(
+        &self,
+        subject: Option<&str>,
+        declared: &super::Declaration,
+    ) -> bool {
+        let purpose = declared.purpose.as_ref().or(self.purpose.as_ref());
+        let purpose = purpose.map_or(self.events.service(), String::as_str);
+        declared.erasure || self.erasure || self.check_consent(subject, purpose).await.is_ok()
+    }
+
+    async fn check_consent(&self, subject: Option<&str>, purpose: &str) -> Result<(), Denial> {
+        let Some(consents) = &self.consents else {
             return Ok(());
         };
-        let subject = attempt.subject.as_deref().unwrap_or_default();
+        let subject = subject.unwrap_or_default();
         let in_force = self
-            .guard(async { consents.in_force(subject, &attempt.purpose).await })
+            .guard(async { consents.in_force(subject, purpose).await })
             .await;
         if in_force.map_err(Denial::for_error(
             GATE_FAILED,
@@ -140,7 +168,7 @@ impl GovernancePlan {
         ))? {
             Ok(())
         } else {
-            let reason = format!("no consent to {:?} is in force", attempt.purpose);
+            let reason = format!("no consent to {purpose:?} is in force");
             Err(Denial::new("NoConsent", reason))
         }
     }

@@ -14,6 +14,7 @@ use tower::{Layer, Service};
 
 use super::address::Fallback;
 use super::body::Upload;
+use super::cypher::Transaction;
 use super::error_body::Rules;
 use super::headers::{is_failure, is_live_stream};
 use super::resend::{Resend, is_numbered_retry};
@@ -95,6 +96,7 @@ where
         };
         let upload = request.extensions_mut().remove();
         let fallback = request.extensions_mut().remove();
+        let transaction = Transaction::begun_by(&mut request);
         labels::Matched::reclaim(request.extensions_mut());
         telemetry::http::note_request(&mut request, offer.attempt);
         // Watching allocates, and a safe request is sent again whatever became of it.
@@ -113,6 +115,7 @@ where
             connection,
             resend,
             fallback,
+            transaction,
         }
     }
 }
@@ -131,6 +134,7 @@ pub struct AdapterFuture<F> {
     connection: Option<ConnectionWatch>,
     resend: Option<Resend>,
     fallback: Option<Fallback>,
+    transaction: Option<Transaction>,
 }
 
 /// A response whose body is being read ahead.
@@ -164,6 +168,9 @@ where
         };
         if let (Some(fallback), Ok(response)) = (&self.fallback, &mut result) {
             response.extensions_mut().insert(fallback.clone());
+        }
+        if let (Some(transaction), Ok(response)) = (&self.transaction, &mut result) {
+            transaction.judge(response);
         }
         match (self.resend, &mut result) {
             (Some(resend), Ok(response)) => drop(response.extensions_mut().insert(resend)),

@@ -3,7 +3,7 @@
 use http::header::HOST;
 use http::{HeaderName, HeaderValue, Request, Uri};
 
-use crate::credential::{self, Secrecy};
+use super::credentials;
 use crate::protocol::Endpoint;
 
 /// The fallback that a request goes to. The adapter moves it to the response.
@@ -12,48 +12,36 @@ pub(super) struct Fallback(Endpoint);
 
 /// A request that cannot be addressed is left with no host, and the engine then refuses it.
 pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
+    // The engine has checked this, unless a reload added the fallback after the call began.
+    let is_settled =
+        endpoint.foreign().is_none() || endpoint.settles(&credentials::doubts(request));
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
-    let target = match target.split_once('?') {
-        Some((path, query)) if !endpoint.gets_credentials() => {
-            let kept = Vec::from_iter(
-                query
-                    .split('&')
-                    .filter(|pair| credential::query_pair(pair).1 == Secrecy::Ordinary),
-            );
-            let mark = if kept.is_empty() { "" } else { "?" };
-            &format!("{path}{mark}{}", kept.join("&"))
-        }
-        _ => target,
+    let target = match endpoint.foreign() {
+        Some(group) => &credentials::strip_target(target, group),
+        None => target,
     };
     let slash = if target.starts_with('/') { "" } else { "/" };
     let stays_below = endpoint.base_path().is_empty() || !may_climb(own.path());
     let (true, Ok(uri)) = (
-        stays_below,
+        is_settled && stays_below,
         Uri::try_from(format!("{}{slash}{target}", endpoint.url())),
     ) else {
         return;
     };
     *request.uri_mut() = uri;
     request.extensions_mut().insert(endpoint.clone());
-    if endpoint.is_fallback() {
+    if endpoint.foreign().is_some() {
         request.extensions_mut().insert(Fallback(endpoint.clone()));
     }
     let headers = request.headers_mut();
-    if endpoint.is_fallback() {
+    if let Some(group) = endpoint.foreign() {
         headers.remove(HOST);
+        credentials::strip_headers(headers, group);
     } else if let Some(Ok(name)) = endpoint.dns_name().map(HeaderValue::from_str)
         && let Ok(entry) = headers.try_entry(HOST)
     {
         let _ = entry.or_try_insert(name);
-    }
-    if !endpoint.gets_credentials() {
-        let secret = headers
-            .iter()
-            .filter(|(name, value)| credential::header_field(name, value) != Secrecy::Ordinary);
-        for name in Vec::from_iter(secret.map(|(name, _)| name.clone())) {
-            headers.remove(name);
-        }
     }
     for (name, value) in endpoint.headers() {
         if let (Ok(name), Ok(mut value)) = (

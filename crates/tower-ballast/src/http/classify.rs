@@ -5,12 +5,21 @@ use http::{HeaderValue, Response, StatusCode};
 use super::error_body::BodyVerdict;
 use super::grpc::{self, Pushback};
 pub(super) use super::headers::is_failure;
-use super::headers::{EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
+use super::headers::{CODE, EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
 use super::resend::Resend;
 use super::transport;
 use crate::context;
 use crate::outcome::{Category, Effect, Error, Failure, Report, Stop};
+
+/// The codes with which a server or a proxy of ours says that it is well, but has no room.
+const SHEDDING: [&str; 5] = [
+    "ConcurrencyLimit",
+    "RateLimit",
+    "QueueFull",
+    "NoRoomToRetry",
+    Failure::LOCAL_SHORTAGE,
+];
 
 /// The rules of HTTP, as the classifier of a closure or an [`FnProtocol`](crate::FnProtocol). It
 /// reads a response's head, and not its body.
@@ -87,6 +96,9 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
                 .with_category(Category::Throttled)
                 .with_transient(true);
         }
+    }
+    if text(headers, &CODE).is_some_and(|code| SHEDDING.contains(&code)) {
+        failure = failure.with_category(Category::Throttled);
     }
     failure = match response.extensions().get() {
         Some(Resend::ByCaller) => failure.exhausted(),

@@ -9,6 +9,7 @@ use pin_project::pin_project;
 use tower::util::Ready;
 use tower::{Layer, Service, ServiceExt};
 
+use super::cypher::Statements;
 use super::headers::is_grpc;
 use super::resume::{self, Asked, Download, Reply, SendAgain};
 use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
@@ -133,6 +134,10 @@ where
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
         let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
         labels::match_operation(&current, &mut request);
+        Statements::keep(&mut request, |request| {
+            let operation = current.operation(labels::operation(request));
+            operation.settings.http.replay_limit
+        });
         let resuming = || current.operation(labels::operation(&request)).resuming();
         let may_resume =
             request.method() == Method::GET && self.shared.may_resume && resuming().is_some();

@@ -13,6 +13,8 @@ pub(super) static IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempot
 pub(super) static REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 pub(super) static ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempts");
 pub(super) static EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
+/// What a problem document of ours has as its `code`.
+pub(super) static CODE: HeaderName = HeaderName::from_static("ballast-code");
 
 #[inline]
 pub(super) fn is_failure(status: StatusCode) -> bool {

@@ -69,9 +69,29 @@ impl Matched {
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
 pub(super) fn match_operation<B>(current: &PolicyVersion, request: &mut Request<B>) {
-    if let Some(taker) = current.operation_matching(request.method().as_str(), request.uri().path())
+    let taker = current.operation_matching(request.method().as_str(), request.uri().path());
+    note_match(current, taker.map(|taker| taker.name.clone()), request);
+}
+
+/// The same on a server, where a nested router hides the start of the path that the caller sent.
+#[inline]
+pub(super) fn match_served_operation<B>(current: &PolicyVersion, request: &mut Request<B>) {
+    #[cfg(feature = "axum-08")]
+    if let Some(axum::extract::OriginalUri(sent)) = request.extensions().get()
+        && sent.path() != request.uri().path()
     {
-        Matched(taker.name.clone()).put_in(request.extensions_mut());
+        let (policy, method) = (&current.policy, request.method().as_str());
+        let taker = policy.operation_matching_either(method, sent.path(), request.uri().path());
+        let name = taker.map(|at| policy.operations[at].name.as_str().into());
+        return note_match(current, name, request);
+    }
+    match_operation(current, request);
+}
+
+#[inline]
+fn note_match<B>(current: &PolicyVersion, taker: Option<Arc<str>>, request: &mut Request<B>) {
+    if let Some(name) = taker {
+        Matched(name).put_in(request.extensions_mut());
         return;
     }
     // A forwarded request may still carry another service's match.

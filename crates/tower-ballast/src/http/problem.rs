@@ -5,7 +5,7 @@ use http::{HeaderValue, Response, StatusCode};
 
 use super::Body;
 use super::grpc::{self, Problem};
-use super::headers::{EFFECT, SHOULD_RETRY};
+use super::headers::{CODE, EFFECT, SHOULD_RETRY};
 use crate::idempotency::TooLong;
 use crate::outcome::{Category, Effect, Error, ErrorKind};
 
@@ -88,6 +88,11 @@ impl Error {
                 .as_secs()
                 .saturating_add(u64::from(wait.subsec_nanos() > 0));
             headers.insert(RETRY_AFTER, seconds.into());
+        }
+        if status == StatusCode::SERVICE_UNAVAILABLE
+            && let Ok(code) = HeaderValue::from_str(self.failure().code())
+        {
+            headers.insert(&CODE, code);
         }
         if self.failure().is_exhausted() {
             headers.insert(&SHOULD_RETRY, HeaderValue::from_static("false"));

@@ -1,20 +1,21 @@
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, Method, Request, Response};
 use tokio::time::Instant;
 
 use super::address::address;
+use super::cypher::Statements;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::inference::is_inference;
 use super::resume::Asked;
 use super::saved::SavedRequest;
-use super::{Body, ReplayBody, classify, deadline, grpc, labels, transport};
+use super::{Body, ReplayBody, Unseen, classify, credentials, deadline, grpc, labels, transport};
 use crate::context::Priority;
 use crate::idempotency::Trail;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
-use crate::protocol::{Declaration, DigestFuture, Names, Protocol, Stamp, StreamEnd, StreamLimit};
+use crate::protocol::{Declaration, DigestFuture, Doubt, Names, Protocol, Stamp, StreamEnd, StreamLimit};
 use crate::stack::ServicePolicy;
 use crate::support::Internal;
 
@@ -134,6 +135,16 @@ impl Http {
     }
 }
 
+fn warn_of_withheld_key() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        tracing::warn!(
+            "a request gets no generated Idempotency-Key, and so is not repeated, because its client may add a key of its own; \
+             if a reqwest client has no `default_headers`, send with `Ballast::new(..).without_default_headers()`"
+        );
+    });
+}
+
 impl Default for Http {
     fn default() -> Self {
         Self::new()
@@ -145,6 +156,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn save(&self, request: &mut Request<B>) -> SavedRequest {
         let limit = self.replay_limit_of(request);
+        Statements::keep(request, |_| limit);
         SavedRequest::of(request, limit)
     }
 
@@ -214,6 +226,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     fn stamp(&self, request: &mut Request<B>, stamp: Stamp<'_>) {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
+            Stamp::Key(_) if Unseen::of(request).headers => warn_of_withheld_key(),
             Stamp::Key(key) => {
                 let own = request.headers().get(&IDEMPOTENCY_KEY);
                 let quote = own.map_or_else(
@@ -245,6 +258,14 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn is_streaming(&self, response: &Response<Body>) -> bool {
         response.body().is_streaming()
+    }
+
+    fn doubts(&self, request: &Request<B>, _: Internal) -> Vec<Doubt> {
+        credentials::doubts(request)
+    }
+
+    fn may_be_redirected(&self, request: &Request<B>, _: Internal) -> bool {
+        Unseen::of(request).redirects
     }
 
     fn is_download(&self, request: &Request<B>, _: Internal) -> bool {

@@ -20,6 +20,10 @@ pub struct Fallback {
     pub(super) headers: Vec<(String, HeaderSource)>,
     /// Whether it also gets the caller's credentials.
     pub forward_credentials: bool,
+    /// The headers and query parameters that are not credentials.
+    pub keep: Vec<String>,
+    /// Those that are, or `None` where the group does not say.
+    pub remove: Option<Vec<String>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -82,6 +86,9 @@ impl Fallback {
         let foreign = Foreign {
             headers,
             gets_credentials: self.forward_credentials,
+            keep: self.keep.clone(),
+            remove: self.remove.clone().unwrap_or_default(),
+            ..Foreign::default()
         };
         Ok(self
             .urls
@@ -92,6 +99,17 @@ impl Fallback {
 }
 
 impl Fallbacks {
+    /// Whether a group has lost the `remove` that it had in `before`, as in a file that is cut short.
+    pub(super) fn omits_a_removal_of(&self, before: &Self) -> bool {
+        let had_one = |now: &Fallback| {
+            (before.0.iter())
+                .any(|was| was.urls == now.urls && was.remove.iter().flatten().count() > 0)
+        };
+        self.0
+            .iter()
+            .any(|now| now.remove.is_none() && had_one(now))
+    }
+
     pub(super) fn to_json(&self) -> serde_json::Value {
         let group = |group: &Fallback| {
             let headers = group
@@ -102,6 +120,8 @@ impl Fallbacks {
                 "urls": Vec::from_iter(group.urls.iter().map(Endpoint::url)),
                 "headers": serde_json::Map::from_iter(headers),
                 "forward_credentials": group.forward_credentials,
+                "keep": group.keep,
+                "remove": group.remove.as_deref().unwrap_or_default(),
             })
         };
         self.0.iter().map(group).collect()

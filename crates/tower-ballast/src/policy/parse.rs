@@ -283,7 +283,14 @@ fn fallbacks(raw: &Raw) -> Result<Value, Refusal> {
 }
 
 fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
-    const KEYS: [&str; 4] = ["urls", "headers", "forward_credentials", "enabled"];
+    const KEYS: [&str; 6] = [
+        "urls",
+        "headers",
+        "keep",
+        "remove",
+        "forward_credentials",
+        "enabled",
+    ];
     let Raw::Table(members) = raw else {
         return Err(plainly("is not a table".to_owned()));
     };
@@ -298,6 +305,10 @@ fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
             ("urls", urls) => {
                 group.urls = Vec::from_value(&list(&Kind::Url, urls)?).unwrap_or_default()
             }
+            ("keep", names) => {
+                group.keep = Vec::from_value(&list(&Kind::Name, names)?).unwrap_or_default()
+            }
+            ("remove", names) => group.remove = Vec::from_value(&list(&Kind::Name, names)?),
             ("forward_credentials", raw) => group.forward_credentials = flag(raw)?,
             ("enabled", raw) => is_enabled = flag(raw)?,
             ("headers", Raw::Table(headers)) => {
@@ -318,6 +329,10 @@ fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
                 );
             }
         }
+    }
+    let is_kept = |name: &&String| group.keep.iter().any(|it| it.eq_ignore_ascii_case(name));
+    if let Some(name) = group.remove.iter().flatten().find(is_kept) {
+        return Err(refuse(&Raw::text(name), "is in both `keep` and `remove`"));
     }
     match group.urls.is_empty() && is_enabled {
         true => Err(plainly("needs `urls`".to_owned())),

@@ -124,6 +124,11 @@ impl PolicySet {
 
 fn omitted(old: &Policy, new: &Policy) -> Option<String> {
     let unstated = |was: (&Settings, &Values), now: (&Settings, &Values)| {
+        if let (Some(before), Some(after)) = (&was.0.fallback, &now.0.fallback)
+            && after.omits_a_removal_of(before)
+        {
+            return Some("fallback.remove");
+        }
         lost(was.0, now.0).into_iter().find(|key| {
             let key = match now.1.entry(key) {
                 Some(entry) if entry.value == Value::Section => join(key, "enabled"),

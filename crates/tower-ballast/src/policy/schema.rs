@@ -89,6 +89,8 @@ fn for_kind(kind: &Kind) -> Json {
             let keys = [
                 ("enabled", for_kind(&Kind::Flag)),
                 ("urls", for_kind(&Kind::List(&Kind::Url))),
+                ("keep", for_kind(&Kind::List(&Kind::Name))),
+                ("remove", for_kind(&Kind::List(&Kind::Name))),
                 ("forward_credentials", for_kind(&Kind::Flag)),
                 (
                     "headers",

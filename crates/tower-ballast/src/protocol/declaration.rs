@@ -11,6 +11,8 @@ pub struct Declaration {
     pub(crate) masked: Option<Digest>,
     pub(crate) validated: Option<Digest>,
     pub(crate) erasure: bool,
+    /// The protocol says this, and not the caller.
+    pub(crate) may_be_redirected: bool,
 }
 
 impl Declaration {

@@ -3,6 +3,8 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use super::{Doubt, Foreign};
+
 /// One of the addresses that a service's calls can go to: `scheme://host[:port][/base]`.
 ///
 /// A [`Protocol`](crate::Protocol) is given the chosen one as [`Stamp::Endpoint`](crate::Stamp::Endpoint).
@@ -24,12 +26,6 @@ struct Parts {
     name: Option<String>,
     /// Set for a fallback, which is somebody else's service.
     foreign: Option<Foreign>,
-}
-
-#[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Foreign {
-    pub(crate) headers: Vec<(String, String)>,
-    pub(crate) gets_credentials: bool,
 }
 
 /// Why a text is not an [`Endpoint`]. It leaves the text out, which may hold a password.
@@ -117,9 +113,14 @@ impl Endpoint {
         self.0.name.as_deref()
     }
 
-    #[cfg(feature = "http-core")]
-    pub(crate) fn is_fallback(&self) -> bool {
-        self.0.foreign.is_some()
+    pub(crate) fn foreign(&self) -> Option<&Foreign> {
+        self.0.foreign.as_ref()
+    }
+
+    /// Whether a request with these doubts may be sent there.
+    pub(crate) fn settles(&self, doubts: &[Doubt]) -> bool {
+        self.foreign()
+            .is_none_or(|group| doubts.iter().all(|doubt| group.settles(doubt)))
     }
 
     pub(crate) fn into_fallback(mut self, foreign: Foreign) -> Self {

@@ -4,6 +4,7 @@ mod closures;
 mod declaration;
 mod digest;
 mod endpoint;
+mod foreign;
 mod names;
 mod stream;
 
@@ -15,8 +16,8 @@ use tokio::time::Instant;
 pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
-pub(crate) use endpoint::Foreign;
 pub use endpoint::{Endpoint, InvalidEndpoint};
+pub(crate) use foreign::{Doubt, Foreign};
 pub use names::Names;
 pub use stream::{StreamEnd, StreamLimit};
 
@@ -146,6 +147,18 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
     fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
+
+    /// The parts of the request that may or may not be credentials.
+    #[doc(hidden)]
+    fn doubts(&self, request: &Req, _: Internal) -> Vec<Doubt> {
+        Vec::new()
+    }
+
+    /// Whether the client may send the request on to a node that its names do not give.
+    #[doc(hidden)]
+    fn may_be_redirected(&self, request: &Req, _: Internal) -> bool {
+        false
+    }
 
     /// Whether the response to this request might be resumed.
     #[doc(hidden)]

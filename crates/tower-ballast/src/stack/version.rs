@@ -121,6 +121,11 @@ impl Operation {
         self.on(Side::Server).0.settings.telemetry.spans
     }
 
+    #[cfg(feature = "http-core")]
+    pub(crate) fn governance(&self) -> Option<Arc<crate::governance::GovernanceSettings>> {
+        self.on(Side::Client).0.governance.clone()
+    }
+
     pub(super) fn breakers(&self) -> impl Iterator<Item = &Arc<Chain>> {
         self.sides.iter().flat_map(|(_, chains)| &chains.each)
     }

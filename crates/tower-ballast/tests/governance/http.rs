@@ -147,3 +147,34 @@ async fn a_gate_or_ledger_that_is_down_refuses_with_503_and_a_time_to_come_back(
         assert_eq!(problem["code"], code);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nested_router_matches_the_path_that_was_sent_and_its_own() {
+    for path in ["/api/people/*", "/people/*"] {
+        let service = World::new().service(&format!(
+            "operations.people = {{ match.path = '{path}', governance.require = ['consent'] }}"
+        ));
+        let people = Router::new().route("/people/{name}", get(async || ()));
+        let app = Router::new().nest("/api", people.layer(service.http_server()));
+        let request = Request::get("/api/people/ann").body(axum::body::Body::empty());
+        let response = app.oneshot(request.unwrap()).await.unwrap();
+        assert_eq!(response.status(), 403, "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_consent_is_noticed_within_a_second() {
+    let world = World::new();
+    let service = world.service("governance.require = ['consent']");
+    let context = tower_ballast::Context::current().with_subject("ann");
+    let mut ended = Box::pin(service.consent_ended(&Request::new(()), &context));
+    let within = |millis| std::time::Duration::from_millis(millis);
+
+    assert!(
+        tokio::time::timeout(within(60_500), &mut ended)
+            .await
+            .is_err()
+    );
+    world.withdraw();
+    assert!(tokio::time::timeout(within(1_000), ended).await.is_ok());
+}

@@ -126,3 +126,21 @@ async fn retries_that_end_on_a_permanent_fault_are_not_multiplied() {
     let response = client_of(app).oneshot(get()).await.unwrap();
     assert_eq!((response.status().as_u16(), log.count()), (502, 4));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_sheds_load_does_not_open_its_callers_breaker() {
+    let busy = policy("limit = { max_concurrency = 1, max_wait = '0s' }");
+    let app = Router::new().route("/", any(async || tokio::time::sleep(secs(5)).await));
+    let server = wire(app.layer(busy.http_server()));
+    let caller = policy("retry.enabled = false\nadaptive = false\nbreaker.failure_threshold = 2");
+    let client = caller.http_client().layer(server);
+    let get = || client.clone().oneshot(http::Request::new(Body::empty()));
+
+    let at_work = tokio::spawn(get());
+    tokio::time::sleep(ms(1)).await;
+    for _ in 0..5 {
+        assert_eq!(get().await.unwrap().status(), 503);
+    }
+    at_work.await.unwrap().unwrap();
+    assert_eq!(get().await.unwrap().status(), 200);
+}

@@ -217,6 +217,38 @@ async fn neo4j_errors_count_under_any_status() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_neo4j_error_does_not_undo_a_statement_that_commits_in_batches() {
+    use tower_ballast::Effect::{NotApplied, Unknown};
+
+    for (body, expected) in [
+        (
+            r#"{"statement":"CREATE (:A)","parameters":{"a":"call in transactions"}}"#,
+            (5, NotApplied),
+        ),
+        (
+            r#"{"statement":"CALL { CREATE (:A) } IN TRANSACTIONS"}"#,
+            (1, Unknown),
+        ),
+        (
+            r#"{"statements":[{"statement":"call {}\nin 2 concurrent\ntransactions"}]}"#,
+            (1, Unknown),
+        ),
+        (
+            r#"{"statement":"CALL apoc.periodic.iterate($a, $b, {})"}"#,
+            (1, Unknown),
+        ),
+        ("not JSON", (1, Unknown)),
+    ] {
+        let upstream = Upstream::new("", |_, _| reply(400, &[], DEADLOCK));
+        let response = upstream
+            .send(request(QUERY, &[]).map(|_| body.into()))
+            .await;
+        let report = crate::script::report(response.as_ref().unwrap());
+        assert_eq!((report.attempts(), report.effect()), expected, "{body}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn ordinary_streams_are_not_held_back() {
     for (policy, line, kind) in [
         ("", "POST /v1/chat", "application/json"),

@@ -261,3 +261,22 @@ async fn long_heads_pass_in_both_directions_and_versions() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_request_for_another_host_is_not_given_to_the_upstream() {
+    let upstream = Upstream::always(200).await;
+    let proxy = Proxy::start(QUICK, &upstream.url, &[]).await;
+    for (url, status) in [
+        ("http://other.test", 421),
+        (&upstream.url, 200),
+        (&proxy.url(), 200),
+    ] {
+        let request = format!("GET {url}/x HTTP/1.1\r\nconnection: close\r\n\r\n");
+        let reply = proxy.raw(&request).await;
+        assert!(
+            reply.starts_with(&format!("HTTP/1.1 {status}")),
+            "{url}: {reply}"
+        );
+    }
+    assert_eq!(upstream.requests(), 2);
+}

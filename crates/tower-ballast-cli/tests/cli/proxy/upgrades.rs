@@ -70,3 +70,26 @@ async fn no_tunnel_gets_round_the_policy() {
         "{seen}"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_withdrawal_of_consent_closes_the_subjects_tunnel() {
+    let upstream = raw_upstream(|mut stream, _| async move {
+        read_head(&mut stream).await;
+        stream.write_all(AGREE).await.unwrap();
+        let _ = stream.read_to_end(&mut Vec::new()).await;
+    })
+    .await;
+    let policy = "governance = { require = ['consent'], timeout = '60s' }";
+    let proxy = Proxy::start(policy, &upstream, &ADMIN).await;
+    let consent = |verb| crate::support::ballast(&proxy.folder, &["consent", verb, "ann"]).code;
+    assert_eq!(consent("grant"), 0);
+    let ask = ASK.replace("\r\n\r\n", "\r\nballast-subject: ann\r\n\r\n");
+    let mut caller = proxy.open(&ask).await;
+    assert!(read_head(&mut caller).await.starts_with("HTTP/1.1 101"));
+    proxy.reaches("requests", 1).await;
+
+    assert_eq!(consent("revoke"), 0);
+    for held in ["requests", "upstream_connections"] {
+        proxy.reaches(held, 0).await;
+    }
+}

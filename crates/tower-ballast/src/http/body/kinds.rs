@@ -92,6 +92,15 @@ impl SavedBody {
         self.bytes().is_some_and(Bytes::is_empty)
     }
 
+    /// As much of the body as has been sent, unless it was not kept.
+    pub(in crate::http) fn read_so_far(&self) -> Option<Bytes> {
+        match &self.0 {
+            Saved::Bytes(bytes) => Some(bytes.clone()),
+            Saved::ReplayBuffer(buffer) => buffer.recorded(),
+            Saved::Reopen(_) => None,
+        }
+    }
+
     fn bytes(&self) -> Option<&Bytes> {
         match &self.0 {
             Saved::Bytes(bytes) => Some(bytes),

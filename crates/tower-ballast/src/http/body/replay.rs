@@ -86,6 +86,14 @@ impl ReplayBuffer {
         Upload(Arc::downgrade(&self.0))
     }
 
+    /// A copy of what has been read, which disturbs no reader.
+    pub(super) fn recorded(&self) -> Option<Bytes> {
+        let mut shared = lock(&self.0);
+        let recording = shared.recording.as_mut()?;
+        recording.join_small();
+        Some(recording.pieces.concat().into())
+    }
+
     pub(super) fn is_lost(&self) -> bool {
         lock(&self.0).recording.is_none()
     }

@@ -15,6 +15,8 @@ mod storage;
 use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
+pub(super) use neo4j::begins_neo4j_transaction;
+
 use super::grpc;
 use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
 use crate::outcome::{Category, Failure, Repeat};

@@ -40,6 +40,11 @@ impl Endpoint {
     }
 }
 
+#[inline]
+pub(in crate::http) fn begins_neo4j_transaction<B>(request: &Request<B>) -> bool {
+    request.method() == Method::POST && Endpoint::of(request) == Some(Endpoint::Begin)
+}
+
 /// How much of a successful reply to read: none, if its rows come as a stream of lines.
 pub(super) fn limit<B>(response: &Response<B>) -> Option<usize> {
     (response.status().is_success() && !is_live_stream(response.headers())).then_some(RESULT_LIMIT)

@@ -11,7 +11,7 @@ use std::time::Duration;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
 
-use super::headers::{ATTEMPTS, EFFECT, SHOULD_RETRY, flag, is_grpc, rare, text};
+use super::headers::{ATTEMPTS, CODE, EFFECT, SHOULD_RETRY, flag, is_grpc, rare, text};
 use super::{Body, hint};
 use crate::outcome::{Category, Effect, Error, Failure, Report};
 
@@ -19,8 +19,6 @@ static STATUS: HeaderName = HeaderName::from_static("grpc-status");
 static MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 static PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 static PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
-/// What a problem document has as its `code`.
-static CODE: HeaderName = HeaderName::from_static("ballast-code");
 
 const NO_RETRY: HeaderValue = HeaderValue::from_static("-1");
 

@@ -97,7 +97,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let current = self.service.current();
-        labels::match_operation(&current, &mut request);
+        labels::match_served_operation(&current, &mut request);
         let spans = current.operation(labels::operation(&request)).spans();
         drop(current);
         let span = ServerSpan::new(self.service.name(), spans, &request);

@@ -31,6 +31,20 @@ impl Policy {
         self.most_careful(&others)
     }
 
+    /// The same, for a request whose path a router has shortened from the one that was `sent`.
+    #[cfg(feature = "axum-08")]
+    pub(crate) fn operation_matching_either(
+        &self,
+        method: &str,
+        sent: &str,
+        path: &str,
+    ) -> Option<usize> {
+        match [sent, path].map(|path| self.operation_matching(method, path)) {
+            both @ [Some(_), Some(_)] => self.most_careful(&both),
+            [by_sent, by_own] => by_sent.or(by_own),
+        }
+    }
+
     /// The first exact fit. Loose ones before it are added to `loose`.
     fn first_fit(&self, method: &str, path: &str, loose: &mut Vec<Candidate>) -> Candidate {
         for (at, operation) in self.operations.iter().enumerate() {

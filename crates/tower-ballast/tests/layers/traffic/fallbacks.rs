@@ -7,6 +7,7 @@ use super::rig::*;
 const TWO_GROUPS: &str = "
     [[fallback]]
     urls = ['http://second/v2']
+    remove = ['key']
     headers = { X-Api-Key = 'of the second', x-path = { env = 'PATH' } }
     [[fallback]]
     urls = ['http://third']
@@ -105,6 +106,39 @@ async fn a_fallback_gets_its_own_headers_and_the_callers_credentials_only_if_all
     assert_eq!((callers(&first).len(), callers(&third).len()), (9, 8));
     assert_eq!(third.target, first.target);
     assert!(!third.headers.contains_key("host") && !third.headers.contains_key("x-path"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_may_be_a_credential_skips_each_group_that_does_not_say_which_it_is() {
+    for (ruling, arrival) in [
+        ("", ("third", "/cache?key=7&token=t", true)),
+        ("keep = ['key']", ("third", "/cache?key=7&token=t", true)),
+        (
+            "keep = ['key', 'X-Session']",
+            ("second", "/cache?key=7", true),
+        ),
+        ("remove = ['key', 'x-session']", ("second", "/cache", false)),
+    ] {
+        let toml = format!(
+            "[[fallback]]\nurls = 'http://second'\n{ruling}
+             [[fallback]]\nurls = 'http://third'\nforward_credentials = true"
+        );
+        let rig = Rig::new(&toml, |visit| {
+            status(if visit.node == "node" { 503 } else { 200 })
+        });
+        let request = with_header(request("DELETE", "cache?key=7&token=t"), "x-session", "s");
+        let request = with_header(request, "x-partition-key", "p");
+        rig.send(request).await.unwrap();
+
+        let [_, visit] = rig.backend.visits().try_into().unwrap();
+        let has_session = visit.headers.contains_key("x-session");
+        assert_eq!(
+            (&*visit.node, &*visit.target, has_session),
+            arrival,
+            "{ruling}"
+        );
+        assert_eq!(visit.headers["x-partition-key"], "p");
+    }
 }
 
 #[tokio::test(start_paused = true)]

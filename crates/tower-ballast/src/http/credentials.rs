@@ -1,0 +1,44 @@
+//! Keeps a caller's credentials from a fallback.
+
+use http::{HeaderMap, Request};
+
+use super::Unseen;
+use crate::credential::{self, Secrecy};
+use crate::protocol::{Doubt, Foreign};
+
+/// The parts of `request` that a fallback must have a ruling on.
+pub(super) fn doubts<B>(request: &Request<B>) -> Vec<Doubt> {
+    let headers = (request.headers().iter())
+        .filter(|(name, value)| credential::header_field(name, value) == Secrecy::Unclear)
+        .map(|(name, _)| Doubt::Header(name.to_string()));
+    let parameters = (request.uri().query().into_iter())
+        .flat_map(|query| query.split('&').map(credential::query_pair))
+        .filter(|(_, secrecy)| *secrecy == Secrecy::Unclear)
+        .map(|(name, _)| Doubt::Parameter(name.into_owned()));
+    let unseen = Unseen::of(request).headers.then_some(Doubt::UnseenHeaders);
+    headers.chain(parameters).chain(unseen).collect()
+}
+
+/// `target` with only the parameters that `group` may have.
+pub(super) fn strip_target(target: &str, group: &Foreign) -> String {
+    let Some((path, query)) = target.split_once('?') else {
+        return target.to_owned();
+    };
+    let is_kept = |pair: &&str| {
+        let (name, secrecy) = credential::query_pair(pair);
+        group.secrecy(&name, secrecy) == Secrecy::Ordinary
+    };
+    let kept = Vec::from_iter(query.split('&').filter(is_kept));
+    let mark = if kept.is_empty() { "" } else { "?" };
+    format!("{path}{mark}{}", kept.join("&"))
+}
+
+/// Leaves only the headers that `group` may have.
+pub(super) fn strip_headers(headers: &mut HeaderMap, group: &Foreign) {
+    let secret = headers.iter().filter(|(name, value)| {
+        group.secrecy(name.as_str(), credential::header_field(name, value)) != Secrecy::Ordinary
+    });
+    for name in Vec::from_iter(secret.map(|(name, _)| name.clone())) {
+        headers.remove(name);
+    }
+}
