@@ -193,6 +193,17 @@ async fn a_copy_whose_reply_is_only_padding_is_retried() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_put_that_races_another_writer_asks_again_and_a_multipart_upload_does_not() {
+    for (line, attempts) in [("PUT /bucket/key", 5), (COMPLETE, 1)] {
+        let verdict = judged(line, 409, &xml("ConditionalRequestConflict")).await;
+        assert_eq!(
+            verdict,
+            format!("S3_ConditionalRequestConflict x{attempts}")
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn neo4j_errors_count_under_any_status() {
     for status in [200, 202, 400, 500] {
         let expected = "Neo.TransientError.Transaction.DeadlockDetected x5";

@@ -57,6 +57,10 @@ impl LongCall {
     /// For a failure that S3's own XML has named.
     pub(super) fn mark(self, failure: Failure) -> Failure {
         match self {
+            // After such a race, S3 wants the whole upload begun again.
+            Self::CompleteUpload if failure.code() == "S3_ConditionalRequestConflict" => {
+                failure.with_transient(false)
+            }
             // It is a POST, but an upload can be completed only once.
             Self::CompleteUpload => failure.repeatable(),
             Self::Copy | Self::DeleteMany => failure,
