@@ -149,9 +149,11 @@ impl GovernancePlan {
         subject: Option<&str>,
         declared: &super::Declaration,
     ) -> bool {
-        let purpose = declared.purpose.as_ref().or(self.purpose.as_ref());
+        let purpose = declared.purpose.as_ref().or(self.settings.purpose.as_ref());
         let purpose = purpose.map_or(self.events.service(), String::as_str);
-        declared.erasure || self.erasure || self.check_consent(subject, purpose).await.is_ok()
+        declared.erasure
+            || self.settings.erasure
+            || self.check_consent(subject, purpose).await.is_ok()
     }
 
     async fn check_consent(&self, subject: Option<&str>, purpose: &str) -> Result<(), Denial> {

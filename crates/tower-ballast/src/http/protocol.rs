@@ -15,7 +15,9 @@ use crate::context::Priority;
 use crate::idempotency::Trail;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
-use crate::protocol::{Declaration, DigestFuture, Doubt, Names, Protocol, Stamp, StreamEnd, StreamLimit};
+use crate::protocol::{
+    Declaration, DigestFuture, Doubt, Names, Protocol, Stamp, StreamEnd, StreamLimit,
+};
 use crate::stack::ServicePolicy;
 use crate::support::Internal;
 

@@ -104,6 +104,18 @@ impl Config<Fallback> {
         self.edit_table("headers", |all: Self| all.edit_table(name, source))
     }
 
+    /// The headers and query parameters that are not credentials, and so are sent to the group.
+    #[must_use]
+    pub fn keep(self, names: impl IntoSetting<Vec<String>>) -> Self {
+        self.set("keep", names.into_raw())
+    }
+
+    /// The headers and query parameters that are credentials, and so are removed.
+    #[must_use]
+    pub fn remove(self, names: impl IntoSetting<Vec<String>>) -> Self {
+        self.set("remove", names.into_raw())
+    }
+
     /// Whether the group also gets the caller's credentials. Built in: `false`.
     #[must_use]
     pub fn forward_credentials(self, forward: bool) -> Self {

@@ -98,18 +98,15 @@ impl Fallback {
     }
 }
 
-impl Fallbacks {
-    /// Whether a group has lost the `remove` that it had in `before`, as in a file that is cut short.
-    pub(super) fn omits_a_removal_of(&self, before: &Self) -> bool {
-        let had_one = |now: &Fallback| {
-            (before.0.iter())
-                .any(|was| was.urls == now.urls && was.remove.iter().flatten().count() > 0)
-        };
-        self.0
-            .iter()
-            .any(|now| now.remove.is_none() && had_one(now))
-    }
+/// Whether a group has lost the `remove` that it had `before`, as in a file that is cut short.
+pub(super) fn omits_a_removal(before: &[Fallback], after: &[Fallback]) -> bool {
+    let removes = |group: &&Fallback| group.remove.as_ref().is_some_and(|names| !names.is_empty());
+    let is_lost =
+        |was: &Fallback| (after.iter()).any(|now| now.urls == was.urls && now.remove.is_none());
+    before.iter().filter(removes).any(is_lost)
+}
 
+impl Fallbacks {
     pub(super) fn to_json(&self) -> serde_json::Value {
         let group = |group: &Fallback| {
             let headers = group

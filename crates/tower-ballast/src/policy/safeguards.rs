@@ -1,5 +1,6 @@
 //! The settings that keep work from being repeated, or data from being sent, and what weakens them.
 
+use super::fallback;
 use super::key::join;
 use super::problem::{PolicyError, Problem};
 use super::resolve::Policy;
@@ -125,7 +126,7 @@ impl PolicySet {
 fn omitted(old: &Policy, new: &Policy) -> Option<String> {
     let unstated = |was: (&Settings, &Values), now: (&Settings, &Values)| {
         if let (Some(before), Some(after)) = (&was.0.fallback, &now.0.fallback)
-            && after.omits_a_removal_of(before)
+            && fallback::omits_a_removal(before, after)
         {
             return Some("fallback.remove");
         }

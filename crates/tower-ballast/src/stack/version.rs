@@ -122,7 +122,7 @@ impl Operation {
     }
 
     #[cfg(feature = "http-core")]
-    pub(crate) fn governance(&self) -> Option<Arc<crate::governance::GovernanceSettings>> {
+    pub(crate) fn governance(&self) -> Option<Arc<crate::governance::GovernancePlan>> {
         self.on(Side::Client).0.governance.clone()
     }
 
