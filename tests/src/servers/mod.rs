@@ -25,6 +25,7 @@ mod neo4j;
 mod nginx;
 mod pgbouncer;
 mod postgres;
+mod redis;
 mod slurm;
 mod telemetry;
 
@@ -34,5 +35,6 @@ pub use neo4j::Neo4j;
 pub use nginx::Nginx;
 pub use pgbouncer::PgBouncer;
 pub use postgres::Postgres;
+pub use redis::Redis;
 pub use slurm::Slurm;
 pub use telemetry::{Prometheus, Rotel};
