@@ -12,4 +12,6 @@ pub use binaries::{ballast, example, repo_root};
 pub use fault_proxy::{Fault, FaultProxy};
 pub use ports::free_addr;
 pub use process::{Server, curl, installed, wait_until};
-pub use servers::{Llama, Minio, Neo4j, Nginx, PgBouncer, Postgres, Prometheus, Redis, Rotel, Slurm};
+pub use servers::{
+    Llama, Minio, Neo4j, Nginx, PgBouncer, Postgres, Prometheus, Redis, Rotel, Slurm,
+};

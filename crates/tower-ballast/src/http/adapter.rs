@@ -15,16 +15,18 @@ use tower::{Layer, Service};
 use super::address::Fallback;
 use super::body::Upload;
 use super::cypher::Transaction;
-use super::error_body::Rules;
+use super::error_body::{self, Rules};
 use super::headers::{is_failure, is_live_stream};
+use super::model::stream::Opening;
 use super::resend::{Resend, is_numbered_retry};
 use super::transport::ConnectionWatch;
 use super::{Body, Http, labels};
 use crate::context::{self, Link};
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
+use crate::protocol::StreamLimit;
 use crate::telemetry;
 
-/// How long an error body, or a stream's first event, is waited for. After that the status alone decides.
+/// How long an error body is waited for. After that the status alone decides.
 const ERROR_BODY_WAIT: Duration = Duration::from_secs(1);
 
 /// The layer that [`Http::adapter`] makes.
@@ -78,12 +80,13 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let (link, offer) = Link::join::<Self>();
-        let (stated, honors_key, buffer_limit) =
+        let (stated, honors_key, buffer_limit, idle) =
             self.http.setting(labels::operation(&request), |it| {
                 (
                     it.repeat.stated(),
                     it.retry.upstream_honors_key,
                     it.http.buffer_limit,
+                    it.timeout.idle,
                 )
             });
         let repeat = Repeat::stated(request.extensions().get().copied(), stated)
@@ -110,6 +113,7 @@ where
             reading: None,
             link,
             buffer_limit,
+            idle,
             rules,
             upload,
             connection,
@@ -129,6 +133,7 @@ pub struct AdapterFuture<F> {
     reading: Option<Box<Reading>>,
     link: Link,
     buffer_limit: usize,
+    idle: Option<Duration>,
     rules: Rules,
     upload: Option<Upload>,
     connection: Option<ConnectionWatch>,
@@ -143,10 +148,17 @@ struct Reading {
     read: BytesMut,
     limit: usize,
     rules: Rules,
-    /// The policy wants the whole body, whatever is in it.
-    buffering: bool,
-    /// Set for a body that is only advice, and is not waited for long.
-    patience: Option<Pin<Box<Sleep>>>,
+    purpose: Purpose,
+}
+
+enum Purpose {
+    /// A verdict may lie in a successful body. With `is_wanted_whole` the policy wants all of it anyway.
+    Content { is_wanted_whole: bool },
+    /// An error body is only advice, and is not waited for long.
+    Advice(Pin<Box<Sleep>>),
+    /// A model's stream is held until its first output. Under an idle limit it may outlive the
+    /// attempt's deadline, and so is passed on then.
+    FirstOutput { opening: Opening, may_outlive: bool },
 }
 
 impl<F, R, E> Future for AdapterFuture<F>
@@ -231,33 +243,50 @@ impl<F> AdapterFuture<F> {
     {
         let this = self.project();
         let call = this.link.call;
-        let finish = |reading: Reading| reading.finish().map_err(|error| error.in_call(call));
         if let Some(reading) = this.reading {
-            ready!(reading.poll(cx));
-            return Poll::Ready(finish(*this.reading.take().expect("matched above")));
+            ready!(reading.poll(cx)).map_err(|error| error.in_call(call))?;
+            return Poll::Ready(Ok(this.reading.take().expect("matched above").finish()));
         }
         let mut response = ready!(this.link.poll(this.head, cx))?.map(Body::new);
         telemetry::http::note_status(response.status());
         let buffer = buffer_ahead(&response, *this.buffer_limit);
         let limit = buffer.max(this.rules.limit(&response));
-        let Some(limit) = limit.filter(|_| !response.body().is_end_stream()) else {
+        let Some(limit) = limit
+            .filter(|_| !response.body().is_end_stream() || this.rules.awaits_output(&response))
+        else {
             if let Some(verdict) = this.rules.verdict_of_head(&response) {
                 response.extensions_mut().insert(verdict);
             }
             return Poll::Ready(Ok(response));
         };
-        let is_advice = this.rules.is_only_advice(&response);
+        let purpose = if is_failure(response.status()) {
+            Purpose::Advice(Box::pin(sleep(ERROR_BODY_WAIT)))
+        } else if this.rules.awaits_output(&response) {
+            if let Some(idle) = *this.idle {
+                response.body_mut().limit(StreamLimit::Idle(idle));
+            }
+            Purpose::FirstOutput {
+                opening: Opening::default(),
+                may_outlive: this.idle.is_some(),
+            }
+        } else {
+            let is_wanted_whole = buffer.is_some();
+            Purpose::Content { is_wanted_whole }
+        };
         let mut reading = Reading {
             response,
             read: BytesMut::new(),
             limit,
             rules: *this.rules,
-            buffering: buffer.is_some(),
-            patience: is_advice.then(|| Box::pin(sleep(ERROR_BODY_WAIT))),
+            purpose,
         };
         // A short body mostly comes with its head.
-        if reading.poll(cx).is_ready() {
-            return Poll::Ready(finish(reading));
+        if reading
+            .poll(cx)
+            .map_err(|error| error.in_call(call))?
+            .is_ready()
+        {
+            return Poll::Ready(Ok(reading.finish()));
         }
         *this.reading = Some(Box::new(reading));
         Poll::Pending
@@ -280,41 +309,45 @@ fn buffer_ahead(response: &Response<Body>, buffer_limit: usize) -> Option<usize>
 }
 
 impl Reading {
-    fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
-        let read = self
-            .response
-            .body_mut()
-            .poll_read_ahead(cx, &mut self.read, self.limit);
-        if read.is_ready()
-            || (!self.buffering && self.rules.has_seen_enough(&self.response, &self.read))
-        {
-            return Poll::Ready(());
-        }
-        match &mut self.patience {
-            Some(_) if is_overdue() => Poll::Ready(()),
-            Some(patience) => patience.as_mut().poll(cx),
-            None => Poll::Pending,
-        }
-    }
-
-    fn finish(self) -> Result<Response<Body>, Error> {
-        let Self {
-            mut response,
-            read,
-            rules,
-            patience,
-            ..
-        } = self;
-        if patience.is_none()
-            && let Some(cut) = response.body_mut().take_error()
-        {
-            return Err(cut);
-        }
-        if let Some(verdict) = rules.verdict(&response, &read) {
+    fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        let (response, read) = (&mut self.response, &mut self.read);
+        let is_read = (response.body_mut().poll_read_ahead(cx, read, self.limit)).is_ready();
+        let verdict = match &mut self.purpose {
+            Purpose::Advice(patience) => {
+                if !is_read && !is_overdue() {
+                    ready!(patience.as_mut().poll(cx));
+                }
+                self.rules.verdict(response, read)
+            }
+            Purpose::Content { is_wanted_whole } => {
+                if !is_read && (*is_wanted_whole || !self.rules.has_seen_enough(response, read)) {
+                    return Poll::Pending;
+                }
+                response.body_mut().take_error().map_or(Ok(()), Err)?;
+                self.rules.verdict(response, read)
+            }
+            Purpose::FirstOutput {
+                opening,
+                may_outlive,
+            } => {
+                let is_whole = is_read && read.len() <= self.limit && !response.body().has_error();
+                match error_body::stream_verdict(opening, response, read, is_whole) {
+                    Some(verdict) => verdict,
+                    None if is_read => response.body_mut().take_error().map_or(Ok(None), Err)?,
+                    None if *may_outlive && is_overdue() => None,
+                    None => return Poll::Pending,
+                }
+            }
+        };
+        if let Some(verdict) = verdict {
             response.extensions_mut().insert(verdict);
         }
-        response.body_mut().unread(read.freeze());
-        Ok(response)
+        Poll::Ready(Ok(()))
+    }
+
+    fn finish(mut self) -> Response<Body> {
+        self.response.body_mut().unread(self.read.freeze());
+        self.response
     }
 }
 

@@ -7,6 +7,7 @@ use super::grpc::{self, Pushback};
 pub(super) use super::headers::is_failure;
 use super::headers::{CODE, EFFECT, REPLAYED, SHOULD_RETRY, STRIPE_SHOULD_RETRY, flag, text};
 use super::hint;
+use super::rate_limit;
 use super::resend::Resend;
 use super::transport;
 use crate::context;
@@ -86,7 +87,7 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
             _ => failure,
         }
     });
-    let asked = invited_back.or_else(|| hint::quota_reset(headers));
+    let asked = invited_back.or_else(|| rate_limit::wait_for_room(headers));
     if let Some(wait) = asked.max(failure.hint()) {
         failure = failure.with_hint(wait);
         // A refusal that says when to come back is temporary.

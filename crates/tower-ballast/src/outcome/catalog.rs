@@ -19,6 +19,9 @@ pub(super) struct Entry {
     /// Although it is the client's error, it does not say how the work ended.
     #[serde(default)]
     pub(super) inconclusive: bool,
+    /// The account at this provider cannot pay for the request, and one at another may.
+    #[serde(default)]
+    pub(super) quota: bool,
     #[serde(skip)]
     pub(super) transient: bool,
 }

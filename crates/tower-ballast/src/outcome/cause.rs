@@ -2,6 +2,7 @@
 
 use std::error::Error as StdError;
 use std::io;
+use std::sync::Arc;
 
 use super::{BoxError, Failure};
 
@@ -13,14 +14,14 @@ pub(crate) fn causes<'a>(
     error: &'a (dyn StdError + 'static),
 ) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
     std::iter::successors(Some(error), |&error| {
-        // `io::Error::source` skips the error that it wraps.
-        match error
-            .downcast_ref::<io::Error>()
-            .and_then(io::Error::get_ref)
-        {
-            Some(wrapped) => Some(wrapped),
-            None => error.source(),
-        }
+        // The `source` of these wrappers skips the error that they wrap.
+        let wrapped: Option<&(dyn StdError + 'static)> = None
+            .or_else(|| Some(error.downcast_ref::<io::Error>()?.get_ref()? as _))
+            .or_else(|| Some(&**error.downcast_ref::<Arc<dyn StdError + Send + Sync>>()? as _))
+            .or_else(|| Some(&**error.downcast_ref::<Arc<io::Error>>()? as _))
+            .or_else(|| Some(&**error.downcast_ref::<Box<io::Error>>()? as _))
+            .or_else(|| Some(&**error.downcast_ref::<Arc<super::Error>>()? as _));
+        wrapped.or_else(|| error.source())
     })
     .take(MAX_CAUSES)
 }

@@ -26,6 +26,7 @@ pub struct Failure {
     exhausted: bool,
     repeatable: bool,
     inconclusive: bool,
+    quota: bool,
 }
 
 impl Failure {
@@ -52,6 +53,7 @@ impl Failure {
             effect: entry.effect,
             repeatable: entry.repeatable,
             inconclusive: entry.inconclusive,
+            quota: entry.quota,
             ..Self::permanent(code)
         })
     }
@@ -95,6 +97,7 @@ impl Failure {
             exhausted: false,
             repeatable: false,
             inconclusive: false,
+            quota: false,
         }
     }
 
@@ -188,7 +191,10 @@ impl Failure {
 
     /// Whether a different backend might not fail this way, even where this one always would.
     pub(crate) fn is_backends_own(&self) -> bool {
-        self.transient || self.counts_against_backend() || self.category == Category::Throttled
+        self.transient
+            || self.quota
+            || self.counts_against_backend()
+            || self.category == Category::Throttled
     }
 
     /// This failure as the code around its call sees it, which may have done anything beforehand.

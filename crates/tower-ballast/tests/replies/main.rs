@@ -2,6 +2,7 @@
 
 mod error_bodies;
 mod grpc;
+mod models;
 mod script;
 mod transport;
 mod verdicts;

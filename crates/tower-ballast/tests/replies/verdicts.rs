@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tower_ballast::Effect::{NotApplied, Unknown};
 use tower_ballast::http::Body;
 
-use crate::script::{Upstream, reply, report, request, stream};
+use crate::script::{Upstream, reply, report, request};
 
 type Headers = &'static [(&'static str, &'static str)];
 
@@ -15,7 +15,6 @@ const LATER: Headers = &[("retry-after", "1")];
 const EVENTS: Headers = &[("content-type", "text/event-stream; charset=utf-8")];
 const HONORED: &str = "retry.upstream_honors_key = true";
 const BUSY: &str = "event: error\r\ndata: {\"error\":{\"type\":\"overloaded_error\"}}\r\n\r\n";
-const TEXT: &str = "data: {\"text\":\"overloaded_error\",\"error\":null}\n\n";
 
 /// The end of a call whose every attempt gets this reply.
 async fn always(line: &str, status: u16, headers: Headers, body: &str) -> Response<Body> {
@@ -213,80 +212,11 @@ async fn a_callers_numbered_retry_is_sent_once_however_it_fails() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_is_retried_if_it_opens_with_a_refusal_and_never_later() {
-    let lines: Headers = &[("content-type", "application/x-ndjson")];
-    let (start, end) = BUSY.split_at(30);
-    for (headers, first) in [
-        (EVENTS, vec![": waiting\n\n", start, end]),
-        (
-            EVENTS,
-            vec!["data:{\"error\":\"Model is overloaded\",\"error_type\":\"overloaded\"}\n\n"],
-        ),
-        (
-            lines,
-            vec!["{\"error\":\"server busy, please try again.\"}\n"],
-        ),
-    ] {
-        let upstream = Upstream::new("preset = 'model'", move |n, _| {
-            let pieces = if n == 0 {
-                first.clone()
-            } else {
-                vec![TEXT, BUSY]
-            };
-            reply(
-                200,
-                headers,
-                stream(pieces.into_iter().map(|piece| (0, Some(piece))).collect()),
-            )
-        });
-        let response = upstream
-            .send(request("POST /v1/messages", &[]))
-            .await
-            .unwrap();
-        let body = response.into_body().bytes(999).await.unwrap();
-        assert_eq!(
-            (upstream.arrivals().len(), body),
-            (2, [TEXT, BUSY].concat().into())
-        );
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_streams_head_waits_only_for_its_first_event_and_only_briefly() {
-    let impatient = "repeat = 'safe'\ntimeout = { attempt = '300ms', idle = '30s' }";
-    for (policy, delay, held) in [
-        ("preset = 'model'", 0, 0),
-        ("preset = 'model'", 5, 1_000),
-        (impatient, 5, 300),
-        ("", 5, 0),
-    ] {
-        let upstream = Upstream::new(policy, move |_, _| {
-            reply(
-                200,
-                EVENTS,
-                stream(vec![(delay, Some(TEXT)), (3, Some(TEXT))]),
-            )
-        });
-        let start = Instant::now();
-        let response = upstream.send(request("POST /v1/messages", &[]));
-        let response = response.await.unwrap();
-        assert!(
-            (held..held + 10).contains(&start.elapsed().as_millis()),
-            "{policy} {delay}"
-        );
-        assert_eq!(
-            response.into_body().bytes(999).await.unwrap(),
-            TEXT.repeat(2)
-        );
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_stream_that_opens_with_a_refusal_is_not_a_keys_result() {
     let upstream = Upstream::new("idempotency.scope = 'none'", |_, _| {
         reply(200, EVENTS, BUSY)
     });
-    let keyed = || request("POST /", &[("idempotency-key", "k")]);
+    let keyed = || request("POST /v1/messages", &[("idempotency-key", "k")]);
     assert!(report(&upstream.send(keyed()).await.unwrap()).is_outcome_unknown());
     assert!(
         upstream

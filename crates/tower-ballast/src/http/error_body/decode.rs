@@ -17,7 +17,7 @@ pub(in crate::http) fn is_encoded(headers: &HeaderMap) -> bool {
 }
 
 /// At most `limit` plain bytes: as many as `start` yields before it ends or proves corrupt.
-pub(super) fn prefix<'a>(
+pub(in crate::http) fn prefix<'a>(
     headers: &HeaderMap,
     start: &'a [u8],
     limit: usize,

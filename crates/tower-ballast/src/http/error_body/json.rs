@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 /// Where APIs put an error's code.
-const CODE_PLACES: [&str; 8] = [
+const CODE_PLACES: [&str; 9] = [
     "/error/code",
     "/error/type",
     "/error/details/error_code",
+    "/error/error_code",
     "/error_type",
     "/code",
     "/status",
@@ -17,7 +18,12 @@ const CODE_PLACES: [&str; 8] = [
 const MESSAGE_PLACES: [&str; 5] = ["/error/message", "/error", "/message", "/detail", ""];
 
 pub(super) fn codes(body: &Value) -> impl Iterator<Item = &str> {
-    texts(body, &CODE_PLACES).chain(messages(body))
+    own_codes(body).chain(messages(body))
+}
+
+/// Without the messages that may be codes.
+pub(super) fn own_codes(body: &Value) -> impl Iterator<Item = &str> {
+    texts(body, &CODE_PLACES)
 }
 
 pub(super) fn messages(body: &Value) -> impl Iterator<Item = &str> {

@@ -19,6 +19,8 @@ pub(super) use neo4j::begins_neo4j_transaction;
 
 use super::grpc;
 use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
+use super::inference::is_inference;
+use super::model::stream::{self, First, OPENING_LIMIT, Opening};
 use crate::outcome::{Category, Failure, Repeat};
 
 /// The most of an error body that is read, and the most that it is decompressed to.
@@ -41,7 +43,7 @@ pub(super) struct Rules {
 enum Api {
     Storage(storage::LongCall),
     Neo4j(neo4j::Endpoint),
-    /// Any other POST that could be sent again, if its reply proves to be a stream of events.
+    /// Inference that could be sent again, if its reply proves to be a stream of events.
     Model,
 }
 
@@ -49,7 +51,7 @@ impl Rules {
     #[inline]
     pub(super) fn of<B>(request: &Request<B>, repeat: Repeat) -> Self {
         let has_key = rare(request.headers(), &IDEMPOTENCY_KEY).is_some();
-        let may_be_model = request.method() == Method::POST && (has_key || repeat == Repeat::Safe);
+        let may_be_model = (has_key || repeat == Repeat::Safe) && is_inference(request);
         let api = match *request.method() {
             Method::POST | Method::PUT => storage::LongCall::of(request)
                 .map(Api::Storage)
@@ -74,28 +76,24 @@ impl Rules {
         match self.api {
             Some(Api::Neo4j(_)) if !is_failure(status) => neo4j::limit(response),
             Some(Api::Storage(_)) if status == StatusCode::OK => Some(PREFIX_LIMIT),
-            _ => self.is_only_advice(response).then_some(PREFIX_LIMIT),
+            _ if self.awaits_output(response) => Some(OPENING_LIMIT),
+            _ => is_failure(status).then_some(PREFIX_LIMIT),
         }
     }
 
-    /// Whether the reply can be judged without its body, which is then not waited for long.
+    /// Whether the reply is a model's stream, which has given nothing until its first output.
     #[inline]
-    pub(super) fn is_only_advice<B>(self, response: &Response<B>) -> bool {
-        is_failure(response.status())
-            || (matches!(self.api, Some(Api::Model)) && models::is_stream(response))
+    pub(super) fn awaits_output<B>(self, response: &Response<B>) -> bool {
+        matches!(self.api, Some(Api::Model)) && stream::is_stream(response)
     }
 
     /// Whether a reply that starts so has no more to say, and must not be held back.
     pub(super) fn has_seen_enough<B>(self, response: &Response<B>, start: &[u8]) -> bool {
         let opening = match self.api {
             _ if is_failure(response.status()) => return false,
-            Some(Api::Model) => {
-                let plain = decode::prefix(response.headers(), start, PREFIX_LIMIT);
-                return plain.is_none_or(|plain| models::first_event(&plain).is_some());
-            }
             Some(Api::Storage(_)) => b'<',
             Some(Api::Neo4j(_)) => b'{',
-            None => return false,
+            Some(Api::Model) | None => return false,
         };
         let first = start.trim_ascii_start().first();
         !decode::is_encoded(response.headers()) && first.is_some_and(|byte| *byte != opening)
@@ -118,7 +116,6 @@ impl Rules {
                 self.failure(status, text).map(|failure| call.mark(failure))
             }
             _ if is_failure(status) => self.failure(status, text),
-            Some(Api::Model) => models::stream_failure(&plain),
             _ => None,
         };
         failure.map(BodyVerdict)
@@ -161,4 +158,25 @@ impl Rules {
         (self.has_key && status == StatusCode::CONFLICT && named())
             .then(|| Failure::from_code(KEY_IN_USE))
     }
+}
+
+/// Whether a model's stream has got past its opening, and if so, whether it has failed. One whose
+/// coding cannot be undone is passed on.
+pub(super) fn stream_verdict<B>(
+    opening: &mut Opening,
+    response: &Response<B>,
+    start: &[u8],
+    is_whole: bool,
+) -> Option<Option<BodyVerdict>> {
+    let Some(plain) = decode::prefix(response.headers(), start, OPENING_LIMIT) else {
+        return Some(None);
+    };
+    let failure = match opening.first(&plain, is_whole && plain.len() < OPENING_LIMIT) {
+        Some(First::Error(event)) => models::stream_failure(&event),
+        Some(First::Output) => return Some(None),
+        None if plain.len() >= OPENING_LIMIT => return Some(None),
+        None if is_whole => Failure::from_code("model_stream_empty"),
+        None => return None,
+    };
+    Some(Some(BodyVerdict(failure)))
 }

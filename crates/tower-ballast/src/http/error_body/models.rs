@@ -1,11 +1,8 @@
 //! The replies of model servers and hosted model APIs.
 
-use http::header::CONTENT_TYPE;
-use http::{Response, StatusCode};
 use serde_json::Value;
 
 use super::json;
-use crate::http::headers::text;
 use crate::outcome::Failure;
 
 const LOADING: &str = "model_loading";
@@ -15,7 +12,7 @@ const NO_VERSIONS: &str = "has no available versions";
 
 /// Codes that are kept as they are, under any failing status. All but the first mean that money,
 /// not time, is lacking.
-const OWN_CODES: [&str; 9] = [
+const OWN_CODES: [&str; 11] = [
     "warmup_required",
     "insufficient_quota",
     "billing_not_active",
@@ -25,10 +22,14 @@ const OWN_CODES: [&str; 9] = [
     "api_key_spend_limit_exceeded",
     "contract_spend_limit_reached",
     "enforced_spend_limit_reached",
+    "linked_organization_spend_limit_reached",
+    "billing_error",
 ];
 
 /// The statuses, the server's code, and ours.
-const BY_CODE: [(&[u16], &str, &str); 2] = [
+const BY_CODE: [(&[u16], &str, &str); 3] = [
+    // OpenAI
+    (&[503, 529], "server_is_overloaded", OVERLOADED),
     // TGI
     (&[429], "overloaded", OVERLOADED),
     // Anthropic
@@ -36,7 +37,7 @@ const BY_CODE: [(&[u16], &str, &str); 2] = [
 ];
 
 /// The statuses, a part of the server's message in lower case, and our code.
-const BY_MESSAGE: [(&[u16], &str, &str); 10] = [
+const BY_MESSAGE: [(&[u16], &str, &str); 12] = [
     // llama.cpp
     (&[503], "loading model", LOADING),
     (&[503], "no slot available", OVERLOADED),
@@ -52,6 +53,27 @@ const BY_MESSAGE: [(&[u16], &str, &str); 10] = [
     (&[503], "is currently loading", LOADING),
     // OpenAI
     (&[503], "is currently overloaded", OVERLOADED),
+    (
+        &[413, 429],
+        "request too large for",
+        "model_request_too_large",
+    ),
+    // Gemini
+    (&[503], "model is overloaded", OVERLOADED),
+];
+
+/// What a stream's error calls a rate limit.
+const THROTTLES: [&str; 4] = [
+    "rate_limit_exceeded",
+    "rate_limit_error",
+    "too_many_requests",
+    "resource_exhausted",
+];
+/// Parts of the codes with which a stream's error blames the request.
+#[rustfmt::skip]
+const REJECTIONS: [&str; 13] = [
+    "invalid", "context", "policy", "filter", "image", "validation", "bad_request", "badrequest",
+    "not_found", "authentication", "permission", "too_large", "mismatch",
 ];
 
 pub(super) fn failure(status: u16, body: &Value) -> Option<Failure> {
@@ -71,31 +93,25 @@ pub(super) fn failure(status: u16, body: &Value) -> Option<Failure> {
         .map(Failure::from_code)
 }
 
-/// Whether the reply is server-sent events or lines of JSON.
-pub(super) fn is_stream<B>(response: &Response<B>) -> bool {
-    let kind = text(response.headers(), CONTENT_TYPE).unwrap_or_default();
-    let kind = kind.split(';').next().unwrap_or_default().trim_end();
-    let kinds = ["text/event-stream", "application/x-ndjson"];
-    response.status() == StatusCode::OK
-        && kinds.iter().any(|known| known.eq_ignore_ascii_case(kind))
-}
-
-/// The first whole line of data in a stream.
-pub(super) fn first_event(start: &[u8]) -> Option<&[u8]> {
-    let lines = start.split_inclusive(|byte| *byte == b'\n');
-    lines.filter(|line| line.ends_with(b"\n")).find_map(|line| {
-        line.strip_prefix(b"data:")
-            .or(line.starts_with(b"{").then_some(line))
-    })
-}
-
-/// The error that opens a stream, if it is one that the server could have given a status.
-pub(super) fn stream_failure(start: &[u8]) -> Option<Failure> {
-    let event: Value = serde_json::from_slice(first_event(start)?).ok()?;
-    event.get("error").filter(|error| !error.is_null())?;
-    let refusal = failure(429, &event).or_else(|| failure(503, &event))?;
+/// What a stream's error event says, when no output came before it.
+pub(super) fn stream_failure(event: &Value) -> Failure {
+    // Some servers put the status that they would have sent in the code.
+    let status = event["error"]["code"].as_u64().unwrap_or(500);
+    let names = |parts: &[&str]| {
+        let mut codes = json::own_codes(event).map(str::to_ascii_lowercase);
+        codes.any(|code| parts.iter().any(|part| code.contains(part)))
+    };
+    let known = failure(429, event).or_else(|| failure(503, event));
+    let failure = match known {
+        Some(failure) => failure,
+        None if status == 429 || names(&THROTTLES) => Failure::from_code("model_rate_limited"),
+        None if (400..500).contains(&status) || names(&REJECTIONS) => {
+            return Failure::from_code("model_stream_rejected");
+        }
+        None => Failure::from_code("model_stream_error"),
+    };
     // The server had taken the request, so this does not prove that it did nothing.
-    Some(refusal.nested())
+    failure.nested()
 }
 
 /// Other servers quote a caller's input under these statuses, and a match holds back every call to
