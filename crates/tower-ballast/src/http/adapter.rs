@@ -100,7 +100,6 @@ where
         let upload = request.extensions_mut().remove();
         let fallback = request.extensions_mut().remove();
         let transaction = Transaction::begun_by(&mut request);
-        labels::Matched::reclaim(request.extensions_mut());
         telemetry::http::note_request(&mut request, offer.attempt);
         // Watching allocates, and a safe request is sent again whatever became of it.
         let connection = match repeat {

@@ -1,9 +1,8 @@
 //! The names of an HTTP request.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
-use http::{Extensions, Request};
+use http::Request;
 
 use crate::protocol::Names;
 use crate::stack::PolicyVersion;
@@ -33,38 +32,7 @@ impl Stage {
 
 /// The operation whose `match` took the request.
 #[derive(Clone, Debug)]
-pub(super) struct Matched(Arc<str>);
-
-thread_local! {
-    /// An earlier request's extensions, which hold only its match. New ones take three allocations.
-    static SPARE: Cell<Extensions> = Cell::default();
-}
-
-impl Matched {
-    /// The match, if the extensions hold nothing else.
-    #[inline]
-    pub(super) fn alone_in(extensions: &Extensions) -> Option<&Self> {
-        extensions.get().filter(|_| extensions.len() == 1)
-    }
-
-    pub(super) fn put_in(self, extensions: &mut Extensions) {
-        if extensions.is_empty() {
-            *extensions = SPARE.try_with(Cell::take).unwrap_or_default();
-        }
-        match extensions.get_mut() {
-            Some(earlier) => *earlier = self,
-            None => drop(extensions.insert(self)),
-        }
-    }
-
-    /// For a request that has passed the last layer, where its match is of no more use.
-    #[inline]
-    pub(super) fn reclaim(extensions: &mut Extensions) {
-        if Self::alone_in(extensions).is_some() {
-            let _ = SPARE.try_with(|spare| spare.set(std::mem::take(extensions)));
-        }
-    }
-}
+struct Matched(Arc<str>);
 
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
@@ -91,7 +59,7 @@ pub(super) fn match_served_operation<B>(current: &PolicyVersion, request: &mut R
 #[inline]
 fn note_match<B>(current: &PolicyVersion, taker: Option<Arc<str>>, request: &mut Request<B>) {
     if let Some(name) = taker {
-        Matched(name).put_in(request.extensions_mut());
+        request.extensions_mut().insert(Matched(name));
         return;
     }
     // A forwarded request may still carry another service's match.
@@ -99,7 +67,7 @@ fn note_match<B>(current: &PolicyVersion, taker: Option<Arc<str>>, request: &mut
     // Its method or route now names it, which must not get it past a `match` that left it out.
     let mut operations = current.policy.operations.iter();
     if operations.any(|known| known.matcher.is_some() && known.name == operation(request)) {
-        Matched(Arc::default()).put_in(request.extensions_mut());
+        request.extensions_mut().insert(Matched(Arc::default()));
     }
 }
 

@@ -1,50 +1,14 @@
 //! A request, kept for another attempt.
 
 use std::fmt;
-use std::thread::LocalKey;
 
-use http::{Extensions, Method, Request, Uri, Version};
+use http::{Method, Request};
 
 use super::body::{ReplayBody, SavedBody};
-use super::labels::Matched;
-use super::packed::PackedHeaders;
-use super::recycled::{Recycle, Recycled, Spares};
 
 /// A request that [`Http`](super::Http) has kept for another attempt.
-pub struct SavedRequest(Recycled<Kept>);
-
-#[derive(Default)]
-struct Kept {
-    headers: PackedHeaders,
-    rest: Option<Rest>,
-}
-
-struct Rest {
-    method: Method,
-    uri: Uri,
-    version: Version,
-    extensions: SavedExtensions,
-    body: SavedBody,
-}
-
-enum SavedExtensions {
-    /// All that most requests have, if they have any. It is kept without allocating.
-    Match(Matched),
-    All(Extensions),
-}
-
-impl Recycle for Kept {
-    #[inline]
-    fn spares() -> &'static LocalKey<Spares<Self>> {
-        thread_local!(static SPARES: Spares<Kept> = const { Spares::new(Vec::new()) });
-        &SPARES
-    }
-
-    fn clear(&mut self) {
-        self.headers.clear();
-        self.rest = None;
-    }
-}
+// Boxed, because every call's future holds one.
+pub struct SavedRequest(Box<Request<SavedBody>>);
 
 impl SavedRequest {
     /// A streamed body starts recording up to `limit` bytes.
@@ -53,56 +17,37 @@ impl SavedRequest {
         if let Some(upload) = body.upload() {
             request.extensions_mut().insert(upload);
         }
-        let mut saved = Recycled::<Kept>::default();
-        let kept = saved.fill();
-        kept.headers.pack(request.headers());
-        kept.rest = Some(Rest {
-            method: request.method().clone(),
-            uri: request.uri().clone(),
-            version: request.version(),
-            extensions: match Matched::alone_in(request.extensions()) {
-                Some(matched) => SavedExtensions::Match(matched.clone()),
-                None => SavedExtensions::All(request.extensions().clone()),
-            },
-            body,
-        });
-        Self(saved)
+        Self(Box::new(with_body(request, body)))
     }
 
     pub(super) fn restore<B: ReplayBody>(&self) -> Option<Request<B>> {
-        let (headers, rest) = (self.0.get()?.headers.unpack()?, self.rest()?);
-        let mut request = Request::new(B::restore(&rest.body)?);
-        *request.method_mut() = rest.method.clone();
-        *request.uri_mut() = rest.uri.clone();
-        *request.version_mut() = rest.version;
-        *request.headers_mut() = headers;
-        match &rest.extensions {
-            SavedExtensions::Match(matched) => matched.clone().put_in(request.extensions_mut()),
-            SavedExtensions::All(all) => *request.extensions_mut() = all.clone(),
-        }
-        Some(request)
+        Some(with_body(&self.0, B::restore(self.0.body())?))
     }
 
     pub(super) fn has_recorded_stream(&self) -> bool {
-        self.rest().is_some_and(|rest| rest.body.upload().is_some())
+        self.0.body().upload().is_some()
     }
 
     pub(super) fn is_get_without_body(&self) -> bool {
-        self.rest()
-            .is_some_and(|rest| rest.method == Method::GET && rest.body.is_empty())
+        self.0.method() == Method::GET && self.0.body().is_empty()
     }
+}
 
-    fn rest(&self) -> Option<&Rest> {
-        self.0.get()?.rest.as_ref()
-    }
+/// A copy of `request`, but for its body.
+fn with_body<A, B>(request: &Request<A>, body: B) -> Request<B> {
+    let mut copy = Request::new(body);
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.version_mut() = request.version();
+    *copy.headers_mut() = request.headers().clone();
+    *copy.extensions_mut() = request.extensions().clone();
+    copy
 }
 
 impl fmt::Debug for SavedRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut fields = f.debug_struct("SavedRequest");
-        if let Some(rest) = self.rest() {
-            fields.field("method", &rest.method);
-        }
-        fields.finish_non_exhaustive()
+        f.debug_struct("SavedRequest")
+            .field("method", self.0.method())
+            .finish_non_exhaustive()
     }
 }

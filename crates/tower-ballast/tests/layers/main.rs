@@ -9,7 +9,6 @@ mod foreign;
 mod hops;
 mod http_bodies;
 mod http_client;
-mod http_cost;
 mod http_server;
 mod resume;
 mod retry;

@@ -26,7 +26,6 @@ pub use memory::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 pub(super) use replay::Upload;
 use watch::{Classify, StreamWatch};
 
-use super::recycled::Recycled;
 use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::{StreamEnd, StreamLimit};
 use crate::support::lock;
@@ -40,7 +39,8 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Error>>>;
 #[derive(Default)]
 pub struct Body {
     rest: Rest,
-    watch: Recycled<StreamWatch>,
+    /// Boxed, because a response is moved many times.
+    watch: Option<Box<StreamWatch>>,
 }
 
 #[derive(Default)]
@@ -131,13 +131,13 @@ impl Body {
     pub(super) fn limit(&mut self, limit: StreamLimit) {
         // The proxy gives a caller no longer than this to read even bytes that are in hand.
         if !matches!(self.rest, Rest::End) {
-            self.watch.fill().timer.add(limit);
+            self.watch.get_or_insert_default().timer.add(limit);
         }
     }
 
     /// When a response must have ended. The body enforces that only while it is polled.
     pub fn deadline(&self) -> Option<tokio::time::Instant> {
-        self.watch.get()?.timer.deadline
+        self.watch.as_ref()?.timer.deadline
     }
 
     /// Whether the backend has more to send.
@@ -147,7 +147,7 @@ impl Body {
     }
 
     pub(super) fn on_end(&mut self, end: StreamEnd, classify: Classify) {
-        self.watch.fill().on_end(end, classify);
+        self.watch.get_or_insert_default().on_end(end, classify);
     }
 
     /// Moves data into `read` until the body ends or more than `limit` bytes are there.
@@ -240,7 +240,7 @@ impl http_body::Body for Body {
         let this = self.get_mut();
         let was_in_hand = matches!(this.rest, Rest::Bytes(_) | Rest::Unread(_));
         let polled = this.poll_rest(cx);
-        let frame = ready!(match this.watch.get_mut().filter(|_| !was_in_hand) {
+        let frame = ready!(match this.watch.as_mut().filter(|_| !was_in_hand) {
             Some(watch) => watch.observe(polled, this.rest.is_at_end(), cx),
             None => polled,
         });
@@ -250,7 +250,7 @@ impl http_body::Body for Body {
             None if !matches!(this.rest, Rest::Failed) => this.rest = Rest::End,
             _ => return Poll::Ready(frame),
         }
-        this.watch = Recycled::default();
+        this.watch = None;
         Poll::Ready(frame)
     }
 

@@ -1,11 +1,9 @@
 //! What a body that is still streaming has to see to: its time limits, and those who wait for its end.
 
 use std::task::{self, Poll, ready};
-use std::thread::LocalKey;
 
 use super::Polled;
 use super::timer::StreamTimer;
-use crate::http::recycled::{Recycle, Spares};
 use crate::outcome::{Error, Failure};
 use crate::protocol::StreamEnd;
 
@@ -55,17 +53,5 @@ impl StreamWatch {
             end.fail(&failure);
         }
         Poll::Ready(frame)
-    }
-}
-
-impl Recycle for StreamWatch {
-    #[inline]
-    fn spares() -> &'static LocalKey<Spares<Self>> {
-        thread_local!(static SPARES: Spares<StreamWatch> = const { Spares::new(Vec::new()) });
-        &SPARES
-    }
-
-    fn clear(&mut self) {
-        *self = Self::default();
     }
 }
