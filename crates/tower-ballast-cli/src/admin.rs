@@ -1,5 +1,6 @@
 //! The admin port: serving it beside the proxy, and the token that both ends need.
 
+use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,12 +28,11 @@ impl TokenArg {
         let (source, text) = match &self.admin_token_file {
             Some(path) => {
                 let source = format!("--admin-token-file {}", path.display());
-                let text = std::fs::File::open(path)
-                    .and_then(|file| {
-                        std::io::read_to_string(std::io::Read::take(file, 2 * MAX_TOKEN as u64))
-                    })
+                let mut bytes = Vec::new();
+                std::fs::File::open(path)
+                    .and_then(|file| file.take(4 * MAX_TOKEN as u64).read_to_end(&mut bytes))
                     .map_err(|error| WrongCall(format!("cannot read {source}: {error}")))?;
-                (source, text)
+                (source, encoding_rs::UTF_8.decode(&bytes).0.into_owned())
             }
             None => match std::env::var_os(TOKEN_VARIABLE).filter(|text| !text.is_empty()) {
                 Some(text) => (
@@ -42,7 +42,7 @@ impl TokenArg {
                 None => return Ok(None),
             },
         };
-        let token = text.trim_start_matches('\u{feff}').trim();
+        let token = text.trim();
         if !(1..=MAX_TOKEN).contains(&token.len()) || !token.bytes().all(|b| b.is_ascii_graphic()) {
             let rule = format!("1 to {MAX_TOKEN} printable ASCII characters, with no spaces");
             return Err(WrongCall(format!("{source} must hold a token of {rule}")));

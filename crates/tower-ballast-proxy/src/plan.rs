@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use http::uri::{Authority, PathAndQuery};
-use serde::Deserialize;
 use tower_ballast::Endpoint;
-use tower_ballast::policy::{Policy, PolicySet};
+use tower_ballast::idempotency::Scope;
+use tower_ballast::policy::settings::ProxySettings;
+use tower_ballast::policy::{Policy, PolicySet, Settings};
 
 use super::tls::Identity;
 use super::upstream::Upstream;
 use crate::error::{BadOption, Error};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each of these outranks the key of its name in every service's `[proxy]`.
 #[derive(Clone, Debug, Default)]
@@ -72,40 +71,6 @@ pub fn host_and_port(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// `[proxy]`, as `explain` gives it.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct Section {
-    enabled: bool,
-    listen: Option<String>,
-    upstream: Option<String>,
-    hosts: Vec<String>,
-    path_prefix: Option<String>,
-    preserve_host: bool,
-    http2: bool,
-    /// In milliseconds.
-    connect_timeout: Option<f64>,
-    ca_file: Option<PathBuf>,
-    client_cert: Option<PathBuf>,
-    client_key: Option<PathBuf>,
-    tls_cert: Option<PathBuf>,
-    tls_key: Option<PathBuf>,
-}
-
-impl Section {
-    fn of(explained: &serde_json::Value) -> anyhow::Result<Self> {
-        let settings = explained["settings"].as_object().into_iter().flatten();
-        let keys = settings
-            .filter_map(|(path, row)| Some((path.strip_prefix("proxy.")?, row["value"].clone())));
-        let section: Section = serde_json::from_value(keys.collect())?;
-        Ok(if section.enabled {
-            section
-        } else {
-            Section::default()
-        })
-    }
-}
-
 /// How one service is served.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServicePlan {
@@ -143,21 +108,12 @@ impl PartialEq for Upstreams {
 }
 
 impl Upstreams {
-    fn of(
-        flags: &[Upstream],
-        file: &Section,
-        explained: &serde_json::Value,
-        is_alone: bool,
-    ) -> anyhow::Result<Option<Self>> {
-        let value = |key: &str| &explained["settings"][key]["value"];
-        let listed = value("endpoints.urls")
-            .as_array()
-            .into_iter()
-            .flatten()
-            .chain([value("endpoints.dns")]);
-        let listed = listed
-            .filter_map(|url| url.as_str())
-            .filter(|_| value("endpoints.enabled") == true);
+    fn of(flags: &[Upstream], settings: &Settings, is_alone: bool) -> anyhow::Result<Option<Self>> {
+        let is_served = is_alone || settings.proxy.is_some();
+        let upstream = settings.proxy.as_ref().and_then(|it| it.upstream.as_ref());
+        let listed = (settings.endpoints.iter())
+            .flat_map(|endpoints| endpoints.urls.iter().chain(&endpoints.dns))
+            .map(Endpoint::url);
         let listed: Vec<Upstream> = listed
             .map(str::parse)
             .collect::<Result<_, _>>()
@@ -165,14 +121,10 @@ impl Upstreams {
             .or_else(
                 // A service that the proxy does not serve may have any scheme.
                 |why| {
-                    if is_alone || file.enabled {
-                        Err(why)
-                    } else {
-                        Ok(Vec::new())
-                    }
+                    if is_served { Err(why) } else { Ok(Vec::new()) }
                 },
             )?;
-        let (first, is_from_endpoints) = match (flags.first(), &file.upstream, listed.first()) {
+        let (first, is_from_endpoints) = match (flags.first(), upstream, listed.first()) {
             (Some(flag), ..) => (flag.clone(), false),
             (None, Some(_), Some(_)) => {
                 bail!("it has both proxy.upstream and [endpoints]: keep one")
@@ -181,7 +133,7 @@ impl Upstreams {
                 url.parse().map_err(|why| anyhow!("proxy.upstream {why}"))?,
                 false,
             ),
-            (None, None, Some(first)) if is_alone || file.enabled => (first.clone(), true),
+            (None, None, Some(first)) if is_served => (first.clone(), true),
             (None, None, _) => return Ok(None),
         };
         let replicas = flags
@@ -237,14 +189,14 @@ impl RouteOptions {
         flags: &[Upstream],
         is_alone: bool,
     ) -> anyhow::Result<Option<ServicePlan>> {
-        let explained = serde_json::to_value(policy.explain())?;
-        let file = Section::of(&explained)?;
-        let upstreams = match Upstreams::of(flags, &file, &explained, is_alone)? {
+        let settings = policy.settings();
+        let file = settings.proxy.as_ref().unwrap_or(ProxySettings::built_in());
+        let upstreams = match Upstreams::of(flags, settings, is_alone)? {
             Some(upstreams) => upstreams,
             None if file.hosts.is_empty() && file.path_prefix.is_none() => return Ok(None),
             None => bail!("it has a route, but no proxy.upstream"),
         };
-        check_scopes(&explained)?;
+        check_scopes(policy)?;
         let listen = file.listen.as_deref().map(host_and_port).transpose();
         let listen = listen.map_err(|why| anyhow!("proxy.listen: {why}"))?;
         Ok(Some(ServicePlan {
@@ -264,13 +216,8 @@ impl RouteOptions {
             upstreams,
             preserve_host: self.preserve_host || file.preserve_host,
             http2: self.http2 || file.http2,
-            connect_timeout: self
-                .connect_timeout
-                .or(file
-                    .connect_timeout
-                    .map(|millis| Duration::from_secs_f64(millis / 1e3)))
-                .unwrap_or(CONNECT_TIMEOUT),
-            ca_file: self.ca_file.clone().or(file.ca_file),
+            connect_timeout: self.connect_timeout.unwrap_or(file.connect_timeout),
+            ca_file: self.ca_file.clone().or_else(|| file.ca_file.clone()),
             identity: identity(
                 "client",
                 (&self.client_cert, &self.client_key),
@@ -342,12 +289,11 @@ fn path_prefix(text: &str) -> anyhow::Result<String> {
 }
 
 /// Refuses a scope that no request could give, which would turn every keyed one away.
-fn check_scopes(explained: &serde_json::Value) -> anyhow::Result<()> {
-    let operations = explained["operations"].as_array().into_iter().flatten();
-    for part in operations.chain([explained]) {
-        let why = match part["settings"]["idempotency.scope"]["value"].as_str() {
-            Some("code") => "the proxy has no code to find a scope",
-            Some(scope) if scope.starts_with("header:ballast-") => {
+fn check_scopes(policy: &Policy) -> anyhow::Result<()> {
+    for keys in policy.all_settings().flat_map(|it| &it.idempotency) {
+        let why = match &keys.scope {
+            Scope::Code => "the proxy has no code to find a scope",
+            Scope::Header(name) if name.starts_with("ballast-") => {
                 "the proxy keeps `ballast-` headers for itself"
             }
             _ => continue,

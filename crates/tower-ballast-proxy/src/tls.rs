@@ -102,9 +102,11 @@ fn read(paths: &[PathBuf]) -> anyhow::Result<Vec<Pem>> {
             "{} is larger than 8 MiB",
             path.display()
         );
-        if bytes.starts_with("\u{feff}".as_bytes()) {
-            bytes.drain(..3);
-        }
+        let bytes = encoding_rs::UTF_8
+            .decode(&bytes)
+            .0
+            .into_owned()
+            .into_bytes();
         let path = path.clone();
         Ok(Pem { path, bytes })
     };

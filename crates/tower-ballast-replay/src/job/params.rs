@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tower_ballast::policy::reading::Raw;
 
-use super::fields::Field;
+use super::fields::{Field, JobField};
 
 const MAX_VALUE_BYTES: usize = 4096;
 

@@ -1,16 +1,16 @@
 //! The top of a job file, and its inputs and models.
 
-use std::{cell::RefCell, collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use tower_ballast::credential::{self, Secrecy};
 use tower_ballast::policy::{
     Problem,
-    reading::{self, Problems, Raw},
+    reading::{self, Problems},
 };
 
 use super::{
     Consent, Input, Model, Source, Spec, Target, Values,
-    fields::{Document, Field},
+    fields::{Field, JobField},
     params::Params,
     relative_path, steps,
 };
@@ -37,12 +37,10 @@ pub(super) fn text(
     given: &Values,
     problems: &mut Problems,
 ) -> Option<Spec> {
-    let root = Raw::Table(reading::parse_toml(path, text, problems));
-    let document = Document {
-        path,
-        problems: RefCell::new(problems),
-    };
-    let job = Field::root(&document, &root);
+    reading::read_toml(path, text, problems, |job| spec(job, text, path, given))
+}
+
+fn spec(job: &Field<'_>, text: &str, path: &Path, given: &Values) -> Option<Spec> {
     job.only(&[
         "name", "env", "secrets", "inputs", "models", "steps", "retry", "publish", "consent",
         "params", "reuse",
@@ -57,9 +55,9 @@ pub(super) fn text(
         .and_then(|field| field.word().inspect(|name| field.check_name(name)));
     let secrets = job.set("secrets", variable);
     let env = job.set("env", |field| recorded_variable(field, &secrets));
-    let params = Params::read(&job, given);
-    let inputs = inputs(&job, &params);
-    let (steps, order) = steps::read(&job, &params).unwrap_or_default();
+    let params = Params::read(job, given);
+    let inputs = inputs(job, &params);
+    let (steps, order) = steps::read(job, &params).unwrap_or_default();
     let publish = job.get("publish").and_then(|publish| {
         publish.only(&["to"]);
         params.place(&publish.require("to")?, |to| Target::parse(to, &folder))

@@ -12,7 +12,9 @@ use tower_ballast::policy::{
 };
 
 use super::{
-    Action, Compare, MAX_ATTEMPTS, Resources, Retry, Step, StepEffect, fields::Field, graph,
+    Action, Compare, MAX_ATTEMPTS, Resources, Retry, Step, StepEffect,
+    fields::{Field, JobField},
+    graph,
     params::Params,
 };
 

@@ -25,7 +25,7 @@ fn a_bad_step_is_refused_with_its_line_and_a_remedy() {
         ("code = ['out/x']", "own `in/` or `out/`"),
         ("ouputs = []", "did you mean `outputs`?"),
         ("effect = 'idempotent'", "is none of"),
-        ("timeout = 10", "a time with its unit"),
+        ("timeout = 10", "needs a unit"),
         ("retry.max_attempts = 4", "from 1 to 3"),
         ("retry.jitter = 'none'", "unknown key"),
         ("compare.json.ignore = ['id']", "write \"/id\""),

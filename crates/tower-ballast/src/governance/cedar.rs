@@ -51,7 +51,7 @@ impl CedarRules {
     }
 
     pub(crate) fn compile(text: &str) -> Result<Self, Faults> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &*encoding_rs::UTF_8.decode(text.as_bytes()).0;
         check_depth(text)?;
         // Cedar's parser recurses in large frames, and a reload may run on a thread with little stack.
         std::thread::scope(|scope| {

@@ -1,7 +1,7 @@
 //! The lists of rules that a later source adds to, so that it cannot drop a rule by naming another.
 
 use super::route::Route;
-use super::values::{Field, Value, Values};
+use super::values::{FromValue, Value, Values};
 
 pub(super) const KEYS: [&str; 3] = [
     "governance.require",

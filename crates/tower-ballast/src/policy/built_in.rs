@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use super::settings::{
-    BreakerKind, BreakerSettings, DaemonSettings, GovernanceSettings, IdempotencySettings, Settings,
+    BreakerKind, BreakerSettings, DaemonSettings, GovernanceSettings, IdempotencySettings,
+    ProxySettings, Settings,
 };
 use super::{Config, Environment, PolicySet};
 use crate::idempotency::Scope;
@@ -18,6 +19,7 @@ fn resolve(config: Config) -> Settings {
 static NAMED: LazyLock<Settings> = LazyLock::new(|| {
     let config = Config::new()
         .idempotency(|keys| keys.scope(Scope::None))
+        .proxy(|proxy| proxy)
         .governance(|rules| rules)
         .named_breaker("daemon", |breaker| breaker.kind(BreakerKind::Daemon));
     resolve(config)
@@ -48,6 +50,13 @@ impl IdempotencySettings {
 impl GovernanceSettings {
     pub(crate) fn built_in() -> &'static Self {
         NAMED.governance.as_ref().expect("it is named")
+    }
+}
+
+impl ProxySettings {
+    /// A `[proxy]` that states nothing.
+    pub fn built_in() -> &'static Self {
+        NAMED.proxy.as_ref().expect("it is named")
     }
 }
 

@@ -73,8 +73,7 @@ impl Lines {
 }
 
 /// Reports each line that has a syntax error, and returns what could be read around them.
-#[doc(hidden)]
-pub fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
+pub(super) fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
     let (table, errors) = DeTable::parse_recoverable(text);
     let lines = Lines::of(text);
     let mut broken = Vec::new();

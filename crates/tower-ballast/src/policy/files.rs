@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use encoding_rs::{Encoding, UTF_8};
+
 use super::problem::{Problem, Problems};
 
 pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
@@ -74,7 +76,7 @@ pub fn read(path: &Path, problems: &mut Problems) -> Option<String> {
     let problem = match read {
         Err(error) => unreadable(path, &error),
         Ok(length) if length > MAX_FILE_BYTES => too_large(path),
-        Ok(_) => match decode(bytes) {
+        Ok(_) => match decode(&bytes) {
             Ok(text) => return Some(text),
             Err(line) => Problem::error("is not UTF-8 text")
                 .suggesting(Some("save it with the encoding UTF-8"))
@@ -85,20 +87,16 @@ pub fn read(path: &Path, problems: &mut Problems) -> Option<String> {
     None
 }
 
-/// UTF-8, or the UTF-16 that Windows PowerShell writes. The error is the first bad line, if known.
-fn decode(bytes: Vec<u8>) -> Result<String, Option<usize>> {
-    let unit = match bytes.first_chunk() {
-        Some([0xff, 0xfe]) => u16::from_le_bytes,
-        Some([0xfe, 0xff]) => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                Some(valid.split(|byte| *byte == b'\n').count())
-            });
+/// UTF-8, or the UTF-16 that Windows PowerShell writes. The error is the first bad line.
+///
+/// A byte order mark stays, so that the digest of a job's text is that of its file.
+fn decode(bytes: &[u8]) -> Result<String, Option<usize>> {
+    let encoding = Encoding::for_bom(bytes).map_or(UTF_8, |(encoding, _)| encoding);
+    match encoding.decode_without_bom_handling(bytes) {
+        (text, false) => Ok(text.into_owned()),
+        (text, true) => {
+            let bad = (text.lines()).position(|line| line.contains(char::REPLACEMENT_CHARACTER));
+            Err(bad.map(|index| index + 1))
         }
-    };
-    let (pairs, []) = bytes.as_chunks() else {
-        return Err(None);
-    };
-    String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).map_err(|_| None)
+    }
 }

@@ -215,7 +215,7 @@ macro_rules! words {
             }
         }
 
-        impl $crate::policy::values::Field for $name {
+        impl $crate::policy::values::FromValue for $name {
             fn from_value(value: &$crate::policy::values::Value) -> Option<Self> {
                 match value.as_text()? {
                     $($word => Some(Self::$variant),)+

@@ -26,6 +26,7 @@ mod embedded;
 mod environment;
 mod explain;
 mod fallback;
+mod field;
 mod files;
 mod into_setting;
 mod key;
@@ -67,10 +68,11 @@ pub use set::PolicySet;
 pub use settings::Settings;
 pub(crate) use settings::*;
 
-/// Not public API: for our own crates, which read job files and flags as policies are read.
+/// Not public API: for our own crates, which read jobs, scenarios and flags as policies are read.
 #[doc(hidden)]
 pub mod reading {
-    pub use super::document::{Member, Raw, parse_toml};
+    pub use super::document::Raw;
+    pub use super::field::{Field, read_toml};
     pub use super::files::read;
     pub use super::parse::{parse_duration, parse_size};
     pub use super::problem::Problems;

@@ -1,18 +1,19 @@
 //! Checks one file or `Config` against the table of keys.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+
+use encoding_rs::UTF_8;
 
 use super::document::{self, Member, Raw};
+use super::field::{Field, read_members};
 use super::files::{self, has_suffix};
 use super::key::{Key, Kind, join, names};
 use super::matcher::{MATCH_KEYS, Matcher};
 use super::problem::{Problem, Problems};
 use super::settings::Settings;
 use super::source::Source;
-use super::table::{assign, unknown_key};
 use super::values::{Value, Values};
-use super::{Config, breakers, template};
+use super::{Config, breakers, table, template};
 
 const MAX_OPERATIONS: usize = 1_000;
 
@@ -34,8 +35,9 @@ pub(crate) struct OperationOverlay {
 impl Overlay {
     /// `text` is JSON if the file's name says so, and otherwise TOML.
     pub(crate) fn parse(path: &Path, text: &str, problems: &mut Problems) -> Overlay {
-        let text = &text
-            .trim_start_matches('\u{feff}')
+        let text = &UTF_8
+            .decode(text.as_bytes())
+            .0
             .replace("\r\n", "\n")
             .replace('\r', "\n");
         let parse = if has_suffix(path, ".json") {
@@ -44,7 +46,7 @@ impl Overlay {
             document::parse_toml
         };
         let members = parse(path, text, problems);
-        Self::read(&files::service_name(path), path, &members, problems)
+        Self::read(&files::service_name(path), path, members, problems)
     }
 
     /// The file that problems point to, for a policy that was read from text.
@@ -53,196 +55,147 @@ impl Overlay {
     }
 
     pub(super) fn of_config(service: &str, config: &Config, problems: &mut Problems) -> Overlay {
-        Self::read(service, &Self::path_of(service), &config.members, problems)
+        Self::read(
+            service,
+            &Self::path_of(service),
+            config.members.clone(),
+            problems,
+        )
     }
 
-    fn read(service: &str, path: &Path, members: &[Member], problems: &mut Problems) -> Overlay {
+    fn read(service: &str, path: &Path, members: Vec<Member>, problems: &mut Problems) -> Overlay {
         let json = has_suffix(path, ".json");
-        let mut file = FileReader {
-            service: service.into(),
-            path: path.into(),
-            problems,
-        };
-        let (mut values, mut operations) = (Values::default(), Vec::new());
         let mut extra = vec!["operations"];
         extra.extend(template::names().filter(|_| json));
-        for member in members {
-            let flat = template::translate(&member.name, &member.raw).filter(|_| json);
-            if let Some((path, raw)) = flat {
-                let (written, source) = (&member.name, file.source(member));
-                assign(&mut values, path, written, &raw, source, file.problems);
-            } else if member.name == "operations" {
-                file.operations(member, &mut operations);
-            } else if member.name != "$schema" {
-                file.member(member, "", "", Settings::KEYS, &extra, &mut values);
+        let mut overlay = Overlay::default();
+        read_members(service, path, members, problems, |top| {
+            for field in top.members() {
+                let values = &mut overlay.values;
+                if let Some((path, raw)) =
+                    template::translate(field.name, field.raw).filter(|_| json)
+                {
+                    field.with_problems(|problems| {
+                        table::assign(values, path, field.name, &raw, field.source(), problems);
+                    });
+                } else if field.name == "operations" {
+                    operations(&field, &mut overlay.operations);
+                } else if field.name != "$schema" {
+                    member(&field, "", Settings::KEYS, &extra, values);
+                }
             }
-        }
-        Overlay { values, operations }
+        });
+        overlay
     }
 }
 
-struct FileReader<'a> {
-    service: Arc<str>,
-    path: Arc<Path>,
-    problems: &'a mut Problems,
+fn members<'a>(table: &Field<'a>, allowed: &str) -> Vec<Field<'a>> {
+    table.table(|problem| problem.allowing(allowed))
 }
 
-impl FileReader<'_> {
-    fn source(&self, member: &Member) -> Source {
-        match member.line {
-            0 => Source::Program(self.service.clone()),
-            line => Source::File {
-                path: self.path.clone(),
-                line,
-            },
-        }
+/// Reads a member of the section `parent`. `extra` lists the names that the caller reads itself.
+fn member(field: &Field<'_>, parent: &str, keys: &[Key], extra: &[&str], values: &mut Values) {
+    let path = join(parent, field.name);
+    let Some(key) = keys.iter().find(|key| key.name == field.name) else {
+        let known = [&names(keys), extra].concat();
+        return field.refuse_key(&known, || table::suggestion(parent, field.name, &known));
+    };
+    if !matches!(key.kind, Kind::Breakers) {
+        return value(field, &path, key, values);
     }
-
-    fn report(&mut self, member: &Member, key: &str, problem: Problem) {
-        self.problems
-            .push(problem.at(&self.source(member)).for_key(key));
-    }
-
-    /// The members of a table, or nothing and an error if it is something else.
-    fn table<'m>(&mut self, member: &'m Member, key: &str, allowed: &str) -> &'m [Member] {
-        match &member.raw {
-            Raw::Table(members) => return members,
-            Raw::Broken => {}
-            other => {
-                let problem = Problem::error(format!("{other} stands where a table belongs"));
-                let fix = format!("write [{key}], with its keys on the lines below");
-                self.report(member, key, problem.suggesting(Some(fix)).allowing(allowed));
-            }
-        }
-        &[]
-    }
-
-    /// Reads a member of the section `parent`, which is written inside the table `prefix`.
-    /// `extra` lists the names that the caller reads itself.
-    fn member(
-        &mut self,
-        member: &Member,
-        prefix: &str,
-        parent: &str,
-        keys: &'static [Key],
-        extra: &[&str],
-        values: &mut Values,
-    ) {
-        let path = join(parent, &member.name);
-        let written = join(prefix, &path);
-        let Some(key) = keys.iter().find(|key| key.name == member.name) else {
-            if !matches!(member.raw, Raw::Broken) && !self.problems.is_full() {
-                let known = [&names(keys), extra].concat();
-                self.report(member, &written, unknown_key(parent, &member.name, &known));
-            }
-            return;
-        };
-        if matches!(key.kind, Kind::Breakers) {
-            for named in self.table(member, &written, &key.allowed()) {
-                match breakers::bad_name(&named.name) {
-                    None => self.value(named, prefix, &path, breakers::section(), values),
-                    Some(problem) => self.report(named, &join(&written, &named.name), problem),
-                }
-            }
-        } else {
-            self.value(member, prefix, parent, key, values);
-        }
-    }
-
-    /// Reads a member that `key` describes.
-    fn value(
-        &mut self,
-        member: &Member,
-        prefix: &str,
-        parent: &str,
-        key: &Key,
-        values: &mut Values,
-    ) {
-        let path = join(parent, &member.name);
-        let written = join(prefix, &path);
-        let Some(keys) = key.kind.keys() else {
-            let (raw, source) = (&member.raw, self.source(member));
-            return key.assign(values, &path, &written, raw, source, self.problems);
-        };
-        if matches!(member.raw, Raw::Table(_)) {
-            values.set(&path, Value::Section, self.source(member));
-        }
-        for inner in self.table(member, &written, &key.kind.allowed()) {
-            self.member(inner, prefix, &path, keys, &[], values);
-        }
-    }
-
-    fn operations(&mut self, all: &Member, operations: &mut Vec<OperationOverlay>) {
-        for member in self.table(all, "operations", "[operations.NAME] for each operation") {
-            let prefix = join("operations", &member.name);
-            if operations.len() == MAX_OPERATIONS {
-                let problem = Problem::error(format!("more than {MAX_OPERATIONS} operations"));
-                return self.report(member, &prefix, problem);
-            }
-            if member.name.is_empty() || operations.iter().any(|known| known.name == member.name) {
-                let problem = Problem::error("an operation needs a name of its own");
-                self.report(member, &prefix, problem);
-            }
-            let (mut matcher, mut values, mut is_enabled) = (None, Values::default(), true);
-            for inner in self.table(member, &prefix, "match, and any section of a policy") {
-                if inner.name == "match" {
-                    matcher = Some(self.matcher(inner, &prefix));
-                } else if inner.name == "enabled" {
-                    match Kind::Flag.parse(&inner.raw) {
-                        Ok(flag) => is_enabled = flag == Value::Flag(true),
-                        Err(refusal) => self.report(
-                            inner,
-                            &join(&prefix, "enabled"),
-                            Problem::error(refusal.message),
-                        ),
-                    }
-                } else if inner.name == "preset" {
-                    let problem = Problem::error("a preset applies to a whole service")
-                        .suggesting(Some("move it to the top of the file, before any [section]"));
-                    self.report(inner, &join(&prefix, "preset"), problem);
-                } else if inner.name == "proxy" {
-                    let problem = Problem::error("[proxy] applies to a whole service");
-                    self.report(inner, &join(&prefix, "proxy"), problem);
-                } else {
-                    self.member(
-                        inner,
-                        &prefix,
-                        "",
-                        Settings::KEYS,
-                        &["match", "enabled"],
-                        &mut values,
-                    );
-                }
-            }
-            let (name, source) = (member.name.clone(), self.source(member));
-            operations.extend(is_enabled.then_some(OperationOverlay {
-                name,
-                source,
-                matcher,
+    for named in members(field, &key.allowed()) {
+        match breakers::bad_name(named.name) {
+            None => value(
+                &named,
+                &join(&path, named.name),
+                breakers::section(),
                 values,
-            }));
+            ),
+            Some(problem) => named.report(problem),
         }
     }
+}
 
-    fn matcher(&mut self, member: &Member, prefix: &str) -> Matcher {
-        let written = join(prefix, "match");
-        let mut values = Values::default();
-        for inner in self.table(member, &written, "method, path") {
-            self.member(inner, &written, "", MATCH_KEYS, &[], &mut values);
-        }
-        let empty_list = values
-            .iter()
-            .any(|(_, entry)| entry.value == Value::List(Vec::new()));
-        if empty_list || matches!(&member.raw, Raw::Table(members) if members.is_empty()) {
-            let problem = Problem::error("names no method or path").suggesting(Some(
-                "leave `match` out for an operation that is named in code",
-            ));
-            self.report(member, &written, problem.allowing("method, path"));
-        }
-        let matcher = Matcher::new(&values);
-        for problem in matcher.doubts() {
-            self.report(member, &written, problem);
-        }
-        matcher
+/// Reads the value or the section at `path`, which `key` describes.
+fn value(field: &Field<'_>, path: &str, key: &Key, values: &mut Values) {
+    let Some(keys) = key.kind.keys() else {
+        return field.with_problems(|problems| {
+            key.assign(
+                values,
+                path,
+                &field.key,
+                field.raw,
+                field.source(),
+                problems,
+            );
+        });
+    };
+    if matches!(field.raw, Raw::Table(_)) {
+        values.set(path, Value::Section, field.source());
     }
+    for inner in members(field, &key.kind.allowed()) {
+        member(&inner, path, keys, &[], values);
+    }
+}
+
+fn operations(all: &Field<'_>, operations: &mut Vec<OperationOverlay>) {
+    for field in members(all, "[operations.NAME] for each operation") {
+        if operations.len() == MAX_OPERATIONS {
+            return field.report(Problem::error(format!(
+                "more than {MAX_OPERATIONS} operations"
+            )));
+        }
+        if field.name.is_empty() || operations.iter().any(|known| known.name == field.name) {
+            field.report(Problem::error("an operation needs a name of its own"));
+        }
+        operations.extend(operation(&field));
+    }
+}
+
+/// `None` for one that is turned off.
+fn operation(field: &Field<'_>) -> Option<OperationOverlay> {
+    let mut operation = OperationOverlay {
+        name: field.name.to_owned(),
+        source: field.source(),
+        matcher: None,
+        values: Values::default(),
+    };
+    let mut is_enabled = true;
+    for inner in members(field, "match, and any section of a policy") {
+        match inner.name {
+            "match" => operation.matcher = Some(matcher(&inner)),
+            "enabled" => is_enabled = inner.boolean().unwrap_or(true),
+            "preset" => inner.report(
+                Problem::error("a preset applies to a whole service")
+                    .suggesting(Some("move it to the top of the file, before any [section]")),
+            ),
+            "proxy" => inner.report(Problem::error("[proxy] applies to a whole service")),
+            _ => member(
+                &inner,
+                "",
+                Settings::KEYS,
+                &["match", "enabled"],
+                &mut operation.values,
+            ),
+        }
+    }
+    is_enabled.then_some(operation)
+}
+
+fn matcher(field: &Field<'_>) -> Matcher {
+    let mut values = Values::default();
+    for inner in members(field, "method, path") {
+        member(&inner, "", MATCH_KEYS, &[], &mut values);
+    }
+    let empty_list = values
+        .iter()
+        .any(|(_, entry)| entry.value == Value::List(Vec::new()));
+    if empty_list || matches!(field.raw, Raw::Table(members) if members.is_empty()) {
+        let problem = Problem::error("names no method or path").suggesting(Some(
+            "leave `match` out for an operation that is named in code",
+        ));
+        field.report(problem.allowing("method, path"));
+    }
+    let matcher = Matcher::new(&values);
+    matcher.doubts().for_each(|problem| field.report(problem));
+    matcher
 }

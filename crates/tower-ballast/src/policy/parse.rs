@@ -1,5 +1,6 @@
 //! Checks what was written for a key, and makes a value of it.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::document::Raw;
@@ -10,7 +11,7 @@ use super::quantity::{self, QuantityError};
 use super::route::Route;
 use super::source::Source;
 use super::suggest::{self, did_you_mean};
-use super::values::{Field, Value, Values};
+use super::values::{FromValue, Value, Values};
 use crate::credential::{self, Secrecy};
 use crate::protocol::Endpoint;
 
@@ -41,6 +42,12 @@ fn plainly(message: String) -> Refusal {
     }
 }
 
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Problem::error(refusal.message).suggesting(refusal.suggestion)
+    }
+}
+
 impl Refusal {
     fn suggest(self, suggestion: impl Into<Option<String>>) -> Self {
         Refusal {
@@ -56,22 +63,25 @@ pub fn parse_duration(text: &str) -> Result<Duration, PolicyError> {
     let kind = Kind::Duration(Duration::ZERO, days(3_650));
     match kind.parse(&Raw::text(text)) {
         Ok(value) => Ok(Duration::from_value(&value).unwrap_or_default()),
-        Err(refusal) => Err(Problem::error(refusal.message)
-            .suggesting(refusal.suggestion)
-            .allowing(kind.allowed())
-            .into()),
+        Err(refusal) => Err(Problem::from(refusal).allowing(kind.allowed()).into()),
     }
 }
 
 /// Reads a size as a policy file does, such as `512KiB` or `1.5 GB`, with no upper limit.
 #[doc(hidden)]
 pub fn parse_size(text: &str) -> Result<u64, PolicyError> {
-    quantity::size(text).map_err(|error| {
-        let refusal = bad_quantity(&Raw::text(text), text.trim(), error, "size", ["B", "MiB"]);
-        Problem::error(refusal.message)
-            .suggesting(refusal.suggestion)
-            .into()
-    })
+    size(&Raw::text(text), 0..=u64::MAX).map_err(|refusal| Problem::from(refusal).into())
+}
+
+pub(super) fn size(raw: &Raw, range: RangeInclusive<u64>) -> Result<u64, Refusal> {
+    let (Raw::Text(text) | Raw::Bare(text)) = raw else {
+        return Err(refuse(raw, "is not a size"));
+    };
+    match quantity::size(text) {
+        Ok(bytes) if range.contains(&bytes) => Ok(bytes),
+        Ok(_) => Err(refuse(raw, "is out of range")),
+        Err(error) => Err(bad_quantity(raw, text.trim(), error, "size", ["B", "MiB"])),
+    }
 }
 
 impl Key {
@@ -184,11 +194,7 @@ impl Kind {
                 Ok(endpoint) => Ok(Value::Text(endpoint.url().to_owned())),
                 Err(why) => Err(plainly(why.to_string())),
             },
-            Kind::Size => {
-                let bytes = quantity::size(text)
-                    .map_err(|error| bad_quantity(raw, text, error, "size", ["B", "MiB"]))?;
-                within(bytes <= MAX_SIZE, Value::Size(bytes))
-            }
+            Kind::Size => size(raw, 0..=MAX_SIZE).map(Value::Size),
             Kind::Word(words) => {
                 let word = lower.replace('_', "-");
                 match words.iter().find(|known| known.replace('_', "-") == word) {

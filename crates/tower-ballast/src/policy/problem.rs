@@ -70,6 +70,10 @@ impl Problem {
         }
     }
 
+    pub(super) fn unknown_key(known: &[&str]) -> Self {
+        Problem::error("unknown key").allowing(known.join(", "))
+    }
+
     /// Places it in a file, and on a line if one is known.
     #[doc(hidden)]
     pub fn in_file(self, file: &Path, line: Option<usize>) -> Self {

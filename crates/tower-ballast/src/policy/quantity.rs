@@ -25,6 +25,8 @@ const NANOSECONDS: Units = &[
 ];
 
 const BYTES: Units = &[
+    (&["TiB", "Ti"], 1 << 40),
+    (&["TB"], 1_000_000_000_000),
     (&["GiB", "Gi"], 1 << 30),
     (&["GB"], 1_000_000_000),
     (&["MiB", "Mi"], 1 << 20),

@@ -1,7 +1,7 @@
 //! One item of `governance.restricted`.
 
 use super::into_setting::spelled;
-use super::values::{Field, Value};
+use super::values::{FromValue, Value};
 
 /// A restricted dataset, and one place where it may go.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,7 +34,7 @@ impl Route {
     }
 }
 
-impl Field for Route {
+impl FromValue for Route {
     fn from_value(value: &Value) -> Option<Self> {
         Self::parse(value.as_text()?)
     }

@@ -20,7 +20,7 @@ use super::key::{DAY, Kind, MILLISECOND, SECOND, days, section, words};
 use super::presets;
 use super::quantity::format_duration;
 pub use super::route::Route;
-use super::values::{Field, Value};
+use super::values::{FromValue, Value};
 use crate::context::Priority;
 use crate::idempotency::Scope;
 use crate::outcome::Repeat;
@@ -350,7 +350,7 @@ spelled!(Repeat as RepeatSetting: |repeat| match repeat {
     Repeat::Never => "never",
 });
 
-impl Field for Scope {
+impl FromValue for Scope {
     fn from_value(value: &Value) -> Option<Self> {
         match value.as_text()? {
             "none" => Some(Self::None),
@@ -385,7 +385,7 @@ impl HedgeAfter {
     }
 }
 
-impl Field for HedgeAfter {
+impl FromValue for HedgeAfter {
     fn from_value(value: &Value) -> Option<Self> {
         let after = Duration::from_value(value).map_or(Self::P95, Self::Fixed);
         (*value != Value::Invalid).then_some(after)

@@ -33,10 +33,13 @@ pub(super) fn all() -> Vec<(String, &'static Key)> {
     all
 }
 
-pub(super) fn unknown_key(parent: &str, name: &str, known: &[&str]) -> Problem {
-    Problem::error("unknown key")
-        .allowing(known.join(", "))
-        .suggesting(suggest::for_unknown_key(parent, name, known, &all()))
+/// What was probably meant by the key `name` of the section `parent`.
+pub(super) fn suggestion(parent: &str, name: &str, known: &[&str]) -> Option<String> {
+    suggest::for_unknown_key(parent, name, known, &all())
+}
+
+fn unknown_key(parent: &str, name: &str, known: &[&str]) -> Problem {
+    Problem::unknown_key(known).suggesting(suggestion(parent, name, known))
 }
 
 /// Checks `raw` for the key at `path`, which the user wrote as `written`, and sets it.

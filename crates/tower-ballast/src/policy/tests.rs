@@ -1,3 +1,4 @@
+mod config;
 mod diagnostics;
 mod precedence;
 mod spelling;

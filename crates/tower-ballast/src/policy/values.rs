@@ -127,11 +127,11 @@ pub(crate) trait Read: Sized {
 }
 
 /// A type that is read from a single value.
-pub(crate) trait Field: Sized {
+pub(crate) trait FromValue: Sized {
     fn from_value(value: &Value) -> Option<Self>;
 }
 
-impl<T: Field> Read for T {
+impl<T: FromValue> Read for T {
     fn read(values: &Values, path: &str) -> Option<Self> {
         T::from_value(&values.entry(path)?.value)
     }
@@ -149,7 +149,7 @@ impl<T: Read> Read for Option<T> {
     }
 }
 
-impl<T: Field> Field for Vec<T> {
+impl<T: FromValue> FromValue for Vec<T> {
     fn from_value(value: &Value) -> Option<Self> {
         match value {
             Value::List(items) => items.iter().map(T::from_value).collect(),
@@ -160,7 +160,7 @@ impl<T: Field> Field for Vec<T> {
 
 macro_rules! fields {
     ($($type:ty: $pattern:pat => $result:expr,)+) => {$(
-        impl Field for $type {
+        impl FromValue for $type {
             fn from_value(value: &Value) -> Option<Self> {
                 match value {
                     $pattern => $result,
@@ -174,6 +174,7 @@ macro_rules! fields {
 fields! {
     bool: Value::Flag(flag) => Some(*flag),
     u32: Value::Count(count) => (*count).try_into().ok(),
+    u64: Value::Count(count) => Some(*count),
     usize: Value::Count(count) | Value::Size(count) => (*count).try_into().ok(),
     f64: Value::Number(number) => Some(*number),
     Duration: Value::Duration(time) => Some(*time),

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::builder::{PossibleValue, PossibleValuesParser};
@@ -108,14 +107,18 @@ fn policy(preset: &str) -> anyhow::Result<String> {
         .replace("{purpose}", purpose)
         .replace("{advice}\n", advice);
     let set = PolicySet::parse_with("new", &text, &Environment::default())?;
-    let explained = serde_json::to_value(set.get("new")?.explain())?;
-    for (key, setting) in explained["settings"].as_object().into_iter().flatten() {
-        if let Some(number) = setting["value"].as_u64() {
-            let time = format_duration(Duration::from_millis(number));
-            text = text
-                .replace(&format!("{key} = {{count}}"), &format!("{key} = {number}"))
-                .replace(&format!("{key} = {{time}}"), &format!("{key} = \"{time}\""));
+    let settings = set.get("new")?.settings();
+    let times = [
+        ("timeout.attempt", Some(settings.timeout.attempt)),
+        ("timeout.total", Some(settings.timeout.total)),
+        ("timeout.idle", settings.timeout.idle),
+        ("retry.base_delay", Some(settings.retry.base_delay)),
+        ("warmup.max", settings.warmup.map(|warmup| warmup.max)),
+    ];
+    for (key, time) in times {
+        if let Some(time) = time.map(format_duration) {
+            text = text.replace(&format!("{key} = {{time}}"), &format!("{key} = \"{time}\""));
         }
     }
-    Ok(text)
+    Ok(text.replace("{max_attempts}", &settings.retry.max_attempts.to_string()))
 }
