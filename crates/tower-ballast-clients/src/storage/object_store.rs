@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Request};
@@ -14,14 +15,12 @@ use object_store::client::{
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{ClientConfigKey, ClientOptions, RetryConfig};
 use tower_ballast::http::Body;
-use tower_ballast::{BoxError, Policies, ServicePolicy};
+use tower_ballast::policy::Config;
+use tower_ballast::{BoxError, Policies, Repeat, ServicePolicy};
 
 use super::proxy::Proxies;
 use super::signature::{self, Signature, Signer};
 use super::{Connector, Transport, rules, timed_out};
-
-/// Credentials come from another service, so the bucket's endpoints, breaker and limits are not theirs.
-const CREDENTIALS_POLICY: &str = "repeat = 'safe'\ntimeout = { attempt = '10s', total = '30s' }";
 
 /// What a [`Connector`] was made of.
 #[derive(Clone, Debug)]
@@ -108,7 +107,11 @@ impl Factory {
             default_headers.insert(USER_AGENT, HeaderValue::try_from(agent)?);
         }
         let connector = self.connector_for(options)?;
-        let policy = Policies::parse("credentials", CREDENTIALS_POLICY)?.service("credentials")?;
+        // Credentials come from another service, so the bucket's endpoints, breaker and limits are not theirs.
+        let config = Config::new()
+            .repeat(Repeat::Safe)
+            .timeout(|timeout| timeout.total(Duration::from_secs(30)));
+        let policy = Policies::new([("credentials", config)])?.service("credentials")?;
         Ok(Client {
             for_credentials: Connector::with_client(&policy, connector.parts.client.clone()),
             connector,

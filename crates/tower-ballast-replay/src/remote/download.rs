@@ -9,7 +9,7 @@ use super::{
     Remotes,
     http::Http,
     s3,
-    settings::{once, policy},
+    settings::{once, only_retrying, policy},
     transfer::Transfer,
 };
 use crate::{
@@ -17,9 +17,6 @@ use crate::{
     error::{Error, Result},
     job::Source,
 };
-
-/// The requests inside have timeouts of their own.
-const POLICY: &str = "timeout.enabled = false\nbreaker.enabled = false";
 
 impl Remotes {
     /// Streams one remote file into the snapshots.
@@ -45,7 +42,8 @@ impl Remotes {
             let transfer = Box::pin(self.download(source, scratch.path())).await?;
             Ok::<_, Error>((transfer, scratch))
         };
-        let call = policy(service, POLICY, &self.env)?
+        // The requests inside have timeouts of their own.
+        let call = policy(service, only_retrying(), &self.env)?
             .call::<(Transfer, NamedTempFile)>()
             .repeat(Repeat::Safe)
             .classifier(|result| match result {

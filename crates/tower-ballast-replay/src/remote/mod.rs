@@ -18,7 +18,7 @@ pub(crate) use self::{
     current::{Current, Published},
     http::authorization,
     releases::{Bundle, Outputs},
-    settings::{policy, transport},
+    settings::{only_retrying, policy, transport},
 };
 use self::{http::Http, lakefs::Lakefs, settings::Env};
 use crate::{error::Result, job::Source};

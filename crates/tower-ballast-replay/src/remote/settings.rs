@@ -1,32 +1,32 @@
 //! Making clients from the environment.
 
-use std::{collections::BTreeMap, sync::OnceLock};
+use std::{collections::BTreeMap, sync::OnceLock, time::Duration};
 
-use tower_ballast::{Policies, ServicePolicy, policy::PolicySet};
+use tower_ballast::{
+    Policies, Repeat, ServicePolicy,
+    policy::{Config, PolicySet},
+};
 use tower_ballast_clients::storage::Transport;
 
 use crate::error::{Error, Result};
 
 pub(super) type Env = BTreeMap<String, String>;
 
-/// Transfers may take any time while they keep moving. An upload has no such measure, so it gets an hour.
-const POLICY: &str = r#"
-repeat = "safe"
-timeout = { attempt = "60s", total = "10m", idle = "60s" }
-breaker = { enabled = false }
-operations.upload = { match = { method = "POST", path = "/**/objects" }, timeout = { attempt = "1h", total = "3h" } }
-"#;
+const MINUTE: Duration = Duration::from_mins(1);
+const HOUR: Duration = Duration::from_hours(1);
 
 /// The policy of a service, which variables such as `BALLAST_LAKEFS__RETRY__MAX_ATTEMPTS` override.
-pub(crate) fn policy(service: &str, toml: &str, env: &Env) -> Result<ServicePolicy> {
-    let environment = env
-        .iter()
-        .map(|(name, value)| (name.clone(), value.clone()))
-        .collect();
-    let policies = PolicySet::parse_with(service, toml, &environment).map(Policies::from);
-    policies
-        .and_then(|policies| policies.service(service))
+pub(crate) fn policy(service: &str, config: Config, env: &Env) -> Result<ServicePolicy> {
+    PolicySet::new_with([(service, config)], &env.iter().collect())
+        .and_then(|set| Policies::from(set).service(service))
         .map_err(Error::usage)
+}
+
+/// For work that keeps its own time.
+pub(crate) fn only_retrying() -> Config {
+    Config::new()
+        .timeout(|timeout| timeout.enabled(false))
+        .breaker(|breaker| breaker.enabled(false))
 }
 
 /// A client that goes through the site's proxy, if the environment names one.
@@ -34,8 +34,19 @@ pub(crate) fn transport(env: &Env) -> Transport {
     Transport::new(|name| env.get(name).cloned())
 }
 
+/// Transfers may take any time while they keep moving. An upload has no such measure, so it gets an hour.
 pub(super) fn transfer_policy(service: &str, env: &Env) -> Result<ServicePolicy> {
-    policy(service, POLICY, env)
+    let config = Config::new()
+        .repeat(Repeat::Safe)
+        .timeout(|timeout| timeout.attempt(MINUTE).total(10 * MINUTE).idle(MINUTE))
+        .breaker(|breaker| breaker.enabled(false))
+        .operation("upload", |upload| {
+            upload
+                .match_method(["POST"])
+                .match_path(["/**/objects"])
+                .timeout(|timeout| timeout.attempt(HOUR).total(3 * HOUR))
+        });
+    policy(service, config, env)
 }
 
 /// A value that is made on first use, since most jobs need no client at all.

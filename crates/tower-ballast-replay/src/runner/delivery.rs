@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
-use tower_ballast::{ServicePolicy, http::Body};
+use tower_ballast::{ServicePolicy, http::Body, policy::Config};
 use tower_ballast_store::outbox::{Message, Relay};
 
 use super::Runner;
@@ -15,7 +15,6 @@ use crate::{
 };
 
 const TOPIC: &str = "openlineage";
-const POLICY: &str = "retry.max_attempts = 2\ntimeout = { attempt = '10s', total = '20s' }";
 /// How long a command waits at its end for the next event to go.
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(50);
@@ -51,13 +50,16 @@ impl Runner {
         .parse()
         .ok();
         let url = url.filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
+        let config = Config::new()
+            .retry(|retry| retry.max_attempts(2))
+            .timeout(|timeout| timeout.total(Duration::from_secs(20)));
         Ok(Some(Endpoint {
             url: url.ok_or_else(|| Error::usage("OPENLINEAGE_URL is not an http(s) address"))?,
             authorization: self
                 .setting("OPENLINEAGE_API_KEY")
                 .map(|key| authorization(format!("Bearer {key}")))
                 .transpose()?,
-            policy: policy(TOPIC, POLICY, &self.env)?,
+            policy: policy(TOPIC, config, &self.env)?,
         }))
     }
 

@@ -1,13 +1,13 @@
 //! The three tiers. What comes next follows from the journal alone, so a crash resets no count.
 
-use tower_ballast::{Context, Failure, Repeat, policy::reading::format_duration};
+use tower_ballast::{Context, Failure, Repeat};
 
 use super::session::Session;
 use crate::{
     error::{Error, Result},
     job::Retry,
     record::{Category, Cause, Record},
-    remote::policy,
+    remote::{only_retrying, policy},
 };
 
 /// Why a run cannot go on.
@@ -82,14 +82,14 @@ impl Session<'_> {
             ..
         } = self.plan.job.steps[name].retry;
         let max_attempts = max_attempts.saturating_sub(self.record().step(name).failures);
-        let toml = format!(
-            "retry = {{ max_attempts = {max_attempts}, base_delay = '{}', max_delay = '{}' }}\n\
-             timeout.enabled = false\nbreaker.enabled = false",
-            format_duration(base_delay),
-            format_duration(max_delay),
-        );
+        let config = only_retrying().retry(|retry| {
+            retry
+                .max_attempts(max_attempts)
+                .base_delay(base_delay)
+                .max_delay(max_delay)
+        });
         // No variable may raise the limit.
-        let service = policy("job-step", &toml, &Default::default())?;
+        let service = policy("job-step", config, &Default::default())?;
         let attempt = || async {
             Box::pin(self.attempt(name, 1)).await?;
             let record = self.record();
