@@ -14,7 +14,7 @@ fn the_command_line_is_as_listed() {
         std::fs::write(path, lines.join("\n") + "\n").unwrap();
     }
     let listed = std::fs::read_to_string(path).unwrap();
-    let hint = "if docs/reference/compatibility.md allows the change, run tests/api/run --update";
+    let hint = "if the change is meant, run tests/api/run --update";
     for (number, (listed, actual)) in listed.lines().zip(&lines).enumerate() {
         assert_eq!(listed, actual, "api.txt:{}: {hint}", number + 1);
     }
