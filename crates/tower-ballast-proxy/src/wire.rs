@@ -2,8 +2,8 @@
 
 use std::io::{self, IoSlice, Write as _};
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,6 +12,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Sleep, sleep};
+use tower_ballast::idempotency::Lease;
+
+use crate::lock;
 
 /// After this much silence the system starts asking whether the peer still exists.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
@@ -24,12 +27,17 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
+/// The lease of the keyed call that is using a connection. A process can freeze between the stack's
+/// check and the write, so it is checked once more here, as late as can be.
+pub(crate) type KeyLease = Arc<Mutex<Option<Lease>>>;
+
 pub(crate) struct Wire {
     stream: TcpStream,
     stall_timeout: Duration,
     /// Runs while a write makes no progress.
     stalled: Option<Pin<Box<Sleep>>>,
     upstream: Option<Hearing>,
+    key_lease: Option<KeyLease>,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -54,6 +62,7 @@ impl Wire {
             stall_timeout,
             stalled: None,
             upstream: None,
+            key_lease: None,
             _slot: slot,
         }
     }
@@ -66,6 +75,21 @@ impl Wire {
             ended: false,
         });
         self
+    }
+
+    /// Nothing is written while the lease that is put in the result has lapsed.
+    pub(crate) fn key_lease(&mut self) -> KeyLease {
+        self.key_lease.get_or_insert_default().clone()
+    }
+
+    fn check_lease(&self) -> io::Result<()> {
+        let has_lapsed = |lease: &KeyLease| lock(lease).as_ref().is_some_and(|it| !it.holds());
+        match self.key_lease.as_ref().is_some_and(has_lapsed) {
+            true => Err(io::Error::other(
+                "the lease on the idempotency key has lapsed",
+            )),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn stall_timeout(&self) -> Duration {
@@ -128,6 +152,7 @@ impl AsyncWrite for Wire {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.check_lease()?;
         let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
         self.watch_write(cx, written)
     }
@@ -142,6 +167,7 @@ impl AsyncWrite for Wire {
             let length = (&mut joined[..]).write_vectored(slices)?;
             return self.poll_write(cx, &joined[..length]);
         }
+        self.check_lease()?;
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         self.watch_write(cx, written)
     }

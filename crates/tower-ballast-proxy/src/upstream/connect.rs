@@ -68,7 +68,8 @@ impl Connector {
         versions: Versions,
     ) -> Result<Connection, BoxError> {
         let reads = Arc::new(AtomicU64::new(0));
-        let wire = wire.hearing_out(reads.clone());
+        let mut wire = wire.hearing_out(reads.clone());
+        let key_lease = wire.key_lease();
         let mut is_http2 = versions == Versions::Http2;
         let stream: Box<dyn Stream> = if endpoint.scheme() == Some(&Scheme::HTTPS) {
             let config = self.tls.current().config(match versions {
@@ -87,7 +88,7 @@ impl Connector {
         Ok(if is_http2 {
             Connection::Http2(Http2::handshake(stream, reads).await?)
         } else {
-            Connection::Http1(Http1::handshake(stream).await?)
+            Connection::Http1(Http1::handshake(stream, key_lease).await?)
         })
     }
 }

@@ -13,7 +13,7 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_ballast::http::Body;
 
-use crate::wire::Stream;
+use crate::wire::{KeyLease, Stream};
 use crate::{limits, lock};
 
 pub(super) enum Connection {
@@ -24,18 +24,26 @@ pub(super) enum Connection {
 
 pub(super) struct Http1 {
     pub(super) sender: http1::SendRequest<Body>,
+    pub(super) key_lease: KeyLease,
     task: Option<AbortHandle>,
 }
 
 impl Http1 {
-    pub(super) async fn handshake(stream: Box<dyn Stream>) -> hyper::Result<Self> {
+    pub(super) async fn handshake(
+        stream: Box<dyn Stream>,
+        key_lease: KeyLease,
+    ) -> hyper::Result<Self> {
         let (sender, connection) = http1::Builder::new()
             .max_headers(limits::MAX_HEADER_LINES)
             .max_buf_size(limits::MAX_HEAD_BYTES as usize)
             .handshake(TokioIo::new(stream))
             .await?;
         let task = Some(tokio::spawn(connection.with_upgrades()).abort_handle());
-        Ok(Http1 { sender, task })
+        Ok(Http1 {
+            sender,
+            key_lease,
+            task,
+        })
     }
 
     /// Lets the task finish handing the socket to whoever holds the 101 response.

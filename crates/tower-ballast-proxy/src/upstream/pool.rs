@@ -15,6 +15,7 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 use tower_ballast::http::Body;
 use tower_ballast::http::NotSent;
+use tower_ballast::idempotency;
 
 use super::connect::{Connector, Versions};
 use super::connection::{Connection, Http1, Http2};
@@ -176,7 +177,11 @@ impl Lease {
         let response = match self.connection.as_mut().expect("taken only on drop") {
             Connection::Http1(connection) => {
                 self.progress = Progress::Sent(0);
-                connection.sender.try_send_request(request).await?
+                *lock(&connection.key_lease) = idempotency::Lease::current();
+                let response = connection.sender.try_send_request(request).await?;
+                // The lease ends with its call, which an upload or a tunnel may outlast.
+                *lock(&connection.key_lease) = None;
+                response
             }
             Connection::Http2(connection) => {
                 self.progress = Progress::Sent(connection.reads());

@@ -13,10 +13,10 @@ use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, Uri, Version};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{BoxError, Service};
-use tower_ballast::Context;
 use tower_ballast::credential::{self, Secrecy};
 use tower_ballast::http::Body;
 use tower_ballast::http::NotSent;
+use tower_ballast::{Context, idempotency};
 
 use super::connect::{Connector, Versions};
 use super::pool::{Lease, Leased, Pool};
@@ -115,6 +115,10 @@ impl Shared {
                 // Boxed, or every request's future would have room for a TLS handshake.
                 None => (Box::pin(self.open(&pool, versions)).await?, true),
             };
+            // Connecting may have taken long.
+            if idempotency::Lease::current().is_some_and(|key| !key.holds()) {
+                return Err(NotSent::new("the lease on the idempotency key has lapsed").into());
+            }
             address(&mut request, &uri, host, lease.is_http2()).map_err(NotSent::new)?;
             let mut failed = match lease.send(request).await {
                 Ok(response) => return Ok(response),
