@@ -129,6 +129,17 @@ impl Consents for ConsentStore {
     }
 }
 
+/// Whether `purpose` was withdrawn, by name or with everything, and has not been granted since.
+pub(crate) async fn is_withdrawn(conn: &mut Conn, subject: &str, purpose: &str) -> Result<bool> {
+    let closest = sql(
+        "SELECT granted FROM ballast_consent WHERE subject = $1 AND purpose IN ($2, '*')
+         ORDER BY purpose = '*' LIMIT 1",
+    );
+    let row = closest.bind(subject).bind(purpose).optional(conn).await?;
+    let granted = row.map(|row| row.get::<i64>("granted")).transpose()?;
+    Ok(purpose != ERASURE && granted == Some(0))
+}
+
 async fn set(
     conn: &mut Conn,
     subject: &str,

@@ -210,3 +210,21 @@ async fn a_connection_and_a_transaction_are_lent_to_a_spawned_closure() {
     });
     assert_eq!(task.await.unwrap(), 7);
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_transaction_whose_failure_was_ignored_is_no_success() {
+    let (postgres, _proxy, pool) = start();
+    let careless = sql(policy(&[]).call(), &pool, |mut db| async move {
+        query(ADD).bind(1).execute(&mut *db).await?;
+        query("SELECT 1 / 0").execute(&mut *db).await.unwrap_err();
+        Ok::<_, sqlx::Error>(())
+    });
+    let error = careless.await.unwrap_err();
+    assert_eq!(
+        (error.failure().code(), error.effect()),
+        ("SQL_25P02", Effect::NotApplied)
+    );
+    add_one(policy(&[]).call(), &pool).await.unwrap();
+    assert_eq!(counters(&postgres), "1,0");
+}

@@ -178,3 +178,18 @@ on_postgres!(
     a_withdrawal_stops_and_purges_the_subjects_messages,
     pruning_deletes_old_messages_and_their_partitions_move_on
 );
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_transaction_with_a_failed_statement_does_not_commit() {
+    let server = Postgres::start();
+    let database = Database::open(&server.url()).await.unwrap();
+    let mut transaction = database.transaction().await.unwrap();
+    transaction
+        .postgres()
+        .unwrap()
+        .execute("SELECT 1 / 0")
+        .await
+        .unwrap_err();
+    transaction.commit().await.unwrap_err();
+}

@@ -9,7 +9,7 @@ use tower_ballast::{
     BoxError, Failure, Repeat, Report, ServicePolicy, http::Body, idempotency::Trail,
 };
 
-use super::{Relay, queue::Lease, relay::Setback};
+use super::{Message, Relay, queue::Lease, relay::Setback};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -18,6 +18,15 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~');
 
 impl Relay {
+    /// Says that all of the policy's endpoints and fallbacks share one record of keys, as replicas of
+    /// one service do. [`post`](Self::post) may then send a message's copies to any of them. Default:
+    /// a message that may have reached one is sent to no other.
+    #[must_use]
+    pub fn shared_keys(mut self, are_shared: bool) -> Self {
+        self.shared_keys = are_shared;
+        self
+    }
+
     /// Like [`run`](Self::run), but POSTs each payload to `url`, with `policy`'s HTTP stack around
     /// `client`. Any 2xx is a delivery. A message that may have reached one endpoint or fallback is
     /// sent to no other.
@@ -38,7 +47,11 @@ impl Relay {
     {
         let client = policy.http_client().layer(client);
         let post = move |lease: Arc<Lease>| {
-            let (client, request) = (client.clone(), request(lease, url.clone()));
+            let client = client.clone();
+            let mut request = request(&lease.message, url.clone());
+            if let (Ok(request), false) = (&mut request, self.shared_keys) {
+                request.extensions_mut().insert::<Arc<dyn Trail>>(lease);
+            }
             async move {
                 let invalid = |error: http::Error| {
                     Setback::new(&Failure::permanent("InvalidRequest"), error.to_string())
@@ -50,8 +63,7 @@ impl Relay {
     }
 }
 
-fn request(lease: Arc<Lease>, url: Uri) -> http::Result<Request<Body>> {
-    let message = lease.message.clone();
+fn request(message: &Message, url: Uri) -> http::Result<Request<Body>> {
     let ours = [
         ("ballast.partition", Some(message.partition())),
         ("ballast.run_id", message.run_id()),
@@ -79,7 +91,6 @@ fn request(lease: Arc<Lease>, url: Uri) -> http::Result<Request<Body>> {
                 .map_or("application/json", String::as_str),
         )
         .extension(Repeat::Safe)
-        .extension::<Arc<dyn Trail>>(lease)
         .body(message.payload().to_vec().into())
 }
 

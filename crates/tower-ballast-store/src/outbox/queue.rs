@@ -9,7 +9,7 @@ use tower_ballast::{BoxError, Effect, idempotency::Trail};
 
 use super::{Entry, Message};
 use crate::{
-    Database,
+    Database, consent,
     db::{Conn, millis, sql},
     error::Result,
 };
@@ -116,6 +116,17 @@ impl Lease {
         conn.commit().await.map(|()| leases)
     }
 
+    /// Whether its subject has withdrawn consent to the purpose that it states. A withdrawal deletes
+    /// only the messages that had been committed.
+    pub(super) async fn is_withdrawn(&self) -> Result<bool> {
+        let message = &self.message;
+        let (Some(subject), Some(purpose)) = (message.subject(), message.metadata().get("purpose"))
+        else {
+            return Ok(false);
+        };
+        consent::is_withdrawn(&mut self.database.read().await?, subject, purpose).await
+    }
+
     /// False if another relay has taken the message.
     pub(super) async fn renew(&self, lease: Duration) -> Result<bool> {
         let mut conn = self.database.begin().await?;
@@ -139,7 +150,7 @@ impl Lease {
             .is_none())
     }
 
-    pub(super) async fn delivered(&self) -> Result<()> {
+    pub(super) async fn delete(&self) -> Result<()> {
         let mut conn = self.database.begin().await?;
         remove(
             &mut conn,

@@ -24,6 +24,8 @@ pub struct Relay {
     poll: Duration,
     pause: Duration,
     max_failures: u32,
+    #[cfg(feature = "http")]
+    pub(super) shared_keys: bool,
 }
 
 /// Why a delivery failed.
@@ -113,6 +115,8 @@ impl Relay {
             poll: Duration::from_millis(250),
             pause: Duration::from_secs(1),
             max_failures: 20,
+            #[cfg(feature = "http")]
+            shared_keys: false,
         }
     }
 
@@ -235,7 +239,7 @@ impl Relay {
         delivery: impl Future<Output = Result<(), Setback>> + Send + 'static,
     ) {
         // In a task of its own, so that a panic counts as a failure. Dropping the set stops it.
-        let mut task = JoinSet::from_iter([delivery]);
+        let mut task = JoinSet::from_iter([unless_withdrawn(lease.clone(), delivery)]);
         let held = async {
             loop {
                 sleep(self.lease / 3).await;
@@ -265,7 +269,7 @@ impl Relay {
             ))
         };
         let noted = match ended.unwrap_or_else(panicked) {
-            Ok(()) => lease.delivered().await,
+            Ok(()) => lease.delete().await,
             Err(setback) => self.put_back(&lease, setback).await,
         };
         if let Err(error) = noted {
@@ -306,6 +310,21 @@ impl Relay {
             )
             .await
     }
+}
+
+async fn unless_withdrawn(
+    lease: Arc<Lease>,
+    delivery: impl Future<Output = Result<(), Setback>>,
+) -> Result<(), Setback> {
+    let unread = |error: crate::Error| {
+        Setback::new(&Failure::permanent("StoreUnavailable"), error.to_string())
+    };
+    if !lease.is_withdrawn().await.map_err(unread)? {
+        return delivery.await;
+    }
+    let (topic, key) = (lease.message.topic(), lease.message.key());
+    tracing::warn!(topic, key, "a message is dropped: consent is withdrawn");
+    Ok(())
 }
 
 fn context_of(message: &Message) -> Context {

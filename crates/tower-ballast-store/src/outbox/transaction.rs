@@ -24,8 +24,12 @@ pub struct Transaction {
 impl Database {
     /// Starts a [`Transaction`].
     pub async fn transaction(&self) -> Result<Transaction> {
+        let mut conn = self.begin_for_user().await?;
+        if !conn.is_postgres() {
+            sql("SAVEPOINT ballast_open").execute(&mut conn).await?;
+        }
         Ok(Transaction {
-            conn: self.begin_for_user().await?,
+            conn,
             messages: Vec::new(),
         })
     }
@@ -65,6 +69,24 @@ impl Transaction {
 
     /// Commits the rows and messages. If the connection fails here, they may or may not be stored.
     pub async fn commit(mut self) -> Result<()> {
+        self.check_open().await?;
+        self.append_and_commit().await
+    }
+
+    /// Some failed statements make SQLite roll back, and then commit each later one by itself. The
+    /// messages would go out without their rows. A rollback also removes the savepoint.
+    async fn check_open(&mut self) -> Result<()> {
+        if self.conn.is_postgres() {
+            return Ok(());
+        }
+        let released = sql("RELEASE ballast_open").execute(&mut self.conn).await;
+        released.map(drop).map_err(|error| {
+            let why = format!("the transaction was rolled back before its commit: {error}");
+            Error::new(ErrorKind::Invalid, why)
+        })
+    }
+
+    async fn append_and_commit(mut self) -> Result<()> {
         self.messages.iter().try_for_each(Message::check)?;
         // Numbers are drawn under each partition's lock, so their order is the order of commits.
         let partitions: BTreeSet<_> = self
@@ -86,13 +108,15 @@ impl Transaction {
         self.conn.commit().await
     }
 
-    /// Commits the rows and messages, and ends `claim` with them. The claim must have been made in
-    /// this database. What the handler returns afterwards does not replace `ending`.
+    /// Commits the rows and messages, and ends `claim` with them. Repeats get `ending`, whatever the
+    /// handler returns afterwards.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Invalid`], with nothing committed, if the claim has ended or been taken over.
+    /// [`ErrorKind::Invalid`], with nothing committed, if the claim has ended, has been taken over,
+    /// or was made in another database.
     pub async fn commit_with(mut self, claim: &Claim, ending: Ending) -> Result<()> {
+        self.check_open().await?;
         if !Update::end(&claim.key, claim.token, claim.fit(ending))
             .changes(&mut self.conn)
             .await?
@@ -100,7 +124,7 @@ impl Transaction {
             let why = "nothing was committed: this claim has ended, was taken over, or is in another store";
             return Err(Error::new(ErrorKind::Invalid, why));
         }
-        self.commit().await
+        self.append_and_commit().await
     }
 }
 

@@ -142,3 +142,25 @@ async fn a_lock_fails_writes_and_erasing_in_time_and_lets_the_store_close() {
     );
     assert_eq!((writer, reader), ((false, false), (true, true)));
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_new_store_is_private_to_its_owner() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path().join("state");
+    let database = Database::open(folder.join("state.db").to_str().unwrap())
+        .await
+        .unwrap();
+    assert!(!is_taken(&database, "a").await);
+    let files = Vec::from_iter(folder.read_dir().unwrap().map(|file| file.unwrap().path()));
+    assert_eq!(files.len(), 3, "the file, its log and the log's index");
+    for path in files.iter().chain([&folder]) {
+        assert_eq!(
+            path.metadata().unwrap().permissions().mode() & 0o077,
+            0,
+            "{path:?}"
+        );
+    }
+}

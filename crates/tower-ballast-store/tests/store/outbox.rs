@@ -25,6 +25,29 @@ on_sqlite!(
     pruning_deletes_old_messages_and_their_partitions_move_on
 );
 
+#[tokio::test]
+async fn a_transaction_that_sqlite_has_rolled_back_sends_nothing() {
+    use tower_ballast_store::Database;
+    use tower_ballast_store::outbox::{Message, Outbox};
+
+    let (_folder, path) = scratch_path();
+    let database = Database::open(&path).await.unwrap();
+    let mut transaction = database.transaction().await.unwrap();
+    let conflict = "CREATE TABLE t (id UNIQUE); INSERT OR ROLLBACK INTO t VALUES (1), (1)";
+    let ignored = sqlx::raw_sql(conflict).execute(transaction.sqlite().unwrap());
+    ignored.await.unwrap_err();
+    transaction.send(Message::new("mail", "p", "lost row"));
+    let error = transaction.commit().await.unwrap_err();
+    assert!(error.to_string().contains("rolled back"), "{error}");
+
+    promises::send(&database, [Message::new("mail", "next", "")]).await;
+    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(left.iter().map(|it| &it.partition)),
+        ["next"]
+    );
+}
+
 #[cfg(feature = "http")]
 #[tokio::test]
 async fn a_post_carries_one_key_and_the_lineage_through_retries() {

@@ -369,9 +369,10 @@ pub(crate) async fn a_withdrawal_stops_and_purges_the_subjects_messages(location
             .scope(async move { Message::new("mail", "p", payload) })
     };
     let messages = [
-        of("ann", "hangs").await,
+        of("ann", "hangs").await.with_metadata("purpose", "ads"),
         of("ann", "offer").await.with_metadata("purpose", "ads"),
         of("bob", "bob's").await,
+        of("ann", "refund").await,
         of("ann", "bill").await.with_metadata("purpose", "billing"),
     ];
     send(&database, messages).await;
@@ -404,7 +405,11 @@ pub(crate) async fn a_withdrawal_stops_and_purges_the_subjects_messages(location
                 .messages,
             2
         );
-        for payload in ["bob's", "bill"] {
+        let late = of("ann", "late offer")
+            .await
+            .with_metadata("purpose", "ads");
+        send(&database, [late, of("ann", "last").await]).await;
+        for payload in ["bob's", "refund", "bill", "last"] {
             assert_eq!(inbox.recv().await.unwrap(), payload);
         }
         drop(stop);
@@ -418,8 +423,8 @@ pub(crate) async fn a_withdrawal_stops_and_purges_the_subjects_messages(location
         .await
         .with_metadata("purpose", "erasure");
     let bill = of("ann", "bill").await.with_metadata("purpose", "billing");
-    send(&database, [bill, forget.clone()]).await;
-    assert_eq!(consents.withdraw("ann", None).await.unwrap().messages, 1);
+    send(&database, [bill, of("ann", "plain").await, forget.clone()]).await;
+    assert_eq!(consents.withdraw("ann", None).await.unwrap().messages, 2);
     let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
     assert_eq!(
         Vec::from_iter(left.iter().map(|entry| &entry.key)),
