@@ -214,6 +214,7 @@ class Soak:
         await self.backend.start()
         self.write_policies()
         flags = "--listen 127.0.0.1:0 --admin 127.0.0.1:0 --threads 2 --replay-memory 64MiB --stall-timeout 5s"
+        flags += " --store state.db"
         self.log = self.folder / "log"
         with self.log.open("w") as log:
             self.proxy = await asyncio.create_subprocess_exec(

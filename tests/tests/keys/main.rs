@@ -1,5 +1,6 @@
 //! Idempotency and the outbox, across processes and on real PostgreSQL.
 
+mod chaos;
 mod crashes;
 mod outages;
 mod payments;
