@@ -19,18 +19,28 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-POLICY = "idempotency.scope = 'none'\ngovernance = { require = ['consent'], audit = 'all' }\n"
+POLICY = """
+idempotency.scope = 'none'
+governance = { require = ['consent'], audit = 'all' }
+[operations.honored]
+match = { path = '/honored/*' }
+idempotency.scope = 'header:x-tenant'
+retry = { upstream_honors_key = true, max_attempts = 1 }
+"""
 RACES = 100
 runs: collections.Counter[str] = collections.Counter()
 
 
 class Bank(http.server.BaseHTTPRequestHandler):
-    """Ignores keys, and counts how often each came. It hangs up on a key that starts with `lost`."""
+    """Ignores keys, and counts how often each came. It hangs up on `/honored/lose`, and on keys that start with `lost`."""
 
     def do_POST(self) -> None:
         key = self.headers["idempotency-key"]
+        if self.headers["authorization"] == "expired":
+            self.wfile.write(b"HTTP/1.0 401 Unauthorized\r\ncontent-length: 0\r\n\r\n")
+            return
         runs[key] += 1
-        if not key.startswith("lost"):
+        if not key.startswith("lost") and self.path != "/honored/lose":
             time.sleep(0.01)
             self.wfile.write(b"HTTP/1.0 201 OK\r\ncontent-length: 16\r\n\r\n" + os.urandom(8).hex().encode())
 
@@ -57,9 +67,10 @@ class Release:
                 process.terminate()
             same(process.wait(40), 0)
 
-    def pay(self, key: str, subject: str = "ann") -> tuple[int, bytes]:
+    def pay(self, key: str, subject: str = "ann", path: str = "/pay", token: str = "t") -> tuple[int, bytes]:
         with contextlib.closing(http.client.HTTPConnection(self.address, timeout=60)) as connection:
-            connection.request("POST", "/pay", headers={"idempotency-key": key, "ballast-subject": subject})
+            headers = {"idempotency-key": key, "ballast-subject": subject, "x-tenant": "acme", "authorization": token}
+            connection.request("POST", path, headers=headers)
             response = connection.getresponse()
             return response.status, response.read()
 
@@ -77,6 +88,26 @@ def one_honors_the_others_records(first: Release, second: Release, name: str) ->
     same(second.pay(name, name)[0], 403)
     second.run("consent", "grant", name)
     same(second.pay(name, name)[0], 410)
+
+
+def a_scoped_key_is_never_sent_in_two_forms(old: Release, new: Release) -> None:
+    """The newer release adds the scope to the key. The upstream would take the bare one for new work."""
+    for first, second, key in (new, old, "scoped-new"), (old, new, "scoped-old"):
+        before = set(runs)
+        same(first.pay(key, path="/honored/lose")[0], 502)
+        (sent,) = set(runs) - before
+        same((sent == key, second.pay(key, path="/honored/lose")[0], runs[sent]), (first is old, 409, 1))
+        same(key in second.run("keys", "list", "--state", "unknown"), True)
+        # Its own release may ask again, under the same key.
+        same((first.pay(key, path="/honored/lose")[0], runs.pop(sent), set(runs)), (502, 2, before))
+        second.run("keys", "resolve", key, "--applied")
+        same((old.pay(key, path="/honored/lose")[0], new.pay(key, path="/honored/lose")[0]), (410, 410))
+
+
+def a_reused_row_keeps_nothing_of_its_last_caller(old: Release, new: Release) -> None:
+    same(new.pay("reused", token="expired")[0], 401)
+    paid = old.pay("reused", token="fresh")
+    same((paid[0], new.pay("reused", token="fresh")), (201, paid))
 
 
 def each_race_has_one_winner(old: Release, new: Release) -> None:
@@ -100,9 +131,16 @@ def main() -> None:
         Path(folder, "api.toml").write_text(POLICY)
         old, new = Release(args.old, args.store, folder), Release(args.new, args.store, folder)
         old.run("consent", "grant", "ann")
-        with old.proxy(bank.server_port), new.proxy(bank.server_port):
+        with contextlib.ExitStack() as proxies:
+            # The older proxy has prepared its statements before the newer one upgrades the tables.
+            proxies.enter_context(old.proxy(bank.server_port))
+            paid = old.pay("before")
+            proxies.enter_context(new.proxy(bank.server_port))
+            same((old.pay("before"), new.pay("before")), (paid, paid))
             one_honors_the_others_records(old, new, "bob")
             one_honors_the_others_records(new, old, "cy")
+            a_scoped_key_is_never_sent_in_two_forms(old, new)
+            a_reused_row_keeps_nothing_of_its_last_caller(old, new)
             each_race_has_one_winner(old, new)
             same(old.run("audit", "verify").split(":")[-1], new.run("audit", "verify").split(":")[-1])
             new.run("audit", "prune", "--older-than", "0s")
@@ -111,7 +149,7 @@ def main() -> None:
         with old.proxy(bank.server_port):
             same(old.pay("race-0")[0], 201)
         new.run("audit", "verify")
-    same((len(runs), set(runs.values())), (RACES + 5, {1}))
+    same((len(runs), set(runs.values())), (RACES + 7, {1}))
     print(f"passed: each of {len(runs)} keys reached the upstream once")
 
 

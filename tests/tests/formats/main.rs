@@ -109,21 +109,28 @@ fn copy(from: &Path, to: &Path) {
     }
 }
 
-/// Makes two tests of each `async fn(Fixture)`.
+/// Makes two tests of each `async fn(Fixture)`, which run on the first release's fixture or on those named.
 macro_rules! on_both {
-    ($($test:ident),+ $(,)?) => {$(
+    (for $releases:tt: $($test:ident),+ $(,)?) => {$(
         mod $test {
             #[tokio::test]
             async fn sqlite() {
-                super::$test(crate::Fixture::sqlite()).await;
+                for release in $releases {
+                    super::$test(crate::Fixture::of(release)).await;
+                }
             }
 
             #[tokio::test]
             #[ignore = "needs PostgreSQL"]
             async fn postgres() {
-                super::$test(crate::Fixture::sqlite().on_postgres().await).await;
+                for release in $releases {
+                    super::$test(crate::Fixture::of(release).on_postgres().await).await;
+                }
             }
         }
     )+};
+    ($($test:ident),+ $(,)?) => {
+        crate::on_both!(for ["0.1.0"]: $($test),+);
+    };
 }
 use on_both;

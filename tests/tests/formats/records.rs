@@ -9,22 +9,29 @@ use serde_json::{Value, json};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::{Consents, Digest, Entry, Ledger};
 use tower_ballast::http::Body;
-use tower_ballast::idempotency::{Filter, Key, Store};
+use tower_ballast::idempotency::{Claim, Ending, Filter, Fingerprint, Key, Store};
 use tower_ballast::{Error, ErrorKind, Policies, ServicePolicy};
+use tower_ballast_store::ledger::Record;
 use tower_ballast_store::outbox::{Message, Outbox, Relay};
 use tower_ballast_store::{ConsentStore, Database, KeyStore, LedgerStore};
 
 use crate::Fixture;
 
 crate::on_both!(
-    keys_keep_their_states_and_results,
     years_later_only_what_never_expires_is_left,
-    consent_stands_as_it_was_given,
-    the_outbox_delivers_in_order,
-    the_ledger_verifies_and_grows,
     a_pruned_ledger_verifies_from_its_marker,
     pruning_leaves_tables_that_the_first_release_can_still_open,
     newer_tables_are_refused_by_name,
+    an_older_release_cannot_take_over_a_record_with_terms,
+);
+
+crate::on_both!(
+    for ["0.1.0", "0.2.0"]:
+    keys_keep_their_states_and_results,
+    consent_stands_as_it_was_given,
+    the_outbox_delivers_in_order,
+    the_ledger_verifies_and_grows,
+    a_withdrawal_finds_the_old_records,
 );
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -58,18 +65,24 @@ async fn order_again(database: &Database) -> Response<Body> {
     let request = Request::post("/orders?draft=0")
         .header("x-tenant", "north")
         .header("idempotency-key", "http")
+        // The record has no digest to compare this with.
+        .header("authorization", "any")
         .body(Body::from("rope"));
     let server = orders(database).http_server().layer(handler);
     server.oneshot(request.unwrap()).await.unwrap()
 }
 
 async fn invoice_again(database: &Database) -> Result<Value, Error> {
+    invoice(database, "json").await
+}
+
+async fn invoice(database: &Database, key: &str) -> Result<Value, Error> {
     let call = orders(database)
         .call()
         .operation("invoice")
         .scope("north")
         .input("rope");
-    call.run_once("json", || async { io::Result::Ok(json!("ran again")) })
+    call.run_once(key, || async { io::Result::Ok(json!("ran again")) })
         .await
 }
 
@@ -102,6 +115,19 @@ async fn keys_keep_their_states_and_results(fixture: Fixture) {
     assert_eq!(response.headers()["location"], "/orders/1");
     assert_eq!(response.headers()["x-name"].as_bytes(), b"caf\xe9");
     assert_eq!(body(response).await, b"made\n\xff");
+
+    // Only the fingerprint is replaced, so that these records are of the request that is repeated.
+    fixture
+        .sql("UPDATE ballast_keys SET fingerprint = (SELECT fingerprint FROM ballast_keys WHERE name = 'json')")
+        .await;
+    for (key, refusal) in [
+        ("unknown", ErrorKind::OutcomeUnknown),
+        ("running", ErrorKind::KeyInFlight),
+        ("purged", ErrorKind::ResultGone),
+    ] {
+        let error = invoice(&database, key).await.unwrap_err();
+        assert_eq!(error.kind(), refusal, "{key}");
+    }
 }
 
 async fn years_later_only_what_never_expires_is_left(fixture: Fixture) {
@@ -188,6 +214,11 @@ async fn the_outbox_delivers_in_order(fixture: Fixture) {
     assert!(outbox.list(None, false, 10).await.unwrap().is_empty());
 }
 
+fn withdrawals(records: &[Record]) -> Vec<&Entry> {
+    let entries = records.iter().map(|record| &record.entry);
+    Vec::from_iter(entries.filter(|entry| entry.event == "consent-revoked"))
+}
+
 async fn the_ledger_verifies_and_grows(fixture: Fixture) {
     let heads = fixture
         .sql("SELECT seq || ':' || hash FROM ballast_ledger ORDER BY seq DESC")
@@ -198,13 +229,11 @@ async fn the_ledger_verifies_and_grows(fixture: Fixture) {
 
     let records = ledger.page(0).await.unwrap();
     let events: Vec<_> = records.iter().map(|record| &*record.entry.event).collect();
-    assert_eq!(
-        events.join(" "),
-        "attempt succeeded attempt succeeded consent-granted consent-revoked consent-granted \
-         consent-granted consent-revoked publish publish publish approve rollback resolve-applied \
-         approve escalate escalate escalate"
-    );
-    let withdrawn = &records[5].entry;
+    let in_every_release = "attempt succeeded attempt succeeded consent-granted consent-revoked \
+         consent-granted consent-granted consent-revoked publish publish publish approve rollback \
+         resolve-applied approve escalate escalate escalate";
+    assert!(events.join(" ").contains(in_every_release), "{events:?}");
+    let withdrawn = withdrawals(&records)[0];
     assert_eq!(withdrawn.subject, Some(Digest::of("subject-1")));
     assert_eq!(withdrawn.purpose.as_deref(), Some("ads"));
 
@@ -258,6 +287,57 @@ async fn pruning_leaves_tables_that_the_first_release_can_still_open(fixture: Fi
         released.iter().all(|version| now.contains(version)),
         "{now:?}"
     );
+}
+
+async fn a_withdrawal_finds_the_old_records(fixture: Fixture) {
+    let fixture = fixture.aged(MINUTE).await;
+    fixture
+        .sql("UPDATE ballast_keys SET subject = 'subject-1' WHERE name = 'json'")
+        .await;
+    let database = fixture.open().await;
+    let ledger = LedgerStore::new(&database);
+    let purged = ConsentStore::new(&database)
+        .withdraw("subject-1", None)
+        .await
+        .unwrap();
+    assert_eq!(purged.messages, 3);
+    assert_eq!(
+        invoice_again(&database).await.unwrap_err().kind(),
+        ErrorKind::ResultGone
+    );
+
+    let (records, digests) = (
+        ledger.page(0).await.unwrap(),
+        ledger.digests_of("subject-1").await.unwrap(),
+    );
+    let entries = withdrawals(&records);
+    let found = [entries[2], entries[0]].map(|entry| entry.subject.unwrap());
+    assert_eq!(
+        digests, found,
+        "the new entry's digest is keyed, and the old one's is bare"
+    );
+    assert_ne!(found[0], Digest::of("subject-1"));
+    ledger.verify(None).await.unwrap().unwrap();
+}
+
+/// It would send the key without its scope. `tests/upgrade.py` tries this with its real proxy.
+async fn an_older_release_cannot_take_over_a_record_with_terms(fixture: Fixture) {
+    let store = KeyStore::new(&fixture.open().await);
+    for (name, ending) in [
+        ("new unknown", Ending::Unknown),
+        ("new released", Ending::Released),
+    ] {
+        let mut claim = Claim::new(Key::new("new", "north", name), Fingerprint::of([""]));
+        (claim.rerun, claim.terms) = (true, Some("terms".into()));
+        store.claim(&claim).await.unwrap();
+        store.settle(&claim, ending).await.unwrap();
+    }
+    let take_over = "UPDATE ballast_keys SET token = 7, state = 'running', claimed_at = claimed_at + 1, expires_at = NULL
+                     WHERE service = 'new' RETURNING name";
+    assert_eq!(fixture.sql(take_over).await, ["new released"]);
+    let mut reused = Filter::default();
+    reused.name = Some("new released".into());
+    assert_eq!(store.list(&reused).await.unwrap()[0].terms, None);
 }
 
 async fn newer_tables_are_refused_by_name(fixture: Fixture) {

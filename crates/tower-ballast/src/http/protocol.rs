@@ -228,9 +228,12 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     fn stamp(&self, request: &mut Request<B>, stamp: Stamp<'_>) {
         match stamp {
             Stamp::TimeLeft(left) => self.write_deadline(request, left),
-            Stamp::Key(_) if Unseen::of(request).headers => warn_of_withheld_key(),
             Stamp::Key(key) => {
                 let own = request.headers().get(&IDEMPOTENCY_KEY);
+                // A request's own key already hides any among its client's default headers.
+                if own.is_none() && Unseen::of(request).headers {
+                    return warn_of_withheld_key();
+                }
                 let quote = own.map_or_else(
                     || self.setting(labels::operation(request), |it| it.retry.quote_key),
                     |own| own.as_bytes().starts_with(b"\""),

@@ -216,12 +216,12 @@ fn keeps(failure: Option<&Failure>, account: Account) -> Result<(), Effect> {
     let Some(failure) = failure else {
         return Ok(());
     };
-    let effect = failure.effect().and(account.effect());
     let rejected = failure.category() == Category::Client && !failure.is_transient();
-    if effect == Effect::Unknown && rejected {
+    // A refusal that applied nothing does not say how an earlier attempt ended.
+    if failure.effect() == Effect::Unknown && rejected {
         Ok(())
     } else {
-        Err(effect)
+        Err(failure.effect().and(account.effect()))
     }
 }
 

@@ -280,7 +280,7 @@ pub struct Record {
     /// When the latest claim was made.
     pub claimed_at: SystemTime,
     /// The latest claim's [`terms`](Claim::terms): digests of the request's headers and credentials,
-    /// and where it was sent. A record from release 0.2.0 or earlier has none.
+    /// and where it was sent. An older record may have none.
     pub terms: Option<Arc<str>>,
 }
 

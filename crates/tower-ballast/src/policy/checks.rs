@@ -10,6 +10,8 @@ use super::problem::{Problem, Problems};
 use super::source::Source;
 use super::table;
 use super::values::Values;
+use crate::credential::{self, Secrecy};
+use crate::idempotency::Scope;
 use crate::protocol::Endpoint;
 
 /// Checks the effective `values` of a service, or of the operation whose table `prefix` gave `own`.
@@ -22,6 +24,7 @@ pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &m
     };
     check.required_keys();
     check.traffic();
+    check.scope();
 
     if values.is_on("timeout") {
         let why = "the total covers every attempt and sleep, so raise it or shorten the attempt";
@@ -104,6 +107,18 @@ impl Check<'_> {
                 &[short, long, section],
                 severity(message).suggesting(Some(why)),
             );
+        }
+    }
+
+    fn scope(&mut self) {
+        if let Some(Scope::Header(name)) = self.values.get("idempotency.scope")
+            && credential::header(&name, b"") == Secrecy::Unclear
+            && self.values.get("idempotency.public_scope") != Some(true)
+        {
+            let why =
+                "it would be stored; if it is no secret, set `idempotency.public_scope = true`";
+            let problem = Problem::error(format!("`{name}` may be a credential"));
+            self.report(&["idempotency.scope"], problem.suggesting(Some(why)));
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_ballast::idempotency::{
-    Claim, Claimed, Ending, Filter, JsonCodec, Key, MemoryStore, Record, Scope, Store,
+    Claim, Claimed, Ending, Filter, JsonCodec, Key, Lease, MemoryStore, Record, Scope, Store,
 };
 use tower_ballast::policy::PolicySet;
 use tower_ballast::{
@@ -446,4 +446,59 @@ async fn a_reload_holds_for_a_call_that_is_still_claiming_its_key() {
     policies.replace(stricter.unwrap()).unwrap();
     assert_eq!(call.await.unwrap_err().kind(), ErrorKind::Timeout);
     assert_eq!(started.elapsed(), SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_gets_the_same_value_bit_for_bit() {
+    #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+    enum Reading {
+        Taken { value: Option<f64>, narrow: f32 },
+        Checked(Option<Option<u8>>, Option<()>, String),
+    }
+    let service = policies(&memory(), "").service("pay").unwrap();
+    let odd = [
+        -0.0,
+        f64::MIN_POSITIVE,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        f64::NAN,
+    ];
+    let floats = (1..200)
+        .map(|cents| f64::from(cents) / 100.0 * 1.19)
+        .chain(odd);
+    let readings = floats
+        .map(|value| Reading::Taken {
+            value: Some(value),
+            narrow: value as f32,
+        })
+        .chain([Reading::Checked(Some(None), Some(()), "null".into())])
+        .chain([Reading::Checked(None, None, "null".into())]);
+    for (key, reading) in readings.enumerate() {
+        // `Debug` prints enough digits to tell any two floats apart.
+        let expected = format!("{reading:?}");
+        for reading in [reading, Reading::Checked(None, None, "ran again".into())] {
+            let work = move || std::future::ready(io::Result::Ok(reading.clone()));
+            let got = service.call().run_once(key.to_string(), work).await;
+            assert_eq!(format!("{:?}", got.unwrap()), expected);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_has_lapsed_stays_so() {
+    for (cut_for, holds) in [(SECOND * 3 / 2, true), (SECOND * 7 / 2, false)] {
+        let (link, policies) = Link::to(&memory());
+        let work = move || {
+            let link = link.clone();
+            async move {
+                link.set_cut(true);
+                sleep(cut_for).await;
+                link.set_cut(false);
+                sleep(10 * SECOND).await;
+                io::Result::Ok(Lease::current().unwrap().holds())
+            }
+        };
+        let call = policies.service("pay").unwrap().call();
+        assert_eq!(call.run_once("k", work).await.unwrap(), holds);
+    }
 }

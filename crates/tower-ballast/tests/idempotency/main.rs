@@ -4,6 +4,7 @@ mod client;
 mod closures;
 mod failover;
 mod server;
+mod terms;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -115,7 +115,8 @@ async fn a_token_that_rotates_between_tries_does_not_charge_twice() {
             .header("traceparent", token)
     };
     assert_eq!(send(&app, from("a", "old")).await, "200 run 1");
-    assert_eq!(send(&app, from("a", "new")).await, "200 replayed run 1");
+    assert_eq!(send(&app, from("a", "new")).await, "422 KeyOfAnotherCaller");
+    assert_eq!(send(&app, from("a", "old")).await, "200 replayed run 1");
     assert_eq!(send(&app, from("b", "new")).await, "200 run 2");
     for unclear in [
         post("k"),
@@ -370,4 +371,57 @@ async fn a_grpc_caller_gets_each_refusal_as_a_status() {
     policies.shutdown().await;
     assert_eq!(call(post("late")).await, "14 ShuttingDown 1000");
     assert_eq!(runs.count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_scope_from_code_serves_a_repeat_with_a_fresh_token() {
+    let service = policies(&memory(), "scope = 'code'")
+        .service("pay")
+        .unwrap();
+    let layer = service.http_server().scope(|_, _| Some("acme".into()));
+    let app = Router::new().fallback(async || "paid").layer(layer);
+    for (token, answer) in [("old", "200 paid"), ("new", "200 replayed paid")] {
+        let request = post("k").header("authorization", token);
+        assert_eq!(send(&app, request).await, answer);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_401_frees_the_key() {
+    let statuses = [StatusCode::UNAUTHORIZED, StatusCode::OK];
+    let (app, _) = server(&policies(&memory(), ""), move |run| async move {
+        statuses[run - 1]
+    });
+    for (token, answer) in [("expired", "401 "), ("fresh", "200 ")] {
+        let request = post("k").header("authorization", token);
+        assert_eq!(send(&app, request).await, answer);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_nested_calls_error_leaves_the_key_unknown() {
+    for is_passed_on in [true, false] {
+        let (store, bank) = (
+            memory(),
+            Policies::parse("bank", "")
+                .unwrap()
+                .service("bank")
+                .unwrap(),
+        );
+        let (app, _) = server(&policies(&store, ""), move |_| {
+            let bank = bank.clone();
+            async move {
+                let reset = || async {
+                    Err::<(), _>(std::io::Error::from(std::io::ErrorKind::ConnectionReset))
+                };
+                let error = bank.call().run(reset).await.unwrap_err();
+                match is_passed_on {
+                    true => error.into_response(),
+                    false => StatusCode::BAD_GATEWAY.into_response(),
+                }
+            }
+        });
+        assert!(send(&app, post("k")).await.starts_with("502"));
+        assert_eq!(states(&store).await, "unknown", "{is_passed_on}");
+    }
 }

@@ -173,3 +173,45 @@ async fn a_replayed_rejection_states_its_effect_as_the_first_did() {
         assert_eq!(pay(&proxy, "a", "k").await.0, summary);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_forgotten_key_runs_again_and_each_change_by_hand_is_audited() {
+    let upstream =
+        Upstream::start(async |_, number| reply(if number == 1 { 500 } else { 201 }, "")).await;
+    let proxy = Proxy::start(&policy(), &upstream.url, &[]).await;
+    let run = |line: &str| ballast(&proxy.folder, &Vec::from_iter(line.split(' ')));
+    assert_eq!(pay(&proxy, "ann@example.com", "k").await.0, "500 1 unknown");
+    let listed = run("keys list --json").json();
+    assert!(
+        upstream
+            .url
+            .ends_with(listed[0]["sent_to"].as_str().unwrap())
+    );
+    assert_eq!(
+        run("keys resolve k --applied --by bo --reason seen").code,
+        0
+    );
+    assert_eq!(run("keys forget k --by cy --reason mistaken").code, 0);
+    assert_eq!(run("keys forget k").code, 1);
+    assert_eq!(pay(&proxy, "ann@example.com", "k").await.0, "201 1 -");
+
+    let entries = run("audit export --subject ann@example.com --json").json();
+    let said = |at: usize| ["event", "actor", "detail"].map(|field| entries[at][field].clone());
+    assert_eq!(said(0), ["key-resolved", "bo", "key k: seen"]);
+    assert_eq!(said(1), ["key-forgotten", "cy", "key k: mistaken"]);
+    let bare = tower_ballast::governance::Digest::of("ann@example.com").to_string();
+    assert!(!entries.to_string().contains("ann@") && entries[0]["subject"] != bare);
+}
+
+#[test]
+fn the_proxy_creates_no_store_that_nobody_named() {
+    let folder = folder(&[("api.toml", &policy())]);
+    // The summary's missing folder ends a proxy that gets past the store.
+    let line =
+        "proxy api.toml --listen 127.0.0.1:0 --upstream http://127.0.0.1:1 --summary no/such";
+    let start = || ballast(&folder, &Vec::from_iter(line.split(' '))).stderr;
+    assert!(start().contains("--store"), "{}", start());
+    assert!(!folder.path().join(".ballast").exists());
+    assert_eq!(ballast(&folder, &["consent", "grant", "ann"]).code, 0);
+    assert!(start().contains("no/such"), "{}", start());
+}

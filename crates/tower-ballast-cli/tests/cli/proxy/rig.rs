@@ -92,6 +92,7 @@ impl Proxy {
     /// `addr` is the first listener's.
     pub(crate) async fn start_in(folder: TempDir, args: &[&str]) -> Proxy {
         let mut child = command(folder.path())
+            .env("BALLAST_STORE", ".ballast/state.db")
             .arg("proxy")
             .args(args)
             .stderr(Stdio::piped())

@@ -24,7 +24,7 @@ const PER_TRY: &[&str] = &[
     "accept-charset", "accept-encoding", "accept-language", "b3", "baggage", "cache-control", "cdn-loop",
     "cf-ew-via", "cf-ipcountry", "cf-ray", "cf-visitor", "connection", "content-length", "date", "dnt",
     "expect", "forwarded", "grpc-accept-encoding", "idempotency-key", "keep-alive", "newrelic", "origin",
-    "postman-token", "pragma", "proxy-authorization", "proxy-connection", "referer", "te", "traceparent",
+    "postman-token", "pragma", "proxy-connection", "referer", "te", "traceparent",
     "tracestate", "trailer", "transfer-encoding", "via", "x-amz-cf-id", "x-amz-date", "x-arr-log-id",
     "x-azure-ref", "x-date", "x-forwarded-for", "x-forwarded-port", "x-forwarded-proto",
     "x-forwarded-scheme", "x-forwarded-server", "x-goog-api-client", "x-goog-date", "x-ms-date",
@@ -51,11 +51,13 @@ fn is_per_try(name: &HeaderName) -> bool {
         name.as_str(),
         format!("-{}-", name.as_str().replace('_', "-")),
     );
-    PER_TRY.contains(&name)
+    let is_listed = PER_TRY.contains(&name)
         || PER_TRY_PREFIXES.iter().any(|it| name.starts_with(it))
         || PER_TRY_WORDS
             .iter()
-            .any(|it| words.contains(&format!("-{it}-")))
+            .any(|it| words.contains(&format!("-{it}-")));
+    // A vendor's prefix also covers its tokens, such as `X-Vercel-Oidc-Token`.
+    is_listed && credential::header(name, b"") == Secrecy::Ordinary
 }
 
 pub(super) fn of<B>(request: &Request<B>, is_server: bool) -> Vec<Field> {
