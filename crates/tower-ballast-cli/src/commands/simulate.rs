@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use crate::output;
-use crate::simulation::{Scenario, simulate};
+use crate::simulation::{Columns, Scenario, simulate};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     /// A service's policy file
     file: PathBuf,
     /// blip, outage, flaky, slow, throttled, overload, saturated, rate-limited, replica-dead,
-    /// replica-failing, replica-slow, tail, or a scenario file
+    /// replica-failing, replica-slow, tail, noisy-tenant, failing-route, or a scenario file
     #[arg(long, default_value = "overload", value_name = "NAME|FILE")]
     scenario: String,
     /// The same seed gives the same output
@@ -29,11 +29,18 @@ pub(crate) struct Args {
     /// Leave out the naive retries, which take longest to simulate
     #[arg(long, conflicts_with = "svg")]
     no_naive: bool,
+    /// Add a column for the retry, breaker, limit and timeout layers, built by hand with no settings
+    #[arg(long, conflicts_with = "svg")]
+    by_hand: bool,
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let scenario = Scenario::find(&args.scenario)?;
-    let report = simulate(&args.file, scenario, args.seed, !args.no_naive)?;
+    let columns = Columns {
+        naive: !args.no_naive,
+        by_hand: args.by_hand,
+    };
+    let report = simulate(&args.file, scenario, args.seed, columns)?;
     output::print_report(&report, args.json)?;
     if let Some(path) = &args.svg {
         fs::write(path, report.svg())

@@ -114,7 +114,7 @@ impl Chart<'_> {
             let label = format!(
                 "{}: {} succeed",
                 outcome.strategy,
-                percent(outcome.success_rate)
+                percent(outcome.all.success_rate)
             );
             writeln!(
                 f,

@@ -2,10 +2,12 @@
 
 mod backend;
 mod chart;
+mod client;
 mod report;
 mod run;
 mod scenario;
+mod strategy;
 mod tally;
 
-pub(crate) use run::simulate;
+pub(crate) use run::{Columns, simulate};
 pub(crate) use scenario::Scenario;

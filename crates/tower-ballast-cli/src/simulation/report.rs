@@ -14,6 +14,8 @@ pub(crate) struct Report {
     pub(super) scenario: Scenario,
     pub(super) seed: u64,
     pub(super) seconds: usize,
+    /// The sections of the policy that were not simulated.
+    pub(super) left_out: Vec<&'static str>,
     pub(super) results: Vec<Outcome>,
 }
 
@@ -46,40 +48,66 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}\n{}\n", self.title(), self.conditions())?;
-        let mut row = |label: &str, cell: fn(&Outcome) -> String| {
+        writeln!(f, "{}\n{}", self.title(), self.conditions())?;
+        if !self.left_out.is_empty() {
+            writeln!(f, "left out of the policy: {}", self.left_out.join(", "))?;
+        }
+        writeln!(f)?;
+        let mut row = |label: &str, cell: &dyn Fn(&Outcome) -> String| {
             write!(f, "{label:<26}")?;
             self.results
                 .iter()
                 .try_for_each(|outcome| write!(f, "{:>16}", cell(outcome)))?;
             writeln!(f)
         };
-        row("", |o| o.strategy.to_owned())?;
-        row("calls that succeeded", |o| percent(o.success_rate))?;
-        row("succeeded within 5 s", |o| {
-            percent(o.success_within_5s_rate)
+        row("", &|o| o.strategy.to_owned())?;
+        row("calls that succeeded", &|o| percent(o.all.success_rate))?;
+        row("succeeded within 5 s", &|o| {
+            percent(o.all.success_within_5s_rate)
         })?;
-        row("requests for each call", |o| format!("{:.2}", o.load))?;
-        row("peak requests a second", |o| {
+        row("requests for each call", &|o| format!("{:.2}", o.load))?;
+        row("peak requests a second", &|o| {
             o.peak_requests_per_second.to_string()
         })?;
-        row("calls run more than once", |o| o.repeated.to_string())?;
-        row("time to succeed, p50", |o| {
-            time(o.success_latency_ms.map(|ms| ms.p50), "-")
+        row("calls run more than once", &|o| o.all.repeated.to_string())?;
+        row("time to succeed, p50", &|o| {
+            time(o.all.success_latency_ms.map(|ms| ms.p50), "-")
         })?;
-        row("time to succeed, p90", |o| {
-            time(o.success_latency_ms.map(|ms| ms.p90), "-")
+        row("time to succeed, p90", &|o| {
+            time(o.all.success_latency_ms.map(|ms| ms.p90), "-")
         })?;
-        row("time to succeed, p95", |o| {
-            time(o.success_latency_ms.map(|ms| ms.p95), "-")
+        row("time to succeed, p95", &|o| {
+            time(o.all.success_latency_ms.map(|ms| ms.p95), "-")
         })?;
-        row("time to succeed, p99", |o| {
-            time(o.success_latency_ms.map(|ms| ms.p99), "-")
+        row("time to succeed, p99", &|o| {
+            time(o.all.success_latency_ms.map(|ms| ms.p99), "-")
         })?;
-        row("time to fail, p50", |o| {
-            time(o.failure_latency_ms.map(|ms| ms.p50), "-")
+        row("time to fail, p50", &|o| {
+            time(o.all.failure_latency_ms.map(|ms| ms.p50), "-")
         })?;
-        row("time to recover", |o| time(o.recovery_ms, "not in the run"))
+        row("time to recover", &|o| {
+            time(o.recovery_ms, "not in the run")
+        })?;
+
+        let kinds = &self.scenario.kinds;
+        for (index, kind) in kinds.iter().enumerate().filter(|_| kinds.len() > 1) {
+            row(&format!("{}:", kind.name.escape_debug()), &|_| {
+                String::new()
+            })?;
+            row("  calls that succeeded", &|o| {
+                percent(o.kinds[index].figures.success_rate)
+            })?;
+            row("  succeeded within 5 s", &|o| {
+                percent(o.kinds[index].figures.success_within_5s_rate)
+            })?;
+            row("  time to succeed, p50", &|o| {
+                time(
+                    o.kinds[index].figures.success_latency_ms.map(|ms| ms.p50),
+                    "-",
+                )
+            })?;
+        }
+        Ok(())
     }
 }
 

@@ -1,25 +1,23 @@
-//! Runs one scenario three times: without retries, with naive ones, and with the policy.
+//! Runs one scenario with each strategy.
 
-use std::convert::Infallible;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Context;
+use rand::distr::weighted::WeightedIndex;
 use rand::rngs::{SmallRng, StdRng};
 use rand::{RngExt, SeedableRng};
-use serde_json::json;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
-use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::policy::{Environment, Policy, PolicySet};
-use tower_ballast::{Endpoint, FnProtocol, Names, Policies, Repeat, Stamp};
+use tokio::sync::Semaphore;
+use tokio::task::{LocalSet, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::backend::{Backend, Reply};
+use super::backend::Backend;
+use super::client::{Call, Reply, Request, World};
 use super::report::Report;
-use super::scenario::Scenario;
+use super::scenario::{Kind, Scenario};
+use super::strategy::{self, Borrowed, Strategy};
 use super::tally::{Outcome, Tally};
-use crate::output::WrongCall;
 use crate::policy_file;
 use crate::sync::lock;
 
@@ -27,264 +25,151 @@ use crate::sync::lock;
 /// idle backend.
 const OVERRUN: Duration = Duration::from_secs(600);
 
+/// The strategies to run beside no retries and the policy.
+#[derive(Clone, Copy)]
+pub(crate) struct Columns {
+    pub(crate) naive: bool,
+    pub(crate) by_hand: bool,
+}
+
 pub(crate) fn simulate(
     file: &Path,
     scenario: Scenario,
     seed: u64,
-    with_naive: bool,
+    columns: Columns,
 ) -> anyhow::Result<Report> {
     let (set, policy) = policy_file::load(file)?;
-    let borrowed = Borrowed::from(&policy, &scenario.operation)?;
-    let seconds = scenario.seconds(borrowed.recovery)?;
-    let run = Run {
-        scenario: &scenario,
-        seed,
-        seconds,
-    };
+    let numbers_of = |kind| Borrowed::from(&policy, scenario.operation_of(kind));
+    let numbers = scenario.kinds.iter().map(numbers_of);
+    let numbers = numbers.collect::<anyhow::Result<Vec<_>>>()?;
+    let (set, left_out) = strategy::simulated_part(file, set, &policy, &scenario)?;
+    let seconds = scenario.seconds(numbers[0].recovery)?;
 
-    let no_retries = Borrowed {
-        attempts: 1,
-        ..borrowed
-    };
-    let service = Policies::from(without_backends(file, set, &policy)?)
-        .with_seed(seed)
-        .service(policy.name())?;
-    let replicas = (0..scenario.backend.replicas).map(|n| format!("sim://{n}").parse());
-    if scenario.backend.replicas > 1 {
-        service.set_endpoints(replicas.collect::<Result<Vec<_>, _>>()?);
+    let mut strategies = vec![("no retries", strategy::naive(&numbers, false))];
+    if columns.naive {
+        strategies.push(("naive retries", strategy::naive(&numbers, true)));
     }
-    let repeat = if scenario.safe {
-        Repeat::Safe
-    } else {
-        Repeat::Never
-    };
-    let operation: Arc<str> = scenario.operation.as_str().into();
-    let protocol = FnProtocol::<Request, Reply>::new()
-        .repeat(move |_| repeat)
-        .names(|request| {
-            Names::new()
-                .with_node(request.node())
-                .with_operation(&request.operation)
-        })
-        .stamp(|request, stamp| {
-            if let Stamp::Endpoint(endpoint) = stamp {
-                request.replica = Some(endpoint.clone());
-            }
-        })
-        .classify(|result| result.ok()?.clone());
-    let stack = service
-        .stack(protocol)
-        .layer(service_fn(|request: Request| async move {
-            Ok::<_, Infallible>(request.caller.send(request.node().parse().ok()).await)
-        }));
-
-    let mut results = vec![run.with("no retries", |caller| no_retries.call_naively(caller))?];
-    if with_naive {
-        results.push(run.with("naive retries", |caller| borrowed.call_naively(caller))?);
+    if columns.by_hand {
+        strategies.push((
+            "layers by hand",
+            strategy::by_hand(&scenario, numbers[0], seed)?,
+        ));
     }
-    results.push(run.with("this policy", |caller| {
-        let reply = stack.clone().oneshot(Request {
-            caller,
-            operation: operation.clone(),
-            replica: None,
-        });
-        async { matches!(reply.await, Ok(None)) }
-    })?);
+    strategies.push((
+        "this policy",
+        strategy::policy(&scenario, &set, policy.name(), seed)?,
+    ));
+    let results = strategies
+        .into_iter()
+        .map(|(name, strategy)| run(&scenario, seed, seconds, name, strategy))
+        .collect::<anyhow::Result<_>>()?;
     Ok(Report {
         service: policy.name().to_owned(),
         scenario,
         seed,
         seconds,
+        left_out,
         results,
     })
 }
 
-/// Idempotency and governance need a store and a ledger, and change nothing that is measured here.
-/// The scenario says what replicas there are.
-fn without_backends(file: &Path, set: PolicySet, policy: &Policy) -> anyhow::Result<PolicySet> {
-    let explained = json!(policy.explain());
-    let operations = explained["operations"].as_array().into_iter().flatten();
-    let keys = [
-        "idempotency.enabled",
-        "governance.enabled",
-        "endpoints.enabled",
-        "fallback",
-    ];
-    let mut scopes = operations.chain([&explained]);
-    if !scopes.any(|scope| {
-        keys.iter()
-            .map(|key| &scope["settings"][key]["value"])
-            .any(|value| value == true || value.is_array())
-    }) {
-        return Ok(set);
-    }
-    let off =
-        |environment: Environment, key| environment.with_override(policy.name(), key, "false");
-    Ok(PolicySet::load_with(
-        file,
-        &keys.into_iter().fold(Environment::process(), off),
-    )?)
-}
-
-/// The policy's own numbers, which the other two strategies use too, so that the comparison is fair.
-#[derive(Clone, Copy)]
-struct Borrowed {
-    attempts: u64,
-    sleep: Duration,
-    attempt_limit: Option<Duration>,
-    recovery: Duration,
-}
-
-impl Borrowed {
-    fn from(policy: &Policy, operation: &str) -> anyhow::Result<Self> {
-        let explained = json!(policy.explain());
-        let mut operations = explained["operations"].as_array().into_iter().flatten();
-        let scope = match operations.find(|known| known["name"] == operation) {
-            Some(scope) => scope,
-            None if operation.is_empty() => &explained,
-            None => {
-                return Err(
-                    WrongCall(format!("the policy has no [operations.{operation}]")).into(),
-                );
-            }
-        };
-        let value = |key: &str| &scope["settings"][key]["value"];
-        let number = |key: &str| {
-            value(key)
-                .as_f64()
-                .with_context(|| format!("the policy has no {key}"))
-        };
-        let time = |key| number(key).map(|millis| Duration::from_secs_f64(millis / 1e3));
-        Ok(Borrowed {
-            attempts: number("retry.max_attempts")? as u64,
-            sleep: time("retry.base_delay")?,
-            attempt_limit: Some(time("timeout.attempt")?)
-                .filter(|_| value("timeout.enabled") == true),
-            recovery: time("breaker.recovery_timeout")?,
-        })
-    }
-
-    /// The loop that people write by hand: any failure, a fixed sleep, no budget and no breaker.
-    async fn call_naively(self, caller: Caller) -> bool {
-        for attempt in 1..=self.attempts {
-            if attempt > 1 {
-                sleep(self.sleep).await;
-            }
-            if let Ok(None) = timeout(
-                self.attempt_limit.unwrap_or(Duration::MAX),
-                caller.send(None),
-            )
-            .await
-            {
-                return true;
-            }
-        }
-        false
-    }
-}
-
-#[derive(Clone)]
-struct Request {
-    caller: Caller,
-    operation: Arc<str>,
-    replica: Option<Endpoint>,
-}
-
-impl Request {
-    fn node(&self) -> &str {
-        self.replica.as_ref().map_or("backend", Endpoint::node)
-    }
-}
-
-struct World {
-    replicas: Vec<Backend>,
-    tally: Tally,
-}
-
-/// One call's way to the backend.
-#[derive(Clone)]
-struct Caller {
-    world: Arc<Mutex<World>>,
-    start: Instant,
-    number: Option<usize>,
-    /// The seed of the call's next request, which is the same for every strategy.
-    luck: Arc<AtomicU64>,
-}
-
-impl Caller {
-    /// To `replica`, or else to one at random.
-    async fn send(&self, replica: Option<usize>) -> Reply {
-        let now = self.start.elapsed();
-        let luck = self.luck.fetch_add(1, Ordering::Relaxed);
-        let (reply, sent) = {
-            let replicas = &mut lock(&self.world).replicas;
-            let replica = replica.unwrap_or(luck as usize % replicas.len());
-            replicas[replica].receive(now, luck)
-        };
-        lock(&self.world)
-            .tally
-            .request_arrived(now, self.number, reply.is_none());
-        sleep_until(self.start + sent).await;
-        reply
-    }
-}
-
-struct Run<'a> {
-    scenario: &'a Scenario,
+/// The same calls arrive at the same moments for every strategy.
+fn run(
+    scenario: &Scenario,
     seed: u64,
     seconds: usize,
+    name: &'static str,
+    strategy: Strategy,
+) -> anyhow::Result<Outcome> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let mut lucks = SmallRng::seed_from_u64(rng.random());
+    let mut choices = SmallRng::seed_from_u64(!seed);
+    let kinds = WeightedIndex::new(scenario.kinds.iter().map(Kind::weight))?;
+    let world = Arc::new(Mutex::new(world(scenario, seconds)));
+    let pool = Rc::new(Semaphore::new(
+        scenario.callers.unwrap_or(Semaphore::MAX_PERMITS),
+    ));
+    let (strategy, end) = (Rc::new(strategy), Duration::from_secs(seconds as u64));
+
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()?;
+    LocalSet::new().block_on(&runtime, async {
+        let start = Instant::now();
+        for at in arrivals(scenario, rng) {
+            if at >= end + OVERRUN || (at >= end && !lock(&world).tally.has_open_calls()) {
+                break;
+            }
+            sleep_until(start + at).await;
+            let index = choices.sample(&kinds);
+            let kind = &scenario.kinds[index];
+            let request = Request::new(Call {
+                world: world.clone(),
+                start,
+                number: lock(&world).tally.call_arrived(start.elapsed(), index),
+                kind: index,
+                process: choices.random_range(0..scenario.processes),
+                operation: scenario.operation_of(kind).to_owned(),
+                is_safe: kind.safe.unwrap_or(scenario.safe),
+                luck: lucks.random::<u64>().into(),
+            });
+            spawn_local(make_call(request, pool.clone(), strategy.clone()));
+        }
+        while lock(&world).tally.has_open_calls() {
+            sleep(OVERRUN).await;
+        }
+    });
+    Ok(lock(&world).tally.outcome(name, scenario))
 }
 
-impl Run<'_> {
-    /// Calls arrive at random, at the same moments for every strategy, and never wait for one another.
-    fn with<F>(&self, strategy: &'static str, call: impl Fn(Caller) -> F) -> anyhow::Result<Outcome>
-    where
-        F: Future<Output = bool> + Send + 'static,
-    {
-        let mut rng = StdRng::seed_from_u64(self.seed);
-        let mut lucks = SmallRng::seed_from_u64(rng.random());
-        let replicas = 0..self.scenario.backend.replicas;
-        let world = Arc::new(Mutex::new(World {
-            replicas: replicas.map(|n| Backend::new(self.scenario, n)).collect(),
-            tally: Tally::new(self.seconds),
-        }));
-        let end = Duration::from_secs(self.seconds as u64);
-
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()?;
-        runtime.block_on(async {
-            let start = Instant::now();
-            let mut next = Duration::ZERO;
-            while next < end || (next < end + OVERRUN && lock(&world).tally.has_open_calls()) {
-                next +=
-                    Duration::from_secs_f64(-(1.0 - rng.random::<f64>()).ln() / self.scenario.rate);
-                sleep_until(start + next).await;
-                let began = start.elapsed();
-                let number = lock(&world).tally.call_began(began);
-                let (succeeded, world) = (
-                    call(Caller {
-                        world: world.clone(),
-                        start,
-                        number,
-                        luck: Arc::new(AtomicU64::new(lucks.random())),
-                    }),
-                    world.clone(),
-                );
-                tokio::spawn(async move {
-                    let succeeded = succeeded.await;
-                    lock(&world)
-                        .tally
-                        .call_ended(began, start.elapsed(), succeeded);
-                });
-            }
-            while lock(&world).tally.has_open_calls() {
-                sleep(OVERRUN).await;
-            }
-        });
-        Ok(lock(&world)
-            .tally
-            .outcome(strategy, self.scenario.faults_end()))
+/// A call's time runs from when a caller takes it up to its reply's head.
+async fn make_call(request: Request, pool: Rc<Semaphore>, strategy: Rc<Strategy>) {
+    let _caller = pool.acquire().await;
+    let (call, began) = (request.call.clone(), Instant::now());
+    let success = strategy(request).await.filter(Reply::is_success);
+    if let Some(number) = call.number {
+        let tally = &mut lock(&call.world).tally;
+        tally.call_ended(number, began.elapsed(), success.is_some());
     }
+    if let Some(reply) = success {
+        reply.read_to_end().await;
+    }
+}
+
+fn world(scenario: &Scenario, seconds: usize) -> World {
+    let backend = |capacity, faults| Backend::new(capacity, &scenario.kinds, faults);
+    let faults_of = |replica| {
+        if replica == 0 {
+            &scenario.faults[..]
+        } else {
+            &[]
+        }
+    };
+    let replicas = 0..scenario.backend.replicas;
+    World {
+        replicas: replicas
+            .map(|n| backend(&scenario.backend, faults_of(n)))
+            .collect(),
+        fallback: scenario.fallback.as_ref().map(|it| backend(it, &[])),
+        tally: Tally::new(seconds),
+    }
+}
+
+/// When calls arrive, without end: at random, and in the scenario's bursts.
+fn arrivals(scenario: &Scenario, mut rng: StdRng) -> impl Iterator<Item = Duration> {
+    let mut gap =
+        move || Duration::from_secs_f64(-(1.0 - rng.random::<f64>()).ln() / scenario.rate);
+    let bursts = scenario.bursts.iter();
+    let mut bursts = bursts
+        .flat_map(|it| (0..it.calls).map(|_| it.at))
+        .peekable();
+    let mut next = gap();
+    std::iter::repeat_with(move || {
+        let at = next;
+        bursts.next_if(|burst| *burst <= at).unwrap_or_else(|| {
+            next += gap();
+            at
+        })
+    })
 }

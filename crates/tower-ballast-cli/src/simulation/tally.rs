@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::scenario::Scenario;
+
 /// A second is healthy if this share of the calls that began in it succeeded.
 const HEALTHY: f64 = 0.95;
 /// A run that ends with fewer healthy seconds than this has not shown a recovery.
@@ -22,30 +24,54 @@ pub(super) struct Second {
 #[derive(Debug)]
 pub(super) struct Tally {
     timeline: Vec<Second>,
-    /// How often the backend did the work of each call.
-    executions: Vec<u32>,
-    successes: Vec<Duration>,
-    failures: Vec<Duration>,
+    calls: Vec<CallRecord>,
+    ended: usize,
+}
+
+#[derive(Debug)]
+struct CallRecord {
+    kind: usize,
+    /// The second in which it arrived.
+    second: usize,
+    /// How often the backend did its work.
+    executions: u32,
+    took: Duration,
+    succeeded: bool,
 }
 
 #[derive(Debug, Serialize)]
 pub(super) struct Outcome {
     pub(super) strategy: &'static str,
-    pub(super) calls: usize,
-    pub(super) succeeded: usize,
-    pub(super) success_rate: f64,
-    pub(super) success_within_5s_rate: f64,
+    #[serde(flatten)]
+    pub(super) all: Figures,
     pub(super) requests: u64,
     /// Requests for each call.
     pub(super) load: f64,
     pub(super) peak_requests_per_second: u32,
+    /// From the end of the last fault. `None` if the run ended first.
+    pub(super) recovery_ms: Option<u64>,
+    pub(super) kinds: Vec<KindOutcome>,
+    pub(super) timeline: Vec<Second>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct KindOutcome {
+    name: String,
+    #[serde(flatten)]
+    pub(super) figures: Figures,
+}
+
+/// How some calls fared.
+#[derive(Debug, Serialize)]
+pub(super) struct Figures {
+    calls: usize,
+    succeeded: usize,
+    pub(super) success_rate: f64,
+    pub(super) success_within_5s_rate: f64,
     /// Calls whose work the backend did more than once.
     pub(super) repeated: usize,
     pub(super) success_latency_ms: Option<Percentiles>,
     pub(super) failure_latency_ms: Option<Percentiles>,
-    /// From the end of the last fault. `None` if the run ended first.
-    pub(super) recovery_ms: Option<u64>,
-    pub(super) timeline: Vec<Second>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -56,82 +82,92 @@ pub(super) struct Percentiles {
     pub(super) p99: u64,
 }
 
+impl Figures {
+    fn of<'a>(calls: impl Iterator<Item = &'a CallRecord>) -> Self {
+        let (mut successes, mut failures, mut repeated) = (Vec::new(), Vec::new(), 0);
+        for call in calls {
+            repeated += usize::from(call.executions > 1);
+            match call.succeeded {
+                true => successes.push(call.took),
+                false => failures.push(call.took),
+            }
+        }
+        let calls = successes.len() + failures.len();
+        let share = |count: usize| count as f64 / calls.max(1) as f64;
+        Figures {
+            calls,
+            succeeded: successes.len(),
+            success_rate: share(successes.len()),
+            success_within_5s_rate: share(successes.iter().filter(|it| **it <= PROMPT).count()),
+            repeated,
+            success_latency_ms: percentiles(&mut successes),
+            failure_latency_ms: percentiles(&mut failures),
+        }
+    }
+}
+
 impl Tally {
     pub(super) fn new(seconds: usize) -> Self {
-        let timeline = vec![Second::default(); seconds];
         Tally {
-            timeline,
-            executions: Vec::new(),
-            successes: Vec::new(),
-            failures: Vec::new(),
+            timeline: vec![Second::default(); seconds],
+            calls: Vec::new(),
+            ended: 0,
         }
     }
 
     /// The call's number, or `None` after the end of the run.
-    pub(super) fn call_began(&mut self, now: Duration) -> Option<usize> {
-        self.second(now)?.calls += 1;
-        self.executions.push(0);
-        Some(self.executions.len() - 1)
+    pub(super) fn call_arrived(&mut self, now: Duration, kind: usize) -> Option<usize> {
+        let second = now.as_secs() as usize;
+        self.timeline.get_mut(second)?.calls += 1;
+        self.calls.push(CallRecord {
+            kind,
+            second,
+            executions: 0,
+            took: Duration::ZERO,
+            succeeded: false,
+        });
+        Some(self.calls.len() - 1)
     }
 
     pub(super) fn request_arrived(&mut self, now: Duration, call: Option<usize>, executed: bool) {
-        if let Some(second) = self.second(now) {
+        if let Some(second) = self.timeline.get_mut(now.as_secs() as usize) {
             second.requests += 1;
         }
         if let Some(call) = call {
-            self.executions[call] += u32::from(executed);
+            self.calls[call].executions += u32::from(executed);
         }
     }
 
-    pub(super) fn call_ended(&mut self, began: Duration, now: Duration, succeeded: bool) {
-        if let Some(second) = self.second(began) {
-            second.succeeded += u32::from(succeeded);
-            let latencies = if succeeded {
-                &mut self.successes
-            } else {
-                &mut self.failures
-            };
-            latencies.push(now - began);
-        }
+    pub(super) fn call_ended(&mut self, call: usize, took: Duration, succeeded: bool) {
+        let call = &mut self.calls[call];
+        call.took = took;
+        call.succeeded = succeeded;
+        self.timeline[call.second].succeeded += u32::from(succeeded);
+        self.ended += 1;
     }
 
     pub(super) fn has_open_calls(&self) -> bool {
-        self.successes.len() + self.failures.len() < self.executions.len()
+        self.ended < self.calls.len()
     }
 
-    fn second(&mut self, time: Duration) -> Option<&mut Second> {
-        self.timeline.get_mut(time.as_secs() as usize)
-    }
-
-    pub(super) fn outcome(&mut self, strategy: &'static str, faults_end: Duration) -> Outcome {
-        let calls = self.executions.len();
-        let requests = self
-            .timeline
-            .iter()
-            .map(|second| u64::from(second.requests))
-            .sum();
-        let per_call = |count: f64| count / calls.max(1) as f64;
-        let prompt = self.successes.iter().filter(|took| **took <= PROMPT);
+    pub(super) fn outcome(&self, strategy: &'static str, scenario: &Scenario) -> Outcome {
+        let each_second = self.timeline.iter().map(|second| second.requests);
+        let requests: u64 = each_second.clone().map(u64::from).sum();
+        let kinds = scenario.kinds.iter().enumerate();
+        let kinds = kinds.map(|(index, kind)| KindOutcome {
+            name: kind.name.clone(),
+            figures: Figures::of(self.calls.iter().filter(|call| call.kind == index)),
+        });
         Outcome {
             strategy,
-            calls,
-            succeeded: self.successes.len(),
-            success_rate: per_call(self.successes.len() as f64),
-            success_within_5s_rate: per_call(prompt.count() as f64),
+            all: Figures::of(self.calls.iter()),
             requests,
-            load: per_call(requests as f64),
-            peak_requests_per_second: self
-                .timeline
-                .iter()
-                .map(|second| second.requests)
-                .max()
-                .unwrap_or(0),
-            repeated: self.executions.iter().filter(|count| **count > 1).count(),
-            success_latency_ms: percentiles(&mut self.successes),
-            failure_latency_ms: percentiles(&mut self.failures),
+            load: requests as f64 / self.calls.len().max(1) as f64,
+            peak_requests_per_second: each_second.max().unwrap_or(0),
             recovery_ms: self
                 .healthy_from()
-                .map(|time| time.saturating_sub(faults_end).as_millis() as u64),
+                .map(|time| time.saturating_sub(scenario.faults_end()).as_millis() as u64),
+            kinds: kinds.collect(),
             timeline: self.timeline.clone(),
         }
     }
