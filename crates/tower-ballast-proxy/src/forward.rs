@@ -5,13 +5,13 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Waker};
 
-use http::header::{CONNECTION, HOST};
+use http::header::CONNECTION;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body as _, Incoming};
 use hyper::upgrade::OnUpgrade;
 use tower::Service;
 use tower_ballast::http::ShortOfMemory;
-use tower_ballast::http::{Body, Replayed, Replica};
+use tower_ballast::http::{Body, Replayed, Replica, grpc_reply_type};
 use tower_ballast::{Context, Effect, Error, Report};
 
 use super::access_log::AccessLog;
@@ -20,7 +20,7 @@ use super::delivery::{Delivery, Exchange};
 use super::headers::{self, ATTEMPTS, EFFECT, SHOULD_RETRY};
 use super::listener::Handler;
 use super::refusal::Refusal;
-use super::routes::{Client, Route, Routes};
+use super::routes::{Client, Front, Route, Routes};
 use super::{Limits, declaration, lock, tunnel};
 
 /// Serves one listener's routes.
@@ -59,7 +59,7 @@ impl Handler for Forwarder {
             limits, access_log, ..
         } = &*self.shared;
         let caller = in_flight.caller();
-        let is_grpc = headers::is_grpc(request.headers());
+        let grpc_type = grpc_reply_type(request.headers());
         let is_http2 = request.version() == Version::HTTP_2;
         let must_close = caller.is_excess && !is_http2;
         let mut exchange = Exchange {
@@ -75,14 +75,18 @@ impl Handler for Forwarder {
         };
         let mut upgrade = None;
         let answer = match self.prepare(&mut request, &mut exchange, &mut upgrade) {
-            Ok((route, context)) => {
+            Ok((route, front, context)) => {
                 // Pinned here, so that the scope moves a pointer and not the whole future.
                 let call = pin!(async { self.send(route, request).await });
-                relay(context.scope(call).await, upgrade.is_some())
+                let mut answer = relay(context.scope(call).await, upgrade.is_some());
+                if let Ok(response) = &mut answer {
+                    route.map_response(response.headers_mut(), &front);
+                }
+                answer
             }
             Err(refusal) => Err(refusal),
         };
-        let mut response = answer.unwrap_or_else(|refusal| refusal.into_response(is_grpc));
+        let mut response = answer.unwrap_or_else(|refusal| refusal.into_response(grpc_type));
         if must_close {
             response
                 .headers_mut()
@@ -128,7 +132,7 @@ impl Forwarder {
         request: &mut Request<Incoming>,
         exchange: &mut Exchange,
         upgrade: &mut Option<tunnel::Offer>,
-    ) -> Result<(&Route, Context), Refusal> {
+    ) -> Result<(&Route, Front, Context), Refusal> {
         let Some(slot) = &exchange.slot else {
             self.shared.limits.count_refusal();
             let title = if exchange.in_flight.caller().is_excess {
@@ -146,7 +150,8 @@ impl Forwarder {
             return unsupported("The transfer coding is not supported");
         }
         let (route, uri) = self.shared.routes.find(request, self.shared.listener)?;
-        let asked_for = std::mem::replace(request.uri_mut(), uri);
+        let front = route.front(request);
+        *request.uri_mut() = uri;
         *request.version_mut() = Version::HTTP_11;
         let has_body = !request.body().is_end_stream();
         let context = declaration::take(request).map_err(Refusal::bad_request)?;
@@ -172,14 +177,8 @@ impl Forwarder {
                 consent_ended,
             });
         }
-        let headers = request.headers_mut();
-        if !route.preserve_host {
-            headers.remove(HOST);
-        } else if let Some(Ok(host)) = asked_for.authority().map(|host| host.as_str().parse()) {
-            // HTTP/2 has the host in the URI.
-            headers.insert(HOST, host);
-        }
-        Ok((route, context))
+        route.address(request, &front)?;
+        Ok((route, front, context))
     }
 
     fn send(

@@ -30,6 +30,7 @@ mod error;
 mod forward;
 mod headers;
 mod limits;
+mod links;
 mod listener;
 mod log_queue;
 mod plan;

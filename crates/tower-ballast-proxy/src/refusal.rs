@@ -43,7 +43,7 @@ impl Refusal {
         }
     }
 
-    pub(crate) fn into_response(self, is_grpc: bool) -> Response<Body> {
+    pub(crate) fn into_response(self, grpc_type: Option<HeaderValue>) -> Response<Body> {
         let Refusal {
             status,
             title,
@@ -58,14 +58,14 @@ impl Refusal {
             "NotForwarded"
         };
         let mut response = Response::new(Body::empty());
-        if is_grpc {
+        if let Some(content_type) = grpc_type {
             let grpc_status = match status.as_u16() {
                 400 => "3",
                 404 | 501 => "12",
                 _ => "14",
             };
             response.headers_mut().extend([
-                (CONTENT_TYPE, text("application/grpc")),
+                (CONTENT_TYPE, content_type),
                 (GRPC_STATUS, text(grpc_status)),
                 (GRPC_MESSAGE, text(title)),
                 (CODE, text(code)),

@@ -6,14 +6,17 @@ use std::task::{self, Poll};
 
 use http::header::HOST;
 use http::uri::{Authority, PathAndQuery};
-use http::{Request, StatusCode, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri, Version};
 use tower::{Layer, Service};
 use tower_ballast::http::{Body, HttpClient};
 use tower_ballast::{Endpoint, ServicePolicy};
 
+use super::links::{self, DESTINATION, Root};
 use super::plan::ServicePlan;
 use super::refusal::Refusal;
 use super::upstream::{Transport, Upstream};
+
+const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 pub(crate) type Client = HttpClient<UnderBasePath>;
 
@@ -21,10 +24,12 @@ pub(crate) struct Route {
     /// Its place among the listener's routes.
     pub(crate) id: usize,
     pub(crate) service: String,
-    pub(crate) preserve_host: bool,
+    preserve_host: bool,
     /// Only cloned.
     pub(crate) client: Mutex<Client>,
     pub(crate) policy: ServicePolicy,
+    /// That of the listener.
+    scheme: &'static str,
     hosts: Vec<String>,
     path_prefix: String,
     upstream: Upstream,
@@ -38,6 +43,7 @@ impl Routes {
         if !plan.upstreams.replicas.is_empty() {
             policy.set_endpoints(plan.upstreams.replicas.iter().cloned());
         }
+        policy.balance_over_tls();
         let stack = policy
             .http_client()
             .layer(UnderBasePath(plan.upstreams.first.clone(), transport));
@@ -47,6 +53,7 @@ impl Routes {
             preserve_host: plan.preserve_host,
             client: Mutex::new(stack),
             policy: policy.clone(),
+            scheme: if plan.tls.is_some() { "https" } else { "http" },
             hosts: plan.hosts.clone(),
             path_prefix: plan.path_prefix.clone(),
             upstream: plan.upstreams.first.clone(),
@@ -94,7 +101,90 @@ fn host_of<B>(request: &Request<B>) -> Option<String> {
     Some(authority.host().trim_end_matches('.').to_ascii_lowercase())
 }
 
+/// How a caller named the proxy.
+pub(crate) struct Front {
+    scheme: &'static str,
+    host: Option<HeaderValue>,
+}
+
 impl Route {
+    pub(crate) fn front<B>(&self, request: &Request<B>) -> Front {
+        // HTTP/2 has the host in the URI.
+        let in_uri = request
+            .uri()
+            .authority()
+            .and_then(|host| host.as_str().parse().ok());
+        // Something in front of the proxy may have ended the caller's TLS.
+        let is_https = request
+            .headers()
+            .get(FORWARDED_PROTO)
+            .is_some_and(|scheme| scheme == "https");
+        Front {
+            scheme: if is_https { "https" } else { self.scheme },
+            host: in_uri.or_else(|| request.headers().get(HOST).cloned()),
+        }
+    }
+
+    /// The service's root for the caller, and the roots that the upstream may know itself by.
+    fn roots<'a>(&'a self, front: &'a Front) -> (Root<'a>, [Root<'a>; 3]) {
+        let host = front.host.as_ref().and_then(|host| host.to_str().ok());
+        let callers = Root {
+            scheme: front.scheme,
+            host: host.unwrap_or_default(),
+            path: &self.path_prefix,
+        };
+        let own = self.upstream.root();
+        match host.filter(|_| self.preserve_host) {
+            Some(host) => (
+                callers,
+                [
+                    Root { host, ..own },
+                    Root {
+                        path: own.path,
+                        ..callers
+                    },
+                    own,
+                ],
+            ),
+            None => (callers, [own; 3]),
+        }
+    }
+
+    /// Gives a request the `Host` and the links that the upstream expects.
+    pub(crate) fn address<B>(
+        &self,
+        request: &mut Request<B>,
+        front: &Front,
+    ) -> Result<(), Refusal> {
+        let writes_there = ["COPY", "MOVE"].contains(&request.method().as_str());
+        let headers = request.headers_mut();
+        match front.host.clone().filter(|_| self.preserve_host) {
+            Some(host) => headers.insert(HOST, host),
+            None => headers.remove(HOST),
+        };
+        if links::has_any(headers) {
+            let (callers, [upstream, ..]) = self.roots(front);
+            let leaves = |link| links::leaves(link, &callers, upstream.path);
+            if writes_there && headers.get_all(DESTINATION).iter().any(leaves) {
+                // The status for a destination on another server (RFC 4918, 9.9.4).
+                return Err(Refusal::new(
+                    StatusCode::BAD_GATEWAY,
+                    "The destination is outside this service",
+                ));
+            }
+            links::rebase(headers, &[callers], &upstream);
+        }
+        Ok(())
+    }
+
+    /// Makes a response's links lead back through the proxy.
+    pub(crate) fn map_response(&self, headers: &mut HeaderMap, front: &Front) {
+        if links::has_any(headers) {
+            let (callers, upstream) = self.roots(front);
+            links::rebase(headers, &upstream, &callers);
+        }
+    }
+
     /// A whole name is closer than any wildcard, and a longer wildcard than a shorter one.
     fn closeness(&self, host: &str) -> Option<usize> {
         let matches = self
@@ -160,9 +250,42 @@ impl Service<Request<Body>> for UnderBasePath {
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         // An endpoint or a fallback has put its own there.
-        if request.extensions().get::<Endpoint>().is_none() {
+        let Some(endpoint) = request.extensions().get::<Endpoint>().cloned() else {
             self.0.add_base_path(request.uri_mut());
-        }
-        self.1.call(request)
+            return self.1.call(request);
+        };
+        // Above the stack, links name the first upstream, whichever endpoint takes the request.
+        let (first, host) = (self.0.clone(), request.headers().get(HOST).cloned());
+        let [as_sent, _] = roots_of(&endpoint, host.as_ref());
+        let as_preserved = Root {
+            host: as_sent.host,
+            ..first.root()
+        };
+        links::rebase(
+            request.headers_mut(),
+            &[first.root(), as_preserved],
+            &as_sent,
+        );
+        let reply = self.1.call(request);
+        Box::pin(async move {
+            let mut response = reply.await?;
+            links::rebase(
+                response.headers_mut(),
+                &roots_of(&endpoint, host.as_ref()),
+                &first.root(),
+            );
+            Ok(response)
+        })
     }
+}
+
+/// An endpoint's root under the `Host` that it was sent, and under its own address.
+fn roots_of<'a>(endpoint: &'a Endpoint, host: Option<&'a HeaderValue>) -> [Root<'a>; 2] {
+    let own = Root {
+        scheme: endpoint.scheme(),
+        host: endpoint.node(),
+        path: endpoint.base_path(),
+    };
+    let host = host.and_then(|host| host.to_str().ok()).unwrap_or(own.host);
+    [Root { host, ..own }, own]
 }

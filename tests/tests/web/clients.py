@@ -202,4 +202,22 @@ def test_websockets():
             same(refused.response.status_code, 403)
 
 
+def test_rclone(rclone):
+    Path("files").mkdir()
+    Path("files/old name").write_text("kept")
+    serve = [rclone, "serve", "webdav", "files", "--addr", "127.0.0.1:0", "--config", ""]
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            started = next(line for line in server.stderr if "http://" in line)
+            with proxy("", started[started.index("http://") :].strip("/]\n")) as address:
+                client = [rclone, "--webdav-url", f"http://{address}", "--config", "", "--retries", "1", "--verbose"]
+                for command, old, new in ("moveto", "old name", "folder/new name"), ("copyto", "folder/new name", "copy"):
+                    done = subprocess.run([*client, command, f":webdav:{old}", f":webdav:{new}"], capture_output=True, text=True)
+                    assert done.returncode == 0 and "server-side" in done.stderr, done.stderr
+        finally:
+            server.kill()
+    files = {str(path): path.read_text() for path in Path("files").rglob("*") if path.is_file()}
+    same(files, {"files/folder/new name": "kept", "files/copy": "kept"})
+
+
 globals()[f"test_{sys.argv[2]}"](*sys.argv[3:])

@@ -57,3 +57,10 @@ fn grpcio_streams_gets_the_right_statuses_and_adds_no_retries_of_its_own() {
 fn websockets_pass_after_a_retried_handshake() {
     run("websockets", &[]);
 }
+
+#[test]
+#[ignore = "needs python-clients and rclone"]
+fn rclone_moves_and_copies_on_a_webdav_server() {
+    let rclone = installed("rclone", "usr/bin/rclone");
+    run("rclone", &[rclone.to_str().unwrap()]);
+}

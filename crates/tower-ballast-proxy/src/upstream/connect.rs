@@ -36,9 +36,11 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
+    /// `name` is what the endpoint's certificate must be for.
     pub(super) async fn connect(
         &self,
         endpoint: &Uri,
+        name: &str,
         versions: Versions,
     ) -> Result<Connection, NotSent> {
         let slot = self.limits.upstream_connections.take().ok_or_else(|| {
@@ -56,7 +58,7 @@ impl Connector {
             }
         };
         let wire = Wire::new(tcp, self.limits.stall_timeout, slot);
-        self.handshake(wire, endpoint, versions)
+        self.handshake(wire, endpoint, name, versions)
             .await
             .map_err(NotSent::new)
     }
@@ -65,6 +67,7 @@ impl Connector {
         &self,
         wire: Wire,
         endpoint: &Uri,
+        name: &str,
         versions: Versions,
     ) -> Result<Connection, BoxError> {
         let reads = Arc::new(AtomicU64::new(0));
@@ -77,8 +80,7 @@ impl Connector {
                 Versions::Http2 => &[HTTP_2],
                 Versions::Either => &[HTTP_2, HTTP_1],
             })?;
-            let host = endpoint.host().unwrap_or_default().trim_matches(['[', ']']);
-            let name = ServerName::try_from(host.to_owned())?;
+            let name = ServerName::try_from(name.trim_matches(['[', ']']).to_owned())?;
             let stream = TlsConnector::from(config).connect(name, wire).await?;
             is_http2 |= stream.get_ref().1.alpn_protocol() == Some(HTTP_2);
             Box::new(stream)

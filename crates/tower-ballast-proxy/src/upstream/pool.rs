@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use http::uri::Scheme;
+use http::uri::{Authority, Scheme};
 use http::{HeaderValue, Request, Response, StatusCode, Uri};
 use hyper::body::{Body as _, Bytes, Frame, Incoming, SizeHint};
 use hyper::client::conn::TrySendError;
@@ -24,6 +24,8 @@ use crate::{Limits, lock};
 pub(super) struct Pool {
     /// A scheme and an authority.
     endpoint: Uri,
+    /// The DNS name that the endpoint is an address of, which its certificate must have.
+    name: Option<Authority>,
     /// The `Host` of a request that brings none.
     pub(super) host: HeaderValue,
     limits: Arc<Limits>,
@@ -36,7 +38,11 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new(uri: &Uri, limits: Arc<Limits>) -> Result<Self, BoxError> {
+    pub(super) fn new(
+        uri: &Uri,
+        name: Option<&str>,
+        limits: Arc<Limits>,
+    ) -> Result<Self, BoxError> {
         let (scheme, authority) = uri
             .scheme()
             .zip(uri.authority())
@@ -51,6 +57,7 @@ impl Pool {
             .authority(authority.clone());
         Ok(Pool {
             endpoint: endpoint.path_and_query("/").build()?,
+            name: name.map(str::parse).transpose()?,
             host: host.parse()?,
             limits,
             http1: Mutex::default(),
@@ -60,8 +67,10 @@ impl Pool {
         })
     }
 
-    pub(super) fn serves(&self, uri: &Uri) -> bool {
-        self.endpoint.authority() == uri.authority() && self.endpoint.scheme() == uri.scheme()
+    pub(super) fn serves(&self, uri: &Uri, name: Option<&str>) -> bool {
+        self.endpoint.authority() == uri.authority()
+            && self.endpoint.scheme() == uri.scheme()
+            && self.name.as_ref().map(Authority::as_str) == name
     }
 
     /// An open connection with room for a request.
@@ -103,7 +112,12 @@ impl Pool {
                 return Ok(lease);
             }
         }
-        let connection = connector.connect(&self.endpoint, versions).await?;
+        let name = self
+            .name
+            .as_ref()
+            .or(self.endpoint.authority())
+            .map_or("", Authority::host);
+        let connection = connector.connect(&self.endpoint, name, versions).await?;
         if let Connection::Http2(shared) = &connection {
             lock(&self.http2).push((shared.clone(), Instant::now()));
         }

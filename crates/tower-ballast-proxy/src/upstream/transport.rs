@@ -16,7 +16,7 @@ use tower::{BoxError, Service};
 use tower_ballast::credential::{self, Secrecy};
 use tower_ballast::http::Body;
 use tower_ballast::http::NotSent;
-use tower_ballast::{Context, idempotency};
+use tower_ballast::{Context, Endpoint, idempotency};
 
 use super::connect::{Connector, Versions};
 use super::pool::{Lease, Leased, Pool};
@@ -96,7 +96,8 @@ impl Shared {
         mut request: Request<Body>,
     ) -> Result<Response<Leased>, BoxError> {
         let uri = std::mem::take(request.uri_mut());
-        let pool = self.pool(&uri).map_err(NotSent::new)?;
+        let name = request.extensions().get().and_then(Endpoint::dns_name);
+        let pool = self.pool(&uri, name).map_err(NotSent::new)?;
         let host = request.headers_mut().remove(HOST);
         let host = host.as_ref().unwrap_or(&pool.host);
         let versions = if request.headers().contains_key(UPGRADE) {
@@ -137,12 +138,12 @@ impl Shared {
         }
     }
 
-    fn pool(&self, uri: &Uri) -> Result<Arc<Pool>, BoxError> {
+    fn pool(&self, uri: &Uri, name: Option<&str>) -> Result<Arc<Pool>, BoxError> {
         let mut pools = lock(&self.pools);
-        if let Some(pool) = pools.iter().find(|pool| pool.serves(uri)) {
+        if let Some(pool) = pools.iter().find(|pool| pool.serves(uri, name)) {
             return Ok(pool.clone());
         }
-        let pool = Arc::new(Pool::new(uri, self.connector.limits.clone())?);
+        let pool = Arc::new(Pool::new(uri, name, self.connector.limits.clone())?);
         pools.push(pool.clone());
         Ok(pool)
     }

@@ -11,6 +11,7 @@ use tower::{BoxError, ServiceExt};
 use tower_ballast::http::{Body, may_climb};
 
 use super::Transport;
+use crate::links::Root;
 
 /// A scheme, host and port, and the path that goes before each request's own.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +62,14 @@ impl fmt::Display for Upstream {
 impl Upstream {
     pub(crate) fn has_tls(&self) -> bool {
         self.scheme == Scheme::HTTPS
+    }
+
+    pub(crate) fn root(&self) -> Root<'_> {
+        Root {
+            scheme: self.scheme.as_str(),
+            host: self.authority.as_str(),
+            path: self.base_path.as_deref().unwrap_or_default(),
+        }
     }
 
     /// The URI that the policy sees, which has no base path.

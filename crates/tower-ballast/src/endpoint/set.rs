@@ -37,15 +37,22 @@ pub(crate) struct EndpointSet {
 struct Dns {
     name: Endpoint,
     refresh: Duration,
+    /// The client checks a certificate against the name, and not against the address.
+    balances_over_tls: Arc<AtomicBool>,
     asked: Mutex<Option<Instant>>,
 }
 
 impl EndpointSet {
     /// The addresses of `name`. Until they are known the name stands for them, so no call waits.
-    pub(crate) fn from_dns(name: Endpoint, refresh: Duration) -> Self {
+    pub(crate) fn from_dns(
+        name: Endpoint,
+        refresh: Duration,
+        balances_over_tls: Arc<AtomicBool>,
+    ) -> Self {
         let dns = Some(Dns {
             name: name.clone(),
             refresh,
+            balances_over_tls,
             asked: Mutex::default(),
         });
         let set = Self {
@@ -124,6 +131,9 @@ impl EndpointSet {
     /// Calls start the lookups, so that a set which nobody uses has no task.
     fn refresh_if_due(self: &Arc<Self>, now: Instant) {
         let Some(dns) = &self.dns else { return };
+        if dns.name.scheme() == "https" && !dns.balances_over_tls.load(Ordering::Relaxed) {
+            return;
+        }
         let mut asked = lock(&dns.asked);
         if asked.is_some_and(|asked| now - asked < dns.refresh) {
             return;

@@ -4,13 +4,12 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{self, Poll, ready};
 
-use http::{Extensions, HeaderMap, Method, Request, Response};
+use http::{Extensions, HeaderMap, HeaderValue, Method, Request, Response};
 use pin_project::pin_project;
 use tower::util::Ready;
 use tower::{Layer, Service, ServiceExt};
 
 use super::cypher::Statements;
-use super::headers::is_grpc;
 use super::resume::{self, Asked, Download, Reply, SendAgain};
 use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
@@ -149,7 +148,7 @@ where
             });
         }
         ClientFuture {
-            is_grpc: is_grpc(request.headers()),
+            grpc_type: grpc::grpc_reply_type(request.headers()),
             resume: may_resume.then(|| (self.shared.clone(), Context::current())),
             inner: self.stack.call(request),
         }
@@ -178,7 +177,7 @@ where
 #[pin_project]
 #[must_use = "futures do nothing unless polled"]
 pub struct ClientFuture<F> {
-    is_grpc: bool,
+    grpc_type: Option<HeaderValue>,
     resume: Option<(Arc<Shared>, Context)>,
     #[pin]
     inner: F,
@@ -196,10 +195,9 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<
         {
             watch_download(this.resume.take(), response);
         }
-        Poll::Ready(if *this.is_grpc {
-            grpc::finish_call(result)
-        } else {
-            result
+        Poll::Ready(match this.grpc_type {
+            Some(content_type) => grpc::finish_call(result, content_type),
+            None => result,
         })
     }
 }

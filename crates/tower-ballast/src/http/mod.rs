@@ -63,6 +63,7 @@ pub use body::{
 };
 pub use classify::classify;
 pub use client::{HttpClient, HttpClientLayer};
+pub use grpc::grpc_reply_type;
 pub use keys::{HttpCodec, Replayed, Replica};
 pub use labels::{Operation, Stage};
 pub use not_sent::NotSent;

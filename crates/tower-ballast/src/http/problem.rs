@@ -16,10 +16,9 @@ impl Error {
     /// It names the kind of failure but none of its causes, which may hold internal addresses. The
     /// [`Report`](crate::Report) is among its extensions.
     pub fn to_response(&self) -> Response<Body> {
-        if self.is_of_grpc() {
-            grpc::translate(self.to_problem())
-        } else {
-            self.to_problem()
+        match self.grpc_type() {
+            Some(content_type) => grpc::translate(self.to_problem(), content_type),
+            None => self.to_problem(),
         }
     }
 

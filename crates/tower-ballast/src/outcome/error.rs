@@ -55,9 +55,9 @@ struct Inner {
     call: CallId,
     /// A timeout that gave the backend the whole of its limit.
     full_timeout: bool,
-    /// The request was gRPC, so an answer to it must be too.
+    /// The request was gRPC, so an answer to it must have this content type.
     #[cfg(feature = "http-core")]
-    grpc: bool,
+    grpc: Option<http::HeaderValue>,
 }
 
 impl Error {
@@ -76,7 +76,7 @@ impl Error {
             call,
             full_timeout: false,
             #[cfg(feature = "http-core")]
-            grpc: false,
+            grpc: None,
         }))
     }
 
@@ -166,14 +166,14 @@ impl Error {
     }
 
     #[cfg(feature = "http-core")]
-    pub(crate) fn of_grpc(mut self) -> Self {
-        self.0.grpc = true;
+    pub(crate) fn of_grpc(mut self, content_type: http::HeaderValue) -> Self {
+        self.0.grpc = Some(content_type);
         self
     }
 
     #[cfg(feature = "http-core")]
-    pub(crate) fn is_of_grpc(&self) -> bool {
-        self.0.grpc
+    pub(crate) fn grpc_type(&self) -> Option<&http::HeaderValue> {
+        self.0.grpc.as_ref()
     }
 
     #[cfg(feature = "tonic-014")]

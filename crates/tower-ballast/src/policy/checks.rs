@@ -12,7 +12,6 @@ use super::table;
 use super::values::Values;
 use crate::credential::{self, Secrecy};
 use crate::idempotency::Scope;
-use crate::protocol::Endpoint;
 
 /// Checks the effective `values` of a service, or of the operation whose table `prefix` gave `own`.
 pub(super) fn settings(values: &Values, own: &Values, prefix: &str, problems: &mut Problems) {
@@ -139,16 +138,6 @@ impl Check<'_> {
                 self.report(
                     &["endpoints"],
                     Problem::error("needs either `urls` or `dns`"),
-                );
-            }
-            if values
-                .get::<Endpoint>("endpoints.dns")
-                .is_some_and(|name| name.scheme() == "https")
-            {
-                let why = "requests go to the addresses, which a certificate does not name; list `urls` instead";
-                self.report(
-                    &["endpoints.dns"],
-                    Problem::error("cannot be https").suggesting(Some(why)),
                 );
             }
         }

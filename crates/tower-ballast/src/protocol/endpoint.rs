@@ -100,16 +100,18 @@ impl Endpoint {
             .is_none_or(|foreign| foreign.gets_credentials)
     }
 
-    pub(crate) fn scheme(&self) -> &str {
+    /// The scheme, in lower case.
+    pub fn scheme(&self) -> &str {
         &self.0.url[..self.0.node.0 - "://".len()]
     }
 
-    pub(crate) fn base_path(&self) -> &str {
+    /// The path that goes before each request's own. It is empty, or does not end in `/`.
+    pub fn base_path(&self) -> &str {
         &self.0.url[self.0.node.1..]
     }
 
-    #[cfg(feature = "http-core")]
-    pub(crate) fn dns_name(&self) -> Option<&str> {
+    /// The name, with any port, in `endpoints.dns` that this is an address of.
+    pub fn dns_name(&self) -> Option<&str> {
         self.0.name.as_deref()
     }
 
@@ -131,7 +133,12 @@ impl Endpoint {
     pub(crate) fn host_and_port(&self) -> String {
         let node = self.node();
         let has_port = node.contains(':') && !node.ends_with(']');
-        format!("{node}{}", if has_port { "" } else { ":80" })
+        let usual = if self.scheme() == "https" {
+            ":443"
+        } else {
+            ":80"
+        };
+        format!("{node}{}", if has_port { "" } else { usual })
     }
 
     /// The same service at one of the addresses of its name.

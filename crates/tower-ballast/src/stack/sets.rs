@@ -1,5 +1,6 @@
 //! Turns `[endpoints]` and `[[fallback]]` into the sets that calls choose from.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::support::lock;
 #[derive(Debug, Default)]
 pub(super) struct Sets {
     pub(super) given: Arc<EndpointSet>,
+    pub(super) balances_over_tls: Arc<AtomicBool>,
     stated: Mutex<Vec<(Description, Weak<EndpointSet>)>>,
 }
 
@@ -52,7 +54,9 @@ impl Sets {
             return set;
         }
         let set = Arc::new(match &wanted {
-            Description::Dns(name, refresh) => EndpointSet::from_dns(name.clone(), *refresh),
+            Description::Dns(name, refresh) => {
+                EndpointSet::from_dns(name.clone(), *refresh, self.balances_over_tls.clone())
+            }
             Description::Listed(endpoints) => {
                 let set = EndpointSet::default();
                 set.replace(endpoints.iter().cloned());

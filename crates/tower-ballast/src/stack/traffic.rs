@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::hash::Hash;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::task::Poll;
 
 use indexmap::IndexMap;
@@ -17,6 +18,18 @@ impl ServicePolicy {
     /// `[endpoints]`. One that leaves the set finishes its calls. At most 10,000 are used.
     pub fn set_endpoints(&self, endpoints: impl IntoIterator<Item = Endpoint>) {
         self.state().sets.given.replace(endpoints);
+    }
+
+    /// Spreads calls over the addresses of an `https` name in `endpoints.dns`, too. Otherwise they
+    /// go to the name itself.
+    ///
+    /// Every client of the service must then check certificates against
+    /// [`Endpoint::dns_name`], from the request's extensions, as the proxy does.
+    pub fn balance_over_tls(&self) {
+        self.state()
+            .sets
+            .balances_over_tls
+            .store(true, Ordering::Relaxed);
     }
 
     /// Keeps the service's endpoints as a tower `Discover` says, for as long as this future runs.

@@ -186,21 +186,19 @@ async fn a_head_that_does_not_prove_its_content_is_not_resumed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_very_bytes_that_are_missing_are_accepted() {
+async fn only_the_next_bytes_of_the_same_version_are_accepted() {
     for (name, value) in [
         ("etag", Some("\"v2\"")),
         ("etag", Some("W/\"v1\"")),
         ("etag", None),
         ("content-range", None),
-        ("content-range", Some("bytes 3-8/10")),
+        ("content-range", Some("bytes 5-10/*")),
         ("content-range", Some("bytes 4-8/10")),
         ("content-range", Some("bytes 4-9/11")),
-        ("content-range", Some("bytes 4-9/*")),
         ("content-range", Some("bytes 9-4/10")),
         ("content-range", Some("bytes 4-18446744073709551615/*")),
         ("content-range", Some("rows 4-9/10")),
         ("content-length", Some("5")),
-        ("content-length", None),
     ] {
         let script = move |n| match n {
             0 => whole(4),
@@ -208,8 +206,11 @@ async fn only_the_very_bytes_that_are_missing_are_accepted() {
         };
         download(ON, get(), script).await.assert_cut("0123", 2);
     }
-    let others: [fn() -> Reply; 4] = [
-        || whole(10),
+    let others: [fn() -> Reply; 7] = [
+        || changed(whole(10), "etag", Some("\"v2\"")),
+        || changed(whole(10), "content-length", Some("11")),
+        || part(5..10, 10),
+        || part(0..4, 4),
         || reply(416, &[TAG], ""),
         || Reply::Fault(ErrorKind::PermissionDenied),
         || {
@@ -223,6 +224,69 @@ async fn only_the_very_bytes_that_are_missing_are_accepted() {
     for other in others {
         let script = move |n| if n == 0 { whole(4) } else { other() };
         download(ON, get(), script).await.assert_cut("0123", 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_valid_answer_is_joined() {
+    let answers: [fn() -> Reply; 6] = [
+        || whole(10),
+        || changed(whole(10), "content-length", None),
+        || part(2..10, 10),
+        || part(3..8, 8),
+        || changed(part(4..10, 10), "content-length", None),
+        || changed(part(4..10, 10), "content-range", Some("bytes 4-9/*")),
+    ];
+    for answer in answers {
+        let script = move |n: usize| [|| whole(4), answer, || part(8..10, 10)][n]();
+        download(ON, get(), script).await.assert_read(OBJECT);
+    }
+    // The rest of the object is not waited for.
+    let script = |n| if n == 0 { part(2..6, 4) } else { whole(10) };
+    let outcome = download(ON, with_header(get(), "range", "bytes=2-5"), script).await;
+    outcome.assert_read(b"2345");
+    assert!(outcome.took < secs(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_206_of_the_same_length_may_leave_out_the_coding() {
+    let answers: [(fn() -> Reply, bool); 3] = [
+        (|| part(4..10, 10), true),
+        (
+            || changed(part(4..10, 10), "content-range", Some("bytes 4-9/*")),
+            false,
+        ),
+        (|| whole(10), false),
+    ];
+    for (answer, is_joined) in answers {
+        let script = move |n| match n {
+            0 => {
+                let headers = [TAG, ("content-length", "10"), ("content-encoding", "gzip")];
+                reply(200, &headers, Body::new(OfLength(body(0..4, 10), 10)))
+            }
+            _ => answer(),
+        };
+        let outcome = download(ON, get(), script).await;
+        assert_eq!((outcome.read == OBJECT, outcome.seen.len()), (is_joined, 2));
+    }
+}
+
+/// A body that knows its length, as one does that no client has decoded.
+struct OfLength(Body, u64);
+
+impl http_body::Body for OfLength {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: std::pin::Pin<&mut Self>,
+        cx: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Option<Result<http_body::Frame<Bytes>, Error>>> {
+        std::pin::Pin::new(&mut self.0).poll_frame(cx)
+    }
+
+    fn size_hint(&self) -> http_body::SizeHint {
+        http_body::SizeHint::with_exact(self.1)
     }
 }
 

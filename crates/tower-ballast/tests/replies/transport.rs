@@ -5,7 +5,7 @@ use std::io;
 
 use http::{Request, Uri};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::capture_connection;
+use hyper_util::client::legacy::connect::{HttpConnector, capture_connection, dns::Name};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -123,4 +123,81 @@ async fn a_goaway_with_any_code_frees_only_the_streams_after_its_last() {
             assert!(error.failure().is_transient(), "code {code}: {error:#}");
         }
     }
+}
+
+// hyper shows the next three only in its errors' text, which is no API. Each test fails if it changes.
+
+#[tokio::test]
+async fn a_post_that_a_closed_connection_gives_back_was_not_applied() {
+    let (listener, post) = listen().await;
+    let listener = std::sync::Arc::new(listener);
+    let closed = service_fn(move |_: Uri| {
+        let listener = listener.clone();
+        Box::pin(async move {
+            let socket = TcpStream::connect(listener.local_addr()?).await?;
+            drop(listener.accept().await?);
+            socket.readable().await?;
+            io::Result::Ok(TokioIo::new(socket))
+        })
+    });
+    let plain = Client::builder(TokioExecutor::new()).build(closed);
+    let client = service("retry.max_attempts = 1").http_client().layer(plain);
+    let error = client.oneshot(post).await.unwrap_err();
+    let seen = (error.failure().code(), error.effect());
+    assert_eq!(seen, ("ConnectError", Effect::NotApplied), "{error:#}");
+}
+
+#[tokio::test]
+async fn a_name_that_cannot_be_looked_up_is_tried_again() {
+    type Addresses = std::vec::IntoIter<std::net::SocketAddr>;
+    let resolver = service_fn(|_: Name| {
+        std::future::ready(Err::<Addresses, _>(io::Error::other("no answer")))
+    });
+    let plain =
+        Client::builder(TokioExecutor::new()).build(HttpConnector::new_with_resolver(resolver));
+    let post = Request::post("http://api.test/")
+        .body(Body::empty())
+        .unwrap();
+    let error = service(THRICE)
+        .http_client()
+        .layer(plain)
+        .oneshot(post)
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.effect(), error.attempts()),
+        (Effect::NotApplied, 3),
+        "{error:#}"
+    );
+}
+
+#[tokio::test]
+async fn a_request_body_that_fails_on_http2_is_not_the_backends_fault() {
+    let (listener, post) = listen().await;
+    tokio::spawn(async move {
+        let mut connection = h2::server::handshake(listener.accept().await.unwrap().0)
+            .await
+            .unwrap();
+        let _unanswered = connection.accept().await;
+        connection.accept().await;
+    });
+    let broken = futures_util::stream::once(async {
+        tokio::task::yield_now().await;
+        Err::<http_body::Frame<bytes::Bytes>, _>(io::Error::from(io::ErrorKind::ConnectionReset))
+    });
+    let post = post.map(|_| Body::new(http_body_util::StreamBody::new(broken)));
+    let plain = Client::builder(TokioExecutor::new())
+        .http2_only(true)
+        .build_http();
+    let error = service(THRICE)
+        .http_client()
+        .layer(plain)
+        .oneshot(post)
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (error.failure().code(), error.attempts()),
+        ("InvalidRequest", 1),
+        "{error:#}"
+    );
 }

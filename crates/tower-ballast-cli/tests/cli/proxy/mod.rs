@@ -4,6 +4,7 @@ mod forwarding;
 mod keys;
 mod lifecycle;
 mod limits;
+mod links;
 #[cfg(unix)]
 mod logs;
 mod pool;

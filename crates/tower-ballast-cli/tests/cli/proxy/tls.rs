@@ -8,7 +8,7 @@ use rustls::{RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use super::forwarding::describe;
-use super::rig::{Proxy, QUICK, Upstream, summary, text};
+use super::rig::{ADMIN, Proxy, QUICK, Upstream, summary, text, until};
 use crate::support::folder;
 
 type Identity = CertifiedKey<KeyPair>;
@@ -132,4 +132,27 @@ async fn the_listeners_certificate_changes_only_once_its_key_matches() {
     proxy.logged("new TLS files").await;
     assert_eq!(status_trusting(&new).await, 200);
     assert_eq!(status_trusting(&old).await, 502);
+}
+
+#[tokio::test]
+async fn an_address_from_dns_must_have_the_certificate_of_its_name() {
+    for (certified, status) in [("localhost", 200), ("127.0.0.1", 502)] {
+        let identity = rcgen::generate_simple_self_signed([certified.to_owned()]).unwrap();
+        let upstream = upstream(&identity, None, "http/1.1").await;
+        let name = upstream.url.replace("127.0.0.1", "localhost");
+        let policy = format!(
+            "{QUICK}endpoints.dns = '{name}'\nproxy.ca_file = 'ca.pem'\nbreaker = {{ failure_threshold = 1000 }}"
+        );
+        let files = folder(&[("api.toml", &policy), ("ca.pem", &identity.cert.pem())]);
+        let proxy = Proxy::start_in(
+            files,
+            &["api.toml", "--listen", "127.0.0.1:0", ADMIN[0], ADMIN[1]],
+        )
+        .await;
+        until("a call has gone to the address", async || {
+            assert_eq!(proxy.call("GET", "/").await.status(), status);
+            proxy.admin("/breakers").await.1.contains("127.0.0.1")
+        })
+        .await;
+    }
 }

@@ -20,6 +20,7 @@ static MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 static PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 static PREVIOUS_ATTEMPTS: HeaderName = HeaderName::from_static("grpc-previous-rpc-attempts");
 
+const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
 const NO_RETRY: HeaderValue = HeaderValue::from_static("-1");
 
 const UNKNOWN: usize = 2;
@@ -52,6 +53,19 @@ const CODES: [&str; 17] = [
     "GRPC_DATA_LOSS",
     "GRPC_UNAUTHENTICATED",
 ];
+
+/// The content type in which the sender of a request expects a gRPC status, or `None` if it is no
+/// gRPC caller. A gRPC-Web caller gets its own, since it reads no other.
+#[inline]
+pub fn grpc_reply_type(request: &HeaderMap) -> Option<HeaderValue> {
+    let own = rare(request, &CONTENT_TYPE)?;
+    let variant = own.as_bytes().strip_prefix(b"application/grpc")?;
+    Some(if variant.starts_with(b"-web") {
+        own.clone()
+    } else {
+        GRPC
+    })
+}
 
 /// The status in a response's head, unless it is OK.
 #[inline]
@@ -137,8 +151,13 @@ pub(super) fn forbid_retry(headers: &mut HeaderMap) {
 }
 
 /// Gives the result of a client's call the form that a gRPC caller can read.
-pub(super) fn finish_call(result: Result<Response<Body>, Error>) -> Result<Response<Body>, Error> {
-    let mut result = result.map(translate).map_err(Error::of_grpc);
+pub(super) fn finish_call(
+    result: Result<Response<Body>, Error>,
+    content_type: &HeaderValue,
+) -> Result<Response<Body>, Error> {
+    let mut result = result
+        .map(|response| translate(response, content_type))
+        .map_err(|error| error.of_grpc(content_type.clone()));
     // Also on a gateway's plain 502, which a gRPC client takes for `UNAVAILABLE`.
     if let Ok(response) = &mut result
         && let Some(report) = response.extensions().get::<Report>()
@@ -162,15 +181,22 @@ pub(super) struct Problem {
 
 /// Turns one of our problem documents into a trailers-only reply. Any other response stays as it is.
 #[inline]
-pub(super) fn translate(mut response: Response<Body>) -> Response<Body> {
+pub(super) fn translate(
+    mut response: Response<Body>,
+    content_type: &HeaderValue,
+) -> Response<Body> {
     match response.extensions_mut().remove() {
-        Some(problem) => refusal(response, &problem),
+        Some(problem) => refusal(response, &problem, content_type),
         None => response,
     }
 }
 
 #[cold]
-fn refusal(response: Response<Body>, Problem { title, code }: &Problem) -> Response<Body> {
+fn refusal(
+    response: Response<Body>,
+    Problem { title, code }: &Problem,
+    content_type: &HeaderValue,
+) -> Response<Body> {
     let (mut head, _) = response.into_parts();
     let report = head.extensions.get::<Report>();
     let category = report.map(|report| report.failure().category());
@@ -187,7 +213,7 @@ fn refusal(response: Response<Body>, Problem { title, code }: &Problem) -> Respo
         _ => INTERNAL,
     };
     let headers = &mut head.headers;
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert(CONTENT_TYPE, content_type.clone());
     headers.insert(&STATUS, status.into());
     for (name, words) in [(&MESSAGE, title), (&CODE, code)] {
         let words = words.replace(|c| c == '%' || !(' '..='~').contains(&c), "?");

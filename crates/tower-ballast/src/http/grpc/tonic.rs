@@ -6,7 +6,7 @@ use http::Response;
 use http_body_util::BodyExt;
 use tonic::Status;
 
-use super::{annotate, translate};
+use super::{GRPC, annotate, translate};
 use crate::http::Body;
 use crate::outcome::{Error, ErrorKind};
 
@@ -24,7 +24,7 @@ pub(super) fn with_status(mut error: Error) -> Error {
     if error.kind() == ErrorKind::Service && error.downcast_ref::<Status>().is_some() {
         return error;
     }
-    let mut response = translate(error.to_problem());
+    let mut response = translate(error.to_problem(), &GRPC);
     annotate(response.headers_mut(), error.report());
     let mut status = status_of(&error, response);
     if let Some(cause) = error.take_source() {
@@ -39,6 +39,6 @@ pub(super) fn with_statuses(body: Body) -> Body {
 }
 
 fn status_of(error: &Error, problem: Response<Body>) -> Status {
-    Status::from_header_map(translate(problem).headers())
+    Status::from_header_map(translate(problem, &GRPC).headers())
         .unwrap_or_else(|| Status::unknown(error.failure().code()))
 }

@@ -10,7 +10,7 @@ use http::Response;
 use http_body::{Frame, SizeHint};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::content::Content;
+use super::content::{Content, Piece};
 use super::download::{Download, Reply};
 use crate::event::EventKind;
 use crate::http::{Body, labels, transport};
@@ -40,9 +40,8 @@ struct Resuming {
     content: Content,
     delivered: u64,
     /// The body of the latest response.
-    piece: Body,
-    /// How much the piece starts with that the reader already has.
-    overlap: u64,
+    body: Body,
+    piece: Piece,
     /// What had been delivered at the last cut.
     last_cut: Option<u64>,
     /// The attempts that count against `retry.max_attempts`.
@@ -53,19 +52,21 @@ struct Resuming {
 /// A request for the rest, under way.
 struct Resume {
     reply: Reply,
-    expected: Content,
     /// What the reader gets if the rest does not come.
     cut: Error,
 }
 
 impl Resuming {
-    fn new(download: Download, content: Content, piece: Body, spent: u32) -> Self {
+    fn new(download: Download, content: Content, body: Body, spent: u32) -> Self {
         Self {
             download,
+            piece: Piece {
+                overlap: 0,
+                left: content.len(),
+            },
             content,
             delivered: 0,
-            piece,
-            overlap: 0,
+            body,
             last_cut: None,
             spent,
             resume: None,
@@ -77,7 +78,7 @@ impl Resuming {
     }
 
     /// Asks for the rest, if the policy allows another request.
-    fn ask(&mut self, cut: &Error) -> Option<(Reply, Content)> {
+    fn ask(&mut self, cut: &Error) -> Option<Reply> {
         let (download, now) = (&mut self.download, Instant::now());
         let last_cut = self.last_cut.replace(self.delivered);
         let made_progress = self.delivered > last_cut.unwrap_or(0);
@@ -85,7 +86,7 @@ impl Resuming {
             download.renew_deadline(now);
         }
         let mut request: Request<Body> = download.request.restore()?;
-        let expected = self.content.ask_for_rest(&mut request, self.delivered)?;
+        self.content.ask_for_rest(&mut request, self.delivered)?;
 
         let failure = transport::classify(cut).unwrap_or_else(|| cut.failure().clone());
         let (node, deadline) = (labels::names(&request).node, download.context.deadline());
@@ -110,45 +111,48 @@ impl Resuming {
                 None => call.await,
             }
         });
-        Some((Box::pin(reply), expected))
+        Some(Box::pin(reply))
     }
 
-    /// Goes on with the reply to a resume, if it holds exactly the bytes that were asked for.
+    /// Goes on with the reply to a resume, if it holds the next bytes of the same version.
     fn poll_resume(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         let Some(resume) = &mut self.resume else {
             return Poll::Ready(Ok(()));
         };
         let reply = ready!(resume.reply.as_mut().poll(cx));
-        let Resume { expected, cut, .. } = self.resume.take().expect("matched above");
-        Poll::Ready(match reply {
-            Ok(response) if Content::of(&response).as_ref() == Some(&expected) => {
-                let retries = attempts(&response).saturating_sub(1);
-                self.spent = self.spent.saturating_add(retries);
-                self.overlap = expected.len() - self.left();
-                self.piece = response.into_body();
-                Ok(())
-            }
-            Ok(response) => {
-                let status = response.status().as_u16();
-                tracing::debug!(status, "not resumed: the reply is not the rest of the body");
-                Err(cut)
-            }
+        let Resume { cut, .. } = self.resume.take().expect("matched above");
+        let response = match reply {
+            Ok(response) => response,
             Err(error) => {
                 tracing::debug!(code = error.failure().code(), "not resumed");
-                Err(cut)
+                return Poll::Ready(Err(cut));
             }
-        })
+        };
+        let Some(piece) = self.content.join(&response, self.delivered) else {
+            let status = response.status().as_u16();
+            tracing::debug!(status, "not resumed: the reply is not the rest of the body");
+            return Poll::Ready(Err(cut));
+        };
+        let retries = attempts(&response).saturating_sub(1);
+        self.spent = self.spent.saturating_add(retries);
+        self.piece = piece;
+        self.body = response.into_body();
+        Poll::Ready(Ok(()))
     }
 
-    /// The part of `data` that is new to the reader.
+    /// The part of `data` that the reader lacks, and asked for.
     fn deliver(&mut self, mut data: Bytes) -> Result<Bytes, Error> {
-        let known = self.overlap.min(data.len() as u64);
+        let goes_further = self.piece.left - self.piece.overlap > self.left();
+        let left = self.piece.left.checked_sub(data.len() as u64);
+        self.piece.left = left.ok_or_else(|| wrong_length(io::ErrorKind::InvalidData))?;
+        let known = self.piece.overlap.min(data.len() as u64);
         data.advance(known as usize);
-        self.overlap -= known;
-        if data.len() as u64 > self.left() {
-            return Err(wrong_length(io::ErrorKind::InvalidData));
-        }
+        self.piece.overlap -= known;
+        data.truncate(self.left().min(data.len() as u64) as usize);
         self.delivered += data.len() as u64;
+        if goes_further && self.left() == 0 {
+            self.body = Body::empty();
+        }
         Ok(data)
     }
 }
@@ -170,7 +174,7 @@ impl http_body::Body for Resuming {
         let this = self.get_mut();
         loop {
             ready!(this.poll_resume(cx))?;
-            let frame = ready!(Pin::new(&mut this.piece).poll_frame(cx));
+            let frame = ready!(Pin::new(&mut this.body).poll_frame(cx));
             let cut = match frame.map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(data))) => match this.deliver(data)? {
                     new if new.is_empty() => continue,
@@ -182,24 +186,20 @@ impl http_body::Body for Resuming {
                 // These describe one piece, and not what the reader has.
                 Some(Ok(Err(_trailers))) => continue,
                 None if this.left() == 0 => return Poll::Ready(None),
-                // HTTP/2 can end a stream early with no error.
+                // A server may send less than was asked for, and HTTP/2 can end a stream early with no error.
                 None => wrong_length(io::ErrorKind::UnexpectedEof),
                 Some(Err(error)) => error,
             };
             let asked = (this.left() > 0).then(|| this.ask(&cut)).flatten();
-            let Some((reply, expected)) = asked else {
+            let Some(reply) = asked else {
                 return Poll::Ready(Some(Err(cut)));
             };
-            this.resume = Some(Resume {
-                reply,
-                expected,
-                cut,
-            });
+            this.resume = Some(Resume { reply, cut });
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        self.left() == 0 && self.piece.is_end_stream()
+        self.left() == 0 && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

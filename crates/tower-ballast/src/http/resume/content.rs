@@ -12,8 +12,8 @@ use crate::http::address::Fallback;
 use crate::http::headers::text;
 use crate::outcome::Report;
 
-/// A run of bytes of one version of an object. Two are equal only if their bytes are.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// A run of bytes of one version of an object.
+#[derive(Clone, Debug)]
 pub(super) struct Content {
     etag: HeaderValue,
     /// It is another service, whose tags may happen to be the same.
@@ -30,25 +30,38 @@ pub(super) struct Content {
 }
 
 impl Content {
-    /// `None` unless the head proves what the body holds.
+    /// What a first response holds. `None` unless its head proves that, and allows ranges.
     pub(super) fn of(response: &Response<Body>) -> Option<Self> {
         let headers = response.headers();
-        let etag = only(headers, ETAG).filter(|tag| is_strong(tag.as_bytes()))?;
         // A client that decompresses removes the length. Its bytes are not those that a range counts.
-        let length = number(only(headers, CONTENT_LENGTH)?.to_str().ok()?)?;
-        let is_as_sent = match response.body().size_hint().exact() {
-            Some(exact) => exact == length,
-            None => !headers.contains_key(CONTENT_ENCODING),
+        let is_as_sent = headers.contains_key(CONTENT_LENGTH)
+            && (response.body().size_hint().exact().is_some()
+                || !headers.contains_key(CONTENT_ENCODING));
+        let has_no_ranges =
+            text(headers, ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("none"));
+        Self::stated(response, None).filter(|_| is_as_sent && !has_no_ranges)
+    }
+
+    /// What a head says. A 200 that gives no length is taken to have `total` bytes.
+    fn stated(response: &Response<Body>, total: Option<u64>) -> Option<Self> {
+        let headers = response.headers();
+        let etag = only(headers, ETAG).filter(|tag| is_strong(tag.as_bytes()))?;
+        let length = match headers.contains_key(CONTENT_LENGTH) {
+            true => Some(number(only(headers, CONTENT_LENGTH)?.to_str().ok()?)?),
+            false => None,
         };
         let (is_part, (start, end, total)) = match response.status() {
-            StatusCode::OK => (false, (0, length, Some(length))),
+            StatusCode::OK => (false, (0, length.or(total)?, length.or(total))),
             StatusCode::PARTIAL_CONTENT => (true, range(only(headers, CONTENT_RANGE)?)?),
             _ => return None,
         };
+        let lengths = [length, response.body().size_hint().exact()];
+        let lengths_agree = lengths
+            .into_iter()
+            .flatten()
+            .all(|length| length == end - start);
         let has_failed = response.extensions().get().and_then(Report::stop).is_some();
-        let has_no_ranges =
-            text(headers, ACCEPT_RANGES).is_some_and(|unit| unit.eq_ignore_ascii_case("none"));
-        (is_as_sent && end - start == length && !has_failed && !has_no_ranges).then(|| Self {
+        (lengths_agree && !has_failed).then(|| Self {
             etag: etag.clone(),
             fallback: response.extensions().get().cloned(),
             codings: headers.get_all(CONTENT_ENCODING).iter().cloned().collect(),
@@ -59,29 +72,53 @@ impl Content {
         })
     }
 
+    /// Where the reply to a resume joins the first `delivered` bytes. `None` unless it is of this
+    /// very version, and holds the next byte. It may start earlier than asked, and end anywhere.
+    pub(super) fn join(&self, response: &Response<Body>, delivered: u64) -> Option<Piece> {
+        let (piece, next) = (Self::stated(response, self.total)?, self.start + delivered);
+        let same_total = self
+            .total
+            .zip(piece.total)
+            .map(|(ours, theirs)| ours == theirs);
+        // A 206 need not repeat the coding (RFC 9110, 15.3.7). Another coding has another length.
+        let omits_coding = piece.is_part && piece.codings.is_empty() && same_total == Some(true);
+        let is_same = (&piece.etag, &piece.fallback) == (&self.etag, &self.fallback)
+            && same_total != Some(false)
+            && (piece.codings == self.codings || omits_coding);
+        (is_same && (piece.start..piece.end).contains(&next)).then(|| Piece {
+            overlap: next - piece.start,
+            left: piece.len(),
+        })
+    }
+
     pub(super) fn len(&self) -> u64 {
         self.end - self.start
     }
 
-    /// Makes `request` ask for what follows the first `delivered` bytes, and says what the answer
-    /// must be. A request whose range cannot be changed asks for all of its part again.
-    pub(super) fn ask_for_rest<B>(&self, request: &mut Request<B>, delivered: u64) -> Option<Self> {
+    /// Makes `request` ask for what follows the first `delivered` bytes. A request whose range cannot
+    /// be changed asks for all of its part again.
+    pub(super) fn ask_for_rest<B>(&self, request: &mut Request<B>, delivered: u64) -> Option<()> {
         // S3's `partNumber` chooses a part with no `Range`, and refuses to have both.
         let is_chosen_otherwise = self.is_part && !request.headers().contains_key(RANGE);
         if is_chosen_otherwise || signs_range(request) {
-            return self.is_part.then(|| self.clone());
+            return self.is_part.then_some(());
         }
         let start = self.start + delivered;
         let range = HeaderValue::try_from(format!("bytes={start}-{}", self.end - 1)).ok()?;
         let headers = request.headers_mut();
         headers.try_insert(RANGE, range).ok()?;
-        headers.try_insert(IF_RANGE, self.etag.clone()).ok()?;
-        Some(Self {
-            is_part: true,
-            start,
-            ..self.clone()
-        })
+        headers
+            .try_insert(IF_RANGE, self.etag.clone())
+            .ok()
+            .map(drop)
     }
+}
+
+/// What is still to come of one response's body.
+pub(super) struct Piece {
+    /// How much it starts with that the reader already has.
+    pub(super) overlap: u64,
+    pub(super) left: u64,
 }
 
 /// A header that is given twice proves nothing.

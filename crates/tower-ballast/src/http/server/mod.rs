@@ -14,7 +14,7 @@ use tower::{Layer, Service};
 
 use self::handler::Handler;
 pub use self::hyper::FromHyper;
-use super::headers::{SHOULD_RETRY, is_grpc};
+use super::headers::SHOULD_RETRY;
 use super::problem::{mark_effect_unknown, problem};
 use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
@@ -102,13 +102,13 @@ where
         drop(current);
         let span = ServerSpan::new(self.service.name(), spans, &request);
         let _entered = span.enter();
-        let is_grpc = is_grpc(request.headers());
+        let grpc_type = grpc::grpc_reply_type(request.headers());
         let mut context = Context::current().watching_nested_calls();
         let call = || self.stack.call(request.map(B::into_sent));
         ServerFuture {
             inner: (!self.broken).then(|| context.enter(call)),
             context,
-            is_grpc,
+            grpc_type,
             span,
         }
     }
@@ -121,7 +121,7 @@ pub struct ServerFuture<F> {
     #[pin]
     inner: Option<F>,
     context: Context,
-    is_grpc: bool,
+    grpc_type: Option<HeaderValue>,
     span: ServerSpan,
 }
 
@@ -131,10 +131,9 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let _entered = this.span.enter();
-        let in_callers_protocol = if *this.is_grpc {
-            grpc::translate
-        } else {
-            std::convert::identity
+        let in_callers_protocol = |response| match &*this.grpc_type {
+            Some(content_type) => grpc::translate(response, content_type),
+            None => response,
         };
         let Some(inner) = this.inner.as_pin_mut() else {
             this.span.end(StatusCode::SERVICE_UNAVAILABLE);

@@ -105,7 +105,6 @@ fn a_bad_value_is_refused_with_its_line_and_cause() {
         ("endpoints.urls = ['http://[::1']", "host"),
         ("endpoints.urls = ['http://::1:80']", "host"),
         ("endpoints.urls = ['http://a/b c']", "escaped"),
-        ("endpoints.dns = 'https://a'", "cannot be https"),
         (
             "endpoints = { dns = 'http://a', refresh = '0s' }",
             "out of range",
