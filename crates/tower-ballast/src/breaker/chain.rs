@@ -21,6 +21,8 @@ pub(crate) struct Chain {
     pub(crate) settings: BreakerSettings,
     pub(crate) table: Arc<Table>,
     pub(crate) events: Events,
+    /// The stage of a call that names none.
+    pub(crate) stage: Option<Arc<str>>,
     next: Option<Arc<Chain>>,
     /// What stands in for this chain on one transport of a failover.
     pub(crate) on_transport: Option<Arc<Chain>>,
@@ -32,6 +34,7 @@ impl Chain {
             settings,
             table,
             events,
+            stage: None,
             next: None,
             on_transport: None,
         }
@@ -56,10 +59,16 @@ impl Chain {
         self.next.as_ref()
     }
 
+    /// Those of a call's names that this chain's breakers are keyed by.
+    #[inline]
+    pub(super) fn key_of<'a>(&'a self, names: Names<'a>) -> Names<'a> {
+        self.settings.key_of(names.or_stage(self.stage.as_deref()))
+    }
+
     /// This chain's breaker for a call, if it has one yet.
     #[inline(always)]
     pub(super) fn find(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
-        if names.is_empty() {
+        if names.is_empty() && self.stage.is_none() {
             self.table.find_unnamed()
         } else {
             self.find_named(names)
@@ -67,7 +76,7 @@ impl Chain {
     }
 
     fn find_named(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
-        self.table.find(self.settings.key_of(names))
+        self.table.find(self.key_of(names))
     }
 
     /// Makes the brakes among `chains` follow `nodes`, in place of those that did.
@@ -157,7 +166,7 @@ impl Chain {
 
     /// The refusal of a call that has waited for this breaker in vain.
     pub(crate) fn still_open(&self, names: Names<'_>, call: CallId) -> Error {
-        let key = BreakerKey::new(&self.table.name().into(), self.settings.key_of(names));
+        let key = BreakerKey::new(&self.table.name().into(), self.key_of(names));
         refusal(&key, LONGEST_PROBE_GAP, call)
     }
 

@@ -55,7 +55,9 @@ impl BreakerPass {
     pub(crate) fn take(chain: &Chain, names: Names<'_>) -> Option<Self> {
         let circuit = HeldCircuit(match chain.next() {
             Some(_) => return None,
-            None if names.is_empty() => chain.table.has_unnamed().then_some(None)?,
+            None if names.is_empty() && chain.stage.is_none() => {
+                chain.table.has_unnamed().then_some(None)?
+            }
             None => Some(chain.find(names)?),
         });
         let ticket = circuit.of(chain).admit_if_closed()?;
@@ -120,7 +122,7 @@ impl BreakerPermit {
         deadline: Option<Instant>,
     ) -> Result<Option<Box<Self>>, Error> {
         let Some(chain) = chain else { return Ok(None) };
-        let (key, now) = (chain.settings.key_of(names), offer.now());
+        let (key, now) = (chain.key_of(names), offer.now());
         let Some(circuit) = chain.table.circuit(key, &chain.settings, now) else {
             return Self::acquire_each(chain.next(), names, offer, deadline);
         };

@@ -35,6 +35,8 @@ section! {
         adaptive: bool = Kind::Flag => "true",
         /// Which calls go first in a queue, unless their `Context` says.
         priority: Priority = Priority::KIND => "normal",
+        /// The pipeline stage of calls that name none, for breakers that are keyed by it.
+        stage: Option<String> = Kind::Name,
         /// Whether a call that may have had an effect can be repeated. `auto` asks the protocol; `inference` adds the inference routes of model servers.
         repeat: RepeatSetting = RepeatSetting::KIND => "auto",
         /// Repeats calls that failed for a passing reason, when that is safe.

@@ -85,6 +85,15 @@ impl<'a> Names<'a> {
         self.parts().iter().all(|name| name.is_empty())
     }
 
+    /// These names, with the policy's `stage` if they have none of their own.
+    #[inline]
+    pub(crate) fn or_stage(self, stage: Option<&'a str>) -> Self {
+        match stage {
+            Some(stage) if self.stage.is_empty() => self.with_stage(stage),
+            _ => self,
+        }
+    }
+
     /// Whether each name that `wanted` gives is the same here.
     pub(crate) fn includes(&self, wanted: Names<'_>) -> bool {
         let mut pairs = self.parts().into_iter().zip(wanted.parts());

@@ -71,9 +71,12 @@ impl Chains {
         tables: &Tables,
         events: &Events,
     ) -> Self {
+        let stage = settings.stage.as_deref().map(Arc::from);
         let chain = |name: &str, settings: &BreakerSettings| {
             let table = tables.table(name, settings.kind, side);
-            Chain::new(on_side(settings.clone(), side), table, events.clone())
+            let mut chain = Chain::new(on_side(settings.clone(), side), table, events.clone());
+            chain.stage.clone_from(&stage);
+            chain
         };
         let has_default = settings.breaker.enabled && (side == Side::Client || asks_for_breaker);
         let default = has_default.then(|| chain(DEFAULT_BREAKER, &settings.breaker));

@@ -1,7 +1,7 @@
 //! Several services in one process, and base paths.
 
 use super::forwarding::describe;
-use super::rig::{Proxy, QUICK, Upstream, full, send, summary, text};
+use super::rig::{Proxy, QUICK, Upstream, full, reply, send, summary, text};
 use crate::support::{ballast, folder};
 
 #[tokio::test]
@@ -143,5 +143,21 @@ fn a_bad_route_fails_the_check_and_the_start() {
             2,
             "{wrong:?}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_stage_that_fails_blocks_no_other() {
+    let upstream = Upstream::start(|request, _| async move {
+        reply(if request.uri() == "/train" { 500 } else { 200 }, "")
+    })
+    .await;
+    let policy = "retry.enabled = false
+        breakers.stages = { kind = 'stage', failure_threshold = 1 }
+        operations.train = { match.path = '/train', stage = 'training' }
+        operations.export = { match.path = '/export', stage = 'export' }";
+    let proxy = Proxy::start(policy, &upstream.url, &[]).await;
+    for (path, status) in [("/train", 500), ("/train", 503), ("/export", 200)] {
+        assert_eq!(proxy.call("GET", path).await.status(), status, "{path}");
     }
 }

@@ -166,3 +166,27 @@ async fn an_operation_can_add_or_drop_a_breaker() {
     assert_eq!(trip(&service, node("a").with_operation("ping")).await.0, 7);
     assert_eq!(state(&service, "own"), BreakerState::Open);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_names_the_stage_of_calls_that_name_none() {
+    let (_, service) = load(&format!(
+        "{BARE}stage = 'other'
+        breakers.it.kind = 'stage'
+        operations.fit.stage = 'train'
+        operations.tune.stage = 'train'"
+    ));
+    let operation = |name| Names::new().with_operation(name);
+    assert_eq!(trip(&service, operation("fit")).await.0, 5);
+    for (names, is_admitted) in [
+        (operation("tune"), false),
+        (Names::new().with_stage("train"), false),
+        (operation("fit").with_stage("export"), true),
+        (Names::new(), true),
+    ] {
+        let result = call(&service, names, true).await;
+        assert_eq!(result.is_ok(), is_admitted, "{names:?}");
+    }
+    trip(&service, Names::new()).await;
+    let other = Names::new().with_stage("other");
+    call(&service, other, true).await.unwrap_err();
+}
