@@ -1,5 +1,6 @@
 //! The catalog of failure codes, read from `transient_errors.json`.
 
+use std::cmp::{Ordering, Reverse};
 use std::sync::LazyLock;
 
 use serde::Deserialize;
@@ -32,26 +33,57 @@ struct File {
     permanent: Vec<Entry>,
 }
 
-/// Exact codes first, then globs from the longest down, so the most specific entry is found first.
-static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+/// The entries, in the order in which they are searched.
+struct Catalog {
+    /// Sorted by [`compare`].
+    exact: Vec<Entry>,
+    /// From the longest down, so that the most specific is found first. Each has the length of the
+    /// text before its first `*`.
+    globs: Vec<(usize, Entry)>,
+}
+
+static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
     let file: File = serde_json::from_str(include_str!("transient_errors.json"))
         .expect("the built-in catalog is valid");
     let transient = file.transient.into_iter().map(|entry| Entry {
         transient: true,
         ..entry
     });
-    let mut entries: Vec<Entry> = transient.chain(file.permanent).collect();
-    entries.sort_by_key(|entry| {
-        (
-            entry.code.contains('*'),
-            std::cmp::Reverse(entry.code.len()),
-        )
-    });
-    entries
+    let (mut exact, mut globs) = (Vec::new(), Vec::new());
+    for entry in transient.chain(file.permanent) {
+        match entry.code.find('*') {
+            Some(prefix) => globs.push((prefix, entry)),
+            None => exact.push(entry),
+        }
+    }
+    exact.sort_by(|a, b| compare(&a.code, &b.code));
+    globs.sort_by_key(|(_, entry)| Reverse(entry.code.len()));
+    Catalog { exact, globs }
 });
 
+/// An order of codes that ignores letter case. Most pairs differ in length, which is quick to see.
+fn compare(a: &str, b: &str) -> Ordering {
+    let letters = || [a, b].map(|code| code.bytes().map(|byte| byte.to_ascii_lowercase()));
+    a.len().cmp(&b.len()).then_with(|| {
+        let [a, b] = letters();
+        a.cmp(b)
+    })
+}
+
+/// The entry that names this very code.
+pub(super) fn exact(code: &str) -> Option<&'static Entry> {
+    let entries = &CATALOG.exact;
+    let found = entries.binary_search_by(|entry| compare(&entry.code, code));
+    Some(&entries[found.ok()?])
+}
+
 pub(super) fn look_up(code: &str) -> Option<&'static Entry> {
-    ENTRIES.iter().find(|entry| code_matches(&entry.code, code))
+    let matches = |(prefix, entry): &&(usize, Entry)| {
+        let start = code.get(..*prefix);
+        start.is_some_and(|start| start.eq_ignore_ascii_case(&entry.code[..*prefix]))
+            && code_matches(&entry.code, code)
+    };
+    exact(code).or_else(|| Some(&CATALOG.globs.iter().find(matches)?.1))
 }
 
 /// Matches a code against a pattern in which `*` stands for any text, ignoring letter case.
@@ -92,7 +124,7 @@ mod tests {
             Some(false)
         );
         assert_eq!(transient("HTTP_503"), Some(true));
-        assert_eq!(transient("HTTP_505"), Some(false));
+        assert_eq!(transient("http_505"), Some(false));
         assert_eq!(transient("something else"), None);
     }
 
@@ -114,8 +146,8 @@ mod tests {
 
     #[test]
     fn no_code_is_listed_twice() {
-        let mut codes: Vec<_> = ENTRIES
-            .iter()
+        let globs = CATALOG.globs.iter().map(|(_, entry)| entry);
+        let mut codes: Vec<_> = (CATALOG.exact.iter().chain(globs))
             .map(|entry| entry.code.to_lowercase())
             .collect();
         codes.sort();

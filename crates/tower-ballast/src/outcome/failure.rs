@@ -62,8 +62,7 @@ impl Failure {
     /// a peer chose is safe as a metric label only this way.
     #[cfg(feature = "http-core")]
     pub(crate) fn listed(code: &str) -> Option<Self> {
-        let entry = catalog::look_up(code).filter(|entry| !entry.code.contains('*'))?;
-        Self::catalogued(entry.code.as_str())
+        Self::catalogued(catalog::exact(code)?.code.as_str())
     }
 
     /// Says that the backend will not do this request's work twice.

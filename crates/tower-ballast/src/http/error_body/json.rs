@@ -2,20 +2,29 @@
 
 use serde_json::Value;
 
+/// The way to a value: the keys of objects, and `"0"` for the first item of a list.
+type Place = &'static [&'static str];
+
 /// Where APIs put an error's code.
-const CODE_PLACES: [&str; 9] = [
-    "/error/code",
-    "/error/type",
-    "/error/details/error_code",
-    "/error/error_code",
-    "/error_type",
-    "/code",
-    "/status",
-    "/detail/code",
-    "/detail/error",
+const CODE_PLACES: &[Place] = &[
+    &["error", "code"],
+    &["error", "type"],
+    &["error", "details", "error_code"],
+    &["error", "error_code"],
+    &["error_type"],
+    &["code"],
+    &["status"],
+    &["detail", "code"],
+    &["detail", "error"],
 ];
 /// Where they put its message, which may be no more than a code.
-const MESSAGE_PLACES: [&str; 5] = ["/error/message", "/error", "/message", "/detail", ""];
+const MESSAGE_PLACES: &[Place] = &[
+    &["error", "message"],
+    &["error"],
+    &["message"],
+    &["detail"],
+    &[],
+];
 
 pub(super) fn codes(body: &Value) -> impl Iterator<Item = &str> {
     own_codes(body).chain(messages(body))
@@ -23,17 +32,23 @@ pub(super) fn codes(body: &Value) -> impl Iterator<Item = &str> {
 
 /// Without the messages that may be codes.
 pub(super) fn own_codes(body: &Value) -> impl Iterator<Item = &str> {
-    texts(body, &CODE_PLACES)
+    texts(body, CODE_PLACES)
 }
 
 pub(super) fn messages(body: &Value) -> impl Iterator<Item = &str> {
-    texts(body, &MESSAGE_PLACES)
+    texts(body, MESSAGE_PLACES)
 }
 
-pub(super) fn texts<'a>(body: &'a Value, places: &'a [&str]) -> impl Iterator<Item = &'a str> {
-    places
-        .iter()
-        .filter_map(|place| body.pointer(place)?.as_str())
+pub(super) fn texts<'a>(body: &'a Value, places: &'a [Place]) -> impl Iterator<Item = &'a str> {
+    places.iter().filter_map(|place| at(body, place)?.as_str())
+}
+
+/// Like `Value::pointer`, which allocates twice at each step.
+pub(super) fn at(body: &Value, place: Place) -> Option<&Value> {
+    place.iter().try_fold(body, |value, step| match value {
+        Value::Array(items) if *step == "0" => items.first(),
+        _ => value.get(step),
+    })
 }
 
 /// The document, or as much of it as came before the cut.

@@ -77,7 +77,8 @@ const REJECTIONS: [&str; 13] = [
 ];
 
 pub(super) fn failure(status: u16, body: &Value) -> Option<Failure> {
-    let names = |code: &str| json::codes(body).any(|named| named.eq_ignore_ascii_case(code));
+    let codes = Vec::from_iter(json::codes(body));
+    let names = |code: &str| codes.iter().any(|named| named.eq_ignore_ascii_case(code));
     let says = |part: &str| json::messages(body).any(|m| m.to_ascii_lowercase().contains(part));
     let first = |rules: &[(&[u16], &str, &'static str)], holds: &dyn Fn(&str) -> bool| {
         let mut rules = rules.iter();
@@ -118,7 +119,7 @@ pub(super) fn stream_failure(event: &Value) -> Failure {
 /// the node. So the words must stand where Triton puts them.
 fn is_triton_loading(status: u16, body: &Value) -> bool {
     matches!(status, 400 | 404)
-        && json::texts(body, &["/error"]).any(|message| {
+        && json::texts(body, &[&["error"]]).any(|message| {
             message.contains("model")
                 && (message.ends_with(NOT_READY) || message.ends_with(NO_VERSIONS))
         })

@@ -3,6 +3,7 @@
 use http::{Method, Request, Response};
 use serde_json::Value;
 
+use super::json;
 use crate::http::headers::is_live_stream;
 use crate::outcome::{Effect, Failure};
 
@@ -56,7 +57,7 @@ pub(super) fn relayed(body: &Value) -> Option<Failure> {
 }
 
 fn first_error(body: &Value) -> Option<Failure> {
-    let code = body.pointer("/errors/0/code")?.as_str()?;
+    let code = json::at(body, &["errors", "0", "code"])?.as_str()?;
     let (class, _) = code.strip_prefix("Neo.")?.split_once('.')?;
     Failure::listed(code).or_else(|| {
         Some(Failure::from_code(match class {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::StatusCode;
 use serde_json::Value;
 
+use super::json;
 use crate::http::hint;
 use crate::outcome::Failure;
 
@@ -17,8 +18,10 @@ pub(super) fn failure(status: StatusCode, body: &Value) -> Option<Failure> {
 
 /// The wait in a `google.rpc.RetryInfo`. A streaming method wraps its error in a list.
 pub(super) fn retry_delay(body: &Value) -> Option<Duration> {
-    let mut places = ["/error/details", "/0/error/details", "/details"].iter();
-    let details = places.find_map(|place| body.pointer(place)?.as_array())?;
+    let details = json::at(body, &["error", "details"])
+        .or_else(|| json::at(body, &["0", "error", "details"]))
+        .and_then(Value::as_array)
+        .or_else(|| body["details"].as_array())?;
     let delay = details
         .iter()
         .find_map(|detail| detail["retryDelay"].as_str())?;

@@ -76,11 +76,11 @@ pub(super) fn from_xml(text: &str) -> Option<Failure> {
 
 pub(super) fn from_json(body: &Value) -> Option<Failure> {
     let google = || {
-        let reason = body.pointer("/error/errors/0/reason")?.as_str()?;
+        let reason = json::at(body, &["error", "errors", "0", "reason"])?.as_str()?;
         Failure::listed(&format!("GCS_{reason}"))
     };
     // AWS writes `namespace#Code`.
-    let aws = json::texts(body, &["/Code", "/Error/Code", "/__type"])
+    let aws = json::texts(body, &[&["Code"], &["Error", "Code"], &["__type"]])
         .find_map(|code| s3_code(code.rsplit('#').next()?));
     // In the places that every API uses, a word like `InternalError` is not S3's.
     let throttled = || {
@@ -92,7 +92,7 @@ pub(super) fn from_json(body: &Value) -> Option<Failure> {
 }
 
 fn s3_code(code: &str) -> Option<Failure> {
-    Failure::listed(&format!("S3_{code}"))
+    Failure::listed(&["S3_", code].concat())
 }
 
 fn after_declaration(text: &str) -> &str {
