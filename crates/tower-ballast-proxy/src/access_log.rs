@@ -2,22 +2,23 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context as _;
-use http::{HeaderMap, HeaderName, Request, Response};
+use http::{HeaderMap, HeaderName, Method, Request, Response};
 use hyper::body::{Bytes, Frame};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tokio::time::Instant;
 use tower_ballast::Context;
 
+use super::caller::Caller;
 use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS};
 use crate::{Error, LogQueue};
 
 const NAME: &str = "access log";
+const USUAL_LINE_BYTES: usize = 512;
 
 /// Writes a line of JSON for each request, without ever making one wait.
 #[derive(Clone, Debug)]
@@ -62,15 +63,15 @@ impl AccessLog {
         self.lines.finish();
     }
 
-    pub(crate) fn begin<B>(&self, request: &Request<B>, caller: SocketAddr) -> Box<Entry> {
+    pub(crate) fn begin<B>(&self, request: &Request<B>, caller: &Caller) -> Box<Entry> {
         Box::new(Entry {
             lines: self.lines.clone(),
             started: Instant::now(),
             time: jiff::Timestamp::now(),
-            caller,
+            caller: caller.address(),
             service: None,
             run_id: None,
-            method: request.method().to_string(),
+            method: request.method().clone(),
             path: request.uri().path().to_owned(),
             status: None,
             grpc_status: None,
@@ -130,10 +131,13 @@ pub(crate) struct Entry {
     #[serde(skip)]
     started: Instant,
     time: jiff::Timestamp,
-    caller: SocketAddr,
-    service: Option<String>,
+    #[serde(serialize_with = "text")]
+    caller: Arc<str>,
+    #[serde(serialize_with = "optional_text")]
+    service: Option<Arc<str>>,
     run_id: Option<String>,
-    method: String,
+    #[serde(serialize_with = "text")]
+    method: Method,
     path: String,
     status: Option<u16>,
     grpc_status: Option<u32>,
@@ -144,13 +148,21 @@ pub(crate) struct Entry {
     ending: Ending,
 }
 
+fn text<S: Serializer>(value: &impl AsRef<str>, to: S) -> Result<S::Ok, S::Error> {
+    value.as_ref().serialize(to)
+}
+
+fn optional_text<S: Serializer>(value: &Option<Arc<str>>, to: S) -> Result<S::Ok, S::Error> {
+    value.as_deref().serialize(to)
+}
+
 fn field<T: std::str::FromStr>(headers: &HeaderMap, name: HeaderName) -> Option<T> {
     headers.get(name)?.to_str().ok()?.parse().ok()
 }
 
 impl Entry {
-    pub(crate) fn routed(&mut self, service: &str, context: &Context) {
-        self.service = Some(service.to_owned());
+    pub(crate) fn routed(&mut self, service: &Arc<str>, context: &Context) {
+        self.service = Some(service.clone());
         self.run_id = context.run_id().map(ToString::to_string);
     }
 
@@ -159,7 +171,7 @@ impl Entry {
         self.grpc_status = field(response.headers(), GRPC_STATUS);
         self.attempts = field(response.headers(), ATTEMPTS);
         self.effect = field(response.headers(), EFFECT);
-        if self.method == "HEAD" {
+        if self.method == Method::HEAD {
             self.ended(Ending::Complete);
         }
     }
@@ -183,7 +195,8 @@ impl Entry {
 impl Drop for Entry {
     fn drop(&mut self) {
         self.duration_ms = self.started.elapsed().as_micros() as f64 / 1e3;
-        if let Ok(mut line) = serde_json::to_vec(self) {
+        let mut line = Vec::with_capacity(USUAL_LINE_BYTES);
+        if serde_json::to_writer(&mut line, self).is_ok() {
             line.push(b'\n');
             self.lines.push(&line);
         }

@@ -1,14 +1,15 @@
 //! What a connection's socket, its task and its requests know about one another.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use http::Version;
 
 #[derive(Debug)]
 pub(crate) struct Caller {
-    pub(crate) address: SocketAddr,
+    address: SocketAddr,
+    address_text: OnceLock<Arc<str>>,
     /// The connection is past the limit, and was accepted only to be told so.
     pub(crate) is_excess: bool,
     pub(crate) speaks_http_10: AtomicBool,
@@ -22,12 +23,19 @@ impl Caller {
     pub(crate) fn new(address: SocketAddr, is_excess: bool) -> Self {
         Caller {
             address,
+            address_text: OnceLock::new(),
             is_excess,
             speaks_http_10: AtomicBool::new(false),
             lingers: AtomicBool::new(true),
             begun: AtomicU64::new(0),
             ended: AtomicU64::new(0),
         }
+    }
+
+    /// Formatted once, for all of the connection's lines in the access log.
+    pub(crate) fn address(&self) -> Arc<str> {
+        let format = || self.address.to_string().into();
+        self.address_text.get_or_init(format).clone()
     }
 
     pub(crate) fn begin_request(self: &Arc<Self>, version: Version) -> InFlight {

@@ -17,7 +17,7 @@ use tower_ballast::{Context, Effect, Error, Report};
 use super::access_log::AccessLog;
 use super::caller::InFlight;
 use super::delivery::{Delivery, Exchange};
-use super::headers::{self, ATTEMPTS, EFFECT, SHOULD_RETRY};
+use super::headers::{self, ATTEMPTS, EFFECT, IDEMPOTENCY_KEY, SHOULD_RETRY};
 use super::listener::Handler;
 use super::refusal::Refusal;
 use super::routes::{Client, Front, Route, Routes};
@@ -63,9 +63,7 @@ impl Handler for Forwarder {
         let is_http2 = request.version() == Version::HTTP_2;
         let must_close = caller.is_excess && !is_http2;
         let mut exchange = Exchange {
-            entry: access_log
-                .as_ref()
-                .map(|log| log.begin(&request, caller.address)),
+            entry: access_log.as_ref().map(|log| log.begin(&request, caller)),
             slot: (!caller.is_excess)
                 .then(|| limits.requests.take())
                 .flatten()
@@ -159,7 +157,7 @@ impl Forwarder {
             entry.routed(&route.service, &context);
         }
         // A keyed call goes on after its caller has hung up, and is in flight until it ends.
-        if request.headers().contains_key("idempotency-key") {
+        if request.headers().contains_key(IDEMPOTENCY_KEY) {
             request.extensions_mut().insert(slot.clone());
             // Another proxy on the same store may have another address for this service.
             request.extensions_mut().insert(Replica);

@@ -9,6 +9,7 @@ pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("ballast-attempt
 pub(crate) const EFFECT: HeaderName = HeaderName::from_static("ballast-effect");
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(crate) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {

@@ -7,6 +7,10 @@ use std::time::Duration;
 use crate::lock;
 
 const MAX_QUEUED_BYTES: usize = 1 << 20;
+/// After a write, lines gather for this long, or until there are `BATCH_BYTES` of them. Waking the
+/// writer for each line would cost half as much as the request.
+const BATCH_TIME: Duration = Duration::from_millis(10);
+const BATCH_BYTES: usize = MAX_QUEUED_BYTES / 8;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A log that drops lines when its reader falls 1 MiB behind, so that no writer waits.
@@ -19,6 +23,8 @@ pub struct LogQueue(Arc<(Mutex<State>, Condvar)>);
 struct State {
     queued: Vec<u8>,
     is_writing: bool,
+    /// The writer is asleep, and wants to be woken once this many bytes are queued.
+    wake_at: Option<usize>,
     dropped: u64,
 }
 
@@ -40,7 +46,8 @@ impl LogQueue {
             return;
         }
         state.queued.extend_from_slice(line);
-        if !state.is_writing {
+        let queued = state.queued.len();
+        if state.wake_at.take_if(|bytes| queued >= *bytes).is_some() {
             changed.notify_all();
         }
     }
@@ -64,8 +71,14 @@ impl LogQueue {
             let mut idle = lock(state);
             idle.is_writing = false;
             changed.notify_all();
+            idle.wake_at = Some(BATCH_BYTES);
+            let is_short = |state: &mut State| state.queued.len() < BATCH_BYTES;
+            let gathered = changed.wait_timeout_while(idle, BATCH_TIME, is_short);
+            let (mut idle, _) = gathered.unwrap_or_else(PoisonError::into_inner);
+            idle.wake_at = Some(1);
             let waited = changed.wait_while(idle, |state| state.queued.is_empty());
             let mut state = waited.unwrap_or_else(PoisonError::into_inner);
+            state.wake_at = None;
             std::mem::swap(&mut state.queued, &mut batch);
             state.is_writing = true;
             let dropped = std::mem::take(&mut state.dropped);

@@ -1,7 +1,7 @@
 //! Which of a listener's services takes a request.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
 
 use http::header::HOST;
@@ -23,7 +23,7 @@ pub(crate) type Client = HttpClient<UnderBasePath>;
 pub(crate) struct Route {
     /// Its place among the listener's routes.
     pub(crate) id: usize,
-    pub(crate) service: String,
+    pub(crate) service: Arc<str>,
     preserve_host: bool,
     /// Only cloned.
     pub(crate) client: Mutex<Client>,
@@ -49,7 +49,7 @@ impl Routes {
             .layer(UnderBasePath(plan.upstreams.first.clone(), transport));
         self.0.push(Route {
             id: self.0.len(),
-            service: plan.name.clone(),
+            service: plan.name.as_str().into(),
             preserve_host: plan.preserve_host,
             client: Mutex::new(stack),
             policy: policy.clone(),
