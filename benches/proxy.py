@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Time `ballast proxy --threads 1` and HAProxy on one thread, in interleaved rounds of wrk.
+"""Measure the CPU time of `ballast proxy --threads 1` beside HAProxy, nginx and a bare hyper pass-through.
 
-Both retry, and keep their connections to the same nginx. A proxy has one core to itself, and wrk
-and nginx share the others. Everything listens on loopback. Needs Linux, haproxy, nginx and wrk.
+Each proxy has one thread on a core of its own, and keeps its connections to the same backend. The load and the backend
+share the other cores. Everything listens on loopback. Needs Linux, haproxy, nginx, h2load and openssl.
 """
 
 import argparse
@@ -15,59 +15,115 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-TARGET = 1.0
-POLICY = 'preset = "http-api"\n'
-MICROSECONDS = {"us": 1, "ms": 1e3, "s": 1e6}
-HEADERS = ["Accept: application/json", "User-Agent: bench/1.0", "Authorization: Bearer 0123456789abcdef"]
+PEERS = ("HAProxy", "nginx")
+FLOOR = "bare hyper"
+# Where the floor itself misses a row's target, ours may cost this much of the floor.
+OVER_FLOOR = 1.1
+HEADERS = ["accept: application/json", "authorization: Bearer 0123456789abcdef"]
+
+STREAMS, EVENTS_IN_STREAM, SECONDS_BETWEEN_EVENTS = 64, 200, 0.005
+EVENT = b'data: {"id":"1","object":"chat.completion.chunk","choices":[{"index":0,"delta":{"content":" word"}}]}\n\n'
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kind of traffic."""
+
+    path: str = "/weather?city=Oslo"
+    requests: int = 20_000
+    connections: int = 64
+    body: str | None = None
+    status: int = 200
+    http2: bool = False
+    tls: bool = False
+    replicas: int = 1
+    is_stream: bool = False
+    # The row compares the proxy with an access log to the same without one.
+    access_log: bool = False
+    target: float = 1.0
+
+
+ROWS = {
+    "get": Row(),
+    "one-connection": Row(requests=8_000, connections=1),
+    "post-8k": Row("/v1/embeddings", 15_000, body='{"model":"m","input":"' + "word " * 1_600 + '"}'),
+    "http2": Row(connections=4, http2=True),
+    "tls": Row(requests=15_000, tls=True),
+    "replicas": Row(replicas=3),
+    "404": Row("/missing", status=404),
+    "64k": Row("/files/64k", 6_000, 16),
+    "1m": Row("/files/1m", 600, 16, target=0.5),
+    "tokens": Row("/v1/chat/completions", STREAMS, STREAMS, '{"model":"m","stream":true}', is_stream=True),
+    "access-log": Row(access_log=True, target=1 / 0.9),
+}
 
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
+daemon off; master_process off; pid {port}.pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
-    access_log off; keepalive_requests 1000000000; default_type application/json;
+    access_log off; keepalive_requests 1000000000; default_type application/json; client_body_buffer_size 64k;
     client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-    server {{
-        listen 127.0.0.1:{port};
-        location / {{ return 200 '{{"city":"Oslo","celsius":4.5,"sky":"overcast"}}'; }}
-        location /large {{ root .; sendfile on; }}
+    {servers}
+}}
+"""
+
+NGINX_BACKEND = """
+server {{
+    {listen}
+    location / {{ return 200 '{{"city":"Oslo","celsius":4.5,"sky":"overcast"}}'; }}
+    location /missing {{ return 404 '{{"error":"no such city"}}'; }}
+    location /files {{ root .; sendfile on; }}
+}}
+"""
+
+NGINX_PROXY = """
+upstream backend {{ least_conn; {servers} keepalive 256; keepalive_requests 1000000000; }}
+server {{
+    listen 127.0.0.1:{port} {protocol}; ssl_certificate tls.pem; ssl_certificate_key tls.pem;
+    location / {{
+        proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection '';
+        proxy_buffer_size 64k; proxy_buffers 16 64k; proxy_max_temp_file_size 0;
     }}
 }}
 """
 
-# The attempts and time limits are those of the `http-api` preset.
+# The attempts and time limits are those of the `http-api` preset. Without `resolvers`, HAProxy opens a socket to the
+# system's DNS server.
 HAPROXY = """
 global
     nbthread 1
     maxconn 2048
     noreuseport
+resolvers default
+    nameserver none 127.0.0.1:{port}
 listen proxy
     mode http
-    bind 127.0.0.1:{port}
+    bind 127.0.0.1:{port} {tls}
     timeout connect 5s
     timeout server 5s
     timeout client 10m
     retries 4
     retry-on all-retryable-errors
     http-reuse always
-    server backend 127.0.0.1:{backend}
+    balance leastconn
+    {streaming}
+{servers}
 """
 
 
 @dataclass
 class Proxy:
-    """A running proxy, and its microseconds for each request in each round."""
+    """A running proxy, and its CPU time in each round, in microseconds for each request or event."""
 
-    name: str
     pid: int
     port: int
-    wall: list[float] = field(default_factory=list)
-    cpu: list[float] = field(default_factory=list)
-    p99: list[float] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
 
 
 def program(name: str) -> str:
@@ -80,111 +136,184 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def on_cores(cores: list[int], command: list[str]) -> list[str]:
-    return ["taskset", "--cpu-list", ",".join(map(str, cores)), *command]
-
-
-@contextlib.contextmanager
-def server(command: list[str], cores: list[int], port: int, folder: Path) -> Iterator[int]:
-    """Runs a server for the length of the block, and gives its process id once it listens."""
-    # An exporter's address in the environment would turn tracing on.
-    environment = {"PATH": os.environ["PATH"]}
-    process = subprocess.Popen(on_cores(cores, command), cwd=folder, env=environment)
-    try:
-        give_up = time.monotonic() + 10
-        while True:
-            time.sleep(0.1)
-            if process.poll() is not None or time.monotonic() > give_up:
-                sys.exit(f"{command[0]} did not start")
-            with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
-                break
-        yield process.pid
-    finally:
-        process.kill()
-        process.wait()
-
-
-def cpu_seconds(pid: int) -> float:
+def cpu_microseconds(pid: int) -> float:
     """User and system time, of all the process's threads."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return sum(int(stat.read_text().split()[0]) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e3
 
 
-def load(proxy: Proxy, cores: list[int], connections: int, seconds: int, path: str) -> tuple[float, float, float]:
-    """Microseconds of wall time and of the proxy's CPU time for each request, and the 99th percentile."""
-    command = [program("wrk"), "-t1", "--latency", f"-c{connections}", f"-d{seconds}s"]
-    command += [f"--header={header}" for header in HEADERS]
-    command += [f"http://127.0.0.1:{proxy.port}{path}"]
-    before = cpu_seconds(proxy.pid)
-    report = subprocess.check_output(on_cores(cores, command), text=True, timeout=seconds + 10)
-    cpu = cpu_seconds(proxy.pid) - before
-    count, rate = re.search(r"([1-9]\d*) requests in", report), re.search(r"Requests/sec: +([\d.]+)", report)
-    p99 = re.search(r"99% +([\d.]+)(us|ms|s)", report)
-    if not count or not rate or not p99 or "Non-2xx" in report or "Socket errors" in report:
-        sys.exit(f"requests through {proxy.name} failed:\n{report}")
-    return 1e6 / float(rate[1]), 1e6 * cpu / int(count[1]), float(p99[1]) * MICROSECONDS[p99[2]]
+def stream_tokens(listener: socket.socket) -> None:
+    """Answers each round's requests together, slowly enough that every event passes the proxy by itself."""
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n"
+    head += b"transfer-encoding: chunked\r\nconnection: close\r\n\r\n"
+    while True:
+        with contextlib.ExitStack() as connections:
+            streams = [connections.enter_context(listener.accept()[0]) for _ in range(STREAMS)]
+            for stream in streams:
+                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while (received := stream.recv(1 << 16)) and not received.endswith(b"}"):
+                    pass
+            for piece in [head, *[b"%x\r\n%s\r\n" % (len(EVENT), EVENT)] * EVENTS_IN_STREAM, b"0\r\n\r\n"]:
+                for stream in streams:
+                    stream.sendall(piece)
+                time.sleep(SECONDS_BETWEEN_EVENTS)
 
 
-def ratio(ours: list[float], theirs: list[float]) -> float:
-    return statistics.median(a / b for a, b in zip(ours, theirs))
+class Bench:
+    """The backends, and the proxies that are put before them."""
+
+    def __init__(self, folder: Path, running: contextlib.ExitStack, core: int) -> None:
+        self.folder, self.core = folder, core
+        (folder / "files").mkdir()
+        (folder / "files/64k").write_bytes(os.urandom(64 << 10))
+        (folder / "files/1m").write_bytes(os.urandom(1 << 20))
+        certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -keyout - -out -"
+        pem = subprocess.run([program("openssl"), *certify.split()], check=True, capture_output=True).stdout
+        (folder / "tls.pem").write_bytes(pem)
+
+        self.replicas = [free_port() for _ in range(3)]
+        backend = NGINX_BACKEND.format(listen=" ".join(f"listen 127.0.0.1:{port};" for port in self.replicas))
+        running.enter_context(self.serve(self.nginx(self.replicas[0], backend), self.replicas[0]))
+        listener = socket.create_server(("127.0.0.1", 0), backlog=STREAMS)
+        self.model_server: int = listener.getsockname()[1]
+        threading.Thread(target=stream_tokens, args=[listener], daemon=True).start()
+
+    @contextlib.contextmanager
+    def serve(self, command: list[str], port: int) -> Iterator[Proxy]:
+        """Runs a server for the length of the block, which starts once it listens."""
+        # An exporter's address in the environment would turn tracing on.
+        process = subprocess.Popen(
+            command, cwd=self.folder, env={"PATH": os.environ["PATH"]}, stderr=subprocess.DEVNULL
+        )
+        try:
+            give_up = time.monotonic() + 10
+            while True:
+                time.sleep(0.1)
+                if process.poll() is not None or time.monotonic() > give_up:
+                    sys.exit(f"this did not start: {' '.join(command)}")
+                with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                    break
+            yield Proxy(process.pid, port)
+        finally:
+            process.kill()
+            process.wait()
+
+    def nginx(self, port: int, servers: str) -> list[str]:
+        (self.folder / f"{port}.conf").write_text(NGINX.format(port=port, servers=servers))
+        return [program("nginx"), "-p", str(self.folder), "-c", f"{port}.conf", "-e", "stderr"]
+
+    def start(self, name: str, row: Row, floor: Path, *flags: str) -> contextlib.AbstractContextManager[Proxy]:
+        """Starts a peer, the floor, or the `ballast` at the path `name`."""
+        port = free_port()
+        ports = [self.model_server] if row.is_stream else self.replicas[: row.replicas]
+        upstreams = [f"127.0.0.1:{each}" for each in ports]
+        if name == "HAProxy":
+            servers = "\n".join(f"    server s{number} {upstream}" for number, upstream in enumerate(upstreams))
+            tls, streaming = "ssl crt tls.pem" * row.tls, "option http-no-delay" * row.is_stream
+            (self.folder / "haproxy.cfg").write_text(
+                HAPROXY.format(port=port, servers=servers, tls=tls, streaming=streaming)
+            )
+            command = [program("haproxy"), "-db", "-f", "haproxy.cfg"]
+        elif name == "nginx":
+            servers = " ".join(f"server {upstream};" for upstream in upstreams)
+            protocol = "ssl" * row.tls + "http2" * row.http2
+            command = self.nginx(port, NGINX_PROXY.format(port=port, servers=servers, protocol=protocol))
+        elif name == FLOOR:
+            command = ["env", *["TLS_PEM=tls.pem"] * row.tls, program(str(floor)), f"127.0.0.1:{port}", *upstreams]
+        else:
+            (self.folder / f"p{port}.toml").write_text(f'preset = "{"model" if row.is_stream else "http-api"}"\n')
+            command = [program(name), "proxy", f"p{port}.toml", "--threads=1", "--admin=127.0.0.1:0", *flags]
+            command += [f"--listen=127.0.0.1:{port}", *(f"--upstream=http://{upstream}" for upstream in upstreams)]
+            command += ["--tls-cert=tls.pem"] * row.tls
+        return self.serve(["taskset", "--cpu-list", str(self.core), *command], port)
+
+    def load(self, name: str, proxy: Proxy, row: Row) -> float:
+        """Sends one round, and gives the proxy's CPU time for each request or event."""
+        command = [program("h2load"), f"-n{row.requests}", f"-c{row.connections}", "-m16" if row.http2 else "--h1"]
+        command += [f"--header={header}" for header in HEADERS]
+        if row.body:
+            (self.folder / "body.json").write_text(row.body)
+            command += ["--data=body.json", "--header=content-type: application/json"]
+        command += [f"{'https' if row.tls else 'http'}://127.0.0.1:{proxy.port}{row.path}"]
+        before = cpu_microseconds(proxy.pid)
+        report = subprocess.check_output(command, cwd=self.folder, text=True, timeout=120)
+        if row.access_log:
+            # The last lines are still to be written.
+            time.sleep(0.1)
+        spent = cpu_microseconds(proxy.pid) - before
+        count = row.requests * (EVENTS_IN_STREAM if row.is_stream else 1)
+        is_whole = not row.is_stream or f"({count * len(EVENT)}) data" in report
+        if not is_whole or not re.search(rf"\b{row.requests} {row.status // 100}xx", report):
+            sys.exit(f"requests through {name} failed:\n{report}")
+        return spent / count
+
+
+def ratio(ours: Proxy, others: list[Proxy]) -> float:
+    """The median over the rounds, each against whichever of the others was cheapest in it."""
+    rounds = zip(ours.times, *(other.times for other in others), strict=True)
+    return float(statistics.median(own / min(theirs) for own, *theirs in rounds))
+
+
+def measure(bench: Bench, row: Row, builds: list[str], floor: Path, rounds: int) -> tuple[list[str], bool]:
+    """The row's cells, and whether the last build meets its target."""
+    with contextlib.ExitStack() as running:
+        others = [] if row.access_log else ["HAProxy", FLOOR] if row.is_stream else [*PEERS, FLOOR]
+        proxies = {name: running.enter_context(bench.start(name, row, floor)) for name in others + builds}
+        for build in builds * row.access_log:
+            proxies[f"{build} logging"] = running.enter_context(
+                bench.start(build, row, floor, "--access-log=access.log")
+            )
+        for name, proxy in proxies.items():
+            bench.load(name, proxy, row)
+        for turn in range(rounds):
+            for name, proxy in reversed(proxies.items()) if turn % 2 else proxies.items():
+                proxy.times.append(bench.load(name, proxy, row))
+
+    def cell(name: str, against: list[Proxy]) -> str:
+        if name not in proxies:
+            return ""
+        median = f"{statistics.median(proxies[name].times):.1f}"
+        return f"{median} ({ratio(proxies[name], against):.2f})" if against else median
+
+    peers = [proxies[name] for name in PEERS if name in proxies]
+    cells = [*(cell(name, []) for name in PEERS), cell(FLOOR, peers)]
+    if row.access_log:
+        cells += [cell(f"{build} logging", [proxies[build]]) for build in builds]
+        return cells, ratio(proxies[f"{builds[-1]} logging"], [proxies[builds[-1]]]) <= row.target
+    of_floor = ratio(proxies[FLOOR], peers)
+    allowed = of_floor * OVER_FLOOR if of_floor > row.target else row.target
+    return cells + [cell(build, peers) for build in builds], ratio(proxies[builds[-1]], peers) <= allowed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ballast", nargs="+", help="a release build of the command; several are compared")
-    parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--seconds", type=int, default=1, help="for each proxy in each round")
-    parser.add_argument("--connections", type=int, default=64)
-    parser.add_argument("--large", action="store_true", help="replies of 1 MiB")
-    parser.add_argument("--check", action="store_true", help=f"exit 1 if a ratio of time or of the 99th percentile is above {TARGET}")
+    parser.add_argument(
+        "--floor", type=Path, help="a release build of ballast-floor [default: beside the last ballast]"
+    )
+    parser.add_argument("--row", action="append", choices=ROWS, help="only this kind of traffic; may be repeated")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--check", action="store_true", help="exit 1 if the last ballast misses a target")
     args = parser.parse_args()
-    if min(args.rounds, args.seconds, args.connections) < 1:
-        parser.error("--rounds, --seconds and --connections must be at least 1")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     *others, own = sorted(os.sched_getaffinity(0))
     if not others:
         sys.exit("this needs two cores")
+    os.sched_setaffinity(0, others)
+    floor = args.floor or Path(args.ballast[-1]).with_name("ballast-floor")
 
+    print(f"µs of CPU for each request or event, and the ratio to the cheaper peer. Medians of {args.rounds} rounds.")
+    print("With the access log, the ratio is to the same proxy without one.\n")
+    columns = ["Traffic", *PEERS, FLOOR, *args.ballast, "Target"]
+    print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
+    has_missed = False
     with contextlib.ExitStack() as running:
-        folder = Path(running.enter_context(tempfile.TemporaryDirectory()))
-
-        def start(command: list[str], cores: list[int], port: int) -> int:
-            return running.enter_context(server(command, cores, port, folder))
-
-        backend = free_port()
-        path = "/large" if args.large else "/weather?city=Oslo"
-        (folder / "large").write_bytes(os.urandom(1 << 20))
-        (folder / "nginx.conf").write_text(NGINX.format(port=backend))
-        start([program("nginx"), "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"], others, backend)
-
-        port = free_port()
-        (folder / "haproxy.cfg").write_text(HAPROXY.format(port=port, backend=backend))
-        haproxy = Proxy("HAProxy", start([program("haproxy"), "-db", "-f", "haproxy.cfg"], [own], port), port)
-
-        proxies = [haproxy]
-        (folder / "backend.toml").write_text(POLICY)
-        for ballast in args.ballast:
-            port = free_port()
-            command = [program(ballast), "proxy", "backend.toml", "--threads", "1", "--admin", "127.0.0.1:0"]
-            command += ["--listen", f"127.0.0.1:{port}", "--upstream", f"http://127.0.0.1:{backend}"]
-            proxies.append(Proxy(ballast, start(command, [own], port), port))
-
-        for proxy in proxies:
-            load(proxy, others, args.connections, 1, path)
-        for turn in range(args.rounds):
-            for proxy in reversed(proxies) if turn % 2 else proxies:
-                wall, cpu, p99 = load(proxy, others, args.connections, args.seconds, path)
-                proxy.wall.append(wall)
-                proxy.cpu.append(cpu)
-                proxy.p99.append(p99)
-
-    print(f"µs per request (and the ratio to HAProxy), median of {args.rounds} rounds\n")
-    print("| Proxy | Time | Its own CPU time | 99th percentile |\n| --- | --- | --- | --- |")
-    for proxy in proxies:
-        pairs = [(proxy.wall, haproxy.wall), (proxy.cpu, haproxy.cpu), (proxy.p99, haproxy.p99)]
-        cells = [f"{statistics.median(ours):.1f} ({ratio(ours, theirs):.2f})" for ours, theirs in pairs]
-        print(f"| {proxy.name} | {' | '.join(cells)} |")
-    worst = max(max(ratio(proxy.wall, haproxy.wall), ratio(proxy.p99, haproxy.p99)) for proxy in proxies)
-    return int(args.check and worst > TARGET)
+        bench = Bench(Path(running.enter_context(tempfile.TemporaryDirectory())), running, own)
+        for name in args.row or ROWS:
+            cells, is_met = measure(bench, ROWS[name], args.ballast, floor, args.rounds)
+            print(f"| {name} | {' | '.join(cells)} | {'met' if is_met else 'missed'} |", flush=True)
+            has_missed |= not is_met
+    return int(args.check and has_missed)
 
 
 if __name__ == "__main__":
