@@ -8,7 +8,6 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderValue};
 use hyper::body::{Body as _, Bytes, Frame, SizeHint};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::Instant;
 use tower_ballast::http::Body;
 use tower_ballast::{Effect, Error, ErrorKind};
 
@@ -59,11 +58,8 @@ impl Delivery {
         let Some(exchange) = &self.exchange else {
             return;
         };
-        let stalled = Instant::now() + exchange.stall_timeout;
         let overdue = self.body.deadline().map(|deadline| deadline + GRACE);
-        watchdog::set_alarm(Some(
-            overdue.map_or(stalled, |overdue| overdue.min(stalled)),
-        ));
+        watchdog::set_alarm(exchange.stall_timeout, overdue);
     }
 
     fn end(&mut self, ending: Ending) {
@@ -83,7 +79,7 @@ impl hyper::body::Body for Delivery {
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Poll::Ready(mut frame) = Pin::new(&mut self.body).poll_frame(cx) else {
             // The body's own limits watch the upstream.
-            watchdog::set_alarm(None);
+            watchdog::clear_alarm();
             return Poll::Pending;
         };
         if let Some(Err(error)) = &frame {
@@ -113,7 +109,7 @@ impl hyper::body::Body for Delivery {
 
 impl Drop for Delivery {
     fn drop(&mut self) {
-        watchdog::set_alarm(None);
+        watchdog::clear_alarm();
     }
 }
 

@@ -12,7 +12,7 @@
 //! # async fn main() -> Result<(), tower_ballast::BoxError> {
 //! let set = PolicySet::parse("weather", "proxy = { listen = '127.0.0.1:0', upstream = 'http://127.0.0.1:8000' }")?;
 //! let plans = RouteOptions::default().plan(&set)?;
-//! let limits = LimitOptions::default().apply();
+//! let limits = LimitOptions::default().apply()?;
 //! let mut server = Server::start(&plans, &Policies::from(set), &limits, None).await?;
 //! println!("{}", server.announcements().join("\n"));
 //!
@@ -43,6 +43,7 @@ mod tunnel;
 mod upstream;
 mod watchdog;
 mod wire;
+mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

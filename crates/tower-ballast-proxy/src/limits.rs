@@ -5,10 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use anyhow::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tower_ballast::http::{limit_replay_memory, replay_memory_in_use};
 #[cfg(feature = "clap")]
 use tower_ballast::policy::reading::{parse_duration, parse_size};
+
+use crate::Error;
+use crate::workers::Workers;
 
 /// For a head or trailers, in either direction and version. It is also HTTP/1.1's largest buffer.
 pub(crate) const MAX_HEAD_BYTES: u32 = 256 << 10;
@@ -35,6 +39,9 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 #[cfg_attr(feature = "clap", derive(clap::Args), command(about = None, next_help_heading = "Limits"))]
 #[non_exhaustive]
 pub struct LimitOptions {
+    /// Threads that serve requests [default: one for each core]
+    #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024)))]
+    pub threads: Option<u16>,
     /// Callers' connections; more get a 503 [default: 10000, or 3/8 of the limit on open files]
     #[cfg_attr(feature = "clap", arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000)))]
     pub max_connections: Option<u32>,
@@ -96,21 +103,28 @@ pub struct Limits {
     pub(crate) upstream_connections: Slots,
     pub(crate) idle_connections: Slots,
     pub(crate) stall_timeout: Duration,
+    pub(crate) workers: Workers,
     refusals: AtomicU64,
 }
 
 impl LimitOptions {
     /// Puts the limits in force for the whole process, and raises its limit on open files as far as it may.
-    pub fn apply(&self) -> Arc<Limits> {
+    ///
+    /// With more than one thread it starts them, for as long as the process lasts. With one, requests
+    /// are served in the runtime that starts the [`Server`](crate::Server).
+    pub fn apply(&self) -> Result<Arc<Limits>, Error> {
         let replay_memory = self.replay_memory.unwrap_or(REPLAY_MEMORY);
         limit_replay_memory(usize::try_from(replay_memory).unwrap_or(usize::MAX));
         // A request takes two descriptors. The rest are for spare connections, the store and logs.
         let usual = (raise_file_limit() / 8 * 3).clamp(1, USUAL_CONNECTIONS) as u32;
-        Limits::new(
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = Workers::start(self.threads.map_or_else(cores, usize::from));
+        Ok(Limits::new(
             self.max_connections.unwrap_or(usual),
             self.max_requests.unwrap_or(usual),
             self.stall_timeout.unwrap_or(STALL_TIMEOUT),
-        )
+            workers.context("cannot start the threads").map_err(Error)?,
+        ))
     }
 }
 
@@ -130,7 +144,12 @@ fn raise_file_limit() -> u64 {
 }
 
 impl Limits {
-    fn new(connections: u32, requests: u32, stall_timeout: Duration) -> Arc<Self> {
+    fn new(
+        connections: u32,
+        requests: u32,
+        stall_timeout: Duration,
+        workers: Workers,
+    ) -> Arc<Self> {
         let idle = (connections / 4).clamp(16, IDLE_CONNECTIONS);
         Arc::new(Limits {
             connections: Slots::new(connections),
@@ -140,13 +159,19 @@ impl Limits {
             upstream_connections: Slots::new(2 * requests + idle),
             idle_connections: Slots::new(idle),
             stall_timeout,
+            workers,
             refusals: AtomicU64::new(0),
         })
     }
 
     /// For either end of the admin port, which callers must not be able to crowd out.
     pub(crate) fn for_admin() -> Arc<Self> {
-        Self::new(ADMIN_CONNECTIONS, 1, Duration::from_secs(10))
+        Self::new(
+            ADMIN_CONNECTIONS,
+            1,
+            Duration::from_secs(10),
+            Workers::default(),
+        )
     }
 
     pub(crate) fn count_refusal(&self) {
@@ -155,9 +180,6 @@ impl Limits {
 
     /// What is in use, in Prometheus' text format.
     pub fn render_metrics(&self) -> String {
-        let tasks = tokio::runtime::Handle::current()
-            .metrics()
-            .num_alive_tasks();
         let mut text = String::new();
         for (name, help, value) in [
             (
@@ -180,7 +202,7 @@ impl Limits {
                 "Memory in copies of request bodies.",
                 replay_memory_in_use(),
             ),
-            ("tasks", "Tasks of the runtime.", tasks),
+            ("tasks", "Tasks, on all threads.", self.workers.tasks()),
             (
                 "refusals_total",
                 "Connections and requests that were past their limit.",

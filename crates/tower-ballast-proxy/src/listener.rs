@@ -13,7 +13,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto::Builder;
 use rustls::ServerConfig;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -23,7 +23,7 @@ use super::caller::{Caller, InFlight};
 use super::limits::{self, Limits};
 use super::socket::Socket;
 use super::tls::Reloading;
-use super::watchdog;
+use super::watchdog::{self, Watched};
 use super::wire::{Stream, Wire};
 
 /// Longer than clients' pools keep theirs, so that a request does not meet a closing connection.
@@ -108,20 +108,27 @@ impl Listener {
                 limits.count_refusal();
                 continue;
             };
-            let wire = Wire::new(stream, limits.stall_timeout, slot);
+            // The socket leaves this runtime, so that its worker's is told when it is ready.
+            let stream = stream.into_std();
             let (shared, handler, stop) =
                 (self.shared.clone(), handler.clone(), stop.child_token());
-            watchdog::spawn(async move {
-                let lifetime = if caller.is_excess {
-                    EXCESS_TIMEOUT
-                } else {
-                    Duration::MAX
+            limits.workers.spawn(Watched::new(async move {
+                let served = match stream.and_then(TcpStream::from_std) {
+                    Err(error) => Err(error.into()),
+                    Ok(stream) => {
+                        let wire = Wire::new(stream, shared.limits.stall_timeout, slot);
+                        let is_excess = caller.is_excess;
+                        let serving = pin!(shared.serve(wire, caller, handler, stop));
+                        match is_excess {
+                            true => timeout(EXCESS_TIMEOUT, serving).await.unwrap_or(Ok(())),
+                            false => serving.await,
+                        }
+                    }
                 };
-                let served = timeout(lifetime, shared.serve(wire, caller, handler, stop)).await;
-                if let Ok(Err(error)) = served {
+                if let Err(error) = served {
                     tracing::debug!(%error, "a connection ended early");
                 }
-            });
+            }));
         }
     }
 }

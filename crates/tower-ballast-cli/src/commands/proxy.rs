@@ -30,9 +30,6 @@ pub(crate) struct Args {
     file: PathBuf,
     #[command(flatten)]
     routes: RouteOptions,
-    /// Threads that serve requests [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    threads: Option<u16>,
     /// How long requests in flight may take to finish after SIGTERM
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
     drain: Duration,
@@ -57,14 +54,7 @@ pub(crate) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let mut builder = match args.threads {
-        Some(1) => Builder::new_current_thread(),
-        _ => Builder::new_multi_thread(),
-    };
-    if let Some(threads) = args.threads {
-        builder.worker_threads(threads.into());
-    }
-    let runtime = builder.enable_all().build()?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let access_log = args
         .access_log
         .as_deref()
@@ -127,7 +117,7 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     // Now as well as at the end, so that a bad path is found before there is anything to lose.
     write_summary()?;
 
-    let limits = args.limits.apply();
+    let limits = args.limits.apply()?;
     let is_ready = Arc::new(AtomicBool::new(false));
     if let Some(addr) = &args.admin {
         let (calls, limits) = (observed.metrics_renderer(), limits.clone());

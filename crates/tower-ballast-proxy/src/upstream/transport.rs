@@ -34,16 +34,17 @@ pub(crate) struct Transport(Arc<Shared>);
 struct Shared {
     connector: Connector,
     always_http2: bool,
-    /// One for each endpoint in use.
-    pools: Mutex<Vec<Arc<Pool>>>,
+    /// For each worker, one for each endpoint that it uses.
+    pools: Vec<Mutex<Vec<Arc<Pool>>>>,
 }
 
 impl Transport {
     pub(crate) fn new(connector: Connector, always_http2: bool) -> Self {
+        let workers = connector.limits.workers.count();
         let shared = Arc::new(Shared {
             connector,
             always_http2,
-            pools: Mutex::default(),
+            pools: (0..workers).map(|_| Mutex::default()).collect(),
         });
         tokio::spawn(sweep(Arc::downgrade(&shared)));
         Transport(shared)
@@ -61,7 +62,7 @@ impl Transport {
     /// Reads the TLS files again. If they have changed, no request reuses an older connection.
     pub(crate) fn refresh_tls(&self) {
         if self.0.connector.tls.refresh() {
-            lock(&self.0.pools).clear();
+            self.0.pools.iter().for_each(|pools| lock(pools).clear());
         }
     }
 }
@@ -139,7 +140,7 @@ impl Shared {
     }
 
     fn pool(&self, uri: &Uri, name: Option<&str>) -> Result<Arc<Pool>, BoxError> {
-        let mut pools = lock(&self.pools);
+        let mut pools = lock(&self.pools[self.connector.limits.workers.current()]);
         if let Some(pool) = pools.iter().find(|pool| pool.serves(uri, name)) {
             return Ok(pool.clone());
         }
@@ -172,7 +173,9 @@ impl Shared {
     }
 
     fn close_idle(&self, time: Duration) {
-        lock(&self.pools).retain(|pool| pool.close_idle(time) || Arc::strong_count(pool) > 1);
+        for pools in &self.pools {
+            lock(pools).retain(|pool| pool.close_idle(time) || Arc::strong_count(pool) > 1);
+        }
     }
 }
 
@@ -233,6 +236,6 @@ mod tests {
             let body = sent.await.unwrap().into_body().collect().await.unwrap();
             assert_eq!(body.to_bytes(), url);
         }
-        assert_eq!(lock(&transport.0.pools).len(), 2);
+        assert_eq!(lock(&transport.0.pools[0]).len(), 2);
     }
 }

@@ -33,6 +33,20 @@ async fn calls_share_connections_whatever_host_they_name() {
 }
 
 #[tokio::test]
+async fn callers_are_spread_over_the_threads_which_each_keep_their_own_connections() {
+    let upstream = Upstream::always(200).await;
+    let args = [&ADMIN, &["--threads", "3", "--http2"][..]].concat();
+    let proxy = Proxy::start(QUICK, &upstream.url, &args).await;
+    let mut callers = Vec::new();
+    for count in 1..=6 {
+        let mut caller = proxy.open("HEAD / HTTP/1.1\r\n\r\n").await;
+        assert!(read_head(&mut caller).await.starts_with("HTTP/1.1 200"));
+        callers.push(caller);
+        proxy.reaches("upstream_connections", count.min(3)).await;
+    }
+}
+
+#[tokio::test]
 async fn a_refusal_that_comes_during_an_upload_reaches_a_caller_that_sends_it_all() {
     let upstream = raw_upstream(|mut stream, _| async move {
         read_head(&mut stream).await;
@@ -116,7 +130,7 @@ async fn http2_upstream(max_streams: u32) -> (String, Arc<AtomicUsize>) {
 async fn unread_downloads_hold_up_no_other_call() {
     for (max_streams, expected_connections) in [(100, 1), (2, 4)] {
         let (upstream, connections) = http2_upstream(max_streams).await;
-        let proxy = Proxy::start(QUICK, &upstream, &["--http2"]).await;
+        let proxy = Proxy::start(QUICK, &upstream, &["--http2", "--threads=1"]).await;
         let mut unread = Vec::new();
         for _ in 0..6 {
             unread.push(proxy.call("GET", "/large").await);
@@ -129,7 +143,12 @@ async fn unread_downloads_hold_up_no_other_call() {
 #[tokio::test]
 async fn an_http2_connection_that_has_gone_silent_is_closed_and_replaced() {
     let (upstream, connections) = http2_upstream(100).await;
-    let proxy = Proxy::start(QUICK, &upstream, &["--http2", ADMIN[0], ADMIN[1]]).await;
+    let proxy = Proxy::start(
+        QUICK,
+        &upstream,
+        &["--http2", "--threads=1", ADMIN[0], ADMIN[1]],
+    )
+    .await;
     assert_eq!(text(proxy.call("GET", "/").await.into_body()).await, "ok");
     // The first of these may still hear the end of the handshake.
     for path in ["/mute", "/"] {
