@@ -7,6 +7,7 @@ pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    #[cfg_attr(not(feature = "sqlite"), expect(dead_code))]
     source: Option<Arc<sqlx::Error>>,
 }
 
@@ -53,6 +54,7 @@ impl Error {
     }
 
     /// Whether another SQLite connection held a lock.
+    #[cfg(feature = "sqlite")]
     pub(crate) fn is_busy(&self) -> bool {
         matches!(
             self.source.as_deref().and_then(sqlite_code),
@@ -62,7 +64,9 @@ impl Error {
 }
 
 // https://www.sqlite.org/rescode.html
+#[cfg(feature = "sqlite")]
 const BUSY: i32 = 5;
+#[cfg(feature = "sqlite")]
 const LOCKED: i32 = 6;
 const CORRUPT: i32 = 11;
 const FULL: i32 = 13;
@@ -70,6 +74,12 @@ const NOT_A_DATABASE: i32 = 26;
 /// `ERROR`, `TOOBIG`, `CONSTRAINT`, `MISMATCH` and `RANGE`.
 const BAD_STATEMENT: [i32; 5] = [1, 18, 19, 20, 25];
 
+#[cfg(not(feature = "sqlite"))]
+fn sqlite_code(_: &sqlx::Error) -> Option<i32> {
+    None
+}
+
+#[cfg(feature = "sqlite")]
 fn sqlite_code(error: &sqlx::Error) -> Option<i32> {
     let error = error.as_database_error()?;
     error.try_downcast_ref::<sqlx::sqlite::SqliteError>()?;

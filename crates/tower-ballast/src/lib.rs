@@ -55,7 +55,7 @@ mod outcome;
 pub mod policy;
 mod protocol;
 mod queue;
-mod quota;
+pub mod quota;
 pub mod retry;
 pub mod stack;
 mod support;

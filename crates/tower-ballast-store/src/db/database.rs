@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use super::{backend::Backend, conn::Conn, location::Location, migrate, postgres};
+use super::{backend::Backend, conn::Conn, location::Location, migrate};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A SQLite file or a PostgreSQL database. Clones share their connections.
@@ -30,6 +30,7 @@ impl Database {
     /// does not pass for an empty store.
     pub async fn open_existing(location: &str) -> Result<Self> {
         match Location::parse(location)? {
+            #[cfg(feature = "sqlite")]
             Location::Sqlite(path) if !path.exists() => Err(Error::new(
                 ErrorKind::Location,
                 format_args!("there is no store at {}", path.display()),
@@ -66,12 +67,12 @@ impl Database {
     /// On SQLite it excludes every other writer. On PostgreSQL it is `READ COMMITTED`: take
     /// [`Conn::lock`] before reading something that you will then change.
     pub(crate) async fn begin(&self) -> Result<Conn> {
-        Conn::begin(&self.backend, postgres::BEGIN).await
+        Conn::begin(&self.backend, false).await
     }
 
     /// Like [`begin`](Self::begin), for a transaction that also runs the user's statements.
     pub(crate) async fn begin_for_user(&self) -> Result<Conn> {
-        Conn::begin(&self.backend, postgres::BEGIN_FOR_USER).await
+        Conn::begin(&self.backend, true).await
     }
 
     pub(crate) async fn erase_deleted(&self) -> Result<()> {

@@ -1,15 +1,19 @@
 //! Reads `--store`: a SQLite path or a PostgreSQL URL.
 
-use std::{fmt, path::PathBuf};
+use std::fmt;
 
+#[cfg(feature = "postgres")]
 use sqlx::{ConnectOptions, postgres::PgConnectOptions};
+#[cfg(feature = "postgres")]
 use url::Url;
 
 use crate::error::{Error, ErrorKind, Result};
 
 /// Where a database is. `Display` leaves out the credentials.
 pub(super) enum Location {
-    Sqlite(PathBuf),
+    #[cfg(feature = "sqlite")]
+    Sqlite(std::path::PathBuf),
+    #[cfg(feature = "postgres")]
     Postgres(Box<PgConnectOptions>),
 }
 
@@ -42,6 +46,14 @@ fn refuse(why: impl fmt::Display) -> Error {
     )
 }
 
+#[cfg(not(feature = "sqlite"))]
+fn sqlite(_: &str) -> Result<Location> {
+    Err(refuse(
+        "tower-ballast-store was built without its feature `sqlite`",
+    ))
+}
+
+#[cfg(feature = "sqlite")]
 fn sqlite(path: &str) -> Result<Location> {
     if path == ":memory:" {
         return Err(refuse(
@@ -54,6 +66,14 @@ fn sqlite(path: &str) -> Result<Location> {
         .map_err(refuse)
 }
 
+#[cfg(not(feature = "postgres"))]
+fn postgres(_: &str) -> Result<Location> {
+    Err(refuse(
+        "tower-ballast-store was built without its feature `postgres`",
+    ))
+}
+
+#[cfg(feature = "postgres")]
 fn postgres(text: &str) -> Result<Location> {
     const ESCAPE: &str = "percent-encode any / ? # or @ in the password";
     let url = Url::parse(text).map_err(|error| refuse(format_args!("{error}; {ESCAPE}")))?;
@@ -79,7 +99,9 @@ fn postgres(text: &str) -> Result<Location> {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            #[cfg(feature = "sqlite")]
             Self::Sqlite(path) => path.display().fmt(f),
+            #[cfg(feature = "postgres")]
             Self::Postgres(options) => {
                 let name = options.get_database().unwrap_or_default();
                 write!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{backend::Backend, conn::Conn, postgres, query::sql};
+use super::{backend::Backend, conn::Conn, query::sql};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A group of tables, and the scripts that build it: script N makes version N. A released script
@@ -22,6 +22,7 @@ pub(super) const COMPONENTS: &[Component] = &[
     ("outbox", &[include_str!("../../migrations/outbox_1.sql")]),
     ("outbox_trail", &[include_str!("../../migrations/outbox_trail_1.sql")]),
     ("runs", &[include_str!("../../migrations/runs_1.sql")]),
+    ("shares", &[include_str!("../../migrations/shares_1.sql")]),
 ];
 
 pub(super) async fn run(backend: &Arc<Backend>, components: &[Component]) -> Result<()> {
@@ -32,7 +33,7 @@ pub(super) async fn run(backend: &Arc<Backend>, components: &[Component]) -> Res
     {
         return Ok(());
     }
-    let mut conn = Conn::begin(backend, postgres::BEGIN).await?;
+    let mut conn = Conn::begin(backend, false).await?;
     conn.lock("schema").await?;
     conn.script("CREATE TABLE IF NOT EXISTS ballast_schema (component TEXT PRIMARY KEY, version BIGINT NOT NULL)")
         .await?;

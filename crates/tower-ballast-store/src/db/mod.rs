@@ -7,14 +7,18 @@
 mod backend;
 mod conn;
 mod database;
+#[cfg(feature = "sqlite")]
 mod files;
 mod group;
 mod limits;
 mod location;
 mod migrate;
+#[cfg(feature = "sqlite")]
 mod network;
+#[cfg(feature = "postgres")]
 mod postgres;
 mod query;
+#[cfg(feature = "sqlite")]
 mod sqlite;
 
 pub use self::database::Database;

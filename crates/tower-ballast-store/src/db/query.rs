@@ -19,10 +19,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use sqlx::{
-    AssertSqlSafe, Decode, Executor, Postgres, Row as _, Sqlite, Type, postgres::PgRow,
-    sqlite::SqliteRow,
-};
+use sqlx::{AssertSqlSafe, Decode, Executor, Row as _, Type};
+#[cfg(feature = "postgres")]
+use sqlx::{Postgres, postgres::PgRow};
+#[cfg(feature = "sqlite")]
+use sqlx::{Sqlite, sqlite::SqliteRow};
 
 use super::conn::{Conn, Driver};
 use crate::error::Result;
@@ -135,10 +136,12 @@ impl<'a> Query<'a> {
     pub(crate) async fn execute(self, conn: &mut Conn) -> Result<u64> {
         let text = self.text(conn.is_postgres());
         Ok(match conn.parts() {
+            #[cfg(feature = "sqlite")]
             (backend, Driver::Sqlite(connection)) => backend
                 .run(connection.execute(bound!(text, self.values)))
                 .await?
                 .rows_affected(),
+            #[cfg(feature = "postgres")]
             (backend, Driver::Postgres(connection)) => backend
                 .run(connection.execute(bound!(text, self.values)))
                 .await?
@@ -150,12 +153,14 @@ impl<'a> Query<'a> {
     pub(crate) async fn all(self, conn: &mut Conn) -> Result<Vec<Row>> {
         let text = self.text(conn.is_postgres());
         Ok(match conn.parts() {
+            #[cfg(feature = "sqlite")]
             (backend, Driver::Sqlite(connection)) => {
                 let rows = backend
                     .run(connection.fetch_all(bound!(text, self.values)))
                     .await?;
                 rows.into_iter().map(Row::Sqlite).collect()
             }
+            #[cfg(feature = "postgres")]
             (backend, Driver::Postgres(connection)) => {
                 let rows = backend
                     .run(connection.fetch_all(bound!(text, self.values)))
@@ -214,9 +219,11 @@ impl Conn {
     pub(super) async fn script(&mut self, text: &'static str) -> Result<()> {
         let script = sqlx::raw_sql(AssertSqlSafe(expand(text, self.is_postgres())));
         match self.parts() {
+            #[cfg(feature = "sqlite")]
             (backend, Driver::Sqlite(connection)) => {
                 backend.run(connection.execute(script)).await.map(drop)
             }
+            #[cfg(feature = "postgres")]
             (backend, Driver::Postgres(connection)) => {
                 backend.run(connection.execute(script)).await.map(drop)
             }
@@ -224,8 +231,16 @@ impl Conn {
     }
 }
 
+// With one database, the bounds of `Row::get` name it twice.
+#[cfg(not(feature = "sqlite"))]
+type Sqlite = Postgres;
+#[cfg(not(feature = "postgres"))]
+type Postgres = Sqlite;
+
 pub(crate) enum Row {
+    #[cfg(feature = "sqlite")]
     Sqlite(SqliteRow),
+    #[cfg(feature = "postgres")]
     Postgres(PgRow),
 }
 
@@ -236,7 +251,9 @@ impl Row {
         T: Decode<'r, Sqlite> + Type<Sqlite> + Decode<'r, Postgres> + Type<Postgres>,
     {
         Ok(match self {
+            #[cfg(feature = "sqlite")]
             Self::Sqlite(row) => row.try_get(column)?,
+            #[cfg(feature = "postgres")]
             Self::Postgres(row) => row.try_get(column)?,
         })
     }

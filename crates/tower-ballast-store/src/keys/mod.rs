@@ -44,6 +44,10 @@ impl KeyStore {
 
 #[async_trait]
 impl Store for KeyStore {
+    fn shares(&self) -> Option<std::sync::Arc<dyn tower_ballast::quota::Shares>> {
+        Some(std::sync::Arc::new(self.database.clone()))
+    }
+
     async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         Ok(self.bids.write(Bid(claim.clone())).await?)
     }

@@ -1,6 +1,5 @@
 use std::{collections::BTreeSet, fmt};
 
-use sqlx::{PgConnection, SqliteConnection};
 use tower_ballast::idempotency::{Claim, Ending};
 
 use super::{Message, queue};
@@ -41,9 +40,12 @@ impl Transaction {
     }
 
     /// The connection for your own sqlx queries. An error if the database is PostgreSQL.
-    pub fn sqlite(&mut self) -> Result<&mut SqliteConnection> {
+    #[cfg(feature = "sqlite")]
+    pub fn sqlite(&mut self) -> Result<&mut sqlx::SqliteConnection> {
         match self.conn.driver() {
+            #[cfg(feature = "sqlite")]
             Driver::Sqlite(connection) => Ok(connection),
+            #[cfg(feature = "postgres")]
             Driver::Postgres(_) => Err(Error::new(
                 ErrorKind::Invalid,
                 "the store is PostgreSQL, not SQLite",
@@ -52,9 +54,12 @@ impl Transaction {
     }
 
     /// The connection for your own sqlx queries. An error if the database is SQLite.
-    pub fn postgres(&mut self) -> Result<&mut PgConnection> {
+    #[cfg(feature = "postgres")]
+    pub fn postgres(&mut self) -> Result<&mut sqlx::PgConnection> {
         match self.conn.driver() {
+            #[cfg(feature = "postgres")]
             Driver::Postgres(connection) => Ok(connection),
+            #[cfg(feature = "sqlite")]
             Driver::Sqlite(_) => Err(Error::new(
                 ErrorKind::Invalid,
                 "the store is SQLite, not PostgreSQL",

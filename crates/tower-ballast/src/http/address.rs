@@ -4,6 +4,7 @@ use http::header::HOST;
 use http::{HeaderName, HeaderValue, Request, Uri};
 
 use super::credentials;
+use crate::credential;
 use crate::protocol::Endpoint;
 
 /// The fallback that a request goes to. The adapter moves it to the response.
@@ -18,7 +19,10 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
     let target = match endpoint.foreign() {
-        Some(group) => &credentials::strip_target(target, group),
+        Some(group) => &with_query(
+            credentials::strip_target(target, group),
+            group.query.as_deref(),
+        ),
         None => target,
     };
     let slash = if target.starts_with('/') { "" } else { "/" };
@@ -52,6 +56,21 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
             let _ = headers.try_insert(name, value);
         }
     }
+}
+
+/// Adds a group's own parameters, in place of any that the request has by the same names.
+fn with_query(target: String, own: Option<&str>) -> String {
+    let Some(own) = own else { return target };
+    let (path, query) = target.split_once('?').unwrap_or((&target, ""));
+    let name = |pair| credential::query_pair(pair).0;
+    let is_kept = |pair: &&str| {
+        !pair.is_empty()
+            && own
+                .split('&')
+                .all(|it| name(it) != credential::query_pair(pair).0)
+    };
+    let pairs = Vec::from_iter(query.split('&').filter(is_kept).chain([own]));
+    format!("{path}?{}", pairs.join("&"))
 }
 
 /// Whether some server would read a segment of `path` as `..`.

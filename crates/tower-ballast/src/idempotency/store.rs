@@ -5,6 +5,7 @@ use tokio::time::timeout;
 
 use super::{Claim, Ending, Filter, Record};
 use crate::outcome::BoxError;
+use crate::quota::Shares;
 
 /// The longest wait for one answer from a store, or from the reconcile hook.
 pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -64,6 +65,11 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
 
     /// Deletes expired records, and gives their number.
     async fn sweep(&self) -> Result<u64, BoxError>;
+
+    /// Where the processes on this store lease their shares, for `limit.shared`.
+    fn shares(&self) -> Option<Arc<dyn Shares>> {
+        None
+    }
 }
 
 #[async_trait]
@@ -94,5 +100,9 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     async fn sweep(&self) -> Result<u64, BoxError> {
         S::sweep(self).await
+    }
+
+    fn shares(&self) -> Option<Arc<dyn Shares>> {
+        S::shares(self)
     }
 }

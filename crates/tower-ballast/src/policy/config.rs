@@ -91,6 +91,12 @@ impl Config<Fallback> {
         self.set("urls", urls.into_raw())
     }
 
+    /// Replaces the `model` of a JSON body that is sent to the group.
+    #[must_use]
+    pub fn model(self, name: &str) -> Self {
+        self.set("model", Raw::text(name))
+    }
+
     /// Sets a header on the group's requests.
     #[must_use]
     pub fn header(self, name: &str, value: &str) -> Self {

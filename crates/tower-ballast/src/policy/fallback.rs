@@ -17,6 +17,9 @@ pub(crate) struct Fallbacks(pub(crate) Vec<Fallback>);
 pub struct Fallback {
     /// The group's endpoints.
     pub urls: Vec<Endpoint>,
+    pub(super) query: Option<Query>,
+    /// Replaces that member of a JSON body.
+    pub model: Option<String>,
     pub(super) headers: Vec<(String, HeaderSource)>,
     /// Whether it also gets the caller's credentials.
     pub forward_credentials: bool,
@@ -24,6 +27,20 @@ pub struct Fallback {
     pub keep: Vec<String>,
     /// Those that are, or `None` where the group does not say.
     pub remove: Option<Vec<String>>,
+}
+
+/// What the group's URLs had after `?`. It may hold a key, so only its names are shown.
+#[derive(Clone, PartialEq)]
+pub(super) struct Query(pub(super) String);
+
+impl fmt::Debug for Query {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self
+            .0
+            .split('&')
+            .map(|pair| pair.split_once('=').unwrap_or_default().0);
+        f.write_str(&Vec::from_iter(names.map(|name| format!("{name}=(hidden)"))).join("&"))
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -86,6 +103,8 @@ impl Fallback {
         let foreign = Foreign {
             headers,
             gets_credentials: self.forward_credentials,
+            query: self.query.clone().map(|query| query.0),
+            model: self.model.clone(),
             keep: self.keep.clone(),
             remove: self.remove.clone().unwrap_or_default(),
             ..Foreign::default()
@@ -117,6 +136,8 @@ impl Fallbacks {
                 "urls": Vec::from_iter(group.urls.iter().map(Endpoint::url)),
                 "headers": serde_json::Map::from_iter(headers),
                 "forward_credentials": group.forward_credentials,
+                "query": group.query.as_ref().map(|query| format!("{query:?}")),
+                "model": group.model,
                 "keep": group.keep,
                 "remove": group.remove.as_deref().unwrap_or_default(),
             })

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::document::Raw;
 use super::quantity::format_duration;
 use crate::protocol::Endpoint;
+use crate::quota::TokenQuota;
 
 /// What a setter of [`Config`](super::Config) takes for a key of type `T`.
 ///
@@ -45,6 +46,8 @@ spelled!(&str as String: |text| text);
 spelled!(Endpoint as Endpoint: |endpoint| endpoint.url());
 spelled!(String as Endpoint: |url| url);
 spelled!(&str as Endpoint: |url| url);
+spelled!(TokenQuota as TokenQuota: |quota| super::values::Value::Quota(quota));
+spelled!(&str as TokenQuota: |quota| quota);
 spelled!(PathBuf as PathBuf: |path| path.display());
 spelled!(&Path as PathBuf: |path| path.display());
 spelled!(&str as PathBuf: |path| path);

@@ -36,6 +36,8 @@ pub(crate) enum Kind {
     DurationOr(&'static str),
     /// A number a second, or `NUMBER/UNIT`.
     Rate,
+    /// Like a rate, but its period is kept.
+    Quota,
     /// Of an endpoint.
     Url,
     /// A list of tables, which `fallback.rs` reads.
@@ -83,8 +85,9 @@ impl Kind {
             ),
             Kind::DurationOr(word) => format!("\"{word}\", or a duration such as \"100ms\""),
             Kind::Rate => "a number a second, or a rate such as \"900/min\"; from one a day to a million a second".to_owned(),
+            Kind::Quota => "a quota such as \"120000/min\"; from one to a million million, in a period of up to 31 days".to_owned(),
             Kind::Url => "a URL such as \"http://10.0.0.1:8080/v1\"".to_owned(),
-            Kind::Fallbacks => "[[fallback]] for each group, with urls, headers, keep, remove, forward_credentials, enabled".to_owned(),
+            Kind::Fallbacks => "[[fallback]] for each group, with urls, headers, model, keep, remove, forward_credentials, enabled".to_owned(),
             Kind::Size => format!(
                 "a size up to {}, in B, KiB, MiB, kB or MB",
                 format_size(MAX_SIZE)

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::document::Raw;
-use super::fallback::{Fallback, Fallbacks, HeaderSource, MAX_FALLBACKS};
+use super::fallback::{Fallback, Fallbacks, HeaderSource, MAX_FALLBACKS, Query};
 use super::key::{Key, Kind, MAX_LIST_ITEMS, MAX_SIZE, days};
 use super::problem::{PolicyError, Problem, Problems};
 use super::quantity::{self, QuantityError};
@@ -14,6 +14,7 @@ use super::suggest::{self, did_you_mean};
 use super::values::{FromValue, Value, Values};
 use crate::credential::{self, Secrecy};
 use crate::protocol::Endpoint;
+use crate::quota::TokenQuota;
 
 const MAX_TEXT_BYTES: usize = 4_096;
 
@@ -184,11 +185,15 @@ impl Kind {
             Kind::DurationOr(word) if lower == *word => Ok(Value::Text(lower)),
             Kind::DurationOr(_) => Kind::Duration(Duration::ZERO, days(1)).parse(raw),
             Kind::Rate => {
-                let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
-                let period = quantity::duration(unit).or_else(|_| quantity::duration(&format!("1{}", unit.trim())));
-                let rate = count.trim().parse::<f64>().ok().zip(period.ok());
-                let rate = rate.map(|(count, period)| count / period.as_secs_f64()).ok_or_else(|| refuse(raw, "is not a rate"))?;
+                let (count, period) = per_period(text).ok_or_else(|| refuse(raw, "is not a rate"))?;
+                let rate = count / period.as_secs_f64();
                 within((1.0 / 86_400.0..=1e6).contains(&rate), Value::Number(rate))
+            }
+            Kind::Quota => {
+                let (tokens, period) = per_period(text).ok_or_else(|| refuse(raw, "is not a quota"))?;
+                let periods = Duration::from_millis(1)..=days(31);
+                let is_within = (1.0..=1e12).contains(&tokens) && periods.contains(&period);
+                within(is_within, Value::Quota(TokenQuota { tokens, period }))
             }
             Kind::Url => match text.parse::<Endpoint>() {
                 Ok(endpoint) => Ok(Value::Text(endpoint.url().to_owned())),
@@ -289,8 +294,9 @@ fn fallbacks(raw: &Raw) -> Result<Value, Refusal> {
 }
 
 fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
-    const KEYS: [&str; 6] = [
+    const KEYS: [&str; 7] = [
         "urls",
+        "model",
         "headers",
         "keep",
         "remove",
@@ -309,8 +315,11 @@ fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
     for member in members {
         match (member.name.as_str(), &member.raw) {
             ("urls", urls) => {
-                group.urls = Vec::from_value(&list(&Kind::Url, urls)?).unwrap_or_default()
+                let (urls, query) = split_query(urls)?;
+                group.urls = Vec::from_value(&list(&Kind::Url, &urls)?).unwrap_or_default();
+                group.query = query.map(Query);
             }
+            ("model", name) => group.model = String::from_value(&Kind::Name.parse(name)?),
             ("keep", names) => {
                 group.keep = Vec::from_value(&list(&Kind::Name, names)?).unwrap_or_default()
             }
@@ -343,6 +352,40 @@ fn fallback(raw: &Raw) -> Result<Option<Fallback>, Refusal> {
     match group.urls.is_empty() && is_enabled {
         true => Err(plainly("needs `urls`".to_owned())),
         false => Ok(is_enabled.then_some(group)),
+    }
+}
+
+/// `NUMBER/UNIT`, `NUMBER/DURATION`, or a number a second.
+fn per_period(text: &str) -> Option<(f64, Duration)> {
+    let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
+    let period =
+        quantity::duration(unit).or_else(|_| quantity::duration(&format!("1{}", unit.trim())));
+    count.trim().parse().ok().zip(period.ok())
+}
+
+/// Takes the query off each of a group's URLs. They must all have the same.
+fn split_query(urls: &Raw) -> Result<(Raw, Option<String>), Refusal> {
+    let urls = match urls {
+        Raw::List(urls) => urls.as_slice(),
+        Raw::Text(url) if url.contains('?') => std::slice::from_ref(urls),
+        _ => return Ok((urls.clone(), None)),
+    };
+    let split = |url: &Raw| match url {
+        Raw::Text(text) if let Some((base, query)) = text.trim().split_once('?') => {
+            (Raw::text(base), Some(query.to_owned()))
+        }
+        _ => (url.clone(), None),
+    };
+    let (bases, mut queries): (Vec<_>, Vec<_>) = urls.iter().map(split).unzip();
+    queries.dedup();
+    // A query may hold a key, so it is not quoted back.
+    let is_escaped = |c: char| c.is_ascii_alphanumeric() || "-._~%!$&'()*+,;=:/@".contains(c);
+    match &queries[..] {
+        [_, _, ..] => Err(plainly("its URLs must all have the same query".to_owned())),
+        [Some(query)] if query.is_empty() || !query.chars().all(is_escaped) => Err(plainly(
+            "its query is empty, or has a character that must be escaped".to_owned(),
+        )),
+        _ => Ok((Raw::List(bases), queries.pop().flatten())),
     }
 }
 

@@ -80,7 +80,7 @@ fn for_kind(kind: &Kind) -> Json {
         Kind::Number(min, max) => json!({ "type": "number", "minimum": min, "maximum": max }),
         Kind::Duration(..) | Kind::Size => text(QUANTITY),
         Kind::DurationOr(word) => json!({ "anyOf": [{ "const": word }, text(QUANTITY)] }),
-        Kind::Rate => {
+        Kind::Rate | Kind::Quota => {
             json!({ "anyOf": [{ "type": "number", "exclusiveMinimum": 0 }, text("^[0-9. ]+/")] })
         }
         Kind::Url => text("^[A-Za-z][A-Za-z0-9+.-]*://"),
@@ -91,6 +91,7 @@ fn for_kind(kind: &Kind) -> Json {
                 ("urls", for_kind(&Kind::List(&Kind::Url))),
                 ("keep", for_kind(&Kind::List(&Kind::Name))),
                 ("remove", for_kind(&Kind::List(&Kind::Name))),
+                ("model", for_kind(&Kind::Name)),
                 ("forward_credentials", for_kind(&Kind::Flag)),
                 (
                     "headers",

@@ -161,6 +161,12 @@ section! {
         max_concurrency: Option<u32> = Kind::Count(1, 10_000_000),
         /// The most attempts a second for each endpoint, evenly spaced.
         max_rate: Option<f64> = Kind::Rate,
+        /// The most that the calls to each endpoint may cost, such as "120000/min".
+        max_tokens: Option<crate::quota::TokenQuota> = Kind::Quota,
+        /// How many calls may start together under `max_rate` and `max_tokens`, after a quiet time.
+        burst: u32 = Kind::Count(1, 1_000_000) => "1",
+        /// The stated limits are for all the processes on one store together. Needs a store.
+        shared: bool = Kind::Flag => "false",
         /// The longest wait in a queue. Built in: 250ms on a server; for a client, most of the time left, but `timeout.attempt` and 1s while the backend is down or overloaded.
         max_wait: Option<Duration> = Kind::Duration(Duration::ZERO, days(30)),
         /// The most calls in one queue. Further ones are refused at once.

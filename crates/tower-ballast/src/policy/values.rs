@@ -11,6 +11,7 @@ use super::fallback::{Fallback, Fallbacks};
 use super::quantity;
 use super::source::Source;
 use crate::protocol::Endpoint;
+use crate::quota::TokenQuota;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
@@ -19,6 +20,7 @@ pub(crate) enum Value {
     Number(f64),
     Duration(Duration),
     Size(u64),
+    Quota(TokenQuota),
     Text(String),
     List(Vec<Value>),
     Fallbacks(Fallbacks),
@@ -47,6 +49,7 @@ impl Value {
             Value::Number(number) => json!(number),
             Value::Duration(time) => Value::Number(time.as_nanos() as f64 / 1e6).to_json(),
             Value::Text(text) => json!(text),
+            Value::Quota(_) => json!(self.to_string()),
             Value::List(items) => items.iter().map(Value::to_json).collect(),
             Value::Fallbacks(groups) => groups.to_json(),
             Value::Section | Value::Off | Value::Invalid => serde_json::Value::Null,
@@ -60,6 +63,14 @@ impl fmt::Display for Value {
             Value::Duration(time) => f.write_str(&quantity::format_duration(*time)),
             Value::Size(bytes) => f.write_str(&quantity::format_size(*bytes)),
             Value::Text(text) => f.write_str(text),
+            Value::Quota(quota) => {
+                write!(
+                    f,
+                    "{}/{}",
+                    quota.tokens,
+                    quantity::format_duration(quota.period)
+                )
+            }
             Value::List(items) => {
                 let items: Vec<_> = items.iter().map(Value::to_string).collect();
                 write!(f, "[{}]", items.join(", "))
@@ -178,6 +189,7 @@ fields! {
     usize: Value::Count(count) | Value::Size(count) => (*count).try_into().ok(),
     f64: Value::Number(number) => Some(*number),
     Duration: Value::Duration(time) => Some(*time),
+    TokenQuota: Value::Quota(quota) => Some(*quota),
     String: Value::Text(text) => Some(text.clone()),
     Endpoint: Value::Text(url) => url.parse().ok(),
     Vec<Fallback>: Value::Fallbacks(groups) => Some(groups.0.clone()),

@@ -13,6 +13,8 @@ const MAX_LOGGED: usize = 64;
 pub(crate) struct Foreign {
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) gets_credentials: bool,
+    pub(crate) query: Option<String>,
+    pub(crate) model: Option<String>,
     /// The headers and parameters that the group calls ordinary.
     pub(crate) keep: Vec<String>,
     /// Those that it calls credentials.

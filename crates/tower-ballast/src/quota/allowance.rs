@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::TokenQuota;
 use super::bucket::{Bucket, Flow};
 use super::share::{Claim, Grant, RENEWAL, REQUESTS, SLOTS, TOKENS};
 
@@ -29,17 +30,10 @@ pub(crate) struct Stated {
     pub(crate) is_shared: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct TokenQuota {
-    pub(crate) per_second: f64,
-    /// The tokens of one period, as the policy states it.
-    pub(crate) whole: f64,
-}
-
 impl Stated {
     /// The whole of each limit: a second's worth of the rates, and the slots.
     fn sizes(&self) -> [Option<f64>; 3] {
-        let tokens = self.tokens.map(|quota| quota.per_second);
+        let tokens = self.tokens.map(TokenQuota::per_second);
         [self.rate, tokens, self.concurrency.map(f64::from)]
     }
 }
@@ -146,7 +140,7 @@ impl Allowance {
             slack: SLACK[limit],
             burst: (burst * part).max(1.0),
             most: match limit {
-                TOKENS => self.stated.tokens?.whole,
+                TOKENS => self.stated.tokens?.tokens,
                 _ => burst.max(1.0) + per_second,
             },
         })

@@ -153,10 +153,7 @@ impl Fleet {
 
 fn limits() -> [Stated; 3] {
     let none = Stated::default();
-    let tokens = TokenQuota {
-        per_second: 16e3,
-        whole: 96e4,
-    };
+    let tokens = TokenQuota::new(960_000, Duration::from_secs(60));
     [
         Stated {
             rate: Some(60.0),

@@ -1,0 +1,23 @@
+use std::time::Duration;
+
+/// So many tokens in each period, as `limit.max_tokens` states it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct TokenQuota {
+    /// The tokens of one period. A call that costs more is refused.
+    pub tokens: f64,
+    /// How long a period is.
+    pub period: Duration,
+}
+
+impl TokenQuota {
+    /// `tokens` in each `period`.
+    pub fn new(tokens: u64, period: Duration) -> Self {
+        let tokens = tokens as f64;
+        Self { tokens, period }
+    }
+
+    pub(crate) fn per_second(self) -> f64 {
+        self.tokens / self.period.as_secs_f64()
+    }
+}
