@@ -6,19 +6,19 @@ use std::pin::pin;
 use http::{Extensions, HeaderValue, Request, Response};
 use http_body_util::BodyExt;
 use reqwest::{Client, ResponseBuilderExt, Url};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, Unseen};
 use tower_ballast::{BoxError, Effect};
 
+use super::InMemory;
 use super::witness::Witness;
 
 pub(super) async fn send(
     client: Client,
     request: Request<Body>,
-    in_memory: bool,
-    may_redirect: bool,
 ) -> Result<Response<Body>, BoxError> {
     let (head, body) = request.into_parts();
-    let (witness, body) = if in_memory {
+    let may_redirect = head.extensions.get().is_none_or(|it: &Unseen| it.redirects);
+    let (witness, body) = if head.extensions.get::<InMemory>().is_some() {
         Witness::of_bytes(body.collect().await?.to_bytes())
     } else {
         Witness::of_stream(body)

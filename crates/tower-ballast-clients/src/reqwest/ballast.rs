@@ -22,6 +22,15 @@ use super::Sending;
 /// # Ok(()) }
 /// ```
 ///
+/// It is a tower `Layer` for a `reqwest::Client`, and gives a service of reqwest's own types:
+///
+/// ```
+/// # fn build(api: tower_ballast::ServicePolicy, client: reqwest::Client) {
+/// # use tower_ballast_clients::reqwest::Ballast;
+/// let service = tower::ServiceBuilder::new().layer(Ballast::new(&api)).service(client);
+/// # }
+/// ```
+///
 /// With the feature `reqwest-middleware` it is also a `Middleware`, whose errors hold a
 /// [`tower_ballast::Error`]. Middleware that is added before it runs once for each call, and what is
 /// added after it runs for each attempt.

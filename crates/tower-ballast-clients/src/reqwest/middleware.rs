@@ -13,9 +13,9 @@ use tower_ballast::http::Body;
 use tower_ballast::{BoxError, Context, Error};
 use tracing::{Instrument, Span};
 
-use super::Ballast;
 use super::attempt::{self, Sent};
 use super::witness::Witness;
+use super::{Ballast, InMemory};
 
 /// The stack's service must own what it uses, and the rest of the chain is only lent to `handle`.
 /// So the service hands each attempt over, and `handle` sends it.
@@ -49,11 +49,10 @@ impl Middleware for Ballast {
     ) -> reqwest_middleware::Result<reqwest::Response> {
         let (queue, mut queued) = mpsc::channel(1);
         let (may_redirect, given) = (self.unseen.redirects, extensions.clone());
-        let call = super::send(request, self.unseen, given.clone(), |in_memory| {
-            let attempt = move |request| hand_over(queue.clone(), request, in_memory, may_redirect);
-            let layer = self.service.http_client().without_resume();
-            layer.layer(service_fn(attempt))
-        });
+        let attempt = move |request| hand_over(queue.clone(), request, may_redirect);
+        let layer = self.service.http_client().without_resume();
+        let stack = layer.layer(service_fn(attempt));
+        let call = super::send(request, self.unseen, given.clone(), stack);
         let (mut call, mut sending) = (std::pin::pin!(call), FuturesUnordered::new());
         loop {
             tokio::select! {
@@ -71,12 +70,11 @@ impl Middleware for Ballast {
 async fn hand_over(
     queue: mpsc::Sender<Attempt>,
     request: Request<Body>,
-    in_memory: bool,
     may_redirect: bool,
 ) -> Result<Response<Body>, BoxError> {
     let (head, body) = request.into_parts();
     // Bytes stay bytes, which later middleware may sign or copy.
-    let body = match in_memory {
+    let body = match head.extensions.get::<InMemory>().is_some() {
         true => reqwest::Body::from(body.collect().await?.to_bytes()),
         false => reqwest::Body::wrap(body),
     };

@@ -18,10 +18,12 @@
 //! safe, but outside the retry budget.
 //!
 //! Fallbacks, generated keys and restricted datasets need to know more of the client than reqwest
-//! shows. [`Ballast`] says it, and with the feature `reqwest-middleware` is also a middleware.
+//! shows. [`Ballast`] says it. It is also a tower `Layer` for a `reqwest::Client`, and with the
+//! feature `reqwest-middleware` a middleware. [`ReqwestLayer`] takes layers that are built by hand.
 
 mod attempt;
 mod ballast;
+mod layer;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
 mod witness;
@@ -33,11 +35,12 @@ use std::pin::Pin;
 use http::Extensions;
 use http_body_util::BodyExt;
 use reqwest::{RequestBuilder, Response};
-use tower::{Layer, Service, service_fn};
+use tower::{Layer, Service};
 use tower_ballast::http::{Body, Unseen};
-use tower_ballast::{Error, ServicePolicy};
+use tower_ballast::{Effect, Error, Failure, ServicePolicy};
 
 pub use ballast::Ballast;
+pub use layer::{ReqwestLayer, ReqwestService, Transport};
 
 /// Sends a reqwest request through a service's stack.
 pub trait SendThrough: sealed::Sealed {
@@ -78,25 +81,39 @@ impl Sending {
     async fn send(self) -> Result<Response, Error> {
         let (client, request) = self.request.build_split();
         let (Ballast { service, unseen }, request) = (self.stack, request.map_err(invalid)?);
-        send(request, unseen, self.extensions, |in_memory| {
-            let attempt =
-                move |request| attempt::send(client.clone(), request, in_memory, unseen.redirects);
-            service.http_client().layer(service_fn(attempt))
-        })
-        .await
+        let stack = service.http_client().layer(Transport(client));
+        send(request, unseen, self.extensions, stack).await
     }
 }
+
+/// Classifies a [`reqwest::Error`] that a closure returns, such as that of `error_for_status`, for
+/// [`ServicePolicy::set_classifier`].
+///
+/// A status is named as usual, such as `HTTP_503`. The effect is always unknown, since the closure
+/// may have sent other requests. So only a call that is [safe](tower_ballast::Repeat::Safe) is retried.
+pub fn classify(error: &Error) -> Option<Failure> {
+    let error = error.downcast_ref::<reqwest::Error>()?;
+    let failure = match error.status() {
+        Some(status) => Failure::from_code(format!("HTTP_{}", status.as_u16())),
+        None if error.is_timeout() => Failure::from_code("ReadTimeoutError"),
+        None => return None,
+    };
+    Some(failure.with_effect(Effect::Unknown))
+}
+
+/// A request extension: the body was bytes, which reqwest can send again after a redirect.
+#[derive(Clone, Copy)]
+struct InMemory;
 
 fn invalid(error: reqwest::Error) -> Error {
     Error::invalid_request(error.without_url())
 }
 
-/// Sends `request` through the service that `stack` makes, which is told whether the body is in memory.
 async fn send<S>(
     request: reqwest::Request,
     unseen: Unseen,
     given: Extensions,
-    stack: impl FnOnce(bool) -> S,
+    mut stack: S,
 ) -> Result<Response, Error>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>, Error = Error>,
@@ -111,13 +128,13 @@ where
     head.extensions.extend(given);
     head.extensions.insert(unseen);
 
-    let in_memory = body.as_bytes().is_some();
-    let body = if in_memory {
+    let body = if body.as_bytes().is_some() {
+        head.extensions.insert(InMemory);
         body.collect().await.map_err(invalid)?.to_bytes().into()
     } else {
         Body::new(body)
     };
-    let (mut stack, request) = (stack(in_memory), http::Request::from_parts(head, body));
+    let request = http::Request::from_parts(head, body);
     poll_fn(|cx| stack.poll_ready(cx)).await?;
     let mut response = stack.call(request).await?;
     extensions.extend(std::mem::take(response.extensions_mut()));
