@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context as _;
 use http::{HeaderMap, HeaderName, Method, Request, Response};
 use hyper::body::{Bytes, Frame};
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
-use tower_ballast::Context;
+use tower_ballast::{Context, Report};
 
 use super::caller::Caller;
 use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS};
@@ -67,6 +67,7 @@ impl AccessLog {
         Box::new(Entry {
             lines: self.lines.clone(),
             started: Instant::now(),
+            cancelled: Arc::default(),
             time: jiff::Timestamp::now(),
             caller: caller.address(),
             service: None,
@@ -130,6 +131,9 @@ pub(crate) struct Entry {
     lines: LogQueue,
     #[serde(skip)]
     started: Instant,
+    /// The account of a call whose caller hung up before the response.
+    #[serde(skip)]
+    cancelled: Arc<OnceLock<Report>>,
     time: jiff::Timestamp,
     #[serde(serialize_with = "text")]
     caller: Arc<str>,
@@ -161,9 +165,12 @@ fn field<T: std::str::FromStr>(headers: &HeaderMap, name: HeaderName) -> Option<
 }
 
 impl Entry {
-    pub(crate) fn routed(&mut self, service: &Arc<str>, context: &Context) {
+    /// Gives the context to make the call in.
+    pub(crate) fn routed(&mut self, service: &Arc<str>, context: Context) -> Context {
         self.service = Some(service.clone());
         self.run_id = context.run_id().map(ToString::to_string);
+        let cancelled = self.cancelled.clone();
+        context.on_cancel(move |report| drop(cancelled.set(report.clone())))
     }
 
     pub(crate) fn answered<B>(&mut self, response: &Response<B>) {
@@ -194,6 +201,10 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
+        if let Some(report) = self.cancelled.get() {
+            self.attempts = Some(report.attempts());
+            self.effect = Some(report.effect().as_str().to_owned());
+        }
         self.duration_ms = self.started.elapsed().as_micros() as f64 / 1e3;
         let mut line = Vec::with_capacity(USUAL_LINE_BYTES);
         if serde_json::to_writer(&mut line, self).is_ok() {

@@ -152,9 +152,9 @@ impl Forwarder {
         *request.uri_mut() = uri;
         *request.version_mut() = Version::HTTP_11;
         let has_body = !request.body().is_end_stream();
-        let context = declaration::take(request).map_err(Refusal::bad_request)?;
+        let mut context = declaration::take(request).map_err(Refusal::bad_request)?;
         if let Some(entry) = &mut exchange.entry {
-            entry.routed(&route.service, &context);
+            context = entry.routed(&route.service, context);
         }
         // A keyed call goes on after its caller has hung up, and is in flight until it ends.
         if request.headers().contains_key(IDEMPOTENCY_KEY) {

@@ -51,6 +51,7 @@ mod local;
 #[cfg(ballast_loom)]
 #[path = "../../../tests/loom/explore.rs"]
 mod models;
+mod not_send;
 mod outcome;
 pub mod policy;
 mod protocol;
@@ -64,16 +65,18 @@ pub mod telemetry;
 pub mod timeout;
 
 pub use breaker::CircuitBreakerLayer;
-pub use context::{Context, Priority, Scoped};
+pub use context::{Context, Priority, Scoped, Vouched, vouch};
 pub use event::{Event, EventKind};
 pub use governance::GovernanceLayer;
 pub use idempotency::IdempotencyLayer;
 pub use limit::LimitLayer;
+pub use not_send::{Local, LocalLayer};
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
 pub use protocol::{
     Endpoint, FnProtocol, InvalidEndpoint, Names, Opaque, Protocol, Stamp, StreamEnd, StreamLimit,
 };
 pub use retry::RetryLayer;
 pub use stack::{Policies, ServicePolicy};
+pub use telemetry::named::{Named, named};
 pub use telemetry::sink::{Events, Subscription};
 pub use timeout::TimeoutLayer;

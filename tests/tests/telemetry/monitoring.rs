@@ -71,7 +71,7 @@ async fn emitted() -> String {
                 *node = endpoint.node().to_owned();
             }
         });
-    let only_spare_is_up = service_fn(|node: String| match node.as_str() {
+    let only_spare_is_up = service_fn(move |node: String| match node.as_str() {
         "spare" => succeed(),
         _ => future::ready(Err(io::ErrorKind::ConnectionRefused.into())),
     });

@@ -115,14 +115,14 @@ impl<P> CircuitBreakerLayer<P> {
     }
 
     /// The same breakers, for [`LimitLayer::waiting_breaker`](crate::LimitLayer::waiting_breaker).
-    pub(crate) fn into_waiting_chain(mut self) -> Arc<Chain> {
+    pub(crate) fn waiting(mut self) -> Self {
         self.settings.on_open = OnOpen::Wait;
-        self.chain()
+        self
     }
 
-    fn chain(&self) -> Arc<Chain> {
+    pub(crate) fn chain(&self) -> Arc<Chain> {
         let (settings, table) = (self.settings.clone(), self.table.clone());
-        Arc::new(Chain::new(settings, table, self.events.clone()))
+        Arc::new(Chain::new(settings, table, self.events.or_named()))
     }
 }
 

@@ -64,12 +64,6 @@ impl BreakerPass {
         Some(Self(circuit, ticket))
     }
 
-    /// Whether a success would change nothing.
-    #[inline]
-    pub(crate) fn is_clean(&self, chain: &Chain) -> bool {
-        self.0.of(chain).is_clean()
-    }
-
     #[inline(always)]
     pub(crate) fn into_permit(
         self,

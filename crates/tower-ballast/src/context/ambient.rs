@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll};
 use std::time::Duration;
 
-use pin_project::pin_project;
+use pin_project::{pin_project, pinned_drop};
 use tokio::time::Instant;
 
 use crate::local;
+use crate::outcome::Report;
 
 thread_local! {
     // Two cells, so that a timeout can narrow the deadline without touching a reference count.
@@ -43,7 +44,10 @@ struct Facts {
     audit: Option<Arc<dyn Any + Send + Sync>>,
     /// Set when a call made in this context gives up, so that a server can tell its own caller.
     gave_up: Option<Arc<AtomicBool>>,
+    on_cancel: Option<Arc<OnCancel>>,
 }
+
+type OnCancel = dyn Fn(&Report) + Send + Sync;
 
 /// The deadline, run id and governance subject of the work in hand.
 ///
@@ -145,6 +149,24 @@ impl Context {
         self
     }
 
+    /// Gives `hook` the report of each call that is dropped before it has a result. That is the only
+    /// way to learn whether such a call had been sent.
+    #[must_use]
+    pub fn on_cancel(mut self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {
+        self.facts_mut().on_cancel = Some(Arc::new(hook));
+        self
+    }
+
+    pub(crate) fn note_cancelled(&self, report: &Report) {
+        if let Some(hook) = self
+            .facts
+            .as_ref()
+            .and_then(|facts| facts.on_cancel.as_ref())
+        {
+            hook(report);
+        }
+    }
+
     /// The priority of calls, if one was set.
     pub fn priority(&self) -> Option<Priority> {
         self.facts.as_ref()?.priority
@@ -185,7 +207,7 @@ impl Context {
     pub fn scope<F: IntoFuture>(self, future: F) -> Scoped<F::IntoFuture> {
         Scoped {
             context: self,
-            future: future.into_future(),
+            future: Some(future.into_future()),
         }
     }
 
@@ -211,14 +233,7 @@ impl Context {
         self
     }
 
-    /// Keeps what is noted in this context from the server around it, if there is one.
-    pub(crate) fn watching_apart(mut self) -> Self {
-        if self.gave_up().is_some() {
-            self.facts_mut().gave_up = Some(Arc::default());
-        }
-        self
-    }
-
+    #[cfg(feature = "http-core")]
     pub(crate) fn nested_call_gave_up(&self) -> bool {
         self.gave_up()
             .is_some_and(|flag| flag.load(Ordering::Relaxed))
@@ -258,13 +273,13 @@ impl fmt::Debug for Context {
 }
 
 /// A future that is polled within a [`Context`]. See [`Context::scope`].
-#[pin_project]
+#[pin_project(PinnedDrop)]
 #[derive(Debug)]
 #[must_use = "futures do nothing unless polled"]
 pub struct Scoped<F> {
     context: Context,
     #[pin]
-    future: F,
+    future: Option<F>,
 }
 
 impl<F: Future> Future for Scoped<F> {
@@ -272,7 +287,20 @@ impl<F: Future> Future for Scoped<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        this.context.enter(|| this.future.poll(cx))
+        let future = this.future.as_pin_mut().expect("taken only by `drop`");
+        this.context.enter(|| future.poll(cx))
+    }
+}
+
+/// A call that is cancelled reports that as it is dropped, and needs its context for it.
+#[pinned_drop]
+impl<F> PinnedDrop for Scoped<F> {
+    #[inline]
+    fn drop(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        if this.context.facts.is_some() {
+            this.context.enter(|| this.future.set(None));
+        }
     }
 }
 

@@ -54,8 +54,12 @@ pub(crate) struct Offer {
     pub(crate) has_callers_deadline: bool,
     /// The own limit of the timeout that will end this attempt.
     pub(crate) limit: Option<Duration>,
+    /// Keyed work outlives its caller's deadline, but must not begin after it. This is that
+    /// deadline, for as long as nothing has been applied.
+    pub(crate) begin_by: Option<Instant>,
     now: Option<Instant>,
-    /// Set under a stack: the one type of service that may take the offer.
+    /// The one type of service that may take the offer. Behind any other there is foreign code.
+    /// `None` is for any, where the user has vouched for that code.
     only_for: Option<ConstTypeId>,
 }
 
@@ -68,6 +72,7 @@ impl Offer {
             is_probe: false,
             has_callers_deadline: false,
             limit: None,
+            begin_by: None,
             now: None,
             only_for: None,
         }
@@ -85,19 +90,18 @@ impl Offer {
         *self.now.get_or_insert_with(Instant::now)
     }
 
+    #[inline]
+    fn is_for<S>(&self) -> bool {
+        self.only_for.is_none_or(|only| only == typeid::of::<S>())
+    }
+
     /// The same call at a later moment. A layer that has waited makes this offer.
     #[inline]
     pub(crate) fn resumed(self) -> Self {
         Self { now: None, ..self }
     }
 
-    /// From here on, a layer of ours behind any foreign service is a nested call.
-    #[inline]
-    pub(crate) fn restrict(&mut self) {
-        self.only_for = Some(ConstTypeId::of::<Self>());
-    }
-
-    /// Calls `inner`, in which the first of our layers to be reached joins this call.
+    /// Calls `inner`, which joins this call if it is one of our layers.
     #[inline(always)]
     pub(crate) fn call<S: Service<Req>, Req>(mut self, inner: &mut S, request: Req) -> S::Future {
         struct Withdraw;
@@ -107,11 +111,25 @@ impl Offer {
                 withdraw_offer();
             }
         }
-        self.only_for = self.only_for.map(|_| ConstTypeId::of::<S>());
+        self.only_for = Some(ConstTypeId::of::<S>());
         cells(|cells| (cells.offer.set(self), cells.is_offered.set(true)));
         let _withdraw = Withdraw;
         inner.call(request)
     }
+}
+
+/// Lets an offer that was made to the service `S` reach `next`, or with `None` any of our layers.
+#[inline]
+pub(crate) fn pass_offer_on<S>(next: Option<ConstTypeId>) {
+    cells(|cells| {
+        if cells.is_offered.get() && cells.offer.get().is_for::<S>() {
+            let only_for = next;
+            cells.offer.set(Offer {
+                only_for,
+                ..cells.offer.get()
+            });
+        }
+    });
 }
 
 /// Makes any layer that is reached from here start a call of its own.
@@ -141,7 +159,7 @@ pub(crate) fn poll_ready<S: Service<Req, Error: Into<BoxError> + 'static>, Req>(
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Link {
     pub(crate) call: CallId,
-    /// The same call, unless this one is nested in a stack's.
+    /// The same call, unless foreign code lies between this layer and the one above.
     reports_to: CallId,
     pub(crate) below: Account,
 }
@@ -165,7 +183,7 @@ impl Link {
             false => offer.call = CallId::next(),
         });
         let mut link = Self::new(offer.call);
-        if offer.only_for.is_none_or(|only| only == typeid::of::<S>()) {
+        if offer.is_for::<S>() {
             return (link, offer);
         }
         cold_path();
@@ -237,7 +255,7 @@ impl Link {
         if let Err(error) = &mut result {
             self.add_caution(error);
         }
-        if result.is_err() || self.below != Account::EMPTY {
+        if result.is_err() || self.below != Account::EMPTY || self.is_nested() {
             self.report(Account {
                 ended_in_error: result.is_err(),
                 ..self.below
@@ -246,18 +264,28 @@ impl Link {
         result
     }
 
-    /// Adds to the account that the layer above has lent, if it has.
+    #[inline]
+    fn is_nested(&self) -> bool {
+        self.reports_to != self.call
+    }
+
+    /// Adds to the account that the layer above has lent, and says whether it has lent one.
     #[cold]
-    pub(crate) fn report(&self, mut account: Account) {
-        if self.reports_to != self.call {
-            // These attempts are not those of the call around this one.
-            (account.attempts, account.repeat) = (0, None);
+    pub(crate) fn report(&self, mut account: Account) -> bool {
+        if self.is_nested() {
+            // These attempts are not those of the call around this one, and the code between the
+            // two may have done anything.
+            account.attempts = 0;
+            account.repeat = None;
+            account.may_be_applied = true;
         }
-        cells(|cells| {
+        let is_lent = cells(|cells| {
             let (lender, lent) = cells.loan.get();
             if lender == self.reports_to {
                 cells.loan.set((lender, lent.merged(account)));
             }
+            lender == self.reports_to
         });
+        is_lent == Some(true)
     }
 }

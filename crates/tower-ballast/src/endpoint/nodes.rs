@@ -65,19 +65,6 @@ impl Nodes {
         })
     }
 
-    #[inline]
-    pub(crate) fn may_be_paused(
-        &self,
-        id: NodeId,
-        budget: &BudgetSettings,
-        now: impl FnOnce() -> Instant,
-    ) -> bool {
-        self.records.may_have(id)
-            && self
-                .find(id, budget, now())
-                .is_some_and(|node| node.may_be_paused())
-    }
-
     /// A node's record, if it has one.
     pub(crate) fn find(
         &self,

@@ -2,405 +2,285 @@
 //!
 //! A wait ends by the call's deadline, and spends no attempt and no budget.
 
-use std::pin::Pin;
-use std::task::{self, Poll, ready};
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 use tower::Service;
 
-use super::form::Form;
-use super::route::{Prospect, Route};
-use super::start::Start;
-use super::state::{CallState, NextAttempt, Step};
-use crate::context::{Context, Offer, earliest, has_expired};
+use super::state::CallState;
+use super::turn::Turn;
+use super::{Role, RunningCall};
+use crate::breaker::BreakerPermit;
+use crate::context::{self, Context, Offer, earliest, has_expired};
 use crate::event::EventKind;
 use crate::governance::{Governed, Position};
-use crate::limit::Answer;
-use crate::outcome::{BoxError, Error, ErrorKind, Repeat};
-use crate::policy::Spans;
-use crate::protocol::{Protocol, Stamp};
-use crate::timeout::Timer;
+use crate::idempotency::check_may_begin;
+use crate::outcome::{BoxError, Error, ErrorKind};
+use crate::protocol::{Names, Protocol, Stamp};
+use crate::support::release_readiness;
+use crate::telemetry::AttemptTelemetry;
+use crate::timeout::{TimeLimit, Timer};
 
-/// How often a call that waits at one endpoint looks whether another could take it.
-const LOOK_ELSEWHERE: Duration = Duration::from_millis(200);
-
-impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
+impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
 where
-    S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
-    P: Protocol<Req, S::Response, Saved = Saved>,
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// Takes the next attempt through its steps, and sends it.
-    #[cold]
-    pub(super) fn poll_admit<M: Form<S::Response>>(
-        &mut self,
-        mut timer: Pin<&mut Timer>,
-        form: &mut M,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<S::Future, Error>> {
+    /// Gives `Ok` when the request must be sent, with what to tell the layers further in.
+    pub(super) async fn admit_attempt(&mut self, request: &mut Req) -> Result<Offer, Error> {
+        if self.state.failover.is_some() {
+            self.state.pass_cascade(self.protocol.names(request))?;
+        }
         loop {
-            let mut offer = self.start.offer.resumed();
-            let next = self.next.as_mut().expect("polled after completion");
-            self.deadline = next.decider.deadline;
-            next.decider.describe_attempt(&mut offer);
-            let step = match &mut next.step {
-                Step::Refused(error) => return Poll::Ready(Err(error.take().expect("read once"))),
-                Step::Sleep(None) => return Poll::Pending,
-                Step::Sleep(Some(until)) => {
-                    ready!(timer.as_mut().poll_until(*until, cx));
-                    Step::Pick
-                }
-                Step::Pick | Step::Breaker | Step::Pause | Step::Gate => {
-                    match self.take_turn(offer.now(), cx)? {
-                        Ok(step) => step,
-                        Err(until) => {
-                            self.trace_from_now();
-                            ready!(timer.as_mut().poll_until(until, cx));
-                            continue;
-                        }
-                    }
-                }
-                Step::Ready => {
-                    // The reply may hold the very connection that the service is waiting for.
-                    form.swap_reply(None);
-                    ready!(self.poll_ready(timer.as_mut(), cx))?;
-                    self.prepare(offer)?
-                }
-                Step::Delay(until) => {
-                    let _span = self.attempt.telemetry.enter();
-                    ready!(timer.as_mut().poll_until(*until, cx));
-                    self.open_governance(offer)
-                }
-                Step::Govern => {
-                    if let Some(governed) = &mut next.governed {
-                        let _span = self.attempt.telemetry.enter();
-                        ready!(governed.poll_check(cx))?;
-                    }
-                    match self.send::<M>(offer)? {
-                        Some(future) => return Poll::Ready(Ok(future)),
-                        None => Step::Pick,
-                    }
-                }
-            };
-            self.next().step = step;
+            if self.state.may_have_to_queue() {
+                Box::pin(self.wait_for_turn(request)).await?;
+            }
+            if !self.is_ready {
+                Box::pin(self.wait_until_ready()).await?;
+            }
+            self.address(request)?;
+            self.number(request);
+            if self.state.plan.settings.inject.is_some() {
+                Box::pin(self.state.inject_latency()).await;
+            }
+            // After every wait, so that consent which was withdrawn meanwhile stops the attempt.
+            self.state
+                .follow_reload(Some(self.protocol.names(request).operation));
+            if self.state.plan.governance.is_some() {
+                Box::pin(self.govern_attempt(request)).await?;
+            }
+            self.state.check_may_send()?;
+            // Last, so that a probe's slot is never held in a queue.
+            match self.state.take_permits(self.protocol.names(request)) {
+                Ok(offer) => return self.state.inject_failure().map(|()| offer),
+                Err(refusal) => self.turn_back(request, refusal)?,
+            }
         }
     }
 
-    /// The steps at which a call may queue. While it does, it holds nothing of the inner service's.
-    fn take_turn(&mut self, now: Instant, cx: &task::Context<'_>) -> Answer<Step> {
-        let Start {
-            shared,
-            protocol,
-            link,
-            slot,
-            begin_by,
-            ..
-        } = &mut self.start;
-        let next = &mut **self.next.as_mut().expect("made for the steps");
-        if (next.waiter.is_waiting() || next.last_failure.is_some())
-            && let Some(request) = &next.request
-        {
-            // A reload also holds for the calls that wait, or are about to be sent again.
-            next.plan = shared.plan_in_force(protocol.names(request));
-            if next
-                .route
-                .as_mut()
-                .is_some_and(|route| route.drop_outdated_choice(&next.plan))
-            {
-                next.step = Step::Pick;
-            }
-        }
-        let (plan, breakers) = (&*next.plan, shared.breakers(&next.plan));
-        let prospect = Prospect {
-            plan,
-            breakers,
-            now,
-        };
-        let request = next
-            .request
-            .as_ref()
-            .expect("an attempt waits with its request in hand");
-        let names = shared.names(
-            next.route
-                .as_ref()
-                .map_or(protocol.names(request), Route::names),
-        );
-        let ask = plan.asking(
-            link.call,
-            protocol.priority(request),
-            earliest(
-                self.deadline,
-                begin_by.filter(|_| next.last_failure.is_none()),
-            ),
-            now,
-            cx.waker(),
-        );
-        let answer = match next.step {
-            Step::Pick => {
-                let Some(route) = &mut next.route else {
-                    return Ok(Ok(Step::Breaker));
-                };
-                if route.choice.is_none() {
-                    let ready = route.find_ready(prospect, 0..);
-                    route.choice = ready.or_else(|| route.find(prospect, 0.., |_| true));
-                }
-                match &route.choice {
-                    Some(choice) => {
-                        if choice.group > route.furthest {
-                            route.furthest = choice.group;
-                            plan.events.emit(EventKind::FellBack {
-                                group: choice.group,
-                            });
-                        }
-                        next.decider.move_to(choice.node);
-                        next.waiter.step_out();
-                        Ok(Step::Breaker)
-                    }
-                    None => next
-                        .waiter
-                        .poll_no_endpoint(ask, &plan.nodes.unaddressed)?
-                        .map(|()| Step::Pick),
-                }
-            }
-            Step::Breaker => match shared.waiting_breaker(plan) {
-                Some(chain) => {
-                    let may_retry =
-                        self.safety.within_call == Repeat::Safe && !next.decider.is_last_retry();
-                    let turn = next.waiter.poll_breaker(ask, chain, names, may_retry)?;
-                    next.is_probe = turn == Ok(true);
-                    turn.map(|_| Step::Pause)
-                }
-                None => {
-                    next.is_probe = false;
-                    Ok(Step::Pause)
-                }
-            },
-            Step::Pause => Ok(match next.decider.pause(now)? {
-                Some(wait) => {
-                    (next.service, next.is_ready) = (None, false);
-                    next.route.iter_mut().for_each(Route::start_over);
-                    Step::Sleep(now.checked_add(wait))
-                }
-                None => Step::Gate,
-            }),
-            _ => {
-                let is_stale = next.waiter.is_waiting() && !next.is_probe;
-                let gate = slot
-                    .is_none()
-                    .then(|| plan.nodes.gate(next.decider.node, &plan.limits, now));
-                let taken = match gate.flatten() {
-                    Some(gate) => next.waiter.poll_gate(ask, &gate, names)?.map(Some),
-                    None => Ok(slot.take()),
-                };
-                taken.map(|slot| {
-                    next.waiter.end(ask);
-                    // Turning back any later would lose the failed reply that a retry keeps.
-                    let breaker = shared.waiting_breaker(plan).filter(|_| is_stale);
-                    if breaker.is_some_and(|chain| chain.holds_callers(names)) {
-                        return Step::Pick;
-                    }
-                    self.attempt.permits.slot = slot;
-                    Step::Ready
-                })
+    /// While a call queues, it holds nothing of the inner service's.
+    async fn wait_for_turn(&mut self, request: &mut Req) -> Result<(), Error> {
+        let (service, is_ready) = (&mut self.service, &mut self.is_ready);
+        let release = || {
+            if std::mem::take(is_ready) {
+                release_readiness(service);
             }
         };
-        let Err(mut until) = answer else {
-            return Ok(answer);
-        };
-        if next.is_hedge {
-            return Err(Error::refusal(
-                ErrorKind::Overloaded,
-                link.call,
-                "NoRoomToHedge",
-                "a hedge never waits",
-            ));
-        }
-        // A turn that a server took before the key would be stale after this wait.
-        (next.service, next.is_ready, *slot) = (None, false, None);
-        if let Some(route) = &mut next.route {
-            let here = route.choice.as_ref().map(|choice| choice.node);
-            if let Some(other) = route
-                .find_ready(prospect, 0..)
-                .filter(|it| Some(it.node) != here)
-            {
-                route.choice = Some(other);
-                next.waiter.step_out();
-                return Ok(Ok(Step::Pick));
-            }
-            until = until.min(now + LOOK_ELSEWHERE);
-        }
-        Ok(Err(until))
+        let transport = self.state.transport().cloned();
+        let names = self.protocol.names(request).on(transport.as_ref());
+        let priority = self.protocol.priority(request);
+        Turn::new(&mut self.state, names, priority, release)
+            .wait()
+            .await?;
+        // Also asked here, while the caller can still be given the last attempt's reply.
+        self.state.check_may_send()
     }
 
-    fn poll_ready(
-        &mut self,
-        timer: Pin<&mut Timer>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        let (call, deadline) = (self.start.link.call, self.deadline);
-        let next = self.next.as_mut().expect("made for the steps");
-        if next.is_ready {
-            return Poll::Ready(Ok(()));
-        }
-        if !has_expired(deadline) {
-            let service = next
-                .service
-                .get_or_insert_with(|| self.start.shared.service());
-            if let Poll::Ready(readiness) = service.poll_ready(cx) {
-                next.is_ready = readiness.is_ok();
-                return Poll::Ready(
-                    readiness.map_err(|error| Error::from_readiness(error).in_call(call)),
-                );
+    async fn wait_until_ready(&mut self) -> Result<(), Error> {
+        // That reply may hold the very connection that the service is waiting for.
+        self.earlier.take_if(|earlier| earlier.is_ok());
+        let (call, deadline) = (self.state.link.call, self.state.latest_start());
+        let mut timer = pin!(Timer::default());
+        let readiness = poll_fn(|cx| {
+            if !has_expired(deadline) {
+                if let Poll::Ready(readiness) = context::poll_ready(&mut self.service, cx) {
+                    return Poll::Ready(readiness.map_err(|error| error.in_call(call)));
+                }
+                // There may be no timeout above to end this wait.
+                ready!(deadline.map_or(Poll::Pending, |at| timer.as_mut().poll_until(at, cx)));
             }
-            // There may be no timeout above to end this wait.
-            ready!(deadline.map_or(Poll::Pending, |at| timer.poll_until(at, cx)));
-        }
-        Poll::Ready(Err(Error::expired(call)))
-    }
-
-    /// With `spans = "auto"`, a call that fails or waits is traced from then on.
-    pub(super) fn trace_from_now(&mut self) {
-        let Start {
-            plan,
-            protocol,
-            is_traced,
-            ..
-        } = &mut self.start;
-        if plan.settings.telemetry.spans == Spans::Auto && !std::mem::replace(is_traced, true) {
-            let request = self.next.as_ref().and_then(|next| next.request.as_ref());
-            let names = request.map(|request| protocol.names(request));
-            self.telemetry
-                .trace_from_now(&plan.events, names.unwrap_or_default());
-        }
-    }
-
-    /// Addresses the request, and begins its attempt under the settings now in force.
-    fn prepare(&mut self, mut offer: Offer) -> Result<Step, Error> {
-        let Start {
-            shared,
-            protocol,
-            link,
-            ..
-        } = &self.start;
-        let next = &mut **self.next.as_mut().expect("made for the steps");
-        let request = next.request.as_mut().expect("in hand until it is sent");
-        if let Some(member) = next.route.as_ref().and_then(Route::member) {
-            protocol.stamp(request, Stamp::Endpoint(&member.endpoint));
-            if protocol.names(request).node != member.endpoint.node() {
-                let message = "the service has endpoints, and this call cannot be addressed to one";
-                return Err(Error::refusal(
-                    ErrorKind::Setup,
-                    link.call,
-                    "NotAddressable",
-                    message,
-                ));
-            }
-        }
-        next.plan = shared.plan_in_force(protocol.names(request));
-        let _span = self.telemetry.enter();
-        self.attempt.begin(&self.start, offer, request);
-        Ok(match &next.plan.settings.inject {
-            Some(injection) if !injection.latency.is_zero() => {
-                let delay = injection
-                    .latency
-                    .min(next.plan.attempt().unwrap_or(Duration::MAX));
-                let until = offer.now() + delay;
-                Step::Delay(self.deadline.map_or(until, |deadline| deadline.min(until)))
-            }
-            _ => self.open_governance(offer),
+            Poll::Ready(Err(Error::expired(call)))
         })
+        .await;
+        self.state.note_time_passed();
+        self.is_ready = readiness.is_ok();
+        readiness
     }
 
-    /// After every wait, so that consent which was withdrawn meanwhile stops the attempt.
-    fn open_governance(&mut self, offer: Offer) -> Step {
-        let NextAttempt {
-            plan,
-            request,
-            governed,
-            ..
-        } = &mut **self.next.as_mut().expect("made for the steps");
-        *governed = plan
-            .governance
-            .as_ref()
-            .zip(request.as_mut())
-            .map(|(rules, request)| {
-                let mut context = Context::current().until(self.deadline);
-                Governed::open(
-                    rules,
-                    Position::Attempt,
-                    offer,
-                    &self.start.protocol,
-                    request,
-                    &mut context,
-                )
-            });
-        Step::Govern
-    }
-
-    /// `None` if a waiting breaker has opened meanwhile, so that the steps begin again.
-    fn send<M: Form<S::Response>>(&mut self, mut offer: Offer) -> Result<Option<S::Future>, Error> {
-        let (start, attempt) = (&self.start, &mut self.attempt);
-        let next = &mut **self.next.as_mut().expect("made for the steps");
-        let mut request = next.request.take().expect("in hand until it is sent");
-        // Governance may have taken long enough for a reload.
-        next.plan = start.shared.plan_in_force(start.protocol.names(&request));
-        let (plan, now) = (&*next.plan, offer.now());
-        offer.is_probe = next.is_probe;
-        if let Err(refusal) = attempt.take_permit(
-            M::GUARDS_ATTEMPTS,
-            start,
-            plan,
-            &mut offer,
-            self.deadline,
-            &request,
-        ) {
-            if next.is_hedge || !attempt.turns_back(start, plan, &request, &refusal) {
-                return Err(refusal);
-            }
-            if let Some(mut governed) = next.governed.take() {
-                governed.close(Some(refusal.failure()), Some(&refusal));
-            }
-            if let Some(route) = next.route.as_mut().filter(|route| route.member().is_some()) {
-                route.correct_names(start.protocol.names(&request));
-                request = self
-                    .saved
-                    .as_ref()
-                    .and_then(|saved| start.protocol.restore(saved))
-                    .ok_or(refusal)?;
-            }
-            next.request = Some(request);
-            return Ok(None);
+    /// Points the request at the endpoint that was picked, if one was.
+    #[inline]
+    fn address(&self, request: &mut Req) -> Result<(), Error> {
+        let Some(member) = self.state.route.as_ref().and_then(|route| route.member()) else {
+            return Ok(());
+        };
+        self.protocol
+            .stamp(request, Stamp::Endpoint(&member.endpoint));
+        if self.protocol.names(request).node == member.endpoint.node() {
+            return Ok(());
         }
-        next.is_ready = false;
+        let message = "the service has endpoints, and this call cannot be addressed to one";
+        Err(Error::refusal(
+            ErrorKind::Setup,
+            self.state.link.call,
+            "NotAddressable",
+            message,
+        ))
+    }
+
+    /// Opens the attempt's span, and writes its number into the request.
+    #[inline]
+    fn number(&mut self, request: &mut Req) {
+        let state = &mut self.state;
+        if state.role == Role::Limit {
+            return;
+        }
+        let (number, _span) = (state.offer.attempt, state.telemetry.enter());
+        let names = || self.protocol.names(request).on(state.transport());
+        state.attempt.telemetry =
+            AttemptTelemetry::begin(&state.plan.events, number, state.is_traced, names);
+        self.protocol.stamp(request, Stamp::Attempt(number));
+    }
+
+    async fn govern_attempt(&mut self, request: &mut Req) -> Result<(), Error> {
+        let state = &mut self.state;
+        let Some(rules) = &state.plan.governance else {
+            return Ok(());
+        };
+        let mut context = state.context().until(state.latest_start());
+        let governed = Governed::open(
+            rules,
+            Position::Attempt,
+            state.offer,
+            &self.protocol,
+            request,
+            &mut context,
+        );
+        let governed = state.attempt.governed.insert(Box::new(governed));
+        let verdict = poll_fn(|cx| {
+            let _span = state.attempt.telemetry.enter();
+            context.enter(|| governed.poll_check(cx))
+        })
+        .await;
+        state.note_time_passed();
+        state.follow_reload(Some(self.protocol.names(request).operation));
+        verdict
+    }
+
+    /// Sends an attempt that a waiting breaker has refused back to that breaker's queue. Any other
+    /// refusal stands.
+    #[cold]
+    fn turn_back(&mut self, request: &mut Req, refusal: Error) -> Result<(), Error> {
+        let (state, names) = (&mut self.state, self.protocol.names(request));
+        let breaker = state
+            .waiting_breaker()
+            .filter(|_| state.role != Role::Hedge);
+        if !breaker.is_some_and(|chain| chain.is_worth_waiting_for(names, Instant::now())) {
+            return Err(refusal);
+        }
+        let mut attempt = std::mem::take(&mut state.attempt);
         attempt
-            .permits
-            .slot
-            .iter_mut()
-            .for_each(|slot| slot.note_sent(now));
-        let member = next.route.as_ref().and_then(Route::member);
-        let penalty = plan.limits.attempt();
-        attempt.permits.load = member.map(|member| Box::new(member.load.begin(now, penalty)));
-        if let Some(injection) = &plan.settings.inject {
-            let time_left = self.deadline.map(|deadline| deadline - now);
-            let is_late = earliest(
-                plan.attempt()
-                    .map(|limit| limit.saturating_sub(injection.latency)),
-                time_left,
-            ) == Some(Duration::ZERO);
-            if let Some(error) = injection.draw(is_late, &plan.nodes, offer.call) {
-                let _span = attempt.telemetry.enter();
-                plan.events.emit(EventKind::Injected {});
-                return Err(error);
-            }
+            .telemetry
+            .fail(&state.plan.events, refusal.failure(), false);
+        if let Some(governed) = &mut attempt.governed {
+            governed.close(Some(refusal.failure()), Some(&refusal));
         }
-        let service = next.service.as_mut().expect("readied above");
-        Ok(Some(attempt.send(
-            start,
-            plan,
-            offer,
-            self.deadline,
-            request,
-            service,
-        )))
+        state.attempt.must_queue = true;
+        if let Some(route) = state
+            .route
+            .as_mut()
+            .filter(|route| route.member().is_some())
+        {
+            // The request was changed for its endpoint, and may now go to another.
+            route.correct_names(names);
+            let restored = self
+                .saved
+                .as_ref()
+                .and_then(|saved| self.protocol.restore(saved));
+            *request = restored.ok_or(refusal)?;
+        }
+        Ok(())
+    }
+}
+
+impl CallState {
+    /// Whether anything stands before the attempt that might hold it back.
+    #[inline]
+    fn may_have_to_queue(&self) -> bool {
+        let plan = &self.plan;
+        self.attempt.must_queue
+            || self.route.is_some()
+            // A check must not be recorded for an attempt that then goes back to wait.
+            || plan.governance.is_some()
+            || plan.nodes.may_have_gate(self.node, &plan.limits)
+    }
+
+    /// The context for governance and for keyed work, which carries the call's admission.
+    pub(super) fn context(&self) -> Context {
+        let admitted = self.admission.as_ref().map(|it| it.context.clone());
+        admitted
+            .unwrap_or_else(Context::current)
+            .until(self.deadline)
+    }
+
+    /// The one check before any attempt: the deadline, the claim on the key, and the policy in force.
+    #[inline]
+    fn check_may_send(&mut self) -> Result<(), Error> {
+        check_may_begin(&mut self.offer, self.deadline)?;
+        self.decider
+            .as_mut()
+            .map_or(Ok(()), |decider| decider.confirm_retry())
+    }
+
+    /// Takes the permits of all the breakers. The attempt's own time limit starts here.
+    #[inline]
+    fn take_permits(&mut self, names: Names<'_>) -> Result<Offer, Error> {
+        let mut offer = self.offer;
+        let limit = (self.role.has_timeouts())
+            .then(|| TimeLimit::within(self.deadline, self.plan.attempt(), &mut offer));
+        if self.role != Role::Retry {
+            offer.is_probe = self.attempt.is_probe;
+            let names = names.on(self.transport());
+            let permit = BreakerPermit::acquire(self.breakers(), names, &mut offer, self.deadline)?;
+            offer.is_probe = false;
+            let (now, permits) = (offer.now(), &mut self.attempt.permits);
+            permits.breaker = permit;
+            if let Some(slot) = &mut permits.slot {
+                slot.note_sent(now);
+            }
+            if let Some(member) = self.route.as_ref().and_then(|route| route.member()) {
+                permits.load = Some(Box::new(member.load.begin(now, self.plan.limits.attempt())));
+            }
+            self.attempt.sent = Some(now);
+        }
+        self.attempt.limit = limit;
+        Ok(offer)
+    }
+
+    async fn inject_latency(&mut self) {
+        let latency = self
+            .plan
+            .settings
+            .inject
+            .as_ref()
+            .map(|inject| inject.latency);
+        if let Some(latency) = latency.filter(|latency| !latency.is_zero()) {
+            let until =
+                self.offer.now() + latency.min(self.plan.attempt().unwrap_or(Duration::MAX));
+            sleep_until(self.deadline.map_or(until, |deadline| deadline.min(until))).await;
+            self.note_time_passed();
+        }
+    }
+
+    #[inline]
+    fn inject_failure(&mut self) -> Result<(), Error> {
+        let plan = &self.plan;
+        let Some(inject) = &plan.settings.inject else {
+            return Ok(());
+        };
+        let in_attempt = plan
+            .attempt()
+            .map(|limit| limit.saturating_sub(inject.latency));
+        let in_call = self.deadline.map(|deadline| deadline - self.offer.now());
+        let is_late = earliest(in_attempt, in_call) == Some(Duration::ZERO);
+        let Some(error) = inject.draw(is_late, &plan.nodes, self.link.call) else {
+            return Ok(());
+        };
+        let _span = self.attempt.telemetry.enter();
+        plan.events.emit(EventKind::Injected {});
+        Err(error)
     }
 }

@@ -1,99 +1,180 @@
-//! The attempt in hand: its span, its permits and its time limit.
+//! One attempt: sending it, waiting for its result, and judging that.
 
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{self, Poll, ready};
+use std::time::Duration;
+
+use pin_project::pin_project;
 use tokio::time::Instant;
 use tower::Service;
 
-use super::Plan;
-use super::start::Start;
-use crate::breaker::BreakerPermit;
+use super::RunningCall;
+use super::state::{CallState, Progress};
 use crate::context::{Offer, within_deadline};
+use crate::governance::Governed;
 use crate::limit::Permits;
-use crate::outcome::Error;
-use crate::protocol::{Protocol, Stamp};
+use crate::outcome::{Account, BoxError, Error, Failure};
+use crate::protocol::{Protocol, Stamp, judge};
 use crate::telemetry::AttemptTelemetry;
-use crate::timeout::TimeLimit;
+use crate::timeout::{TimeLimit, Timer};
 
+/// What the attempt in hand has gathered on its way.
 #[derive(Default)]
 pub(super) struct Attempt {
-    pub(super) limit: Option<TimeLimit>,
+    /// Something is known to stand in its way.
+    pub(super) must_queue: bool,
+    /// A waiting breaker has chosen it to try the backend.
+    pub(super) is_probe: bool,
     pub(super) permits: Permits,
+    pub(super) governed: Option<Box<Governed>>,
     pub(super) telemetry: AttemptTelemetry,
+    /// Set where a rule needs it, since reading the clock is much of a call's cost.
+    pub(super) sent: Option<Instant>,
+    pub(super) limit: Option<TimeLimit>,
 }
 
-impl Attempt {
-    pub(super) fn sent(&self) -> Option<Instant> {
-        self.limit.map(|limit| limit.started)
-    }
+/// The inner service's future, with the timer that ends it.
+#[pin_project]
+pub(super) struct InFlight<F> {
+    #[pin]
+    future: Option<F>,
+    #[pin]
+    timer: Timer,
+}
 
-    pub(super) fn begin<S, P: Protocol<Req, Res>, Req, Res>(
-        &mut self,
-        start: &Start<S, P>,
-        offer: Offer,
-        request: &mut Req,
-    ) {
-        let names = || start.shared.names(start.protocol.names(request));
-        self.telemetry =
-            AttemptTelemetry::begin(&start.plan.events, offer.attempt, start.is_traced, names);
-        start.protocol.stamp(request, Stamp::Attempt(offer.attempt));
+impl<F> InFlight<F> {
+    pub(super) fn cancel(self: Pin<&mut Self>) {
+        self.project().future.set(None);
     }
+}
 
-    /// Takes the breakers' permits, last, so that a probe's slot is never held in a queue. The
-    /// attempt's own time limit starts here.
-    pub(super) fn take_permit<S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
-        &mut self,
-        is_guarded: bool,
-        start: &Start<S, P>,
-        plan: &Plan,
-        offer: &mut Offer,
-        deadline: Option<Instant>,
-        request: &Req,
-    ) -> Result<(), Error> {
-        if is_guarded {
-            self.limit = Some(TimeLimit::within(deadline, plan.attempt(), offer));
-            let names = start.shared.names(start.protocol.names(request));
-            self.permits.breaker =
-                BreakerPermit::acquire(start.shared.breakers(plan), names, offer, deadline)?;
-            offer.is_probe = false;
+/// A successful response, or how the attempt failed.
+pub(super) type Verdict<Res> = Result<Res, Box<Failed<Res>>>;
+
+pub(super) struct Failed<Res> {
+    pub(super) failure: Failure,
+    /// An error, or a response that the protocol calls a failure.
+    pub(super) result: Result<Res, Error>,
+    /// What layers further in have said of the attempt.
+    pub(super) below: Account,
+    /// After a throttle: the node's rate is being learned, and will pace a retry this soon.
+    pub(super) paced_in: Option<Duration>,
+    pub(super) was_probe: bool,
+}
+
+impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
+{
+    /// Writes the time left into the request, and calls the inner service.
+    #[inline]
+    pub(super) fn send(&mut self, mut request: Req, offer: Offer) -> InFlight<F> {
+        let state = &mut self.state;
+        let _span = state.attempt.telemetry.enter();
+        let limit = state.attempt.limit;
+        if let Some(left) = limit.and_then(|limit| state.plan.time_to_stamp(&limit)) {
+            self.protocol.stamp(&mut request, Stamp::TimeLeft(left));
         }
-        Ok(())
+        state.progress = Progress::InFlight;
+        state.has_sent = true;
+        self.is_ready = false;
+        let deadline = limit.map_or(state.deadline, |limit| limit.deadline);
+        InFlight {
+            future: Some(within_deadline(deadline, || {
+                offer.call(&mut self.service, request)
+            })),
+            timer: Timer::default(),
+        }
     }
 
-    /// Whether a refused attempt may wait for its breaker instead. If so, this one is over.
+    /// Waits for the attempt's result, within its time limit, and judges it.
+    pub(super) fn receive(
+        &mut self,
+        mut in_flight: Pin<&mut InFlight<F>>,
+    ) -> impl Future<Output = Verdict<Res>> {
+        poll_fn(move |cx| {
+            let result = ready!(self.poll_result(in_flight.as_mut(), cx));
+            in_flight.as_mut().cancel();
+            Poll::Ready(self.judge(result))
+        })
+    }
+
+    #[inline]
+    fn poll_result(
+        &mut self,
+        in_flight: Pin<&mut InFlight<F>>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<Res, Error>> {
+        let (state, mut this) = (&mut self.state, in_flight.project());
+        let _span = state.attempt.telemetry.enter();
+        let Some(limit) = &state.attempt.limit else {
+            let future = this.future.as_pin_mut().expect("polled after completion");
+            return within_deadline(state.deadline, || state.link.poll(future, cx));
+        };
+        let timer = |at, cx: &mut task::Context<'_>| this.timer.as_mut().poll_until(at, cx);
+        let events = &state.plan.events;
+        let mut result = ready!(limit.poll(this.future, &mut state.link, timer, events, cx));
+        if let (Ok(response), Some(limit)) = (&mut result, limit.of_stream(state.plan.idle())) {
+            self.protocol.limit_stream(response, limit);
+        }
+        Poll::Ready(result)
+    }
+
+    /// Classifies a result or a refusal. A failed attempt is settled here, and a success later.
+    #[inline]
+    pub(super) fn judge(&mut self, mut result: Result<Res, Error>) -> Verdict<Res> {
+        self.state.progress = Progress::Waiting;
+        match (judge(&self.protocol, &mut result), result) {
+            (None, Ok(response)) => Ok(response),
+            (failure, result) => Err(self.fail(failure.expect("an error is a failure"), result)),
+        }
+    }
+
     #[cold]
-    pub(super) fn turns_back<S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
-        &mut self,
-        start: &Start<S, P>,
-        plan: &Plan,
-        request: &Req,
-        refusal: &Error,
-    ) -> bool {
-        let (chain, names) = (
-            start.shared.waiting_breaker(plan),
-            start.protocol.names(request),
-        );
-        let turns_back =
-            chain.is_some_and(|chain| chain.is_worth_waiting_for(names, Instant::now()));
-        if turns_back {
-            self.permits.slot = None;
-            self.telemetry.fail(&plan.events, refusal.failure(), false);
+    fn fail(&mut self, mut failure: Failure, result: Result<Res, Error>) -> Box<Failed<Res>> {
+        let state = &mut self.state;
+        if let (Ok(response), Some(_)) = (&result, state.link.below.repeat) {
+            // A retry layer further in has put its report on the reply, which is no nested call's.
+            let as_own = state.link.lend(|| self.protocol.classify(Ok(response)));
+            failure = as_own.unwrap_or(failure);
         }
-        turns_back
+        let was_probe = state.attempt.is_probe;
+        let paced_in = state.settle_failure(&failure, result.as_ref().err());
+        let below = std::mem::take(&mut state.link.below);
+        Box::new(Failed {
+            failure,
+            result,
+            below,
+            paced_in,
+            was_probe,
+        })
     }
+}
 
-    pub(super) fn send<S: Service<Req>, P: Protocol<Req, S::Response>, Req>(
-        &mut self,
-        start: &Start<S, P>,
-        plan: &Plan,
-        offer: Offer,
-        deadline: Option<Instant>,
-        mut request: Req,
-        service: &mut S,
-    ) -> S::Future {
-        let _span = self.telemetry.enter();
-        if let Some(left) = self.limit.and_then(|limit| plan.time_to_stamp(&limit)) {
-            start.protocol.stamp(&mut request, Stamp::TimeLeft(left));
+impl CallState {
+    /// Tells all that learn from a failure. After a throttle, says how soon a retry will be paced.
+    fn settle_failure(&mut self, failure: &Failure, error: Option<&Error>) -> Option<Duration> {
+        let (mut attempt, plan) = (std::mem::take(&mut self.attempt), &self.plan);
+        let span = attempt.telemetry.enter();
+        let mut paced_in = None;
+        if let (Some(sent), None) = (attempt.sent, &attempt.permits.slot) {
+            paced_in = plan
+                .nodes
+                .wake_limits(self.attempt_node(), &plan.limits, failure, sent);
         }
-        let deadline = self.limit.map_or(deadline, |limit| limit.deadline);
-        within_deadline(deadline, || offer.call(service, request))
+        // An attempt that was refused here was not sent, and gives its permits back.
+        if attempt.sent.is_some() {
+            paced_in = attempt.permits.settle(Some(failure), error).or(paced_in);
+        }
+        drop(span);
+        if let Some(governed) = &mut attempt.governed {
+            governed.close(Some(failure), error);
+        }
+        let is_transient = plan.settings.retry.is_transient(failure);
+        attempt.telemetry.fail(&plan.events, failure, is_transient);
+        paced_in
     }
 }

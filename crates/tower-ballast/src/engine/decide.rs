@@ -5,18 +5,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Plan, Safety, backoff};
-use crate::context::Offer;
+use super::safety::Safety;
+use super::{Plan, backoff};
+use crate::context::{Offer, earliest};
 use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
-use crate::outcome::{Account, CallId, Category, Error, ErrorKind, Failure, Repeat, Report, Stop};
+use crate::outcome::{
+    Account, CallId, Category, Error, ErrorKind, Failure, Repeat, RepeatScope, Report, Stop,
+};
 
 const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
 /// Where the next attempt could go, and what would pace it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Relief {
+pub(super) struct Alternatives {
     /// An endpoint that has not been tried could take it now.
     pub(super) elsewhere: bool,
     /// So could a group that the call has not reached yet.
@@ -47,8 +50,16 @@ pub(super) struct RetryDecider {
     safety: Safety,
     pub(super) deadline: Option<Instant>,
     has_callers_deadline: bool,
+    /// See [`Offer::begin_by`].
+    begin_by: Option<Instant>,
     /// Of the attempts that have ended. Those that met a node still starting are not counted.
     account: Account,
+    /// The attempts that were spent on earlier transports.
+    spent_before: u32,
+    /// The failure that the attempt in hand follows.
+    pub(super) last_failure: Option<Failure>,
+    /// Set when a reload has forbidden the attempt in hand.
+    ban: Option<Stop>,
     /// How the node stood for the attempt in hand.
     standing: PauseDecision,
     /// When this call began to wait for a start.
@@ -82,10 +93,14 @@ impl RetryDecider {
             safety,
             deadline,
             has_callers_deadline: offer.has_callers_deadline,
+            begin_by: offer.begin_by,
             account: Account {
-                repeat: Some(safety.for_caller),
+                repeat: Some(safety.for_caller()),
                 ..Account::EMPTY
             },
+            spent_before: 0,
+            last_failure: None,
+            ban: None,
             standing: PauseDecision::Open,
             waiting_since: None,
             paused_for: Duration::ZERO,
@@ -99,6 +114,7 @@ impl RetryDecider {
     pub(super) fn describe_attempt(&self, offer: &mut Offer) {
         offer.attempt = self.account.attempts.saturating_add(1);
         offer.has_callers_deadline = self.has_callers_deadline;
+        offer.begin_by = self.begin_by;
         offer.may_be_starting =
             self.plan.settings.refusal_means_starting() && self.standing != PauseDecision::Overdue;
     }
@@ -113,11 +129,64 @@ impl RetryDecider {
     pub(super) fn must_stay(&self, failure: &Failure, below: Account) -> bool {
         let mut account = self.account;
         account.add(failure, below);
-        self.is_tied(account.may_be_applied)
+        self.safety.next_attempt(account.may_be_applied) != RepeatScope::Anywhere
     }
 
-    fn is_tied(&self, may_be_applied: bool) -> bool {
-        may_be_applied && self.safety.anywhere == Repeat::Never
+    /// Takes up new settings, which may forbid a retry that the old ones allowed.
+    pub(super) fn follow_reload(&mut self, plan: Arc<Plan>, safety: Safety) {
+        self.plan = plan;
+        self.safety = safety;
+        self.account.repeat = Some(safety.for_caller());
+        let Some(failure) = &self.last_failure else {
+            return;
+        };
+        let retry = &self.plan.settings.retry;
+        // Moving to a fallback or a transport is free, and needs no transient failure.
+        let is_paid = self.paid_by.is_some();
+        self.ban = if !self.may_repeat(failure) {
+            Some(Stop::UnsafeToRepeat)
+        } else if retry.forbids(failure) || (is_paid && !retry.is_transient(failure)) {
+            Some(Stop::Permanent)
+        } else {
+            (is_paid && self.attempts_spent() >= retry.max_attempts).then_some(Stop::Attempts)
+        };
+    }
+
+    /// Refuses the attempt in hand if a reload has forbidden it.
+    pub(super) fn confirm_retry(&self) -> Result<(), Error> {
+        let message = "the policy was reloaded, and no longer allows this retry";
+        self.ban.map_or(Ok(()), |_| {
+            Err(Error::refusal(
+                ErrorKind::Setup,
+                self.call,
+                "RetryForbidden",
+                message,
+            ))
+        })
+    }
+
+    pub(super) fn is_retry_banned(&self) -> bool {
+        self.ban.is_some()
+    }
+
+    /// Whether the call may go on to another transport, where it picks its endpoint anew.
+    pub(super) fn may_start_afresh(&self) -> Result<(), Stop> {
+        let is_safe = self.safety.may_start_afresh(self.account.may_be_applied);
+        is_safe.then_some(()).ok_or(Stop::UnsafeToRepeat)
+    }
+
+    pub(super) fn start_afresh(&mut self) {
+        self.refund();
+        self.spent_before += self.attempts_spent();
+        self.is_retry = false;
+        self.doubted_until = None;
+        self.waiting_since = None;
+        self.move_to(self.payer);
+    }
+
+    /// The last moment at which an attempt may begin.
+    fn latest_start(&self) -> Option<Instant> {
+        earliest(self.deadline, self.begin_by)
     }
 
     /// Whether the attempt in hand is a retry, and the last that is allowed.
@@ -127,16 +196,31 @@ impl RetryDecider {
     }
 
     fn attempts_spent(&self) -> u32 {
-        self.account.attempts.saturating_sub(self.is_hedged.into())
+        let free = self.spent_before + u32::from(self.is_hedged);
+        self.account.attempts.saturating_sub(free)
     }
 
-    /// Counts a hedge, whose end this call may never hear of.
+    /// Counts a hedge from now on, in case the call is dropped while both attempts are in flight.
     pub(super) fn pay_for_hedge(&mut self, now: Instant) -> bool {
-        let is_paid = self.withdraw(now).is_some();
-        self.account.attempts += u32::from(is_paid);
-        self.account.may_be_applied |= is_paid;
-        self.is_hedged = is_paid;
-        is_paid
+        self.paid_by = self.withdraw(now);
+        self.is_hedged = self.paid_by.is_some();
+        self.account.attempts += u32::from(self.is_hedged);
+        self.is_hedged
+    }
+
+    /// A hedge that was refused costs nothing, and was no attempt.
+    pub(super) fn end_hedge(&mut self, was_sent: bool) {
+        if was_sent {
+            self.paid_by = None;
+            self.account.may_be_applied = true;
+            // What the report of a success gives as the reason for its second attempt.
+            self.last_failure =
+                Some(Failure::transient("SlowAttempt").with_category(Category::Timeout));
+        } else {
+            self.refund();
+            self.account.attempts -= 1;
+            self.is_hedged = false;
+        }
     }
 
     /// Makes this the decider of the hedge that `first` has just paid for.
@@ -204,9 +288,12 @@ impl RetryDecider {
     }
 
     /// Takes a success into account, and gives the report if the call had failed before.
-    pub(super) fn succeed(&mut self, earlier: Option<Failure>) -> Option<Report> {
+    pub(super) fn succeed(&mut self) -> Option<Report> {
         self.note_answered();
-        let failure = earlier.filter(|_| self.account.attempts > 0)?;
+        let failure = self
+            .last_failure
+            .take()
+            .filter(|_| self.account.attempts > 0)?;
         self.account.attempts = self.account.attempts.saturating_add(1);
         self.account.repeat = Some(Repeat::Safe);
         Some(self.account.report(failure, None))
@@ -217,7 +304,7 @@ impl RetryDecider {
         &mut self,
         failure: &Failure,
         below: Account,
-        relief: Relief,
+        alternatives: Alternatives,
         now: Instant,
     ) -> Result<Retry, Stop> {
         let sent = self.account.add(failure, below);
@@ -225,6 +312,11 @@ impl RetryDecider {
             self.refund();
         }
         (self.paid_by, self.is_retry) = (None, true);
+        self.begin_by.take_if(|_| self.account.may_be_applied);
+        if let Some(ban) = self.ban.filter(|_| sent == 0) {
+            return Err(ban);
+        }
+        self.ban = None;
         if failure.is_refusal() {
             let expired = failure.code() == Failure::DEADLINE_EXPIRED;
             return Err(if expired {
@@ -240,41 +332,48 @@ impl RetryDecider {
         self.leave_time_to_answer(now);
         let still_starting = self.tell_other_calls(failure, now);
         // Each group is reached once, and adds no load to the one that failed. So it is free.
-        let falls_back = relief.fallback
+        let falls_back = alternatives.fallback
             && (failure.is_backends_own() || self.plan.settings.retry.is_transient(failure))
             && !self.plan.settings.retry.forbids(failure)
-            && self.deadline.is_none_or(|deadline| now < deadline);
-        if falls_back && !relief.elsewhere {
+            && self.latest_start().is_none_or(|deadline| now < deadline);
+        if falls_back && !alternatives.elsewhere {
             return Ok(Retry::FallBack);
         }
         let retry = self
-            .check_worth(failure, below, relief)
+            .check_worth(failure, below, alternatives)
             .and_then(|()| match still_starting {
-                Some(true) if !relief.elsewhere => {
+                Some(true) if !alternatives.elsewhere => {
                     let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
                     (self.account.attempts, self.is_retry) = (self.account.attempts - sent, false);
                     Ok(Retry::After(wait))
                 }
                 Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
-                _ => self.pay_for_retry(failure, relief, now),
+                _ => self.pay_for_retry(failure, alternatives, now),
             });
         retry.or_else(|stop| falls_back.then_some(Retry::FallBack).ok_or(stop))
     }
 
-    fn check_worth(&self, failure: &Failure, below: Account, relief: Relief) -> Result<(), Stop> {
+    fn check_worth(
+        &self,
+        failure: &Failure,
+        below: Account,
+        alternatives: Alternatives,
+    ) -> Result<(), Stop> {
         let settings = &self.plan.settings.retry;
-        let may_repeat = self.safety.within_call == Repeat::Safe
-            || !self.account.may_be_applied
-            || failure.proves_repeatable();
         if failure.is_exhausted() || below.gave_up {
             Err(Stop::Exhausted)
         } else if !settings.is_transient(failure) {
             Err(Stop::Permanent)
-        } else if !may_repeat || relief.is_stranded {
+        } else if !self.may_repeat(failure) || alternatives.is_stranded {
             Err(Stop::UnsafeToRepeat)
         } else {
             Ok(())
         }
+    }
+
+    fn may_repeat(&self, failure: &Failure) -> bool {
+        self.safety.next_attempt(self.account.may_be_applied) != RepeatScope::Nowhere
+            || failure.proves_repeatable()
     }
 
     /// Ends retries a little before a deadline that is the caller's. A caller whose own timer fired
@@ -290,7 +389,7 @@ impl RetryDecider {
     fn pay_for_retry(
         &mut self,
         failure: &Failure,
-        relief: Relief,
+        alternatives: Alternatives,
         now: Instant,
     ) -> Result<Retry, Stop> {
         let settings = &self.plan.settings.retry;
@@ -300,12 +399,12 @@ impl RetryDecider {
         }
         let retries_made = attempts.saturating_sub(1);
         let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
-        let retry = match relief {
-            Relief {
+        let retry = match alternatives {
+            Alternatives {
                 elsewhere: true, ..
-            } if self.deadline.is_none_or(|at| now < at) => Retry::Elsewhere,
+            } if self.latest_start().is_none_or(|at| now < at) => Retry::Elsewhere,
             // The pace bounds the load, so the budget need not.
-            Relief {
+            Alternatives {
                 paced_in: Some(soonest),
                 ..
             } => {
@@ -319,14 +418,14 @@ impl RetryDecider {
         // A refused connection was no load on the set, and a breaker paces its probes.
         let was_no_load =
             matches!(retry, Retry::Elsewhere) && failure.code() == Failure::CONNECTION_REFUSED;
-        if !(was_no_load || relief.was_probe) {
+        if !(was_no_load || alternatives.was_probe) {
             self.paid_by = Some(self.withdraw(now).ok_or(Stop::Budget)?);
         }
         Ok(retry)
     }
 
     fn within_half(&self, time: Duration, now: Instant) -> Duration {
-        self.deadline
+        self.latest_start()
             .map_or(time, |deadline| time.min((deadline - now) / 2))
     }
 
@@ -422,7 +521,10 @@ impl RetryDecider {
             Some(hint) if hint > self.plan.settings.retry.max_hint => Err(Stop::HintTooLong),
             Some(hint) => self.fit(hint, ceiling, now),
             None => Some(self.jitter(ceiling))
-                .filter(|delay| self.deadline.is_none_or(|deadline| *delay < deadline - now))
+                .filter(|delay| {
+                    self.latest_start()
+                        .is_none_or(|deadline| *delay < deadline - now)
+                })
                 .ok_or(Stop::Deadline),
         }
     }
@@ -430,7 +532,7 @@ impl RetryDecider {
     /// `least` plus jitter. Where `least` fits before the deadline, the jitter is made to fit too.
     fn fit(&self, least: Duration, ceiling: Duration, now: Instant) -> Result<Duration, Stop> {
         let left = self
-            .deadline
+            .latest_start()
             .map_or(Duration::MAX, |deadline| deadline - now);
         if least >= left {
             return Err(Stop::Deadline);
@@ -459,11 +561,20 @@ impl RetryDecider {
         }
     }
 
-    /// Ends the call in failure.
-    pub(super) fn give_up(&mut self, failure: Failure, stop: Stop) -> (Account, Report) {
+    /// Ends the call in failure. `is_final` says that no layer further out could do better.
+    pub(super) fn give_up(
+        &mut self,
+        failure: Failure,
+        stop: Stop,
+        is_final: bool,
+    ) -> (Account, Report) {
         self.refund();
+        // Whatever stopped the retries here, one from further out could reach another endpoint.
+        let is_tied =
+            self.safety.is_tied_to_endpoint(self.account.may_be_applied) && !failure.is_rejection();
         self.account.gave_up = match stop {
             _ if self.plan.events.side() == Side::Server => false,
+            _ if is_final || is_tied => true,
             Stop::Permanent => self.account.attempts > 1,
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
             _ => self.keeps_retries(self.account.may_be_applied),
@@ -477,7 +588,7 @@ impl RetryDecider {
 
     /// Where this layer never retries, one further out may, unless that could take the work elsewhere.
     fn keeps_retries(&self, may_be_applied: bool) -> bool {
-        self.plan.settings.may_resend() || (self.is_tied(may_be_applied) && self.plan.is_routed())
+        self.plan.settings.may_resend() || self.safety.is_tied_to_endpoint(may_be_applied)
     }
 
     /// Ends a call that was dropped.

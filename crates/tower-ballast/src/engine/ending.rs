@@ -1,280 +1,266 @@
-//! How an attempt ends, and what follows from that.
+//! What follows an attempt: the call's result, or another attempt.
 
-use std::pin::Pin;
-use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tower::Service;
 
-use super::decide::{Relief, Retry};
-use super::form::Form;
-use super::route::Prospect;
-use super::start::Start;
-use super::state::{CallState, Step};
-use crate::context::{Context, within_deadline};
+use super::attempt::{Failed, Verdict};
+use super::decide::{Alternatives, Retry};
+use super::route::Route;
+use super::state::{CallState, Progress};
+use super::{Role, RunningCall};
+use crate::context::Context;
 use crate::event::Side;
-use crate::outcome::{Account, BoxError, Error, ErrorKind, Failure, Stop};
-use crate::protocol::Protocol;
-use crate::support::Internal;
-use crate::timeout::Timer;
+use crate::outcome::{Account, BoxError, Error, ErrorKind, Stop};
+use crate::protocol::{Names, Protocol};
+use crate::support::{Internal, release_readiness};
 
-impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
+impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
 where
-    S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
-    P: Protocol<Req, S::Response, Saved = Saved>,
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// The result of the attempt in flight, or else of the next one, or its refusal.
-    pub(super) fn poll_next_result<M: Form<S::Response>>(
-        &mut self,
-        mut in_flight: Pin<&mut Option<S::Future>>,
-        mut timer: Pin<&mut Timer>,
-        form: &mut M,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<S::Response, Error>> {
-        if in_flight.is_none() {
-            in_flight.set(Some(ready!(self.poll_admit(timer.as_mut(), form, cx))?));
+    /// Ends the call with `response`. The attempt's permits settle now, or with its body.
+    #[inline]
+    pub(super) fn succeed(&mut self, mut response: Res) -> Res {
+        let (state, protocol) = (&mut self.state, &self.protocol);
+        let (plan, attempt) = (&*state.plan, &mut state.attempt);
+        state.progress = Progress::Ended;
+        let span = state.telemetry.enter();
+        attempt.telemetry.succeed(&plan.events);
+        if let (Some(hedge), Some(sent)) = (&plan.hedge, attempt.sent) {
+            hedge.note_success(sent);
         }
-        let result = ready!(self.poll_attempt(in_flight.as_mut(), timer, cx));
-        in_flight.set(None);
-        Poll::Ready(result)
-    }
-
-    fn poll_attempt(
-        &mut self,
-        future: Pin<&mut Option<S::Future>>,
-        mut timer: Pin<&mut Timer>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Result<S::Response, Error>> {
-        let Start {
-            plan,
-            protocol,
-            link,
-            ..
-        } = &mut self.start;
-        let _span = self.attempt.telemetry.enter();
-        let Some(limit) = &self.attempt.limit else {
-            let future = future.as_pin_mut().expect("in flight");
-            return within_deadline(self.deadline, || link.poll(future, cx));
-        };
-        let timer = |at, cx: &mut task::Context<'_>| timer.as_mut().poll_until(at, cx);
-        let mut result = ready!(limit.poll(future, link, timer, &plan.events, cx));
-        let idle = self
-            .next
-            .as_ref()
-            .map_or(plan.idle(), |next| next.plan.idle());
-        if let (Ok(response), Some(limit)) = (&mut result, limit.of_stream(idle)) {
-            protocol.limit_stream(response, limit);
+        if let Some(governed) = &mut attempt.governed {
+            governed.close(None, None);
         }
-        Poll::Ready(result)
-    }
-
-    pub(super) fn succeed(&mut self, response: &mut S::Response) {
-        let Start { plan, protocol, .. } = &self.start;
-        self.attempt.telemetry.succeed(&plan.events);
-        if let Some(hedge) = &plan.hedge {
-            self.attempt
-                .sent()
-                .inspect(|sent| hedge.note_success(*sent));
+        if let Some(failover) = &mut state.failover {
+            failover.succeed();
         }
-        if let Some(mut next) = self.next.take() {
-            std::hint::cold_path();
-            next.governed.iter_mut().for_each(|g| g.close(None, None));
-            if let Some(report) = next.decider.succeed(next.last_failure.take()) {
-                protocol.annotate(response, report);
-            }
+        if let Some(report) = state.decider.as_mut().and_then(|decider| decider.succeed()) {
+            protocol.annotate(&mut response, report);
         }
         if let Some(saved) = self.saved.take_if(|_| plan.settings.http.resume) {
-            protocol.keep_for_resume(saved, self.deadline, response, Internal);
+            protocol.keep_for_resume(saved, state.deadline, &mut response, Internal);
         }
-        self.attempt
-            .permits
-            .succeed(&mut self.telemetry, protocol, response);
-    }
-
-    /// Tells all that learn from a failure. After a throttle, says how soon a retry will be paced.
-    pub(super) fn settle_failure(
-        &mut self,
-        failure: &Failure,
-        error: Option<&Error>,
-    ) -> Option<Duration> {
-        let (span, sent) = (self.attempt.telemetry.enter(), self.attempt.sent());
-        let (mut permits, next) = (std::mem::take(&mut self.attempt.permits), self.next());
-        let unwatched = sent.filter(|_| permits.slot.is_none());
-        let paced_in = unwatched.and_then(|sent| {
-            next.plan
-                .nodes
-                .wake_limits(next.decider.node, &next.plan.limits, failure, sent)
-        });
-        // A refused attempt was not sent, and gives its permits back.
-        let paced_in = (!failure.is_refusal() || permits.breaker.is_some())
-            .then(|| permits.settle(Some(failure), error))
-            .flatten()
-            .or(paced_in);
         drop(span);
-        if let Some(mut governed) = next.governed.take() {
-            governed.close(Some(failure), error);
-        }
-        let plan = &self.start.plan;
-        self.attempt.telemetry.fail(
-            &plan.events,
-            failure,
-            plan.settings.retry.is_transient(failure),
-        );
-        paced_in
+        attempt
+            .permits
+            .succeed(&mut state.telemetry, protocol, &mut response);
+        response
     }
 
-    /// Prepares another attempt, or else gives the call's result.
+    /// Gives the request for another attempt and the sleep before it, or the reason to stop.
     #[cold]
-    pub(super) fn fail(
-        &mut self,
-        mut failure: Failure,
-        result: Result<S::Response, Error>,
-        form: &mut impl Form<S::Response>,
-    ) -> Option<Result<S::Response, Error>> {
-        let Start { protocol, link, .. } = &mut self.start;
-        if let (Ok(response), Some(_)) = (&result, link.below.repeat) {
-            // A retry layer further in has put its report on the reply, which is no nested call's.
-            failure = link
-                .lend(|| protocol.classify(Ok(response)))
-                .unwrap_or(failure);
-        }
-        let below = std::mem::take(&mut link.below);
-        let paced_in = self.settle_failure(&failure, result.as_ref().err());
-        let retry = self.prepare_retry(&failure, below, paced_in, result.is_ok());
-        self.trace_from_now();
-        let _span = self.telemetry.enter();
-        let (next, shared) = (
-            self.next.as_mut().expect("made when settling"),
-            &self.start.shared,
-        );
-        let waits = shared.waiting_breaker(&next.plan).is_some();
-        let Err(stop) = retry else {
-            let may_queue = waits || next.plan.limits.learn || next.plan.has_steps(self.node);
-            next.last_failure = Some(failure);
-            next.last_error = result
-                .map(|reply| form.swap_reply(may_queue.then_some(reply)))
-                .err();
-            return None;
+    pub(super) fn decide(&mut self, failed: &Failed<Res>) -> Result<(Req, Duration), Stop> {
+        let (error, now) = (failed.result.as_ref().err(), Instant::now());
+        self.state.follow_reload(None);
+        let retry = {
+            let _span = self.state.telemetry.enter();
+            self.state.decide_retry(failed, now)
         };
-        // A retry that has waited in vain leaves the caller with the real failure.
-        let kind = result.as_ref().err().map(Error::kind);
-        if (kind == Some(ErrorKind::Overloaded) || (waits && kind == Some(ErrorKind::BreakerOpen)))
-            && let Some(real) = next.last_failure.take()
-            && let Some(earlier) = form
-                .swap_reply(None)
-                .map(Ok)
-                .or_else(|| next.last_error.take().map(Err))
-        {
-            return Some(self.give_up(real, stop, earlier));
+        let next = retry.and_then(|delay| self.prepare_retry(failed, delay, now));
+        let next = next.or_else(|stop| {
+            self.state.may_fail_over(&failed.failure, error, stop)?;
+            self.fail_over().map(|request| (request, Duration::ZERO))
+        });
+        if next.is_err() {
+            self.state.trace_from_now(Names::new());
         }
-        Some(self.give_up(failure, stop, result))
+        next
     }
 
     fn prepare_retry(
         &mut self,
-        failure: &Failure,
-        below: Account,
-        paced_in: Option<Duration>,
-        has_reply: bool,
-    ) -> Result<(), Stop> {
-        let Start {
-            shared,
-            protocol,
-            link,
-            ..
-        } = &self.start;
-        let (next, now) = (
-            &mut **self.next.as_mut().expect("made when settling"),
-            Instant::now(),
-        );
-        let breakers = shared.breakers(&next.plan);
-        let (mut elsewhere, mut fallback, mut is_stranded) = (None, None, false);
-        if let Some(route) = &mut next.route {
-            route.note_tried();
-            route.is_pinned = next.decider.must_stay(failure, below);
-            is_stranded = route.is_pinned && route.member().is_some_and(|it| it.is_unresolved);
-            let prospect = Prospect {
-                plan: &next.plan,
-                breakers,
-                now,
+        failed: &Failed<Res>,
+        delay: Duration,
+        now: Instant,
+    ) -> Result<(Req, Duration), Stop> {
+        let request = self.restore()?;
+        let names = self.protocol.names(&request);
+        let state = &mut self.state;
+        state.trace_from_now(names);
+        if state.would_refuse(names, delay, now) {
+            // The refusal will carry an error as its cause, but a reply would be lost.
+            return match failed.result {
+                Ok(_) => Err(Stop::Refused),
+                Err(_) => Ok((request, Duration::ZERO)),
             };
-            elsewhere = route.find_ready(prospect, 0..=route.furthest);
-            fallback = route.find_ready(prospect, route.furthest + 1..);
         }
-        let relief = Relief {
-            elsewhere: elsewhere.is_some(),
-            fallback: fallback.is_some(),
-            is_stranded,
-            paced_in,
-            was_probe: next.is_probe,
-        };
-        let retry = next.decider.fail(failure, below, relief, now)?;
-        // Restoring comes late, because it takes a streamed body away from the previous attempt.
-        let request = self
-            .saved
-            .as_ref()
-            .and_then(|saved| protocol.restore(saved));
-        let request = request.ok_or(Stop::NotReplayable)?;
-        let (delay, choice) = match retry {
-            Retry::After(delay) => (delay, None),
-            Retry::Elsewhere => (Duration::ZERO, elsewhere),
-            Retry::FallBack => (Duration::ZERO, fallback),
-        };
-        next.decider.announce_retry(failure, delay);
-        next.step = Step::Sleep(now.checked_add(delay));
-        match &mut next.route {
-            Some(route) if choice.is_some() => (route.choice, next.step) = (choice, Step::Pick),
-            Some(route) => route.start_over(),
-            None => {}
-        }
-
-        // A refusal could carry an error as its cause, but a reply would be lost.
-        let names = shared.names(protocol.names(&request));
-        let refuses =
-            has_reply && next.route.is_none() && shared.waiting_breaker(&next.plan).is_none();
-        let refusal = breakers
-            .filter(|_| refuses)
-            .and_then(|chain| chain.check(names, link.call, now).err());
-        if refusal.is_some_and(|refusal| refusal.retry_after() > Some(delay)) {
-            return Err(Stop::Refused);
-        }
-        (next.request, next.service, next.is_ready) = (Some(request), None, false);
-        Ok(())
+        let _span = state.telemetry.enter();
+        state.decider().announce_retry(&failed.failure, delay);
+        Ok((request, delay))
     }
 
-    fn give_up(
-        &mut self,
-        failure: Failure,
-        stop: Stop,
-        mut result: Result<S::Response, Error>,
-    ) -> Result<S::Response, Error> {
-        let Start {
-            plan,
-            protocol,
-            link,
+    fn fail_over(&mut self) -> Result<Req, Stop> {
+        let request = self.restore()?;
+        self.service = self.later_services.pop().ok_or(Stop::Exhausted)?;
+        self.is_ready = false;
+        let (state, names) = (&mut self.state, self.protocol.names(&request));
+        state.trace_from_now(names);
+        state.move_to_next_transport();
+        if state.route.is_some() {
+            let route = Route::new(&self.protocol, &request, &state.plan, state.transport());
+            state.route = Some(Box::new(route));
+        }
+        Ok(request)
+    }
+
+    /// Comes late, because it takes a streamed body away from the previous attempt.
+    fn restore(&self) -> Result<Req, Stop> {
+        let restored = self
+            .saved
+            .as_ref()
+            .and_then(|saved| self.protocol.restore(saved));
+        restored.ok_or(Stop::NotReplayable)
+    }
+
+    /// Keeps a failure that is being retried, in case the retry is never sent.
+    pub(super) fn keep_for_caller(&mut self, failed: Failed<Res>) {
+        let state = &mut self.state;
+        let result = failed
+            .result
+            .map_err(|error| with_cause(error, self.earlier.take()));
+        // `RetryLayer` has no queue and no reload to stop it, so it frees a reply's connection at once.
+        let is_needed = result.is_err() || state.role != Role::Retry;
+        self.earlier = is_needed.then(|| Box::new(result));
+        if std::mem::take(&mut self.is_ready) {
+            release_readiness(&mut self.service);
+        }
+
+        let mut offer = state.offer.resumed();
+        let decider = state.decider();
+        decider.last_failure = Some(failed.failure);
+        decider.describe_attempt(&mut offer);
+        state.deadline = decider.deadline;
+        state.offer = offer;
+        state.attempt.must_queue = true;
+    }
+
+    /// Ends the call in failure, and tells the layers further out not to repeat it.
+    #[cold]
+    pub(super) fn give_up(&mut self, failed: Failed<Res>, stop: Stop) -> Result<Res, Error> {
+        let Failed {
+            mut failure,
+            mut result,
             ..
-        } = &self.start;
-        let mut next = self.next.take().expect("made when settling");
-        let (account, report) = next.decider.give_up(failure, stop);
-        link.report(Account {
+        } = failed;
+        let state = &mut self.state;
+        let _span = state.telemetry.enter();
+        if let Some(failover) = &mut state.failover {
+            result = failover.fail(&failure, result, state.has_sent);
+            failure = result
+                .as_ref()
+                .err()
+                .map_or(failure, |error| error.failure().clone());
+        }
+        // A retry that has waited in vain leaves the caller with the real failure.
+        if state.was_held_back(result.as_ref().err())
+            && let Some(real) = state.decider().last_failure.take()
+            && let Some(earlier) = self.earlier.take()
+        {
+            (failure, result) = (real, *earlier);
+        }
+
+        let tried_everything = state.failover.is_some() && failure.is_backends_own();
+        let (account, report) = state.decider().give_up(failure, stop, tried_everything);
+        state.progress = Progress::Ended;
+        state.link.report(Account {
             ended_in_error: result.is_err(),
             ..account
         });
         if report.failure().is_exhausted() {
             Context::current().note_gave_up();
         }
-        self.telemetry.end(Some(report.failure()));
+        state.telemetry.end(Some(report.failure()));
         match &mut result {
             // A client in the same process would take a server's report for a nested call's.
-            Ok(_) if plan.events.side() == Side::Server => {}
-            Ok(response) => protocol.annotate(response, report.by(link.call)),
+            Ok(_) if state.plan.events.side() == Side::Server => {}
+            Ok(response) => self.protocol.annotate(response, report.by(state.link.call)),
             Err(error) => *error.report_mut() = report,
         }
-        let cause = next.last_error.and_then(Error::into_source);
-        result.map_err(|error| match cause {
-            Some(cause) if error.failure().is_refusal() => error.with_source(cause),
-            _ => error,
-        })
+        result.map_err(|error| with_cause(error, self.earlier.take()))
+    }
+
+    /// Ends the one attempt of a layer that only holds calls back, and passes its result on.
+    pub(super) fn pass_on(&mut self, verdict: Verdict<Res>) -> Result<Res, Error> {
+        let result = match verdict {
+            Ok(response) => Ok(self.succeed(response)),
+            Err(failed) => {
+                self.state.link.below = failed.below;
+                failed.result
+            }
+        };
+        self.state.progress = Progress::Ended;
+        self.state.link.finish(result)
+    }
+}
+
+/// Gives a refusal the real fault as its cause, so that the caller still sees that.
+fn with_cause<Res>(error: Error, earlier: Option<Box<Result<Res, Error>>>) -> Error {
+    match earlier.and_then(|earlier| earlier.err()?.into_source()) {
+        Some(cause) if error.failure().is_refusal() => error.with_source(cause),
+        _ => error,
+    }
+}
+
+impl CallState {
+    /// Asks the decider, and points the route at the next endpoint. Gives the sleep before a retry.
+    fn decide_retry<Res>(&mut self, failed: &Failed<Res>, now: Instant) -> Result<Duration, Stop> {
+        let is_pinned = self.decider().must_stay(&failed.failure, failed.below);
+        if let Some(route) = &mut self.route {
+            route.note_tried();
+            route.is_pinned = is_pinned;
+        }
+        let (route, candidates) = (self.route.as_deref(), self.candidates(now));
+        let elsewhere = route.and_then(|route| route.find_ready(candidates, 0..=route.furthest));
+        let fallback = route.and_then(|route| route.find_ready(candidates, route.furthest + 1..));
+        let alternatives = Alternatives {
+            elsewhere: elsewhere.is_some(),
+            fallback: fallback.is_some(),
+            is_stranded: is_pinned
+                && route
+                    .and_then(Route::member)
+                    .is_some_and(|it| it.is_unresolved),
+            paced_in: failed.paced_in,
+            was_probe: failed.was_probe,
+        };
+
+        let retry = self
+            .decider()
+            .fail(&failed.failure, failed.below, alternatives, now)?;
+        let (delay, choice) = match retry {
+            Retry::After(delay) => (delay, None),
+            Retry::Elsewhere => (Duration::ZERO, elsewhere),
+            Retry::FallBack => (Duration::ZERO, fallback),
+        };
+        match &mut self.route {
+            Some(route) if choice.is_some() => route.choice = choice,
+            Some(route) => route.start_over(),
+            None => {}
+        }
+        Ok(delay)
+    }
+
+    /// Whether a breaker that refuses calls will still be open after `delay`.
+    fn would_refuse(&self, names: Names<'_>, delay: Duration, now: Instant) -> bool {
+        let refusing = self
+            .breakers()
+            .filter(|_| self.route.is_none() && self.waiting_breaker().is_none());
+        let names = names.on(self.transport());
+        let refusal = refusing.and_then(|chain| chain.check(names, self.link.call, now).err());
+        refusal.is_some_and(|refusal| refusal.retry_after() > Some(delay))
+    }
+
+    /// Whether `error` ended a retry's wait, or is a reload's ban on that retry.
+    fn was_held_back(&self, error: Option<&Error>) -> bool {
+        let is_banned = self.decider.as_ref().is_some_and(|it| it.is_retry_banned());
+        match error.map(Error::kind) {
+            Some(ErrorKind::Overloaded) => true,
+            Some(ErrorKind::BreakerOpen) => self.waiting_breaker().is_some(),
+            _ => is_banned,
+        }
     }
 }

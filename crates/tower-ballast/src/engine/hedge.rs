@@ -1,176 +1,144 @@
 //! A second attempt beside a slow one. It is admitted like any other, but never waits or retries.
 
-use std::pin::Pin;
-use std::task::{self, Poll, ready};
+use std::marker::PhantomData;
+use std::pin::{Pin, pin};
 
-use pin_project::{pin_project, pinned_drop};
-use tokio::time::Instant;
+use futures_util::future::{Either, select};
+use tokio::time::{Instant, timeout_at};
 use tower::Service;
+use tracing::Instrument;
 
-use super::form::Form;
-use super::route::Prospect;
-use super::start::Start;
-use super::state::CallState;
+use super::attempt::{InFlight, Verdict};
+use super::state::{CallState, Progress};
+use super::{Role, RunningCall};
 use crate::context::Link;
 use crate::event::EventKind;
-use crate::outcome::{BoxError, Repeat};
-use crate::protocol::{Names, Protocol, judge};
-use crate::telemetry::CallTelemetry;
-use crate::timeout::Timer;
+use crate::outcome::{BoxError, RepeatScope};
+use crate::protocol::{Names, Protocol};
 
-#[pin_project(PinnedDrop)]
-pub(super) struct Hedge<S, F, P, Req, Saved, M> {
-    /// Taken when the time has come. A call is hedged at most once.
-    due: Option<Instant>,
-    #[pin]
-    timer: Timer,
-    form: M,
-    #[pin]
-    in_flight: Option<F>,
-    call: Option<CallState<S, P, Req, Saved>>,
+/// Which of the two attempts gives the call its verdict.
+enum Winner<Res> {
+    First(Verdict<Res>),
+    Hedge(Res),
 }
 
-impl<S, F, P, Req, Saved, M> Hedge<S, F, P, Req, Saved, M>
+impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
 where
-    S: Service<Req, Future = F, Error: Into<BoxError> + 'static> + Clone,
-    F: Future<Output = Result<S::Response, S::Error>>,
-    P: Protocol<Req, S::Response, Saved = Saved>,
-    M: Form<S::Response>,
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// For a call whose attempt has been sent, and is not answered yet.
-    #[cold]
-    pub(super) fn of(first: &CallState<S, P, Req, Saved>) -> Pin<Box<Self>> {
-        let delay = first
-            .start
+    /// Like [`receive`](Self::receive), but sends a hedge at `due`. The first success wins.
+    pub(super) async fn receive_or_hedge(
+        &mut self,
+        mut first: Pin<&mut InFlight<F>>,
+        due: Instant,
+    ) -> Verdict<Res> {
+        if let Ok(verdict) = timeout_at(due, self.receive(first.as_mut())).await {
+            return verdict;
+        }
+        let Some((mut hedge, request)) = self.fork() else {
+            return self.receive(first).await;
+        };
+        // The percentile is of whole calls, or hedging would lower it.
+        let sent = self.state.attempt.sent;
+        let call = self.state.link.call;
+
+        let span = self.state.telemetry.span_or_none();
+        let hedging = self.state.context().scope(hedge.attempt(request));
+        let mut hedging = Box::pin(hedging.instrument(span));
+        let winner = match select(pin!(self.receive(first.as_mut())), &mut hedging).await {
+            // Another attempt is already on its way, and may yet succeed.
+            Either::Left((Err(failed), hedging)) if failed.failure.is_backends_own() => hedging
+                .await
+                .map_or(Winner::First(Err(failed)), Winner::Hedge),
+            Either::Left((verdict, _)) => Winner::First(verdict),
+            Either::Right((Ok(response), _)) => Winner::Hedge(response),
+            Either::Right((Err(_), first)) => Winner::First(first.await),
+        };
+        // What the loser's inner layers say as they are dropped is not about the call.
+        Link::new(call).lend(|| {
+            drop(hedging);
+            first.cancel();
+        });
+
+        self.state.decider().end_hedge(hedge.state.has_sent);
+        match winner {
+            Winner::First(verdict) => verdict,
+            Winner::Hedge(response) => {
+                // The hedge's state now holds the loser, and withdraws it when it is dropped.
+                std::mem::swap(&mut self.state.attempt, &mut hedge.state.attempt);
+                std::mem::swap(&mut self.state.route, &mut hedge.state.route);
+                self.state.attempt.sent = sent;
+                Ok(response)
+            }
+        }
+    }
+
+    /// The hedge and its request, if one can be afforded and has somewhere to go.
+    fn fork(&mut self) -> Option<(Self, Req)> {
+        let request = self.protocol.duplicate(self.saved.as_ref()?)?;
+        let hedge = Self {
+            state: self.state.pay_for_hedge(self.protocol.names(&request))?,
+            service: self.service.clone(),
+            is_ready: false,
+            later_services: Vec::new(),
+            protocol: self.protocol.clone(),
+            saved: None,
+            earlier: None,
+            request: PhantomData,
+        };
+        Some((hedge, request))
+    }
+}
+
+impl CallState {
+    /// When to hedge the attempt that has just been sent. A retry has failed, and is not merely slow.
+    #[inline]
+    pub(super) fn hedge_due(&self) -> Option<Instant> {
+        let delay = self
             .plan
             .hedge
             .as_ref()
-            .filter(|_| first.safety.anywhere == Repeat::Safe);
-        let due = || first.attempt.sent()?.checked_add(delay?.get()?);
-        Box::pin(Self {
-            due: due(),
-            timer: Timer::default(),
-            form: M::default(),
-            in_flight: None,
-            call: None,
-        })
+            .filter(|_| self.last_failure().is_none())?;
+        self.attempt.sent?.checked_add(delay.get()?)
     }
 
-    /// Ready only if the hedge has won. It has then ended the call, but for dropping the loser.
-    pub(super) fn poll(
-        self: Pin<&mut Self>,
-        first: &mut CallState<S, P, Req, Saved>,
-        is_in_flight: bool,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<S::Response> {
-        let mut this = self.project();
-        if let Some(due) = *this.due {
-            ready!(this.timer.as_mut().poll_until(due, cx));
-            // A call that is already retrying has not been slow, but has failed.
-            (*this.due, *this.call) = (None, is_in_flight.then(|| first.second()).flatten());
+    /// The state of the hedge, if the request is safe to send anywhere and there is room for it.
+    fn pay_for_hedge(&mut self, names: Names<'_>) -> Option<Self> {
+        self.follow_reload(Some(names.operation));
+        if self.safety.scope != RepeatScope::Anywhere {
+            return None;
         }
-        let Some(call) = this.call else {
-            return Poll::Pending;
-        };
-        let mut result = ready!(call.poll_next_result(this.in_flight, this.timer, this.form, cx));
-        let mut call = this.call.take().expect("matched above");
-        match (judge(&call.start.protocol, &mut result), result) {
-            (None, Ok(mut response)) => {
-                first.attempt.permits.withdraw();
-                first.attempt.telemetry.abandon(&first.start.plan.events);
-                // The percentile is of whole calls, or hedging would lower it.
-                (call.attempt.limit, call.telemetry) =
-                    (first.attempt.limit, std::mem::take(&mut first.telemetry));
-                call.saved = first.saved.take();
-                call.succeed(&mut response);
-                return Poll::Ready(response);
-            }
-            (Some(failure), result) => drop(call.settle_failure(&failure, result.as_ref().err())),
-            (None, Err(_)) => {}
-        }
-        Poll::Pending
-    }
-}
-
-impl<S, P, Req, Saved> CallState<S, P, Req, Saved>
-where
-    S: Service<Req>,
-    P: Protocol<Req, S::Response, Saved = Saved>,
-{
-    /// The hedge of this call, if one can be afforded and has somewhere to go.
-    fn second(&mut self) -> Option<Self> {
-        let request = self.start.protocol.duplicate(self.saved.as_ref()?)?;
-        self.next();
-        let Start {
-            plan,
-            shared,
-            protocol,
-            link,
-            offer,
-            ..
-        } = &self.start;
-        let (next, now) = (self.next.as_mut()?, Instant::now());
-        let prospect = Prospect {
-            plan,
-            breakers: shared.breakers(plan),
-            now,
-        };
-        let mut route = next.route.clone();
-        let own = next
-            .route
-            .as_ref()
-            .map_or(protocol.names(&request), |route| route.names());
-        if !prospect.is_at_ease(own) {
+        let (now, mut route) = (Instant::now(), self.route.clone());
+        let candidates = self.candidates(now);
+        let own = (self.route.as_ref()).map_or(names.on(self.transport()), |route| route.names());
+        if !candidates.has_spare_room(own) {
             return None;
         }
         if let Some(route) = &mut route {
             let group = route.choice.as_ref()?.group;
-            let is_other = |names: Names<'_>| names.node != own.node && prospect.is_at_ease(names);
+            let is_other =
+                |names: Names<'_>| names.node != own.node && candidates.has_spare_room(names);
             route.choice = route
-                .find(prospect, group..=group, is_other)
+                .find(candidates, group..=group, is_other)
                 .or(route.choice.take());
         }
-        if !plan
-            .hedge
-            .as_ref()?
-            .allow(now, || next.decider.pay_for_hedge(now))
-        {
+        let allowance = self.plan.hedge.clone()?;
+        if !allowance.allow(now, || self.decider().pay_for_hedge(now)) {
             return None;
         }
-        plan.events.emit(EventKind::Hedged {});
-        let start = Start {
-            plan: plan.clone(),
-            shared: shared.clone(),
-            protocol: protocol.clone(),
-            link: Link::new(link.call),
-            offer: *offer,
-            is_traced: self.start.is_traced,
-            slot: None,
-            begin_by: None,
-        };
-        let mut second = Self::new(
-            start,
-            self.node,
-            self.safety,
-            None,
-            self.deadline,
-            CallTelemetry::default(),
-        );
-        let own = second.next();
-        own.decider.follow(&next.decider);
-        (own.request, own.route, own.is_hedge) = (Some(request), route, true);
-        Some(second)
-    }
-}
+        self.plan.events.emit(EventKind::Hedged {});
 
-#[pinned_drop]
-impl<S, F, P, Req, Saved, M> PinnedDrop for Hedge<S, F, P, Req, Saved, M> {
-    fn drop(self: Pin<&mut Self>) {
-        let mut this = self.project();
-        if let Some(call) = this.call {
-            call.start.link.lend(|| this.in_flight.set(None));
-            call.attempt.permits.withdraw();
-            call.attempt.telemetry.abandon(&call.start.plan.events);
-        }
+        let mut hedge = self.branch(Role::Hedge);
+        hedge.progress = Progress::Waiting;
+        hedge.route = route;
+        hedge.failover = self
+            .failover
+            .as_ref()
+            .map(|it| Box::new(it.same_transport()));
+        hedge.decider().follow(self.decider());
+        hedge.attempt.must_queue = true;
+        Some(hedge)
     }
 }

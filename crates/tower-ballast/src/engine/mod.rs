@@ -1,21 +1,19 @@
-//! Runs a call. One future owns it, keeps its facts, and calls each rule as a function.
-#![allow(
-    clippy::type_complexity,
-    reason = "a call names its service, future, protocol and request"
-)]
+//! Runs a call. Start reading at [`RunningCall::run`], in `call.rs`: every other file here is one of its
+//! steps, or a rule that a step asks.
 
 mod admit;
 mod attempt;
-mod attempts;
 mod backoff;
+mod begin;
+mod call;
 mod decide;
 mod ending;
-mod form;
-mod future;
-mod guarded;
+mod failover;
 mod hedge;
 mod hedge_delay;
+mod in_force;
 mod inject;
+mod keyed;
 #[cfg(ballast_loom)]
 #[path = "../../../../tests/loom/engine.rs"]
 mod models;
@@ -26,13 +24,10 @@ mod route;
 mod safety;
 mod service;
 mod settings;
-mod shared;
-mod start;
 mod state;
+mod turn;
 
-pub(crate) use guarded::keyed;
+pub(crate) use call::RunningCall;
 pub(crate) use hedge_delay::HedgeDelay;
-pub(crate) use plan::Groups;
-pub(crate) use plan::{CurrentPlans, Plan, Plans};
-pub(crate) use safety::Safety;
-pub(crate) use service::{Engine, RetryFuture, StackFuture};
+pub(crate) use plan::{CurrentPlans, Groups, Plan, Plans};
+pub(crate) use service::{Engine, ResponseFuture, Role};

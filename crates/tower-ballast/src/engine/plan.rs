@@ -2,21 +2,16 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Waker;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::time::Instant;
 
 use super::HedgeDelay;
 use crate::breaker::Chain;
-use crate::context::Priority;
-use crate::endpoint::{EndpointSet, Limits, NodeId, Nodes};
+use crate::endpoint::{EndpointSet, Limits, Nodes};
 use crate::event::Side;
 use crate::governance::GovernancePlan;
 use crate::idempotency::KeyPlan;
-use crate::limit::Asking;
-use crate::outcome::CallId;
 use crate::policy::Settings;
 use crate::telemetry::Events;
 use crate::timeout::TimeLimit;
@@ -26,7 +21,10 @@ use crate::timeout::TimeLimit;
 pub(crate) struct Plan {
     /// As they are [in effect](Settings::in_effect) at this end of the call.
     pub(crate) settings: Arc<Settings>,
+    /// What each attempt passes.
     pub(crate) breakers: Option<Arc<Chain>>,
+    /// What a failover passes once, around all of its transports.
+    pub(crate) cascade: Option<Arc<Chain>>,
     pub(crate) limits: Limits,
     pub(crate) groups: Option<Groups>,
     pub(crate) hedge: Option<Arc<HedgeDelay>>,
@@ -44,6 +42,7 @@ impl Plan {
             limits: Limits::new(settings.clone(), events.side()),
             settings,
             breakers: None,
+            cascade: None,
             groups: None,
             hedge: None,
             governance: None,
@@ -82,40 +81,11 @@ impl Plan {
             .is_some_and(|groups| groups.first().is_some() || !groups.fallbacks.is_empty())
     }
 
-    /// Whether a first attempt has steps to take before it can ask the breakers.
-    #[inline]
-    pub(super) fn has_steps(&self, node: NodeId) -> bool {
-        self.governance.is_some()
-            || self.settings.inject.is_some()
-            || self.is_routed()
-            || self.nodes.may_have_gate(node, &self.limits)
-    }
-
     /// The time to write into a request. A stream under an idle limit has no end to tell of.
     #[inline(always)]
     pub(super) fn time_to_stamp(&self, limit: &TimeLimit) -> Option<Duration> {
         (self.idle().is_none() && self.events.side() != Side::Server)
             .then(|| limit.time_left(self.attempt()))?
-    }
-
-    pub(super) fn asking<'a>(
-        &'a self,
-        call: CallId,
-        priority: Option<Priority>,
-        deadline: Option<Instant>,
-        now: Instant,
-        waker: &'a Waker,
-    ) -> Asking<'a> {
-        let (limits, events) = (&self.limits, &self.events);
-        Asking {
-            limits,
-            events,
-            call,
-            priority,
-            deadline,
-            now,
-            waker,
-        }
     }
 }
 
@@ -184,8 +154,9 @@ impl Plans {
             .map_or(&self.base, |(_, plan)| plan)
     }
 
-    pub(super) fn of(&self, operation: &str) -> &Arc<Plan> {
-        self.at(self.index_of(operation))
+    /// Empty for the service's own plan.
+    pub(super) fn name_at(&self, index: usize) -> &str {
+        self.operations.get(index).map_or("", |(name, _)| name)
     }
 }
 

@@ -37,13 +37,13 @@ pub(super) struct Choice {
 
 /// What a choice goes by.
 #[derive(Clone, Copy)]
-pub(super) struct Prospect<'a> {
+pub(super) struct Candidates<'a> {
     pub(super) plan: &'a Plan,
     pub(super) breakers: Option<&'a Arc<Chain>>,
     pub(super) now: Instant,
 }
 
-impl Prospect<'_> {
+impl Candidates<'_> {
     /// Whether an attempt would be sent at once.
     fn can_admit(self, names: Names<'_>) -> bool {
         let (
@@ -68,7 +68,7 @@ impl Prospect<'_> {
     }
 
     /// Whether the node could take work that nobody has asked for.
-    pub(super) fn is_at_ease(self, names: Names<'_>) -> bool {
+    pub(super) fn has_spare_room(self, names: Names<'_>) -> bool {
         let Plan { nodes, limits, .. } = self.plan;
         self.can_admit(names)
             && self.breakers.is_none_or(|chain| chain.is_at_ease(names))
@@ -83,6 +83,7 @@ impl Route {
         protocol: &impl Protocol<Req, Res>,
         request: &Req,
         plan: &Plan,
+        transport: Option<&Arc<str>>,
     ) -> Self {
         let fallbacks = plan.groups.as_ref().map_or(&[][..], |sets| &sets.fallbacks);
         let doubts = match fallbacks {
@@ -94,7 +95,11 @@ impl Route {
         }
         let (choice, tried, furthest, is_pinned) = Default::default();
         Self {
-            names: protocol.names(request).parts().map(str::to_owned),
+            names: protocol
+                .names(request)
+                .on(transport)
+                .parts()
+                .map(str::to_owned),
             doubts,
             choice,
             tried,
@@ -143,13 +148,13 @@ impl Route {
     /// An endpoint in `groups` that has not been tried, and can take the attempt now.
     pub(super) fn find_ready(
         &self,
-        prospect: Prospect<'_>,
+        candidates: Candidates<'_>,
         groups: impl Iterator<Item = usize>,
     ) -> Option<Choice> {
         groups
             .take_while(|group| {
                 *group
-                    <= prospect
+                    <= candidates
                         .plan
                         .groups
                         .as_ref()
@@ -158,10 +163,10 @@ impl Route {
             .find_map(|group| {
                 // A fallback may be another path on a node that has been tried.
                 let is_new = |node: &str| {
-                    group > self.furthest || !self.tried.contains(&prospect.plan.nodes.id(node))
+                    group > self.furthest || !self.tried.contains(&candidates.plan.nodes.id(node))
                 };
-                self.find(prospect, group..=group, |names| {
-                    is_new(names.node) && prospect.can_admit(names)
+                self.find(candidates, group..=group, |names| {
+                    is_new(names.node) && candidates.can_admit(names)
                 })
             })
     }
@@ -190,7 +195,7 @@ impl Route {
     /// The best endpoint that `is_fit` takes, in the first of `groups` that has one.
     pub(super) fn find(
         &self,
-        Prospect { plan, now, .. }: Prospect<'_>,
+        Candidates { plan, now, .. }: Candidates<'_>,
         groups: impl Iterator<Item = usize>,
         is_fit: impl Fn(Names<'_>) -> bool,
     ) -> Option<Choice> {

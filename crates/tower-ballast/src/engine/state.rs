@@ -1,122 +1,196 @@
-//! The facts of a call, as its attempts go on.
+//! The facts of a call that do not depend on its types.
 
-use std::pin::Pin;
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use super::Role;
 use super::attempt::Attempt;
+use super::begin::Admission;
 use super::decide::RetryDecider;
+use super::failover::Failover;
+use super::in_force::PlanInForce;
 use super::route::Route;
-use super::start::Start;
-use super::{Plan, Safety};
+use super::safety::Safety;
+use crate::breaker::Chain;
+use crate::context::{Context, Link, Offer, earliest};
 use crate::endpoint::NodeId;
-use crate::governance::Governed;
-use crate::limit::Waiter;
-use crate::outcome::{Error, Failure};
+use crate::event::{EventKind, Side};
+use crate::outcome::{Failure, Report, Stop};
 use crate::telemetry::CallTelemetry;
+use crate::timeout::TimeLimit;
 
-pub(super) struct CallState<S, P, Req, Saved> {
-    pub(super) start: Start<S, P>,
+/// Settles when it is dropped, so that a cancelled call leaks nothing and is still accounted for.
+pub(super) struct CallState {
+    pub(super) role: Role,
+    /// Every step reads its settings here. [`follow_reload`](Self::follow_reload) brings them up to date.
+    pub(super) plan: PlanInForce,
+    /// The call's tie to the layers around it, and what it tells those inside it.
+    pub(super) link: Link,
+    pub(super) offer: Offer,
+    /// A stack's own limit on the whole call.
+    pub(super) total: Option<TimeLimit>,
+    pub(super) deadline: Option<Instant>,
+    /// The node that the request itself names.
     pub(super) node: NodeId,
     pub(super) safety: Safety,
-    pub(super) saved: Option<Saved>,
-    pub(super) deadline: Option<Instant>,
-    pub(super) telemetry: CallTelemetry,
+    pub(super) progress: Progress,
+    /// Whether any attempt has reached the inner service.
+    pub(super) has_sent: bool,
+    /// The attempt in hand.
     pub(super) attempt: Attempt,
-    /// Made at the first failure or wait, so that a call which succeeds at once carries none of it.
-    pub(super) next: Option<Box<NextAttempt<S, Req>>>,
+    pub(super) telemetry: CallTelemetry,
+    pub(super) is_traced: bool,
+    /// Set under governance.
+    pub(super) admission: Option<Box<Admission>>,
+    /// Set where the policy chooses the endpoint.
+    pub(super) route: Option<Box<Route>>,
+    /// Set for a call with transports.
+    pub(super) failover: Option<Box<Failover>>,
+    /// Made at the first failure or wait, so that a call which succeeds at once does without.
+    pub(super) decider: Option<Box<RetryDecider>>,
 }
 
-pub(super) struct NextAttempt<S, Req> {
-    pub(super) decider: RetryDecider,
-    pub(super) step: Step,
-    /// The settings now in force, by which the attempt is admitted.
-    pub(super) plan: Arc<Plan>,
-    pub(super) request: Option<Req>,
-    pub(super) route: Option<Route>,
-    pub(super) waiter: Waiter,
-    pub(super) is_probe: bool,
-    pub(super) is_hedge: bool,
-    /// Kept through the attempt, because some services cancel their calls when they are dropped.
-    pub(super) service: Option<S>,
-    pub(super) is_ready: bool,
-    pub(super) governed: Option<Governed>,
-    pub(super) last_failure: Option<Failure>,
-    /// Becomes the cause of a later refusal, so that the caller still sees the real fault.
-    pub(super) last_error: Option<Error>,
+/// How far a call's attempts have come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    NotBegun,
+    /// Before an attempt, or between two.
+    Waiting,
+    InFlight,
+    /// The attempts are made under a key's claim, and go on if this call is dropped.
+    HandedOver,
+    Ended,
 }
 
-/// Where the next attempt stands. It takes the steps in this order.
-pub(super) enum Step {
-    /// `None` is for ever.
-    Sleep(Option<Instant>),
-    Pick,
-    Breaker,
-    Pause,
-    Gate,
-    Ready,
-    /// Latency that the policy injects.
-    Delay(Instant),
-    Govern,
-    /// The first attempt was refused before the call's future was made.
-    Refused(Option<Error>),
-}
-
-impl<S, P, Req, Saved> CallState<S, P, Req, Saved> {
+impl CallState {
     pub(super) fn new(
-        start: Start<S, P>,
+        role: Role,
+        plan: PlanInForce,
+        link: Link,
+        offer: Offer,
         node: NodeId,
-        safety: Safety,
-        saved: Option<Saved>,
-        deadline: Option<Instant>,
-        telemetry: CallTelemetry,
     ) -> Self {
         Self {
-            start,
+            role,
+            plan,
+            link,
+            offer,
+            total: None,
+            deadline: None,
             node,
-            safety,
-            saved,
-            deadline,
-            telemetry,
+            safety: Safety::UNSETTLED,
+            progress: Progress::NotBegun,
+            has_sent: false,
             attempt: Attempt::default(),
-            next: None,
+            telemetry: CallTelemetry::default(),
+            is_traced: false,
+            admission: None,
+            route: None,
+            failover: None,
+            decider: None,
         }
     }
 
-    /// Gives the account so far to a timeout that may be dropping the call.
-    pub(super) fn abandon<F>(&mut self, mut in_flight: Pin<&mut Option<F>>) {
-        let was_in_flight = in_flight.is_some();
-        self.start.link.lend(|| in_flight.set(None));
-        self.attempt.telemetry.abandon(&self.start.plan.events);
-        let account = self.next().decider.abandon(was_in_flight);
-        self.start.link.report(account);
+    /// The state of a part of this call that runs by itself, and tells this one of its end.
+    pub(super) fn branch(&self, role: Role) -> Self {
+        let (link, offer) = (Link::new(self.link.call), self.offer.resumed());
+        let mut branch = Self::new(role, self.plan.clone(), link, offer, self.node);
+        branch.deadline = self.deadline;
+        branch.safety = self.safety;
+        branch.is_traced = self.is_traced;
+        branch
     }
 
-    pub(super) fn next(&mut self) -> &mut NextAttempt<S, Req> {
-        let Start { plan, offer, .. } = &self.start;
-        self.next.get_or_insert_with(|| {
-            Box::new(NextAttempt {
-                decider: RetryDecider::new(
-                    plan.clone(),
-                    offer,
-                    self.node,
-                    self.safety,
-                    self.deadline,
-                ),
-                step: Step::Pick,
-                plan: plan.clone(),
-                request: None,
-                route: None,
-                waiter: Waiter::default(),
-                is_probe: false,
-                is_hedge: false,
-                service: None,
-                is_ready: false,
-                governed: None,
-                last_failure: None,
-                last_error: None,
-            })
+    pub(super) fn decider(&mut self) -> &mut RetryDecider {
+        self.decider.get_or_insert_with(|| {
+            let plan = self.plan.shared();
+            let decider =
+                RetryDecider::new(plan, &self.offer, self.node, self.safety, self.deadline);
+            Box::new(decider)
         })
+    }
+
+    /// Takes up the settings now in force for `operation`, or else for the call's own.
+    #[inline]
+    pub(super) fn follow_reload(&mut self, operation: Option<&str>) {
+        if self.plan.refresh(operation) && self.progress != Progress::NotBegun {
+            self.safety.tighten(&self.plan);
+            if let Some(decider) = &mut self.decider {
+                decider.follow_reload(self.plan.shared(), self.safety);
+            }
+        }
+    }
+
+    /// Notes that the call has waited, so that the clock is read again.
+    #[inline]
+    pub(super) fn note_time_passed(&mut self) {
+        self.offer = self.offer.resumed();
+    }
+
+    /// The last moment at which an attempt may begin.
+    pub(super) fn latest_start(&self) -> Option<Instant> {
+        earliest(self.deadline, self.offer.begin_by)
+    }
+
+    /// The failure of the attempt before the one in hand.
+    #[inline]
+    pub(super) fn last_failure(&self) -> Option<&Failure> {
+        self.decider.as_ref()?.last_failure.as_ref()
+    }
+
+    #[inline]
+    pub(super) fn transport(&self) -> Option<&Arc<str>> {
+        Some(self.failover.as_ref()?.transport())
+    }
+
+    /// The breakers that each attempt passes.
+    #[inline]
+    pub(super) fn breakers(&self) -> Option<&Arc<Chain>> {
+        let chain = self.plan.breakers.as_ref();
+        match self.failover {
+            Some(_) => chain?.on_transport.as_ref(),
+            None => chain,
+        }
+    }
+
+    /// The breaker that holds calls while it is open. A failover tries its next transport instead.
+    pub(super) fn waiting_breaker(&self) -> Option<&Arc<Chain>> {
+        let chain = self.plan.breakers.as_ref()?;
+        (chain.settings.waits() && self.failover.is_none()).then_some(chain)
+    }
+
+    /// Gives the account so far to the layer that is dropping the call, or else to the log.
+    #[cold]
+    fn abandon(&mut self) {
+        self.attempt.telemetry.abandon(&self.plan.events);
+        if self.role == Role::Hedge {
+            return self.attempt.permits.withdraw();
+        }
+        if self.role == Role::Limit {
+            return;
+        }
+        let cancelled = Failure::permanent("Cancelled");
+        if self.progress == Progress::HandedOver {
+            return Context::current().note_cancelled(&Report::of(cancelled));
+        }
+        let in_flight = self.progress == Progress::InFlight;
+        let account = self.decider().abandon(in_flight);
+        let is_heard = self.link.report(account);
+        let report = account.report(cancelled, Some(Stop::Cancelled));
+        Context::current().note_cancelled(&report);
+        if !is_heard && report.is_outcome_unknown() && self.plan.events.side() != Side::Server {
+            let _span = self.telemetry.enter();
+            self.plan.events.emit(EventKind::Failed { report });
+        }
+    }
+}
+
+impl Drop for CallState {
+    #[inline]
+    fn drop(&mut self) {
+        if !matches!(self.progress, Progress::NotBegun | Progress::Ended) {
+            self.abandon();
+        }
     }
 }

@@ -6,6 +6,7 @@ use tower::Service;
 
 use super::Governed;
 use crate::context::{Context, Link, Offer};
+use crate::idempotency::check_may_begin;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 
@@ -41,8 +42,9 @@ where
                 let verdict = ready!(this.governed.poll_check(cx));
                 let (mut service, request, offer) = this.unsent.take().expect("seen above");
                 verdict?;
-                this.inner
-                    .set(Some(offer.resumed().call(&mut service, request)));
+                let mut offer = offer.resumed();
+                check_may_begin(&mut offer, None)?;
+                this.inner.set(Some(offer.call(&mut service, request)));
             }
             if let Some(inner) = this.inner.as_mut().as_pin_mut() {
                 let mut result = ready!(this.link.poll(inner, cx));

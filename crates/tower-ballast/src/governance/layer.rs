@@ -121,7 +121,10 @@ impl<S: IsClone, P: Clone> Layer<S> for GovernanceLayer<P> {
         Governance {
             inner,
             protocol: self.protocol.clone(),
-            plan: Arc::new(self.plan.clone()),
+            plan: Arc::new(GovernancePlan {
+                events: self.plan.events.or_named(),
+                ..self.plan.clone()
+            }),
             position: self.position,
         }
     }

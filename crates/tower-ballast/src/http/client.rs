@@ -13,8 +13,7 @@ use super::cypher::Statements;
 use super::resume::{self, Asked, Download, Reply, SendAgain};
 use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
-use crate::context::Context;
-use crate::idempotency::Keyed;
+use crate::context::{self, Context};
 use crate::outcome::{BoxError, Error};
 use crate::stack::{ServicePolicy, Stack};
 use crate::support::lock;
@@ -81,7 +80,7 @@ impl<S: IsClone> Layer<S> for HttpClientLayer {
     }
 }
 
-type HttpStack<S> = Stack<Adapter<S>, Http, Keyed<HttpCodec>>;
+type HttpStack<S> = Stack<Adapter<S>, Http, HttpCodec>;
 
 /// An HTTP client inside the whole stack.
 #[derive(Clone, Debug)]
@@ -147,6 +146,7 @@ where
                 Arc::new(move |request| send_again::<_, B::Sent>(lock(&spare).clone(), request))
             });
         }
+        context::pass_offer_on::<Self>(Some(typeid::ConstTypeId::of::<HttpStack<S>>()));
         ClientFuture {
             grpc_type: grpc::grpc_reply_type(request.headers()),
             resume: may_resume.then(|| (self.shared.clone(), Context::current())),

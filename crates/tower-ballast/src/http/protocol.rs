@@ -167,8 +167,7 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn duplicate(&self, saved: &SavedRequest) -> Option<Request<B>> {
-        // A recorded stream has one reader at a time.
-        (!saved.has_recorded_stream()).then(|| saved.restore())?
+        saved.duplicate()
     }
 
     fn classify(&self, result: Result<&Response<Body>, &Error>) -> Option<Failure> {

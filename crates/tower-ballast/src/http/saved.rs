@@ -24,8 +24,10 @@ impl SavedRequest {
         Some(with_body(&self.0, B::restore(self.0.body())?))
     }
 
-    pub(super) fn has_recorded_stream(&self) -> bool {
-        self.0.body().upload().is_some()
+    /// A copy that leaves the attempt in flight its body. A stream has one once it has all been sent.
+    pub(super) fn duplicate<B: ReplayBody>(&self) -> Option<Request<B>> {
+        let body = self.0.body().duplicate()?;
+        Some(with_body(&self.0, B::restore(&body)?))
     }
 
     pub(super) fn is_get_without_body(&self) -> bool {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, Either, select};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::Instrument;
@@ -65,7 +65,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
 
     /// The caller's side. Until the request has been read, dropping it leaves no trace.
     pub(crate) fn run<Req: Send + 'static, Res: Send + 'static, E, F>(
-        mut self,
+        self,
         request: Req,
         call: CallId,
         context: Context,
@@ -78,35 +78,75 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         E: Into<BoxError> + 'static,
     {
         Box::pin(async move {
-            let plan = self.bid.plan.clone();
-            let refuse = |refusal| plan.refuse(refusal, call);
-            let read = self.codec.fingerprint(request).await;
-            let (request, fingerprint) =
-                read.map_err(|cause| refuse(Refusal::Unreadable(cause)))?;
-            // Consent is checked for the caller's subject, so another's result must not be served.
-            let claim = &mut self.bid.claim;
-            let subject = claim.subject.as_deref().unwrap_or_default();
-            claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
-
-            let admitted = plan.tasks.admit();
-            let admitted = admitted.map_err(|(code, why)| refuse(Refusal::NotNow(code, why)))?;
-            let (reply, answer) = oneshot::channel();
-            let task = self.own(request, work, call, reply);
-            let task = context
-                .without_deadline()
-                .scope(task)
-                .map(|()| drop(admitted));
+            let (task, result) = self.prepare(request, call, context, work).await?;
             tokio::spawn(task.in_current_span().with_current_subscriber());
-
-            match answer.await {
-                Ok(Answer::Result(result, account)) => {
-                    Link::new(call).report(account);
-                    result
-                }
-                Ok(Answer::Panic(panic)) => resume_unwind(panic),
-                Err(_) => Err(refuse(Refusal::Lost)),
-            }
+            result.await
         })
+    }
+
+    /// Like [`run`](Self::run), for work that borrows. It ends if this future is dropped.
+    pub(crate) async fn run_in_place<Req, Res, F: Future<Output = Result<Res, Error>>>(
+        self,
+        request: Req,
+        call: CallId,
+        context: Context,
+        work: impl FnOnce(Req) -> F,
+    ) -> Result<Res, Error>
+    where
+        P: Protocol<Req, Res>,
+        C: Codec<Req, Res>,
+    {
+        let (task, result) = self.prepare(request, call, context, work).await?;
+        match select(pin!(task), pin!(result)).await {
+            Either::Left(((), result)) => result.await,
+            Either::Right((result, _)) => result,
+        }
+    }
+
+    /// Reads the request, and gives the task and the caller's wait for it.
+    async fn prepare<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Result<Res, E>>>(
+        mut self,
+        request: Req,
+        call: CallId,
+        context: Context,
+        work: impl FnOnce(Req) -> F,
+    ) -> Result<
+        (
+            impl Future<Output = ()>,
+            impl Future<Output = Result<Res, Error>>,
+        ),
+        Error,
+    >
+    where
+        P: Protocol<Req, Res>,
+        C: Codec<Req, Res>,
+    {
+        let plan = self.bid.plan.clone();
+        let refuse = |refusal| plan.refuse(refusal, call);
+        let read = self.codec.fingerprint(request).await;
+        let (request, fingerprint) = read.map_err(|cause| refuse(Refusal::Unreadable(cause)))?;
+        // Consent is checked for the caller's subject, so another's result must not be served.
+        let claim = &mut self.bid.claim;
+        let subject = claim.subject.as_deref().unwrap_or_default();
+        claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
+
+        let admitted = plan.tasks.admit();
+        let admitted = admitted.map_err(|(code, why)| refuse(Refusal::NotNow(code, why)))?;
+        let (reply, answer) = oneshot::channel();
+        let task = self.own(request, work, call, reply);
+        let task = context
+            .without_deadline()
+            .scope(task)
+            .map(|()| drop(admitted));
+        let result = answer.map(move |answer| match answer {
+            Ok(Answer::Result(result, account)) => {
+                Link::new(call).report(account);
+                result
+            }
+            Ok(Answer::Panic(panic)) => resume_unwind(panic),
+            Err(_) => Err(plan.refuse(Refusal::Lost, call)),
+        });
+        Ok((task, result))
     }
 
     /// The task.

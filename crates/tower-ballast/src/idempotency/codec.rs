@@ -55,6 +55,31 @@ pub trait Codec<Req, Res>: Clone + Send + Sync + 'static {
     }
 }
 
+/// The codec of a stack that has been given none. Such a stack refuses a request that needs a key.
+#[derive(Clone, Copy, Debug)]
+pub enum NoCodec {}
+
+impl<Req, Res> Codec<Req, Res> for NoCodec {
+    fn key<'a>(&'a self, _: &'a Req) -> Result<Option<Cow<'a, str>>, &'static str> {
+        match *self {}
+    }
+
+    fn fingerprint(
+        &self,
+        _: Req,
+    ) -> impl Future<Output = Result<(Req, Fingerprint), BoxError>> + Send {
+        std::future::pending()
+    }
+
+    fn encode(&self, _: Res, _: usize) -> impl Future<Output = (Res, Ending)> + Send {
+        std::future::pending()
+    }
+
+    fn decode(&self, _: Vec<u8>) -> Result<Res, BoxError> {
+        match *self {}
+    }
+}
+
 /// What follows the first line of a stored result, which names its format and version.
 pub(crate) fn after_format<'a>(stored: &'a [u8], format: &str) -> Result<&'a [u8], BoxError> {
     let rest = stored

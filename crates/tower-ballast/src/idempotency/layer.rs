@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::{Ending, Idempotency, KeyPlan, Keyed, Record, Scope, Store};
+use super::{Ending, Idempotency, KeyPlan, Record, Scope, Store};
 use crate::bounds::IsClone;
 use crate::outcome::BoxError;
 use crate::policy::{IdempotencySettings, OnUnknown};
@@ -138,14 +138,17 @@ impl<P, C> IdempotencyLayer<P, C> {
 }
 
 impl<S: IsClone, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
-    type Service = Idempotency<S, P, Keyed<C>>;
+    type Service = Idempotency<S, P, C>;
 
     fn layer(&self, inner: S) -> Self::Service {
         Idempotency {
             inner,
             protocol: self.protocol.clone(),
-            keys: Keyed(self.codec.clone()),
-            plan: Arc::new(self.plan.clone()),
+            codec: self.codec.clone(),
+            plan: Arc::new(KeyPlan {
+                events: self.plan.events.or_named(),
+                ..self.plan.clone()
+            }),
         }
     }
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::{Owner, Refusal};
-use crate::outcome::{CallId, Error};
+use crate::context::{Offer, earliest};
+use crate::outcome::Error;
 use crate::support::lock;
 
 /// The lease on the key whose work is running. Once it has lapsed, somebody may have resolved the
@@ -68,10 +69,15 @@ impl Lease {
     }
 }
 
-/// Refuses an attempt that is part of keyed work whose lease has lapsed.
-pub(crate) fn check_lease(call: CallId) -> Result<(), Error> {
+/// The check after any wait and before any attempt: it refuses one whose `deadline` has passed, and
+/// keyed work whose caller has gone before it began, or whose lease has lapsed.
+#[inline]
+pub(crate) fn check_may_begin(offer: &mut Offer, deadline: Option<Instant>) -> Result<(), Error> {
+    if earliest(deadline, offer.begin_by).is_some_and(|at| at <= offer.now()) {
+        return Err(Error::expired(offer.call));
+    }
     match Owner::current() {
-        Some(owner) if !owner.lease.holds() => Err(owner.plan.refuse(Refusal::Lapsed, call)),
+        Some(owner) if !owner.lease.holds() => Err(owner.plan.refuse(Refusal::Lapsed, offer.call)),
         _ => Ok(()),
     }
 }

@@ -56,13 +56,13 @@ mod trail;
 
 use bid::{Acquired, Bid};
 pub(crate) use call::KeyedCall;
-pub use codec::Codec;
 pub(crate) use codec::after_format;
+pub use codec::{Codec, NoCodec};
 pub use json::JsonCodec;
 pub(crate) use json::from_json;
 pub use layer::IdempotencyLayer;
 pub use lease::Lease;
-pub(crate) use lease::check_lease;
+pub(crate) use lease::check_may_begin;
 pub use memory::MemoryStore;
 pub(crate) use owner::Owner;
 pub(crate) use plan::KeyPlan;
@@ -71,7 +71,7 @@ pub use record::{Claim, Ending, Filter, Fingerprint, Key, Record, State};
 pub(crate) use refusal::Refusal;
 #[cfg(feature = "http-core")]
 pub(crate) use refusal::TooLong;
-pub use service::{Idempotency, Keyed, Unkeyed};
+pub use service::Idempotency;
 pub use store::{Claimed, Store};
 pub(crate) use tasks::KeyedTasks;
 pub use terms::Field;

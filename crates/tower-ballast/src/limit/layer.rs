@@ -3,12 +3,13 @@ use std::time::Duration;
 
 use tower::Layer;
 
-use super::LimitStatus;
-use super::service::{Limit, Rules};
+use super::{Limit, LimitStatus};
 use crate::bounds::IsClone;
 use crate::breaker::CircuitBreakerLayer;
-use crate::endpoint::{Limits, Nodes};
-use crate::event::Side;
+use crate::endpoint::Nodes;
+use crate::engine::{CurrentPlans, Engine, Plan, Role};
+use crate::not_send::{HasEngine, LocalLayer};
+use crate::policy::Settings;
 use crate::telemetry::Events;
 
 /// Limits the concurrency and the rate of calls to each node. See the [module](crate::limit).
@@ -17,45 +18,42 @@ use crate::telemetry::Events;
 #[derive(Clone, Debug)]
 pub struct LimitLayer<P> {
     protocol: P,
-    rules: Rules,
+    settings: Settings,
+    breaker: Option<CircuitBreakerLayer<P>>,
+    nodes: Arc<Nodes>,
+    events: Events,
 }
 
 impl<P> LimitLayer<P> {
     /// Limits nothing yet, for each node that `protocol` names.
     pub fn new(protocol: P) -> Self {
-        let mut limits = Limits::new(Arc::default(), Side::Client);
-        limits.learn = false;
-        let (breaker, events) = Default::default();
-        let nodes = Arc::new(Nodes::new(None));
         Self {
             protocol,
-            rules: Rules {
-                limits,
-                breaker,
-                nodes,
-                events,
-            },
+            settings: Settings::default(),
+            breaker: None,
+            nodes: Arc::new(Nodes::new(None)),
+            events: Events::default(),
         }
     }
 
     /// The most attempts at once, at least 1. Default: unset.
     #[must_use]
     pub fn max_concurrency(mut self, attempts: u32) -> Self {
-        self.rules.limits.max_concurrency = Some(attempts.max(1));
+        self.settings.limit.max_concurrency = Some(attempts.max(1));
         self
     }
 
     /// The most attempts a second, evenly spaced. It is at least one a day. Default: unset.
     #[must_use]
     pub fn max_rate(mut self, per_second: f64) -> Self {
-        self.rules.limits.max_rate = Some(per_second.max(1.0 / 86_400.0));
+        self.settings.limit.max_rate = Some(per_second.max(1.0 / 86_400.0));
         self
     }
 
     /// Learns a rate from throttles, and a concurrency from the timeouts of a layer below. Default: off.
     #[must_use]
     pub fn learn(mut self, learn: bool) -> Self {
-        self.rules.limits.learn = learn;
+        self.settings.limit.learn = learn;
         self
     }
 
@@ -63,14 +61,14 @@ impl<P> LimitLayer<P> {
     /// down or overloaded.
     #[must_use]
     pub fn max_wait(mut self, wait: Duration) -> Self {
-        self.rules.limits.max_wait = Some(wait);
+        self.settings.limit.max_wait = Some(wait);
         self
     }
 
     /// The most calls in one queue. Further ones are refused at once. Default: 10,000.
     #[must_use]
     pub fn max_waiting(mut self, calls: usize) -> Self {
-        self.rules.limits.max_waiting = calls;
+        self.settings.limit.max_waiting = calls;
         self
     }
 
@@ -78,20 +76,46 @@ impl<P> LimitLayer<P> {
     /// failures in a row must span a second, and its settings for recovery do not apply.
     #[must_use]
     pub fn waiting_breaker(mut self, breaker: CircuitBreakerLayer<P>) -> Self {
-        self.rules.breaker = Some(breaker.into_waiting_chain());
+        self.breaker = Some(breaker.waiting());
         self
     }
 
     /// Sends this layer's events to `events`.
     #[must_use]
     pub fn events(mut self, events: Events) -> Self {
-        self.rules.events = events;
+        self.events = events;
         self
     }
 
     /// The state of each node that has a limit, or is being watched for one.
     pub fn limits(&self) -> Vec<LimitStatus> {
-        LimitStatus::all(self.rules.events.service(), &self.rules.nodes)
+        LimitStatus::all(self.events.service(), &self.nodes)
+    }
+
+    /// This layer, for a service that is not `Send`.
+    pub fn local(self) -> LocalLayer<Self> {
+        LocalLayer(self)
+    }
+}
+
+impl<P: Clone> HasEngine for LimitLayer<P> {
+    type Protocol = P;
+
+    fn engine(&self) -> Engine<P> {
+        let plan = Plan {
+            breakers: self.breaker.as_ref().map(CircuitBreakerLayer::chain),
+            ..Plan::new(
+                self.settings.clone(),
+                self.nodes.clone(),
+                self.events.or_named(),
+            )
+        };
+        Engine::new(
+            Role::Limit,
+            self.protocol.clone(),
+            CurrentPlans::fixed(plan),
+            false,
+        )
     }
 }
 
@@ -99,10 +123,7 @@ impl<S: IsClone, P: Clone> Layer<S> for LimitLayer<P> {
     type Service = Limit<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Limit {
-            inner,
-            protocol: self.protocol.clone(),
-            rules: Arc::new(self.rules.clone()),
-        }
+        let engine = self.engine();
+        Limit { inner, engine }
     }
 }

@@ -129,7 +129,8 @@ impl Error {
         // The code around a nested call may have done anything before that call failed.
         let nested = causes(&*source).find_map(|cause| cause.downcast_ref::<Error>());
         let mut failure = nested.map_or_else(
-            || io_failure(&*source),
+            // The same holds for a connection that was refused. Only a protocol can say more.
+            || io_failure(&*source).with_effect(Effect::Unknown),
             |nested| nested.failure().clone().nested(),
         );
         if failure.is_refusal() {

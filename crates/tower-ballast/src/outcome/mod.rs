@@ -8,6 +8,7 @@ mod category;
 mod cause;
 mod error;
 mod failure;
+mod repeat;
 mod report;
 
 pub(crate) use account::Account;
@@ -17,6 +18,8 @@ pub use category::Category;
 pub(crate) use cause::{causes, into_cause};
 pub use error::{Error, ErrorKind};
 pub use failure::Failure;
+pub use repeat::Repeat;
+pub(crate) use repeat::{RepeatFacts, RepeatScope};
 pub use report::{Report, Stop};
 
 /// Any error, as tower passes it between layers.
@@ -48,26 +51,6 @@ impl Effect {
         match self {
             Effect::NotApplied => "not-applied",
             Effect::Unknown => "unknown",
-        }
-    }
-}
-
-/// Whether a request may be sent again when it may already have been applied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Repeat {
-    /// Doing the work twice is as good as doing it once.
-    Safe,
-    /// The work must not happen twice. It is retried only when it is known not to have happened.
-    Never,
-}
-
-impl Repeat {
-    /// Joins what the caller said of a request with what the policy says. Either one can forbid.
-    pub(crate) fn stated(caller: Option<Repeat>, policy: Option<Repeat>) -> Option<Repeat> {
-        if policy == Some(Repeat::Never) {
-            policy
-        } else {
-            caller.or(policy)
         }
     }
 }

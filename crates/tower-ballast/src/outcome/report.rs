@@ -27,6 +27,8 @@ pub enum Stop {
     Refused,
     /// The backend was still starting when the time allowed for that ran out.
     Warmup,
+    /// The caller dropped the call. Only events have this reason.
+    Cancelled,
 }
 
 impl Stop {
@@ -47,6 +49,7 @@ impl Stop {
             Stop::Exhausted => ("exhausted", "retries ended nearer the fault"),
             Stop::Refused => ("refused", "a local refusal is not retried"),
             Stop::Warmup => ("warmup", "the backend did not finish starting"),
+            Stop::Cancelled => ("cancelled", "the caller gave up waiting"),
         }
     }
 }

@@ -75,6 +75,12 @@ impl<'a> Names<'a> {
         self.operation
     }
 
+    /// These names on a failover's `transport`, if the call has one.
+    #[inline]
+    pub(crate) fn on(self, transport: Option<&'a std::sync::Arc<str>>) -> Self {
+        transport.map_or(self, |name| self.with_transport(name))
+    }
+
     #[inline]
     pub(crate) fn parts(&self) -> [&'a str; 4] {
         [self.node, self.transport, self.stage, self.operation]

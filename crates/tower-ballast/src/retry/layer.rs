@@ -6,7 +6,8 @@ use tower::Layer;
 use super::Retry;
 use crate::bounds::IsClone;
 use crate::endpoint::Nodes;
-use crate::engine::{CurrentPlans, Engine, Plan};
+use crate::engine::{CurrentPlans, Engine, Plan, Role};
+use crate::not_send::{HasEngine, LocalLayer};
 use crate::policy::{BudgetSettings, Settings, WarmupSettings};
 use crate::telemetry::Events;
 
@@ -131,23 +132,35 @@ impl<P> RetryLayer<P> {
         self.events = events;
         self
     }
+
+    /// This layer, for a service that is not `Send`.
+    pub fn local(self) -> LocalLayer<Self> {
+        LocalLayer(self)
+    }
+}
+
+impl<P: Clone> HasEngine for RetryLayer<P> {
+    type Protocol = P;
+
+    fn engine(&self) -> Engine<P> {
+        let plan = Plan::new(
+            self.settings.clone(),
+            self.nodes.clone(),
+            self.events.or_named(),
+        );
+        let (plans, waits_for_ready) = (
+            CurrentPlans::fixed(plan),
+            self.settings.timeout.wait_for_ready,
+        );
+        Engine::new(Role::Retry, self.protocol.clone(), plans, waits_for_ready)
+    }
 }
 
 impl<S: IsClone, P: Clone> Layer<S> for RetryLayer<P> {
     type Service = Retry<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let plan = Plan::new(
-            self.settings.clone(),
-            self.nodes.clone(),
-            self.events.clone(),
-        );
-        Retry(Engine::new(
-            inner,
-            self.protocol.clone(),
-            CurrentPlans::fixed(plan),
-            None,
-            self.settings.timeout.wait_for_ready,
-        ))
+        let engine = self.engine();
+        Retry { inner, engine }
     }
 }

@@ -3,44 +3,44 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use crate::bounds::{ErrorOf, ResponseOf};
-use crate::engine::{Engine, RetryFuture};
+use crate::engine::{Engine, ResponseFuture};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
 
 /// The service that [`RetryLayer`](super::RetryLayer) makes.
 #[derive(Clone, Debug)]
-pub struct Retry<S, P>(pub(super) Engine<S, P>);
-
-// No `get_mut`: retries use a copy of the inner service, which a change would not reach.
-impl<S, P> Retry<S, P> {
-    /// The inner service.
-    pub fn get_ref(&self) -> &S {
-        &self.0.inner
-    }
-
-    /// The inner service, without this layer.
-    pub fn into_inner(self) -> S {
-        self.0.inner
-    }
+pub struct Retry<S, P> {
+    pub(super) inner: S,
+    pub(super) engine: Engine<P>,
 }
 
-impl<S, P, Req> Service<Req> for Retry<S, P>
+impl<S, P> Retry<S, P> {
+    crate::support::inner_accessors!();
+}
+
+impl<S, P, Req, Saved> Service<Req> for Retry<S, P>
 where
-    S: Service<Req> + Clone,
+    S: Service<Req, Future: Send> + Clone + Send + 'static,
+    ResponseOf<S, Req>: Send,
     ErrorOf<S, Req>: Into<BoxError> + 'static,
-    P: Protocol<Req, ResponseOf<S, Req>>,
+    P: Protocol<Req, ResponseOf<S, Req>, Saved = Saved> + Send + 'static,
+    Saved: Send + 'static,
+    Req: Send + 'static,
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = RetryFuture<S, S::Future, P, Req, P::Saved>;
+    type Future = ResponseFuture<S::Response>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.0.poll_ready(cx)
+        self.engine.poll_ready(&mut self.inner, cx)
     }
 
-    #[cfg_attr(not(debug_assertions), inline(always))]
+    #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        self.0.retry::<Self, _>(request)
+        let call = self
+            .engine
+            .start::<Self, _, _, _>(&mut self.inner, &request);
+        Box::pin(call.unkeyed(request))
     }
 }

@@ -1,31 +1,32 @@
 //! The closure form: the whole stack around one async closure.
 
-mod addressed;
+mod closure;
 mod lent;
 mod once;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use tower::{Layer, Service, ServiceExt, service_fn};
-
+pub use closure::Target;
 pub use lent::Lent;
+pub use once::Once;
 
 use super::ServicePolicy;
-use super::failover::FailoverCall;
-use crate::context;
-use crate::outcome::{BoxError, CallId, Effect, Error, Failure, Repeat};
-use crate::protocol::{Declaration, Digest, DigestFuture, Names, Protocol};
-use crate::support::lock;
+use crate::outcome::{BoxError, Error, Failure, Repeat};
+use crate::protocol::{Declaration, Digest, Endpoint};
 
 type Classifier<T> = dyn Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync;
 
 /// One call of an async closure that gives a `T`. Made by [`ServicePolicy::call`].
 ///
 /// The layers cannot see how far a closure got before it failed, so its errors are
-/// [`Effect::Unknown`] and it is run once, unless [`repeat`](Self::repeat) or a
+/// [`Effect::Unknown`](crate::Effect) and it is run once, unless [`repeat`](Self::repeat) or a
 /// [`classifier`](Self::classifier) says more.
+///
+/// [`endpoints`](Self::endpoints), [`transports`](Self::transports) and a key ([`once`](Self::once))
+/// are options that combine freely. End with [`run_to`](Self::run_to), or with
+/// [`run_with`](Self::run_with) to lend a client. The other `run` methods are shorthands.
 #[must_use = "a call does nothing until it is run"]
 pub struct Call<T> {
     service: ServicePolicy,
@@ -34,7 +35,11 @@ pub struct Call<T> {
     stage: Cow<'static, str>,
     operation: Cow<'static, str>,
     key: Option<String>,
-    once: once::Once,
+    binding: once::Binding,
+    takes_endpoints: bool,
+    transports: Option<Arc<[Arc<str>]>>,
+    /// Attempts take turns with one client, so none can be hedged.
+    lends_client: bool,
     repeat: Option<Repeat>,
     declaration: Option<Box<Declaration>>,
     payload: Option<Box<dyn Fn() -> Digest + Send + Sync>>,
@@ -58,7 +63,10 @@ impl<T> Call<T> {
             stage,
             operation,
             key: None,
-            once: Default::default(),
+            binding: Default::default(),
+            takes_endpoints: false,
+            transports: None,
+            lends_client: false,
             repeat: None,
             declaration: None,
             payload: None,
@@ -133,7 +141,7 @@ impl<T> Call<T> {
         }
     }
 
-    /// Classifies the closure's results, as [`Protocol::classify`] does. `None` leaves an `Ok` a
+    /// Classifies the closure's results, as [`Protocol::classify`](crate::Protocol::classify) does. `None` leaves an `Ok` a
     /// success, and an error as it is: transient if a connection broke, and otherwise permanent and
     /// counted by the breaker.
     ///
@@ -176,119 +184,87 @@ impl<T> Call<T> {
         }
     }
 
-    /// Runs `attempt` through the stack, once for each attempt. It may borrow; for a `&mut` client
-    /// use [`run_with`](Self::run_with).
-    pub async fn run<F, E>(self, attempt: impl FnMut() -> F) -> Result<T, Error>
+    /// Says that the closure calls the [endpoint of its `Target`](Target::endpoint). Without this, a
+    /// policy that has endpoints or fallbacks refuses the call.
+    pub fn endpoints(self) -> Self {
+        Self {
+            takes_endpoints: true,
+            ..self
+        }
+    }
+
+    /// Tries each of `transports` in turn, as [`ServicePolicy::failover`] describes. The closure finds
+    /// the one to use in its [`Target`]. An `Ok` that holds a failing reply, such as a 503, moves on
+    /// only if the [`classifier`](Self::classifier) calls it a failure.
+    pub fn transports(self, transports: &[&str]) -> Self {
+        Self {
+            transports: Some(transports.iter().copied().map(Arc::from).collect()),
+            ..self
+        }
+    }
+
+    /// Runs `attempt` through the stack, once for each attempt, and tells it where to go. It may
+    /// borrow. With `[hedge]`, two attempts of a safe call may run at once.
+    ///
+    /// ```
+    /// use tower_ballast::{Policies, Repeat};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_ballast::BoxError> {
+    /// let policy = "endpoints.urls = ['bolt://a:7687', 'bolt://b:7687']";
+    /// let graph = Policies::parse("graph", policy)?.service("graph")?;
+    ///
+    /// let call = graph.call().repeat(Repeat::Safe).endpoints().transports(&["tls", "plain"]);
+    /// let target = call.run_to(|target| async move { std::io::Result::Ok(target) }).await?;
+    /// assert!(target.endpoint().is_some_and(|it| it.url().starts_with("bolt://")));
+    /// assert_eq!(target.transport(), Some("tls"));
+    /// # Ok(()) }
+    /// ```
+    pub async fn run_to<F, E>(self, attempt: impl FnMut(Target) -> F) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError> + 'static,
     {
-        let attempt = Mutex::new(attempt);
-        let closure = service_fn(|()| {
-            context::withdraw_offer();
-            lock(&attempt)()
-        });
-        let layers = self.service.clone().stack(ClosureProtocol(Arc::new(self)));
-        // Not `oneshot`: with a boxed error, rustc cannot prove that future `Send`.
-        let mut stack = layers.layer(closure);
-        stack.ready().await?.call(()).await
+        // Boxed, so that the futures of its callers stay small.
+        Box::pin(self.start(attempt)?.unkeyed(Target::default())).await
     }
 
-    /// Like [`run`](Self::run), over each of `transports` in turn as
-    /// [`ServicePolicy::failover`] describes. `attempt` is given the transport's name. An `Ok` that
-    /// holds a failing reply, such as a 503, moves on only if the [`classifier`](Self::classifier)
-    /// calls it a failure.
-    pub async fn failover<'t, F, E>(
+    /// [`run_to`](Self::run_to), for a closure that knows where to go. For a `&mut` client use
+    /// [`run_with`](Self::run_with).
+    pub async fn run<F, E>(self, mut attempt: impl FnMut() -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        self.run_to(move |_| attempt()).await
+    }
+
+    /// [`endpoints`](Self::endpoints) and [`run_to`](Self::run_to), for a closure that takes the endpoint.
+    pub async fn run_on<F, E>(
         self,
-        transports: &[&'t str],
-        attempt: impl FnMut(&'t str) -> F,
+        mut attempt: impl FnMut(Option<Endpoint>) -> F,
     ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError> + 'static,
     {
-        let (service, attempt) = (self.service.clone(), &Mutex::new(attempt));
-        let protocol = ClosureProtocol(Arc::new(self));
-        let mut stacks = Vec::new();
-        for &name in transports {
-            let closure = service_fn(move |()| {
-                context::withdraw_offer();
-                lock(attempt)(name)
-            });
-            stacks.push(
-                service
-                    .stack(protocol.clone())
-                    .on_transport(name)
-                    .layer(closure),
-            );
-        }
-        let call = FailoverCall::admit(
-            &service,
-            protocol,
-            &mut (),
-            context::Link::new(CallId::next()),
-        )?;
-        call.run((), stacks).await
-    }
-}
-
-/// The protocol of one [`Call`], whose requests are `()`.
-struct ClosureProtocol<T>(Arc<Call<T>>);
-
-impl<T> Clone for ClosureProtocol<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> Protocol<(), T> for ClosureProtocol<T> {
-    type Saved = ();
-
-    fn save(&self, (): &mut ()) {}
-
-    fn restore(&self, (): &()) -> Option<()> {
-        Some(())
+        let attempt = move |target: Target| attempt(target.endpoint().cloned());
+        self.endpoints().run_to(attempt).await
     }
 
-    fn classify(&self, result: Result<&T, &Error>) -> Option<Failure> {
-        let said = self
-            .0
-            .classifier
-            .as_ref()
-            .and_then(|classify| classify(result));
-        said.or_else(|| Some(result.err()?.failure().clone().with_effect(Effect::Unknown)))
-    }
-
-    fn marked(&self, (): &()) -> Option<Repeat> {
-        self.0.repeat
-    }
-
-    fn names<'a>(&'a self, (): &'a ()) -> Names<'a> {
-        let Call {
-            node,
-            transport,
-            stage,
-            operation,
-            ..
-        } = &*self.0;
-        Names {
-            node,
-            transport,
-            stage,
-            operation,
-        }
-    }
-
-    fn declaration<'a>(&'a self, (): &'a ()) -> Option<&'a Declaration> {
-        self.0.declaration.as_deref()
-    }
-
-    fn digest(&self, (): &mut ()) -> Option<DigestFuture> {
-        Some(self.0.payload.as_ref()?().into_future())
-    }
-
-    fn key<'a>(&'a self, (): &'a ()) -> Option<&'a str> {
-        self.0.key.as_deref()
+    /// [`transports`](Self::transports) and [`run_to`](Self::run_to), for a closure that takes the
+    /// transport's name.
+    pub async fn failover<'t, F, E>(
+        self,
+        transports: &[&'t str],
+        mut attempt: impl FnMut(&'t str) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        let attempt = move |target: Target| attempt(transports[target.transport_index()]);
+        self.transports(transports).run_to(attempt).await
     }
 }
 

@@ -1,6 +1,6 @@
 //! The layers assembled from a policy file.
 //!
-//! One future runs each call. It applies, outermost first: the total timeout, governance,
+//! One function runs each call. It applies, outermost first: the total timeout, governance,
 //! idempotency, retry, governance again, the circuit breaker and the attempt timeout.
 
 mod assembly;
@@ -19,7 +19,7 @@ mod traffic;
 mod version;
 
 pub use assembly::{Stack, StackLayer};
-pub use call::{Call, Lent};
+pub use call::{Call, Lent, Once, Target};
 pub use failover::Failover;
 pub use policies::Policies;
 pub use registry::BreakerRegistry;

@@ -49,6 +49,7 @@ impl PolicyVersion {
                         &plan.events,
                     );
                     plan.breakers = chains.attempt.clone();
+                    plan.cascade = chains.cascade.clone();
                     plan.governance = governance.clone();
                     (Arc::new(plan), chains)
                 });

@@ -58,12 +58,8 @@ impl CallTelemetry {
         spans::enter(&self.span)
     }
 
-    /// Counts the attempt of a call that succeeded at once.
-    #[inline]
-    pub(crate) fn count_only_attempt(&self) {
-        self.meters
-            .iter()
-            .for_each(|(series, _)| series.count_first_attempt());
+    pub(crate) fn span_or_none(&self) -> Span {
+        self.span.as_deref().cloned().unwrap_or_else(Span::none)
     }
 
     pub(crate) fn end(&mut self, failure: Option<&Failure>) {

@@ -183,7 +183,6 @@ pub(super) struct CallSeries {
     service: Weak<Meters>,
     side: Side,
     in_flight: Gauge,
-    attempts: Counter,
     duration: Histogram,
     outcomes: [Counter; Outcome::ALL.len()],
 }
@@ -192,12 +191,6 @@ impl CallSeries {
     pub(super) fn stop(&self, took: Duration) {
         self.in_flight.decrement(1);
         self.duration.record(took);
-    }
-
-    pub(super) fn count_first_attempt(&self) {
-        if self.side != Side::Server {
-            self.attempts.increment(1);
-        }
     }
 
     /// Counts a call by the end of its body, which is also the end of its last attempt.
@@ -266,7 +259,6 @@ impl Meters {
                 service: Arc::downgrade(self),
                 side,
                 in_flight: gauge!(IN_FLIGHT, self.labels([label])),
-                attempts: self.attempts.clone(),
                 duration: histogram!(DURATION, self.labels([label, operation])),
                 outcomes: Outcome::ALL.map(|outcome| {
                     counter!(

@@ -31,6 +31,7 @@ mod exporter;
 pub(crate) mod http;
 mod labels;
 mod meters;
+pub(crate) mod named;
 mod outcome;
 #[cfg(feature = "http-core")]
 mod propagation;
@@ -41,7 +42,7 @@ mod tally;
 
 pub(crate) use attempt::AttemptTelemetry;
 pub(crate) use call::CallTelemetry;
-pub(crate) use meters::{Counted, LimitGauges, recorder_id};
+pub(crate) use meters::{Counted, LimitGauges};
 #[cfg(feature = "http-core")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};

@@ -42,6 +42,10 @@ impl Events {
         Self::default().for_service(service).on_side(Side::ByHand)
     }
 
+    pub(super) fn is_unset(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// The same subscribers, under another service's name.
     pub(crate) fn for_service(&self, service: &str) -> Self {
         let listeners = self.0.as_ref().map(|sink| sink.listeners.clone());

@@ -61,7 +61,11 @@ impl<S: IsClone, P: Clone> Layer<S> for TimeoutLayer<P> {
     type Service = Timeout<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let Self { protocol, settings } = self.clone();
+        let Self {
+            protocol,
+            mut settings,
+        } = self.clone();
+        settings.events = settings.events.or_named();
         Timeout {
             inner,
             protocol,

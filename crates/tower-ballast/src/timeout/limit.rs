@@ -17,7 +17,7 @@ use crate::telemetry::Events;
 /// Armed only once a future is pending, because registering a timer is most of a call's cost.
 #[pin_project]
 #[derive(Default)]
-pub struct Timer {
+pub(crate) struct Timer {
     // Unconstrained, or an inner future that spends the task's budget would starve it.
     #[pin]
     sleep: Option<Unconstrained<Sleep>>,

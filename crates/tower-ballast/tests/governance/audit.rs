@@ -173,11 +173,12 @@ async fn a_retry_is_recorded_when_admission_stands_below_the_retry_layer() {
         .repeat(|_| Repeat::Safe)
         .classify(busy);
     let governance = GovernanceLayer::new(protocol.clone()).ledger(world.clone());
+    let backend = world.clone();
     let stack = tower::ServiceBuilder::new()
         .layer(RetryLayer::new(protocol))
         .layer(governance.admission())
         .layer(governance)
-        .service_fn(|()| world.send(1));
+        .service_fn(move |()| backend.send(1));
     assert_eq!(stack.oneshot(()).await.unwrap(), 2);
     assert!(world.story().contains(&"retry 2".to_owned()));
 }

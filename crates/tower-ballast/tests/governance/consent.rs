@@ -131,10 +131,14 @@ async fn denials_spend_no_budget_and_count_no_failure() {
     let protocol = FnProtocol::<(), u32>::new()
         .repeat(|()| Repeat::Safe)
         .classify(busy);
-    // Not `Send`, which no hand-built layer asks for.
+    // Not `Send`, which `GovernanceLayer` does not ask for.
     let backend = Rc::new(world.clone());
     let mut service = ServiceBuilder::new()
-        .layer(RetryLayer::new(protocol.clone()).budget(0.0, 0.0, 1))
+        .layer(
+            RetryLayer::new(protocol.clone())
+                .budget(0.0, 0.0, 1)
+                .local(),
+        )
         .layer(CircuitBreakerLayer::new(protocol.clone()).failure_threshold(3))
         .layer(GovernanceLayer::new(protocol).require_consent(world.clone(), "api"))
         .service_fn(move |()| backend.send(2));

@@ -53,8 +53,9 @@ async fn a_retry_cannot_send_a_payload_that_was_masked_again() {
     let stack = world
         .service("governance.require = ['masked']")
         .stack(protocol.clone());
+    let backend = world.clone();
     let result = stack
-        .layer(service_fn(|_: Row| world.send(1)))
+        .layer(service_fn(move |_: Row| backend.send(1)))
         .oneshot(protocol.mask())
         .await;
     assert_eq!(denial(result), "NotMasked");

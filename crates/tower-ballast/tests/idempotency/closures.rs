@@ -365,8 +365,9 @@ async fn nothing_runs_unguarded_for_want_of_a_store_a_section_or_a_codec() {
         .service("pay")
         .unwrap()
         .stack(FnProtocol::new());
-    let service = stack.layer(service_fn(|()| {
-        std::future::ready(io::Result::Ok(runs.add()))
+    let counted = runs.clone();
+    let service = stack.layer(service_fn(move |()| {
+        std::future::ready(io::Result::Ok(counted.add()))
     }));
     assert_eq!(
         service.oneshot(()).await.unwrap_err().kind(),

@@ -1,6 +1,5 @@
 //! Other people's services between our layers: what is seen through them, and what is assumed.
 
-mod auto_traits;
 mod late_verdicts;
 
 use std::io::{self, ErrorKind::ConnectionRefused, ErrorKind::ConnectionReset};
@@ -262,7 +261,8 @@ async fn a_layer_that_sent_nothing_says_so_at_the_deadline() {
 async fn a_stack_believes_only_our_own_layers_directly_below_it() {
     async fn effect<S>(inner: S) -> Effect
     where
-        S: Service<Ask, Response = u16, Error: Into<BoxError> + 'static> + Clone,
+        S: Service<Ask, Response = u16, Error: Into<BoxError> + 'static, Future: Send>,
+        S: Clone + Send + 'static,
     {
         let stack = policy("").stack(asks(Repeat::Never)).layer(inner);
         stack.oneshot(status(200)).await.unwrap_err().effect()

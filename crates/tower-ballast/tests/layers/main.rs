@@ -3,7 +3,6 @@
 mod breaker;
 mod closure;
 mod composition;
-mod cost;
 mod domains;
 mod foreign;
 mod hops;

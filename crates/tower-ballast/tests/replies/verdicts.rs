@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use http::Response;
-use tokio::time::Instant;
 use tower_ballast::Effect::{NotApplied, Unknown};
 use tower_ballast::http::Body;
 

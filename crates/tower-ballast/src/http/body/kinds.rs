@@ -81,6 +81,15 @@ impl SavedBody {
         }
     }
 
+    /// A copy that can be restored while an earlier attempt still has the body.
+    pub(in crate::http) fn duplicate(&self) -> Option<Self> {
+        Some(Self(match &self.0 {
+            Saved::Bytes(bytes) => Saved::Bytes(bytes.clone()),
+            Saved::Reopen(reopen) => Saved::Reopen(reopen.clone()),
+            Saved::ReplayBuffer(buffer) => Saved::ReplayBuffer(buffer.duplicate()?),
+        }))
+    }
+
     pub(in crate::http) fn upload(&self) -> Option<Upload> {
         match &self.0 {
             Saved::ReplayBuffer(buffer) => Some(buffer.upload()),

@@ -37,13 +37,14 @@ struct Shared {
     recording: Option<Recording>,
     /// The recording ended because all buffers together were at their limit.
     ran_short: bool,
+    has_ended: bool,
     /// The number of the only reader that may read.
     reader: u64,
     /// That reader, if it is waiting for the source.
     waiting: Option<Waker>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Recording {
     pieces: Vec<Bytes>,
     small: BytesMut,
@@ -74,6 +75,7 @@ impl ReplayBuffer {
             source,
             recording: Some(recording),
             ran_short: false,
+            has_ended: false,
             reader: 0,
             waiting: None,
         };
@@ -105,6 +107,17 @@ impl ReplayBuffer {
         } else {
             too_long.into()
         }
+    }
+
+    /// A buffer of its own for a stream that has been recorded to its end, which disturbs no reader.
+    pub(super) fn duplicate(&self) -> Option<Self> {
+        let mut shared = lock(&self.0);
+        let has_ended = shared.has_ended || shared.source.is_end_stream();
+        let recording = shared.recording.as_mut().filter(|_| has_ended)?;
+        recording.join_small();
+        let copy = Self::record(Body::empty(), 0).0;
+        lock(&copy.0).recording = Some(recording.clone());
+        Some(copy)
     }
 
     /// A reader from the start, if all that was read has been kept. The previous reader then fails.
@@ -202,6 +215,7 @@ impl http_body::Body for Reader {
         let polled = Pin::new(&mut shared.source).poll_frame(cx);
         shared.waiting = polled.is_pending().then(|| cx.waker().clone());
         let frame = ready!(polled);
+        shared.has_ended = frame.is_none();
         let kept = match (&mut shared.recording, &frame) {
             (Some(recording), Some(Ok(frame))) => recording.keep(frame),
             (_, Some(Err(_))) => Ok(false),

@@ -20,7 +20,6 @@ use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
 use crate::bounds::IsClone;
 use crate::context::Context;
 use crate::event::Side;
-use crate::idempotency::Keyed;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::stack::{ServicePolicy, Stack, StackLayer};
 use crate::telemetry::http::ServerSpan;
@@ -67,7 +66,7 @@ impl<S: IsClone> Layer<S> for HttpServerLayer {
 /// An HTTP server's handlers inside the stack. It is both a tower and a hyper service.
 #[derive(Clone, Debug)]
 pub struct HttpServer<S> {
-    stack: Stack<Handler<S>, Http, Keyed<HttpCodec>>,
+    stack: Stack<Handler<S>, Http, HttpCodec>,
     service: ServicePolicy,
     /// The last `poll_ready` failed, which the next response has to say.
     broken: bool,
@@ -83,9 +82,8 @@ where
 {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future = ServerFuture<
-        <Stack<Handler<S>, Http, Keyed<HttpCodec>> as Service<Request<B::Sent>>>::Future,
-    >;
+    type Future =
+        ServerFuture<<Stack<Handler<S>, Http, HttpCodec> as Service<Request<B::Sent>>>::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Infallible>> {
         let readiness = ready!(self.stack.poll_ready(cx));

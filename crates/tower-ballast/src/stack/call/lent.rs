@@ -5,13 +5,44 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::Call;
+use super::{Call, Target};
 use crate::outcome::{BoxError, Error};
 use crate::support::lock;
 
 /// The client of [`Call::run_with`], for one attempt. It dereferences to the client itself.
 // Owned rather than borrowed: rustc cannot prove `Send` for a future that awaits an `AsyncFnMut`.
-pub struct Lent<'a, C: ?Sized>(OwnedMutexGuard<&'a mut C>);
+pub struct Lent<'a, C: ?Sized>(OwnedMutexGuard<&'a mut C>, Target);
+
+impl<C: ?Sized> Lent<'_, C> {
+    /// Where this attempt should go. It is not a method, so that it hides none of the client's.
+    pub fn target(this: &Self) -> &Target {
+        &this.1
+    }
+}
+
+/// Lends a client to one attempt after another.
+pub(super) struct Lender<'a, C: ?Sized, A> {
+    client: Arc<Mutex<&'a mut C>>,
+    attempt: std::sync::Mutex<A>,
+}
+
+impl<'a, C: ?Sized, A: FnMut(Lent<'a, C>) -> F, F: Future> Lender<'a, C, A> {
+    pub(super) fn new(client: &'a mut C, attempt: A) -> Self {
+        Self {
+            client: Arc::new(Mutex::new(client)),
+            attempt: attempt.into(),
+        }
+    }
+
+    pub(super) async fn attempt<T>(&self, target: Target) -> T
+    where
+        F: Future<Output = T>,
+    {
+        let client = Lent(self.client.clone().lock_owned().await, target);
+        let future = lock(&self.attempt)(client);
+        future.await
+    }
+}
 
 impl<T> Call<T> {
     /// Like [`run`](Self::run), but lends `client` to each attempt in turn. Use it for a connection
@@ -31,7 +62,7 @@ impl<T> Call<T> {
     /// An attempt that runs out of time is dropped where it stands, and the next one gets the client
     /// as that left it. Reconnect in the closure if the client does not survive that.
     pub async fn run_with<'a, C: ?Sized, F, E>(
-        self,
+        mut self,
         client: &'a mut C,
         attempt: impl FnMut(Lent<'a, C>) -> F,
     ) -> Result<T, Error>
@@ -39,14 +70,9 @@ impl<T> Call<T> {
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError> + 'static,
     {
-        let client = &Arc::new(Mutex::new(client));
-        let attempt = &std::sync::Mutex::new(attempt);
-        self.run(|| async move {
-            let client = Lent(client.clone().lock_owned().await);
-            let future = lock(attempt)(client);
-            future.await
-        })
-        .await
+        self.lends_client = true;
+        let lender = Lender::new(client, attempt);
+        self.run_to(|target| lender.attempt(target)).await
     }
 }
 

@@ -2,97 +2,122 @@
 
 use std::borrow::Cow;
 use std::future::ready;
-use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tower::{Layer, Service, ServiceExt, service_fn};
 
-use super::{Call, ClosureProtocol};
-use crate::context;
+use super::lent::Lender;
+use super::{Call, Lent, Target};
 use crate::idempotency::{Codec, Ending, Fingerprint, Refusal};
 use crate::outcome::{BoxError, CallId, Error};
-use crate::support::lock;
 
-/// What only a call with a key needs.
+/// What a key is bound to.
 #[derive(Clone, Default)]
-pub(super) struct Once {
+pub(super) struct Binding {
     scope: Option<String>,
     input: Option<Fingerprint>,
+}
+
+/// A [`Call`] that claims an idempotency key before it runs. Made by [`Call::once`].
+#[derive(Debug)]
+#[must_use = "a call does nothing until it is run"]
+pub struct Once<T> {
+    call: Call<T>,
+    key: String,
+}
+
+impl<T: Serialize + DeserializeOwned + Send + 'static> Once<T> {
+    /// Like [`Call::run_to`]. The work runs in a task of its own, which dropping this future does not stop.
+    pub async fn run_to<F, E>(
+        mut self,
+        attempt: impl FnMut(Target) -> F + Send + 'static,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let codec = self.call.codec(self.key)?;
+        let work = self
+            .call
+            .start(attempt)?
+            .keyed(Some(&codec), Target::default());
+        work.await
+    }
+
+    /// Like [`Call::run_with`]. The work borrows, so it cannot outlive this future. If that is dropped
+    /// or runs out of time in the middle of the work, the key's outcome is unknown once its lease has ended.
+    pub async fn run_with<'a, C: ?Sized, F, E>(
+        mut self,
+        client: &'a mut C,
+        attempt: impl FnMut(Lent<'a, C>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, E>>,
+        E: Into<BoxError> + 'static,
+    {
+        let codec = self.call.codec(self.key)?;
+        self.call.lends_client = true;
+        let lender = Lender::new(client, attempt);
+        let call = self.call.start(|target| lender.attempt(target))?;
+        Box::pin(call.keyed_in_place(&codec, Target::default())).await
+    }
 }
 
 impl<T> Call<T> {
     /// Says whose key [`run_once`](Self::run_once) claims. Needed unless the policy's scope is `none`.
     pub fn scope(mut self, scope: impl Into<String>) -> Self {
-        self.once.scope = Some(scope.into());
+        self.binding.scope = Some(scope.into());
         self
     }
 
     /// Binds the key of [`run_once`](Self::run_once) to the work's input, so that the same key with
     /// other input is refused. A key is always bound to the operation.
     pub fn input(mut self, input: impl AsRef<[u8]>) -> Self {
-        self.once.input = Some(Fingerprint::of([input]));
+        self.binding.input = Some(Fingerprint::of([input]));
         self
     }
 
-    /// Like [`run`](Self::run), but claims `key` first: if its work has been done, by this process
-    /// or any other, the stored value is given and `attempt` is not run.
+    /// Claims `key` before the closure runs. If its work has been done, by this process or any other,
+    /// the stored value is given instead. One claim covers all attempts, endpoints and transports.
     ///
-    /// The work runs in a task of its own, which dropping this future does not stop. Its value is
-    /// stored as JSON. The policy needs an `[idempotency]` section.
-    pub async fn run_once<F, E>(
-        mut self,
-        key: impl Into<String>,
-        attempt: impl FnMut() -> F + Send + 'static,
-    ) -> Result<T, Error>
-    where
-        T: Serialize + DeserializeOwned + Send + 'static,
-        F: Future<Output = Result<T, E>> + Send + 'static,
-        E: Into<BoxError> + 'static,
-    {
-        let codec = self.codec(key.into())?;
-        let attempt = Arc::new(std::sync::Mutex::new(attempt));
-        let closure = service_fn(move |()| {
-            context::withdraw_offer();
-            lock(&attempt)()
-        });
-        let layers = self
-            .service
-            .clone()
-            .stack(ClosureProtocol(Arc::new(self)))
-            .codec(codec);
-        layers.layer(closure).oneshot(()).await
+    /// The value is stored as JSON. The policy needs an `[idempotency]` section.
+    pub fn once(self, key: impl Into<String>) -> Once<T> {
+        Once {
+            call: self,
+            key: key.into(),
+        }
     }
 
-    /// Like [`failover`](Self::failover), but claims `key` first, as [`run_once`](Self::run_once)
-    /// does. One claim covers all the transports.
-    pub async fn failover_once<F, E>(
-        mut self,
+    /// [`once`](Self::once) and [`run`](Self::run). The work runs in a task of its own, which dropping
+    /// this future does not stop.
+    pub async fn run_once<F, E>(
+        self,
         key: impl Into<String>,
-        transports: &[&'static str],
-        attempt: impl FnMut(&'static str) -> F + Send + 'static,
+        mut attempt: impl FnMut() -> F + Send + 'static,
     ) -> Result<T, Error>
     where
         T: Serialize + DeserializeOwned + Send + 'static,
         F: Future<Output = Result<T, E>> + Send + 'static,
         E: Into<BoxError> + 'static,
     {
-        let call = {
-            let codec = self.codec(key.into())?;
-            let attempt = Arc::new(std::sync::Mutex::new(attempt));
-            let transports = transports.iter().map(|&name| {
-                let attempt = attempt.clone();
-                let closure = service_fn(move |()| {
-                    context::withdraw_offer();
-                    lock(&attempt)(name)
-                });
-                (name, closure)
-            });
-            let (service, protocol) = (self.service.clone(), ClosureProtocol(Arc::new(self)));
-            // A failover is always ready.
-            service.failover(protocol, transports).codec(codec).call(())
-        };
-        call.await
+        self.once(key).run_to(move |_| attempt()).await
+    }
+
+    /// [`once`](Self::once) and [`failover`](Self::failover).
+    pub async fn failover_once<F, E>(
+        self,
+        key: impl Into<String>,
+        transports: &[&'static str],
+        mut attempt: impl FnMut(&'static str) -> F + Send + 'static,
+    ) -> Result<T, Error>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        E: Into<BoxError> + 'static,
+    {
+        let names = transports.to_vec();
+        let attempt = move |target: Target| attempt(names[target.transport_index()]);
+        self.transports(transports).once(key).run_to(attempt).await
     }
 
     fn codec(&mut self, key: String) -> Result<OnceCodec, Error> {
@@ -105,19 +130,19 @@ impl<T> Call<T> {
             .is_none()
         {
             return Err(Refusal::Setup(
-                "`run_once` and `failover_once` need an [idempotency] section in the policy",
+                "a call with a key needs an [idempotency] section in the policy",
             )
             .into_error(CallId::NONE));
         }
         let input = self
-            .once
+            .binding
             .input
             .as_ref()
             .map_or(&[][..], |input| input.as_bytes());
         let fingerprint = Fingerprint::of([self.operation.as_bytes(), input]);
         Ok(OnceCodec {
             key,
-            scope: self.once.scope.take(),
+            scope: self.binding.scope.take(),
             fingerprint,
         })
     }
@@ -130,17 +155,17 @@ struct OnceCodec {
     fingerprint: Fingerprint,
 }
 
-impl<T: Serialize + DeserializeOwned + Send> Codec<(), T> for OnceCodec {
-    fn key<'a>(&'a self, (): &'a ()) -> Result<Option<Cow<'a, str>>, &'static str> {
+impl<T: Serialize + DeserializeOwned + Send> Codec<Target, T> for OnceCodec {
+    fn key<'a>(&'a self, _: &'a Target) -> Result<Option<Cow<'a, str>>, &'static str> {
         Ok(Some(self.key.as_str().into()))
     }
 
-    fn scope(&self, (): &(), _: Option<&str>) -> Option<String> {
+    fn scope(&self, _: &Target, _: Option<&str>) -> Option<String> {
         self.scope.clone()
     }
 
-    async fn fingerprint(&self, (): ()) -> Result<((), Fingerprint), BoxError> {
-        Ok(((), self.fingerprint))
+    async fn fingerprint(&self, target: Target) -> Result<(Target, Fingerprint), BoxError> {
+        Ok((target, self.fingerprint))
     }
 
     fn encode(&self, value: T, _: usize) -> impl Future<Output = (T, Ending)> + Send {

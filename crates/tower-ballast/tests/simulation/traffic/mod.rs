@@ -1,19 +1,25 @@
-//! More calls than there is room for, to nodes that fail, come and go, with fallbacks and hedges.
+//! More calls than there is room for, to nodes that fail, come and go, with fallbacks,
+//! hedges, a reload and retries from further out.
 
 mod plan;
 mod promises;
+mod repeats;
 mod world;
 
 use futures_util::future::{BoxFuture, join_all};
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::{FutureExt, TryFutureExt, stream};
 use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::policy::PolicySet;
-use tower_ballast::{Context, Effect, Error, Policies, Priority, Report, ServicePolicy};
+use tower_ballast::{
+    Context, Effect, Error, Policies, Priority, Report, RetryLayer, ServicePolicy,
+};
 
 pub(crate) use plan::Plan;
 pub(crate) use promises::PROMISES;
@@ -40,10 +46,23 @@ async fn drive(plan: &Plan) -> Facts {
     let policies = policies.with_store(MemoryStore::new(CALLS, 1 << 20));
     let service = policies.service("api").unwrap();
 
+    let (mut events, listener) = (policies.subscribe(), world.clone());
+    tokio::spawn(async move {
+        while let Some(event) = events.recv().await {
+            if let Some(call) = event.run_id().and_then(|run| run.parse().ok()) {
+                listener
+                    .facts()
+                    .events
+                    .push((listener.now(), call, event.kind().clone()));
+            }
+        }
+    });
+
     let mut callers = Vec::new();
     for number in 0..CALLS {
         if number == CALLS / 2 {
             policies.replace(version(1)).unwrap();
+            world.facts().reloaded_at = world.now();
         }
         if plan.has_replicas && number % 15 == 0 {
             let set = Vec::from_iter(REPLICAS.into_iter().filter(|_| rng.random_bool(0.5)));
@@ -92,8 +111,14 @@ fn caller(
 ) -> impl Future<Output = ()> + use<> {
     let (is_safe, time_left) = (rng.random_bool(0.5), pick(rng, &[TOTAL, TOTAL, 700, 40]));
     let has_key = plan.claims_keys && !is_safe;
+    let upload = if is_safe { pick(rng, &[0, 40]) } else { 0 };
+    let method = match (is_safe, upload) {
+        (true, 0) => "GET",
+        (true, _) => "PUT",
+        (false, _) => "POST",
+    };
     let mut head = Request::builder()
-        .method(if is_safe { "GET" } else { "POST" })
+        .method(method)
         .uri(format!("http://own/{number}"))
         .header("authorization", "caller");
     if has_key {
@@ -102,17 +127,24 @@ fn caller(
     world.facts().calls.push(Call {
         is_safe,
         has_key,
+        upload,
         began: world.now(),
         deadline: world.now() + time_left,
         ending: None,
     });
     let context = Context::current()
+        .with_run_id(number.to_string())
         .with_timeout(ms(time_left))
         .with_priority(pick(
             rng,
             &[Priority::Low, Priority::Normal, Priority::High],
         ));
-    let request = head.body(Body::empty()).unwrap();
+    let piece = move |_| std::io::Result::Ok(Frame::data(bytes::Bytes::from(vec![0; upload / 2])));
+    let body = match upload {
+        0 => Body::empty(),
+        _ => Body::new(StreamBody::new(stream::iter((0..2).map(piece)))),
+    };
+    let request = head.body(body).unwrap();
     let (reply, world) = (send(plan, world, service, request), world.clone());
     let patience = if rng.random_bool(0.1) {
         pick(rng, &[0, 20, 200])
@@ -121,11 +153,12 @@ fn caller(
     };
     let whole = context.scope(async move {
         let result = reply.await;
-        let (outcome, is_not_applied) = describe(&result);
+        let (outcome, is_not_applied, attempts) = describe(&result);
         world.facts().calls[number].ending = Some(Ending {
             at: world.now(),
             outcome,
             is_not_applied,
+            attempts,
         });
         if let Ok(response) = result {
             drop(response.into_body().bytes(1_000).await);
@@ -142,26 +175,42 @@ fn send(
     request: Request<Body>,
 ) -> BoxFuture<'static, Result<Response<Body>, Error>> {
     let world = world.clone();
-    let nodes = service_fn(move |request| world.receive(&request));
+    let nodes = service_fn(move |request| world.receive(request));
     if plan.is_server {
         let response = service.http_server().layer(nodes).oneshot(request);
         response.map_err(|never| match never {}).boxed()
+    } else if plan.has_outer_retry {
+        let outer = RetryLayer::new(Http::new()).upstream_honors_key(true);
+        let outer = outer
+            .max_attempts(2)
+            .backoff(ms(20), ms(20))
+            .seed(plan.seed);
+        let client = outer.layer(service.http_client().layer(nodes));
+        client.oneshot(request).boxed()
     } else {
         service.http_client().layer(nodes).oneshot(request).boxed()
     }
 }
 
-/// What the caller is told: the outcome, and whether nothing was applied.
-fn describe(result: &Result<Response<Body>, Error>) -> (String, bool) {
+/// What the caller is told: the outcome, whether nothing was applied, and the attempts.
+fn describe(result: &Result<Response<Body>, Error>) -> (String, bool, u32) {
     let of = |report: &Report| {
         let code = report.failure().code().to_owned();
-        (code, report.effect() == Effect::NotApplied)
+        (
+            code,
+            report.effect() == Effect::NotApplied,
+            report.attempts(),
+        )
     };
     match result {
         Err(error) => of(error.report()),
         Ok(response) => match response.extensions().get() {
             Some(report) if !response.status().is_success() => of(report),
-            _ => (response.status().to_string(), false),
+            report => (
+                response.status().to_string(),
+                false,
+                report.map_or(1, Report::attempts),
+            ),
         },
     }
 }

@@ -7,6 +7,8 @@ use crate::scenario::{Millis, pick};
 
 pub(super) const REPLICAS: [&str; 4] = ["a", "b", "c", "d"];
 pub(super) const FALLBACKS: [&str; 2] = ["far", "farther"];
+pub(super) const ATTEMPT: Millis = 500;
+pub(super) const HEDGE_AFTER: Millis = 60;
 pub(super) const TOTAL: Millis = 4_000;
 
 #[derive(Clone, Debug)]
@@ -28,13 +30,21 @@ pub(crate) struct Plan {
     pub(super) claims_keys: bool,
     /// Reading a queue also wakes it, which could hide a wake-up that was lost.
     pub(super) reads_queues: bool,
+    pub(super) max_attempts: u32,
+    pub(super) never_retries_resets: bool,
+    /// In place of none, where the policy is not adaptive.
+    pub(super) has_timed_breaker: bool,
+    /// The reload says that nothing is safe to repeat.
+    pub(super) reload_forbids_repeats: bool,
+    /// A retry layer that gives its requests a key stands around the stack, as an earlier hop would.
+    pub(super) has_outer_retry: bool,
 }
 
 impl Plan {
     pub(crate) fn new(seed: u64) -> Self {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let is_server = rng.random_bool(0.2);
-        Self {
+        let plan = Self {
             seed,
             is_server,
             is_adaptive: rng.random_bool(0.6),
@@ -53,10 +63,28 @@ impl Plan {
             honors_key: rng.random_bool(0.3),
             claims_keys: rng.random_bool(0.25),
             reads_queues: rng.random_bool(0.5),
+            max_attempts: pick(rng, &[1, 2, 5, 5]),
+            never_retries_resets: rng.random_bool(0.3),
+            has_timed_breaker: rng.random_bool(0.5),
+            reload_forbids_repeats: rng.random_bool(0.3),
+            has_outer_retry: !is_server && rng.random_bool(0.3),
+        };
+        match plan.hedges && !plan.has_faults {
+            // So that some seeds have nothing to stand in a hedge's way.
+            true => Self {
+                max_concurrency: None,
+                rate_gap: None,
+                ..plan
+            },
+            false => plan,
         }
     }
 
-    /// Its `version`s differ only in a setting that no promise depends on.
+    pub(super) fn is_routed(&self) -> bool {
+        self.has_replicas || self.fallbacks > 0
+    }
+
+    /// Version 1 replaces version 0 halfway through the calls.
     pub(super) fn policy(&self, version: usize) -> String {
         let stated = [
             self.max_concurrency
@@ -65,7 +93,11 @@ impl Plan {
                 .map(|gap| format!("limit.max_rate = '1/{gap}ms'")),
             self.max_wait
                 .map(|wait| format!("limit.max_wait = '{wait}ms'")),
-            self.hedges.then(|| "hedge.after = '60ms'".to_owned()),
+            self.hedges
+                .then(|| format!("hedge.after = '{HEDGE_AFTER}ms'")),
+            self.never_retries_resets
+                .then(|| "retry.never_retry = ['ConnectionResetError']".to_owned()),
+            (self.reload_forbids_repeats && version == 1).then(|| "repeat = 'never'".to_owned()),
             self.claims_keys
                 .then(|| "idempotency.scope = 'none'".to_owned()),
         ];
@@ -74,12 +106,16 @@ impl Plan {
         let is_adaptive = self.is_adaptive;
         format!(
             "adaptive = {is_adaptive}
-             breaker = {{ enabled = {is_adaptive}, failure_threshold = 3 }}
-             retry = {{ base_delay = '{}ms', upstream_honors_key = {} }}
-             timeout = {{ attempt = '500ms', total = '{TOTAL}ms' }}
+             breaker = {{ enabled = {}, failure_threshold = 3 }}
+             retry.max_attempts = {}
+             retry.base_delay = '{}ms'
+             retry.upstream_honors_key = {}
+             timeout = {{ attempt = '{ATTEMPT}ms', total = '{TOTAL}ms' }}
              fallback = [{}]
              limit.max_waiting = {}
              {}",
+            is_adaptive || self.has_timed_breaker,
+            self.max_attempts,
             50 + version,
             self.honors_key,
             FALLBACKS.map(group)[..self.fallbacks].join(", "),

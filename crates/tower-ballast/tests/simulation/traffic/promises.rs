@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::plan::{FALLBACKS, Plan};
+use super::repeats;
 use super::world::{Call, Ending, Facts};
 use crate::promises::{Promise, Verdict};
 
-pub(crate) const PROMISES: [Promise<Plan, Facts>; 12] = [
+pub(crate) const PROMISES: [Promise<Plan, Facts>; 17] = [
     (
         "a node never has more at once than its limit, bodies included",
         within_concurrency,
@@ -26,6 +27,26 @@ pub(crate) const PROMISES: [Promise<Plan, Facts>; 12] = [
         only_safe_is_hedged,
     ),
     (
+        "a reload that forbids repeats stops those that wait",
+        repeats::none_after_the_reload,
+    ),
+    (
+        "a call fails only when none of its attempts is in flight",
+        repeats::hedge_is_awaited,
+    ),
+    (
+        "a slow call is hedged, with its whole body",
+        repeats::slow_call_is_hedged,
+    ),
+    (
+        "the attempts reported are those that were sent",
+        repeats::attempts_are_counted,
+    ),
+    (
+        "a retry that is announced is waited for",
+        repeats::announced_retry_is_real,
+    ),
+    (
         "each credential goes only where it belongs",
         credentials_stay,
     ),
@@ -42,7 +63,7 @@ const SHED: [&str; 5] = [
 ];
 
 /// The calls whose callers stayed for the answer.
-fn answered(facts: &Facts) -> impl Iterator<Item = (usize, &Call, &Ending)> {
+pub(super) fn answered(facts: &Facts) -> impl Iterator<Item = (usize, &Call, &Ending)> {
     let calls = facts.calls.iter().enumerate();
     calls.filter_map(|(number, call)| Some((number, call, call.ending.as_ref()?)))
 }
@@ -90,7 +111,7 @@ fn within_queue_bound(plan: &Plan, facts: &Facts) -> Verdict {
 
 fn no_idle_slot(plan: &Plan, facts: &Facts) -> Verdict {
     let mut cases = 0;
-    if plan.is_adaptive || plan.rate_gap.is_some() || plan.has_replicas || plan.fallbacks > 0 {
+    if plan.is_adaptive || plan.rate_gap.is_some() || plan.is_routed() {
         return Ok(cases);
     }
     for (number, call) in facts.calls.iter().enumerate() {
@@ -118,9 +139,10 @@ fn within_deadline(plan: &Plan, facts: &Facts) -> Verdict {
     }
     for visit in &facts.visits {
         let call = &facts.calls[visit.call];
-        // Once it has begun, a client's keyed work has a deadline of its own.
-        let is_first = facts.visits_of(visit.call).next() == Some(visit);
-        if is_first || plan.is_server || !call.has_key {
+        // Once some of it may have been done, a client's keyed work has a deadline of its own.
+        let mut earlier = facts.visits_of(visit.call).take_while(|it| *it != visit);
+        let may_be_done = earlier.any(|it| it.does_work || !it.was_answered);
+        if !may_be_done || plan.is_server || !call.has_key {
             case!(cases, visit.at < call.deadline, "{visit:?}");
         }
     }
@@ -128,8 +150,12 @@ fn within_deadline(plan: &Plan, facts: &Facts) -> Verdict {
 }
 
 /// So a call that was sent, and whose retry waited in vain, is told of its real failure.
-fn shed_means_unsent(_: &Plan, facts: &Facts) -> Verdict {
+fn shed_means_unsent(plan: &Plan, facts: &Facts) -> Verdict {
     let mut cases = 0;
+    // An outer retry is a new call to the stack, and a timed breaker refuses a retry at once.
+    if plan.has_outer_retry || (plan.has_timed_breaker && !plan.is_adaptive) {
+        return Ok(cases);
+    }
     for (number, _, ending) in answered(facts).filter(|it| SHED.contains(&&*it.2.outcome)) {
         let is_unsent = facts.visits_of(number).next().is_none();
         case!(
@@ -159,7 +185,7 @@ fn done_once(plan: &Plan, facts: &Facts) -> Verdict {
         let since_work = Vec::from_iter(facts.visits_of(number).skip_while(|it| !it.does_work));
         let nodes = BTreeSet::from_iter(since_work.iter().map(|it| &it.node));
         // A node that honours the key does the work once, however often it is asked.
-        let times = if plan.honors_key {
+        let times = if plan.honors_key || plan.has_outer_retry {
             nodes.len()
         } else {
             since_work.len()

@@ -10,7 +10,8 @@ use http_body_util::StreamBody;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, NotSent};
+use tower_ballast::{BoxError, EventKind};
 
 use super::plan::Plan;
 use crate::scenario::{Millis, pick};
@@ -40,6 +41,11 @@ pub(super) struct Visit {
     /// Of the visits that had not ended when this one came, those to its node and those of its call.
     pub(super) beside_at_node: usize,
     pub(super) beside_of_call: usize,
+    pub(super) head_after: Millis,
+    /// The length of the request's body, once the node has read it.
+    pub(super) received: Option<usize>,
+    /// Otherwise the stack dropped it first.
+    pub(super) was_answered: bool,
     /// With its body.
     pub(super) ended: Option<Millis>,
 }
@@ -48,6 +54,8 @@ pub(super) struct Visit {
 pub(super) struct Call {
     pub(super) is_safe: bool,
     pub(super) has_key: bool,
+    /// The length of its body, which is streamed.
+    pub(super) upload: usize,
     pub(super) began: Millis,
     pub(super) deadline: Millis,
     /// `None` if its caller hung up.
@@ -60,6 +68,7 @@ pub(super) struct Ending {
     /// The failure's code, or the status.
     pub(super) outcome: String,
     pub(super) is_not_applied: bool,
+    pub(super) attempts: u32,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -68,6 +77,9 @@ pub(crate) struct Facts {
     pub(super) visits: Vec<Visit>,
     /// Each set of replicas, from when it was given.
     pub(super) sets: Vec<(Millis, Vec<&'static str>)>,
+    pub(super) reloaded_at: Millis,
+    /// The stack's events, each with its time and its call.
+    pub(super) events: Vec<(Millis, usize, EventKind)>,
     /// The longest queue, each time that a call had just come.
     pub(super) queues: Vec<usize>,
     /// The slots and places that the stack still counted, long after the last call.
@@ -143,12 +155,13 @@ impl World {
     /// Notes the visit at once, and then answers it.
     pub(super) fn receive(
         &self,
-        request: &Request<Body>,
-    ) -> impl Future<Output = io::Result<Response<Body>>> + use<> {
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, BoxError>> + use<> {
         let (node, mut facts) = (request.uri().host().unwrap(), self.facts());
         let call = request.uri().path()[1..].parse().unwrap();
         let rng = &mut self.rng(facts.visits.len() as u64);
         let mood = self.mood(node, rng);
+        let head_after = pick(rng, &[0, 5, 30, 90]);
         let running = || facts.visits.iter().filter(|visit| visit.ended.is_none());
         let visit = Visit {
             call,
@@ -161,16 +174,22 @@ impl World {
             does_work: !matches!(mood, Mood::Refusing | Mood::Throttling),
             beside_at_node: running().filter(|visit| visit.node == node).count(),
             beside_of_call: running().filter(|visit| visit.call == call).count(),
+            head_after,
+            received: None,
+            was_answered: false,
             ended: None,
         };
         let visiting = Visiting(self.clone(), facts.visits.len());
         facts.visits.push(visit);
-        answer(
-            mood,
-            pick(rng, &[0, 5, 30, 90]),
-            pick(rng, &[0, 0, 150]),
-            visiting,
-        )
+        let body_after = pick(rng, &[0, 0, 150]);
+        async move {
+            let (world, number) = (visiting.0.clone(), visiting.1);
+            let body = request.into_body().bytes(1_000).await?;
+            world.facts().visits[number].received = Some(body.len());
+            let result = answer(mood, head_after, body_after, visiting).await;
+            world.facts().visits[number].was_answered = true;
+            result
+        }
     }
 }
 
@@ -179,12 +198,14 @@ async fn answer(
     head_after: Millis,
     body_after: Millis,
     visiting: Visiting,
-) -> io::Result<Response<Body>> {
+) -> Result<Response<Body>, BoxError> {
     wait(head_after).await;
     let head = Response::builder();
     let failure = match mood {
-        Mood::Refusing => return Err(io::ErrorKind::ConnectionRefused.into()),
-        Mood::Resetting => return Err(io::ErrorKind::ConnectionReset.into()),
+        Mood::Refusing => {
+            return Err(NotSent::new(io::Error::from(io::ErrorKind::ConnectionRefused)).into());
+        }
+        Mood::Resetting => return Err(io::Error::from(io::ErrorKind::ConnectionReset).into()),
         Mood::Hanging => return std::future::pending().await,
         Mood::Throttling => head.status(429).header("retry-after", head_after % 2),
         Mood::Failing => head.status(502),

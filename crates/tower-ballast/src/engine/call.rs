@@ -1,0 +1,116 @@
+//! One call, from its start to its result. Every form of the stack runs [`RunningCall::run`].
+
+use std::marker::PhantomData;
+use std::pin::pin;
+
+use tower::Service;
+
+use super::attempt::Verdict;
+use super::state::CallState;
+use crate::idempotency::Refusal;
+use crate::outcome::{BoxError, Error};
+use crate::protocol::Protocol;
+
+/// The parts of a call that depend on its types. The rest is in [`CallState`].
+// `Res` and `Saved` are parameters, like `F` below, because rustc often cannot prove `Send` for a
+// future that holds an associated type.
+pub(crate) struct RunningCall<S, P, Req, Res, Saved> {
+    /// Kept through each attempt, because some services cancel their calls when they are dropped.
+    pub(super) service: S,
+    /// Whether `service` has reserved room for a request.
+    pub(super) is_ready: bool,
+    /// The services of a failover's later transports, last first.
+    pub(super) later_services: Vec<S>,
+    pub(super) protocol: P,
+    /// The copy of the request from which further attempts are made.
+    pub(super) saved: Option<Saved>,
+    /// The last attempt's result, which the caller gets if the retry is never sent.
+    pub(super) earlier: Option<Box<Result<Res, Error>>>,
+    pub(super) state: CallState,
+    pub(super) request: PhantomData<fn(Req)>,
+}
+
+impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
+where
+    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
+    F: Future<Output = Result<Res, S::Error>>,
+    P: Protocol<Req, Res, Saved = Saved>,
+{
+    /// Runs the call. `key` is given for a request with an idempotency key: it claims that key, and
+    /// runs the call that it is handed under the claim.
+    ///
+    /// Steps that most calls skip are boxed, to keep this future small.
+    pub(crate) async fn run<K, W>(
+        &mut self,
+        mut request: Req,
+        key: Option<Result<K, Refusal>>,
+    ) -> Result<Res, Error>
+    where
+        K: FnOnce(Self, Req) -> W,
+        W: Future<Output = Result<Res, Error>>,
+    {
+        // 1. Fix the deadline, which covers every wait, attempt and sleep.
+        self.fix_deadline(&request)?;
+
+        // 2. Admit the call. This comes before the key, so that it also guards stored results.
+        if self.state.needs_admission(key.is_some()) {
+            Box::pin(self.admit_call(&mut request)).await?;
+        }
+
+        let mut result = if let Some(key) = key {
+            // 3. Claim the key. The claim's task runs this function again, from step 4.
+            Box::pin(self.run_under_claim(key, request)).await
+        } else {
+            // 4. Settle where the request may be repeated, and save a copy of it.
+            self.prepare(&mut request);
+            loop {
+                // 5. Pick an endpoint and wait for its breaker and limits, or be refused.
+                let verdict = match self.admit_attempt(&mut request).await {
+                    Err(refusal) => self.judge(Err(refusal)),
+                    Ok(offer) => {
+                        // 6. Send the attempt, and hedge it if it is slow. 7. Judge its result.
+                        let in_flight = pin!(self.send(request, offer));
+                        match self.state.hedge_due() {
+                            None => self.receive(in_flight).await,
+                            Some(due) => Box::pin(self.receive_or_hedge(in_flight, due)).await,
+                        }
+                    }
+                };
+
+                // 8. Decide: return the result, or sleep and try again.
+                let failed = match verdict {
+                    Ok(response) => break Ok(self.succeed(response)),
+                    Err(failed) => failed,
+                };
+                match self.decide(&failed) {
+                    Err(stop) => break self.give_up(*failed, stop),
+                    Ok((next_request, delay)) => {
+                        request = next_request;
+                        self.keep_for_caller(*failed);
+                        if !delay.is_zero() {
+                            tokio::time::sleep(delay).await;
+                        }
+                    }
+                }
+            }
+        };
+
+        // 9. Under governance, record how the call ended.
+        if self.state.admission.is_some() {
+            Box::pin(self.record_ending(&mut result)).await?;
+        }
+        result
+    }
+
+    /// Steps 5 to 7 alone: one attempt, with no decision after it. A hedge is one, and so is a call
+    /// through a layer that only holds calls back.
+    pub(super) async fn attempt(&mut self, mut request: Req) -> Verdict<Res> {
+        match self.admit_attempt(&mut request).await {
+            Err(refusal) => self.judge(Err(refusal)),
+            Ok(offer) => {
+                let in_flight = pin!(self.send(request, offer));
+                self.receive(in_flight).await
+            }
+        }
+    }
+}

@@ -1,0 +1,325 @@
+//! An attempt's wait for its turn: at an endpoint, its breaker, its pause and its limits.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, Waker, ready};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Role;
+use super::route::Candidates;
+use super::state::CallState;
+use crate::context::Priority;
+use crate::endpoint::NodeId;
+use crate::event::EventKind;
+use crate::limit::{Answer, Asking, Waiter};
+use crate::outcome::{Error, ErrorKind, RepeatScope};
+use crate::policy::Spans;
+use crate::protocol::Names;
+use crate::timeout::Timer;
+
+/// How often a call that waits at one endpoint looks whether another could take it.
+const LOOK_ELSEWHERE: Duration = Duration::from_millis(200);
+
+pub(super) struct Turn<'a, R> {
+    call: &'a mut CallState,
+    /// The request's own names.
+    names: Names<'a>,
+    priority: Option<Priority>,
+    waiter: Waiter,
+    /// Gives back whatever the inner service has reserved for the call.
+    release: R,
+}
+
+/// Why the steps did not run to their end.
+enum Interruption {
+    /// The call may be better off elsewhere by now.
+    StartOver,
+    Refused(Error),
+}
+
+impl From<Error> for Interruption {
+    fn from(refusal: Error) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl<'a, R: FnMut()> Turn<'a, R> {
+    pub(super) fn new(
+        call: &'a mut CallState,
+        names: Names<'a>,
+        priority: Option<Priority>,
+        release: R,
+    ) -> Self {
+        Self {
+            call,
+            names,
+            priority,
+            waiter: Waiter::default(),
+            release,
+        }
+    }
+
+    /// Waits until the attempt may go, and leaves its endpoint and its slot in the call's state.
+    pub(super) async fn wait(mut self) -> Result<(), Error> {
+        loop {
+            match self.take_steps().await {
+                Ok(()) => return Ok(()),
+                Err(Interruption::StartOver) => {}
+                Err(Interruption::Refused(refusal)) => return Err(refusal),
+            }
+        }
+    }
+
+    /// Waits for the limits alone, as a server does before it admits a call.
+    pub(super) async fn wait_for_limits(mut self) -> Result<(), Error> {
+        match self.queue(Self::ask_limits).await {
+            Err(Interruption::Refused(refusal)) => Err(refusal),
+            Ok(()) | Err(Interruption::StartOver) => Ok(()),
+        }
+    }
+
+    async fn take_steps(&mut self) -> Result<(), Interruption> {
+        // Every later step is about one endpoint.
+        self.queue(Self::pick_endpoint).await?;
+        // Before the limits, so that nobody queues for a backend that is down.
+        self.queue(Self::ask_breaker).await?;
+        self.wait_out_pause().await?;
+        let has_queued = self.queue(Self::ask_limits_and_note_wait).await?;
+
+        // Turning back any later would lose the failed reply that a retry keeps.
+        let breaker = self
+            .call
+            .waiting_breaker()
+            .filter(|_| has_queued && !self.call.attempt.is_probe);
+        if breaker.is_some_and(|chain| chain.holds_callers(self.names())) {
+            self.call.attempt.permits.slot = None;
+            return Err(Interruption::StartOver);
+        }
+        Ok(())
+    }
+
+    /// Repeats `ask` until it lets the call go on, sleeping as it says in between.
+    async fn queue<T>(
+        &mut self,
+        ask: fn(&mut Self, Instant, &Waker) -> Answer<T>,
+    ) -> Result<T, Interruption> {
+        let mut timer = pin!(Timer::default());
+        poll_fn(|cx| {
+            let _span = self.call.telemetry.enter();
+            loop {
+                self.call.note_time_passed();
+                let now = self.call.offer.now();
+                self.follow_changes()?;
+                let until = match ask(self, now, cx.waker())? {
+                    Ok(taken) => return Poll::Ready(Ok(taken)),
+                    Err(until) => until,
+                };
+                self.begin_waiting()?;
+                let until = self.look_elsewhere(now, until)?;
+                ready!(timer.as_mut().poll_until(until, cx));
+            }
+        })
+        .await
+    }
+
+    /// A reload, or a change of endpoints, also holds for the calls that wait.
+    fn follow_changes(&mut self) -> Result<(), Interruption> {
+        let call = &mut *self.call;
+        call.follow_reload(Some(self.names.operation));
+        let has_waited = self.waiter.is_waiting() || call.last_failure().is_some();
+        let route = call.route.as_mut().filter(|_| has_waited);
+        match route.is_some_and(|route| route.drop_outdated_choice(&call.plan)) {
+            true => Err(Interruption::StartOver),
+            false => Ok(()),
+        }
+    }
+
+    fn begin_waiting(&mut self) -> Result<(), Error> {
+        let call = &mut *self.call;
+        if call.role == Role::Hedge {
+            let message = "a hedge never waits";
+            return Err(Error::refusal(
+                ErrorKind::Overloaded,
+                call.link.call,
+                "NoRoomToHedge",
+                message,
+            ));
+        }
+        (self.release)();
+        // A slot that a server took before the key would be stale after this wait.
+        call.attempt.permits.slot = None;
+        call.trace_from_now(self.names);
+        Ok(())
+    }
+
+    /// Moves to another endpoint if one is free, and otherwise says when to look again.
+    fn look_elsewhere(&mut self, now: Instant, until: Instant) -> Result<Instant, Interruption> {
+        let Some(route) = &self.call.route else {
+            return Ok(until);
+        };
+        let here = route.choice.as_ref().map(|choice| choice.node);
+        let free = route.find_ready(self.call.candidates(now), 0..);
+        match (
+            free.filter(|free| Some(free.node) != here),
+            &mut self.call.route,
+        ) {
+            (Some(free), Some(route)) => {
+                route.choice = Some(free);
+                self.waiter.step_out();
+                Err(Interruption::StartOver)
+            }
+            _ => Ok(until.min(now + LOOK_ELSEWHERE)),
+        }
+    }
+
+    /// Chooses an endpoint that has not been tried, in the first group that has one free.
+    fn pick_endpoint(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let call = &mut *self.call;
+        let Some(route) = &call.route else {
+            return Ok(Ok(()));
+        };
+        let candidates = call.candidates(now);
+        let choice = (route.choice.clone())
+            .or_else(|| route.find_ready(candidates, 0..))
+            .or_else(|| route.find(candidates, 0.., |_| true));
+        let (Some(choice), Some(route)) = (choice, &mut call.route) else {
+            let ask = call.asking(self.priority, now, waker);
+            return self
+                .waiter
+                .poll_no_endpoint(ask, &call.plan.nodes.unaddressed);
+        };
+        let (group, node) = (choice.group, choice.node);
+        route.choice = Some(choice);
+        if group > route.furthest {
+            route.furthest = group;
+            call.plan.events.emit(EventKind::FellBack { group });
+        }
+        call.decider().move_to(node);
+        self.waiter.step_out();
+        Ok(Ok(()))
+    }
+
+    /// Waits while a waiting breaker is open. It takes no permit yet.
+    fn ask_breaker(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let call = &*self.call;
+        let turn = match call.waiting_breaker() {
+            None => Ok(false),
+            Some(chain) => {
+                let is_last = call.decider.as_ref().is_some_and(|it| it.is_last_retry());
+                let may_retry = call.safety.scope != RepeatScope::Nowhere && !is_last;
+                let (ask, names) = (
+                    call.asking(self.priority, now, waker),
+                    names_at(call, self.names),
+                );
+                self.waiter.poll_breaker(ask, chain, names, may_retry)?
+            }
+        };
+        self.call.attempt.is_probe = turn == Ok(true);
+        Ok(turn.map(drop))
+    }
+
+    /// Waits while the node has asked for a pause, or is still starting.
+    async fn wait_out_pause(&mut self) -> Result<(), Interruption> {
+        if self.call.role == Role::Limit {
+            return Ok(());
+        }
+        let (now, mut offer) = (self.call.offer.now(), self.call.offer);
+        let wait = {
+            let _span = self.call.telemetry.enter();
+            self.call.decider().pause(now)?
+        };
+        self.call.decider().describe_attempt(&mut offer);
+        self.call.offer = offer;
+        let Some(wait) = wait else {
+            return Ok(());
+        };
+        self.begin_waiting()?;
+        if let Some(route) = &mut self.call.route {
+            route.start_over();
+        }
+        sleep(wait).await;
+        Err(Interruption::StartOver)
+    }
+
+    /// Also says whether the call has had to wait, at this step or an earlier one.
+    fn ask_limits_and_note_wait(&mut self, now: Instant, waker: &Waker) -> Answer<bool> {
+        let has_queued = self.waiter.is_waiting();
+        Ok(self.ask_limits(now, waker)?.map(|()| has_queued))
+    }
+
+    /// Takes a concurrency slot and a turn of the rate limit together.
+    fn ask_limits(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let call = &*self.call;
+        let (plan, ask) = (&call.plan, call.asking(self.priority, now, waker));
+        let has_slot = call.attempt.permits.slot.is_some();
+        let gate = (!has_slot).then(|| plan.nodes.gate(call.attempt_node(), &plan.limits, now));
+        let slot = match gate.flatten() {
+            None => None,
+            Some(gate) => match self
+                .waiter
+                .poll_gate(ask, &gate, names_at(call, self.names))?
+            {
+                Ok(slot) => Some(slot),
+                Err(until) => return Ok(Err(until)),
+            },
+        };
+        self.waiter.end(ask);
+        if slot.is_some() {
+            self.call.attempt.permits.slot = slot;
+        }
+        Ok(Ok(()))
+    }
+
+    fn names(&self) -> Names<'_> {
+        names_at(self.call, self.names)
+    }
+}
+
+/// The names of the attempt in hand: those of its endpoint, or else the request's `own`.
+fn names_at<'a>(call: &'a CallState, own: Names<'a>) -> Names<'a> {
+    call.route.as_ref().map_or(own, |route| route.names())
+}
+
+impl CallState {
+    /// Where the attempt in hand goes.
+    pub(super) fn attempt_node(&self) -> NodeId {
+        self.decider
+            .as_ref()
+            .map_or(self.node, |decider| decider.node)
+    }
+
+    pub(super) fn candidates(&self, now: Instant) -> Candidates<'_> {
+        Candidates {
+            plan: &self.plan,
+            breakers: self.breakers(),
+            now,
+        }
+    }
+
+    fn asking<'a>(
+        &'a self,
+        priority: Option<Priority>,
+        now: Instant,
+        waker: &'a Waker,
+    ) -> Asking<'a> {
+        Asking {
+            limits: &self.plan.limits,
+            events: &self.plan.events,
+            call: self.link.call,
+            priority,
+            deadline: self.latest_start(),
+            now,
+            waker,
+        }
+    }
+
+    /// With `spans = "auto"`, a call that fails or waits is traced from then on.
+    pub(super) fn trace_from_now(&mut self, names: Names<'_>) {
+        let is_auto = self.plan.settings.telemetry.spans == Spans::Auto && self.role != Role::Limit;
+        if is_auto && !std::mem::replace(&mut self.is_traced, true) {
+            self.telemetry.trace_from_now(&self.plan.events, names);
+        }
+    }
+}
