@@ -15,7 +15,7 @@ use crate::outcome::Report;
 
 thread_local! {
     // Two cells, so that a timeout can narrow the deadline without touching a reference count.
-    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static DEADLINE: Cell<Option<Instant>> = Cell::new(super::inherited::deadline());
     // Saves a look at `FACTS`, which costs more because it has a destructor.
     static HAS_FACTS: Cell<bool> = const { Cell::new(false) };
     static FACTS: Cell<Option<Arc<Facts>>> = const { Cell::new(None) };
@@ -76,7 +76,8 @@ pub struct Context {
 }
 
 impl Context {
-    /// The ambient context. It is empty outside any layer or [`scope`](Self::scope).
+    /// The ambient context. Outside any layer or [`scope`](Self::scope) it is empty, but for the
+    /// deadline in the variable `BALLAST_DEADLINE`, which a job's step is given.
     #[inline]
     pub fn current() -> Self {
         let facts = if local::get(&HAS_FACTS) {

@@ -1,6 +1,7 @@
 //! What travels with a call: the ambient [`Context`], and the link between our own layers.
 
 mod ambient;
+mod inherited;
 mod link;
 mod vouch;
 
