@@ -6,8 +6,7 @@ use tower_ballast_replay::Job;
 use crate::jobs::stays_inside;
 use crate::policies::assert_safe_to_print;
 
-const JOB: &str =
-    "name = 'j'\ninputs.i.stac = 'item.json'\nsteps.s = { call = 'f', inputs = ['i'] }";
+const JOB: &str = "name = 'j'\ninputs.i.stac = 'item.json'\nsteps.s = { call = 'f', inputs = ['i'], effect = 'pure' }";
 
 pub(crate) fn check(input: &[u8]) -> bool {
     let folder = tempfile::tempdir().unwrap();

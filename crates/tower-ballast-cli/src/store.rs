@@ -53,6 +53,12 @@ impl StoreArg {
             .map_err(explain)
     }
 
+    /// Whether it is a plain path at which there is no store yet.
+    #[cfg(unix)]
+    pub(crate) fn is_missing_file(&self) -> bool {
+        !self.location().contains(':') && !std::path::Path::new(self.location()).exists()
+    }
+
     /// For commands that inspect: a mistyped path must not pass for an empty store.
     pub(crate) async fn open_existing(&self) -> anyhow::Result<Database> {
         Database::open_existing(self.location())

@@ -314,8 +314,14 @@ async fn a_large_file_is_copied_and_hashed_whole() {
     content = content.repeat(67_000);
     fs::write(&source, &content).unwrap();
     let sha256 = tower_ballast::governance::Digest::of(&content).to_string();
-    let release =
-        Release::new("v1").hashed_file("file", &source, &sha256, content.len() as u64, false);
+    let release = Release::new("v1").hashed_file(
+        "file",
+        &source,
+        &sha256,
+        content.len() as u64,
+        false,
+        Default::default(),
+    );
     publisher.publish(&release).await.unwrap();
     assert!(fs::read(folder.path().join("current/file")).unwrap() == content);
 }
@@ -325,7 +331,8 @@ async fn a_file_that_differs_from_its_known_checksum_is_not_published() {
     let (folder, publisher) = folder_with(&[]).await;
     let source = folder.path().join("source");
     let sha256 = tower_ballast::governance::Digest::of("right").to_string();
-    let release = Release::new("v1").hashed_file("file", &source, &sha256, 5, false);
+    let release =
+        Release::new("v1").hashed_file("file", &source, &sha256, 5, false, Default::default());
     fs::write(&source, "wrong").unwrap();
     let error = publisher.publish(&release).await.unwrap_err();
     assert_eq!(

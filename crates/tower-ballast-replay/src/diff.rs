@@ -13,6 +13,7 @@ use crate::{
     blobs::{Blob, Blobs},
     error::{At, Result},
     inputs::without_bom,
+    secrets::Mask,
 };
 
 const MAX_TEXT_BYTES: u64 = 8 << 20;
@@ -22,19 +23,27 @@ const MAX_LINES: usize = 60;
 const MAX_LINE_CHARS: usize = 300;
 
 /// The difference between two files that are known not to be the same bytes.
-pub(crate) fn bytes(blobs: &Blobs, original: &Blob, replayed: &Blob) -> Result<String> {
+pub(crate) fn bytes(
+    blobs: &Blobs,
+    original: &Blob,
+    replayed: &Blob,
+    mask: &Mask,
+) -> Result<String> {
     if original.size.max(replayed.size) <= MAX_TEXT_BYTES {
         let (old, new) = (blobs.read(original)?, blobs.read(replayed)?);
         if let (Some(old), Some(new)) = (as_text(&old), as_text(&new)) {
             let lines = similar::TextDiff::configure()
                 .timeout(Duration::from_secs(2))
                 .diff_lines(old, new);
+            // Masked before it is cut, which could leave half a secret.
             return Ok(shorten(
-                &lines
-                    .unified_diff()
-                    .context_radius(2)
-                    .header("original", "replay")
-                    .to_string(),
+                &mask.text(
+                    &lines
+                        .unified_diff()
+                        .context_radius(2)
+                        .header("original", "replay")
+                        .to_string(),
+                ),
             ));
         }
     }
@@ -67,11 +76,12 @@ pub(crate) fn json(
     original: &Blob,
     replayed: &Blob,
     ignore: &[String],
+    mask: &Mask,
 ) -> Result<Option<String>> {
     if original.size.max(replayed.size) > MAX_JSON_BYTES {
         return Ok(Some(format!(
             "over 64 MiB, so compared as bytes: {}",
-            bytes(blobs, original, replayed)?
+            bytes(blobs, original, replayed, mask)?
         )));
     }
     let (old, new) = (blobs.read(original)?, blobs.read(replayed)?);
@@ -86,19 +96,21 @@ pub(crate) fn json(
                 .collect();
             let mut walk = JsonWalk {
                 ignore,
+                mask,
                 path: Vec::new(),
                 lines: Vec::new(),
             };
             walk.compare(Some(old), Some(new));
-            Ok((!walk.lines.is_empty()).then(|| shorten(&walk.lines.join("\n"))))
+            Ok((!walk.lines.is_empty()).then(|| shorten(&mask.text(&walk.lines.join("\n")))))
         }
-        _ => bytes(blobs, original, replayed).map(Some),
+        _ => bytes(blobs, original, replayed, mask).map(Some),
     }
 }
 
 /// Numbers are compared as written: parsing them would hide a change past the 17th digit.
 struct JsonWalk<'a> {
     ignore: Vec<Vec<&'a str>>,
+    mask: &'a Mask,
     path: Vec<String>,
     lines: Vec<String>,
 }
@@ -132,7 +144,11 @@ impl JsonWalk<'_> {
             }
         }
         let show = |value: Option<&str>| {
-            cut(value.unwrap_or("(absent)"), MAX_LINE_CHARS / 3).replace('\n', " ")
+            cut(
+                &self.mask.text(value.unwrap_or("(absent)")),
+                MAX_LINE_CHARS / 3,
+            )
+            .replace('\n', " ")
         };
         self.lines.push(format!(
             "/{}: {} -> {}",

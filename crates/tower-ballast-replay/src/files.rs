@@ -2,10 +2,14 @@
 
 use std::{
     fs, io,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
-use crate::error::{At, Error, Result};
+use crate::{
+    blobs::{Blob, Contents},
+    error::{At, Error, Result},
+};
 
 /// The most files in one input or output.
 pub(crate) const MAX_FILES: usize = 100_000;
@@ -30,9 +34,50 @@ pub(crate) fn remove_folder(folder: &Path) -> Result<()> {
     }
 }
 
-/// The files at `top`, each with its name below `top`. Links are followed while they stay in `within`.
-pub(crate) fn files(top: &Path, within: &Path) -> Result<Vec<(String, PathBuf)>> {
-    let mut found = Vec::new();
+/// Makes a folder if need be, and keeps other users out of it.
+pub(crate) fn private_folder(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).at(folder)?;
+    match fs::metadata(folder).at(folder)?.permissions().mode() & 0o077 {
+        0 => Ok(()),
+        _ => fs::set_permissions(folder, fs::Permissions::from_mode(0o700)).at(folder),
+    }
+}
+
+/// What tools leave beside code as they read it. It is no part of the code.
+pub(crate) const CLUTTER: &[&str] = &[
+    "__pycache__",
+    ".DS_Store",
+    ".ipynb_checkpoints",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+];
+
+/// What is at a path, by name below it.
+#[derive(Default)]
+pub(crate) struct Listing {
+    pub(crate) files: Vec<(String, PathBuf)>,
+    /// In order.
+    pub(crate) empty_folders: Vec<String>,
+}
+
+impl Listing {
+    /// `hash` gives the blob of each path, in order.
+    pub(crate) fn hashed(
+        self,
+        hash: impl FnOnce(&[PathBuf]) -> Result<Vec<Blob>>,
+    ) -> Result<Contents> {
+        let (names, paths): (Vec<_>, Vec<_>) = self.files.into_iter().unzip();
+        Ok(Contents {
+            files: names.into_iter().zip(hash(&paths)?).collect(),
+            empty_folders: self.empty_folders,
+        })
+    }
+}
+
+/// All that is at `top`, but for the names to `skip`. Links are followed while they stay in `within`.
+pub(crate) fn list(top: &Path, within: &Path, skip: &[&str]) -> Result<Listing> {
+    let (mut found, mut empty_folders) = (Vec::new(), Vec::new());
     let mut open = vec![(String::new(), top.to_owned(), Vec::new())];
     while let Some((name, path, mut above)) = open.pop() {
         let refuse = |why: &str| Error::refused(format_args!("{} {why}", path.display()));
@@ -59,6 +104,7 @@ pub(crate) fn files(top: &Path, within: &Path) -> Result<Vec<(String, PathBuf)>>
             return Err(refuse("is a link to a folder that holds it"));
         } else {
             above.push(real.clone());
+            let before = found.len() + open.len();
             for entry in fs::read_dir(&real).at(&path)? {
                 let entry = entry.at(&path)?;
                 let child = entry.file_name();
@@ -66,17 +112,25 @@ pub(crate) fn files(top: &Path, within: &Path) -> Result<Vec<(String, PathBuf)>>
                     .to_str()
                     .ok_or_else(|| refuse("holds a name that is not UTF-8; rename it"))?;
                 match entry.file_type().at(&path)?.is_file() {
+                    _ if skip.contains(&child) => {}
                     true => found.push((join(&name, child), entry.path())),
                     false => open.push((join(&name, child), path.join(child), above.clone())),
                 }
             }
+            if found.len() + open.len() == before {
+                empty_folders.push(name);
+            }
         }
-        if found.len() + open.len() > MAX_FILES {
+        if found.len() + empty_folders.len() + open.len() > MAX_FILES {
             return Err(Error::refused(format_args!(
                 "{} has over {MAX_FILES} files; archive them",
                 top.display()
             )));
         }
     }
-    Ok(found)
+    empty_folders.sort();
+    Ok(Listing {
+        files: found,
+        empty_folders,
+    })
 }

@@ -141,15 +141,19 @@ fn comparison(record: &Record, original: Option<&Record>) -> Option<String> {
         .then(|| "comparison: no step ran again and had an output to compare".into())
 }
 
-/// Each step stayed within its tiers. A resolution starts the count afresh, and an attempt that was
-/// interrupted is not counted. Nor is one of an irreversible step that certainly did not run.
+/// Each step stayed within its tiers. A resolution or a person's resume starts the count afresh.
+/// An attempt that was interrupted is not counted. Nor is one of an irreversible step that certainly did not run.
 fn retries(record: &Record) -> Vec<String> {
-    let mut counts = std::collections::BTreeMap::<_, u32>::new();
+    let mut counts = std::collections::BTreeMap::<(&String, u8), u32>::new();
     let mut tiers = std::collections::BTreeMap::new();
     let mut findings = Vec::new();
     for entry in &record.entries {
         match &entry.event {
             Event::Resolved { step, .. } => counts.retain(|(name, _), _| *name != step),
+            Event::Reopened { steps, .. } => {
+                let reopened: std::collections::HashSet<_> = steps.iter().collect();
+                counts.retain(|(name, _), _| !reopened.contains(name));
+            }
             Event::AttemptFailed {
                 step,
                 cause,

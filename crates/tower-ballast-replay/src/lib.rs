@@ -34,7 +34,7 @@
 //! | --- | --- | --- |
 //! | 1 | exit 75, a [`Transient`] error, a timeout, or a listed exit code | at most 3 attempts, full jitter |
 //! | 2 | a signal, a lost node, a corrupt snapshot, or tier 1 used up | one more attempt, on inputs verified anew |
-//! | 3 | any other failure, or tier 2 failed | no further attempt; a replay request is opened |
+//! | 3 | any other failure, or tier 2 failed | no further attempt until a person [retries](Runner::retry); a replay request is opened |
 //!
 //! Stopping the runner spends no tier. An irreversible step that may have run has no tiers: the run stops as [`State::Unknown`].
 #![cfg(unix)]
@@ -43,6 +43,7 @@ mod blobs;
 mod cache;
 mod diff;
 mod energy;
+mod environment;
 mod error;
 mod exec;
 mod files;
@@ -56,6 +57,7 @@ mod record;
 mod remote;
 mod report;
 mod runner;
+mod secrets;
 mod story;
 mod text;
 
@@ -65,5 +67,7 @@ pub use job::{Job, Resources};
 pub use progress::Progress;
 pub use record::State;
 pub use report::{Outcome, Report};
-pub use runner::{Cleaned, Cleanup, Partition, ReplayOptions, Resolution, Runner};
+pub use runner::{
+    Cleaned, Cleanup, DryRun, Listed, Logs, Partition, Query, ReplayOptions, Resolution, Runner,
+};
 pub use story::Story;

@@ -7,7 +7,7 @@ use tower_ballast::policy::{Problem, reading::Problems};
 use crate::{
     blobs::digest_file,
     error::{At, Error, Result},
-    files::files,
+    files::{CLUTTER, list},
     inputs::{Item, MAX_ITEM_BYTES, changed},
     job::{self, Input, Job, Source, Spec},
 };
@@ -33,9 +33,12 @@ fn local_files(job: &Spec, file: &Path, problems: &mut Problems) {
         .flat_map(|step| &step.code)
         .collect::<BTreeSet<_>>()
     {
-        if let Err(error) = files(&job.folder.join(path), &job.folder) {
+        if let Err(error) = list(&job.folder.join(path), &job.folder, CLUTTER) {
             report(Problem::error(format!("code `{path}`: {error}")));
         }
+    }
+    if let Err(error) = job.require_lock_files() {
+        report(Problem::error(error.to_string()));
     }
     let used: BTreeSet<_> = job.steps.values().flat_map(|step| &step.inputs).collect();
     for (name, input) in &job.inputs {
@@ -61,7 +64,7 @@ fn local_files(job: &Spec, file: &Path, problems: &mut Problems) {
 }
 
 fn check_input(input: &Input, path: &Path, within: &Path) -> Result<()> {
-    files(path, within)?;
+    list(path, within, &[])?;
     if let Some(wanted) = input.sha256.as_ref().filter(|_| path.is_file()) {
         let found = digest_file(path)?.sha256;
         if found != *wanted {

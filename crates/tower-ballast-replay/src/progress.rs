@@ -2,7 +2,7 @@ use std::fmt;
 
 use crate::{
     record::{Event, Record, State},
-    text::printable,
+    text::one_line,
 };
 
 /// Something that has just been stored about a run. `Display` says what, on one line.
@@ -38,7 +38,7 @@ impl fmt::Display for Progress<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.event {
             Event::Started { .. } => write!(f, "working on {}", self.record.id),
-            event => f.write_str(&printable(&event.to_string()).replace('\n', " ")),
+            event => f.write_str(&one_line(&event.to_string())),
         }
     }
 }

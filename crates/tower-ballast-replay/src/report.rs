@@ -1,13 +1,12 @@
-use std::{fmt, path::PathBuf};
+use std::{collections::BTreeMap, fmt, path::PathBuf};
 
 use serde::Serialize;
 
 use crate::{
     energy::Energy,
-    exec::log_tail,
     job::Values,
-    record::{Approval, Cause, Difference, Permission, Record, Request, RolledBack, State},
-    text::{printable, seconds},
+    record::{Approval, Cause, Difference, Event, Permission, Record, Request, RolledBack, State},
+    text::{one_line, printable, seconds, some_of},
 };
 
 /// How a run or replay stands. `Display` gives a summary, and `Serialize` the JSON of the commands.
@@ -18,10 +17,15 @@ pub struct Report {
     params: Values,
     state: State,
     outcome: Outcome,
+    /// Whether a runner other than the one that reports is working on it.
+    pub(crate) live: bool,
+    paused_after: Option<String>,
     original_run_id: Option<String>,
     reason: Option<String>,
     delta_ok: Option<bool>,
     cause: Option<Cause>,
+    /// Every step whose last attempt failed. The cause is that of the first.
+    failed_steps: Vec<String>,
     /// The standard error of the attempt that stopped the run.
     log: Option<PathBuf>,
     #[serde(skip)]
@@ -31,6 +35,11 @@ pub struct Report {
     /// How many steps ran again and gave the same outputs.
     steps_matched: usize,
     not_compared: Vec<String>,
+    /// How programs, packages and lock files differ from the original's, or from before a resume.
+    environment_changes: Vec<String>,
+    /// By step, what it wrote and its `outputs` do not list.
+    unlisted_outputs: BTreeMap<String, String>,
+    retry_summary: serde_json::Value,
     awaiting: Option<Request>,
     approvals: Vec<Approval>,
     replay_request: Option<String>,
@@ -64,15 +73,31 @@ pub enum Outcome {
     Unfinished,
     /// It published nothing, because a run that started later had done so first.
     Superseded,
+    /// It has run [as far as it was asked to](crate::Runner::until), and can be resumed.
+    Paused,
 }
 
 impl Report {
     pub(crate) fn new(
         record: &Record,
         folder: PathBuf,
-        log: Option<PathBuf>,
+        log: Option<(String, PathBuf)>,
         published: Option<String>,
+        ledger: &str,
     ) -> Self {
+        let (log_tail, log) = log.unzip();
+        let (mut environment_changes, mut unlisted_outputs) = (Vec::new(), BTreeMap::new());
+        for entry in &record.entries {
+            match &entry.event {
+                Event::Surveyed { changes, .. } => environment_changes.clone_from(changes),
+                Event::Unlisted { step, names } => {
+                    unlisted_outputs.insert(step.clone(), names.clone());
+                }
+                _ => {}
+            }
+        }
+        let steps = record.plan.job.order.iter();
+        let failed_steps = steps.filter(|name| record.step(name).has_failed());
         let awaiting = record.open_requests().next_back().cloned();
         let outcome = match record.state {
             _ if awaiting
@@ -87,6 +112,7 @@ impl Report {
             State::Unknown => Outcome::Unknown,
             State::Superseded => Outcome::Superseded,
             State::Rollback if record.rolled_back.is_some() => Outcome::RolledBack,
+            _ if record.paused.is_some() => Outcome::Paused,
             _ => Outcome::Unfinished,
         };
         let verdict = record.verdict.clone().unwrap_or_default();
@@ -96,11 +122,17 @@ impl Report {
             params: record.plan.job.params.clone(),
             state: record.state,
             outcome,
+            live: false,
+            paused_after: record.paused.clone(),
+            failed_steps: failed_steps.cloned().collect(),
+            environment_changes,
+            unlisted_outputs,
+            retry_summary: record.retry_summary(ledger),
             original_run_id: record.replay.as_ref().map(|replay| replay.original.clone()),
             reason: record.replay.as_ref().map(|replay| replay.reason.clone()),
             delta_ok: record.delta_ok(),
             cause: record.cause.clone(),
-            log_tail: log.as_deref().map(log_tail).filter(|tail| !tail.is_empty()),
+            log_tail: log_tail.filter(|tail| !tail.is_empty()),
             log,
             first_diverged_step: verdict.differences.first().map(|first| first.step.clone()),
             differences: verdict.differences,
@@ -154,9 +186,9 @@ impl Report {
     }
 
     /// The command that takes it further, if one does.
-    fn next(&self) -> Option<String> {
+    pub fn next_command(&self) -> Option<String> {
         let id = &self.run_id;
-        if self.retired {
+        if self.retired || self.live {
             return None;
         }
         if self.awaiting.is_some() {
@@ -175,10 +207,7 @@ impl Report {
                 (State::Rollback, _) | (_, Some(Permission::Rollback)) => {
                     format!("ballast rollback {id}")
                 }
-                (State::Escalate, None) => format!(
-                    "ballast replay {} --reason TEXT",
-                    self.replay_request.as_ref()?
-                ),
+                (State::Escalate, None) if self.original_run_id.is_some() => return None,
                 (State::Complete, _) => return None,
                 (State::Superseded, _) => format!("ballast run --resume {id} --overwrite-newer"),
                 _ if self.original_run_id.is_some() => format!("ballast replay {id}"),
@@ -208,16 +237,30 @@ impl Report {
         let params = self
             .params
             .iter()
-            .map(|(name, value)| format!("{name}={value}"));
+            .map(|(name, value)| format!("{name}={}", one_line(value)));
+        let unlisted = self.unlisted_outputs.iter();
+        let unlisted = unlisted.map(|(step, names)| format!("{step}: {}", one_line(names)));
+        let unlisted: Vec<_> = unlisted.collect();
+        let retries = self.retry_summary["retry_attempts"].as_u64();
         let facts = [
             ("params", list(&params.collect::<Vec<_>>())),
             ("original", self.original_run_id.clone()),
-            ("reason", self.reason.clone()),
+            ("reason", self.reason.as_deref().map(one_line)),
             (
                 "cause",
                 self.cause
                     .as_ref()
                     .map(|cause| format!("{cause} ({})", cause.category.name())),
+            ),
+            (
+                "failed steps",
+                (self.failed_steps.len() > 1).then(|| some_of(&self.failed_steps)),
+            ),
+            (
+                "paused",
+                (self.paused_after.as_ref()).map(|step| {
+                    format!("after `{step}`; the outputs so far are in its folder, under outputs/")
+                }),
             ),
             (
                 "log",
@@ -226,6 +269,21 @@ impl Report {
             ("which ends", self.log_tail.clone()),
             ("outputs", outputs.map(Into::into)),
             ("not compared", list(&self.not_compared)),
+            (
+                "environment",
+                (!self.environment_changes.is_empty()).then(|| self.environment_changes.join("\n")),
+            ),
+            (
+                "not kept",
+                (!unlisted.is_empty())
+                    .then(|| format!("{} (not in `outputs`)", some_of(&unlisted))),
+            ),
+            (
+                "retries",
+                retries
+                    .filter(|count| *count > 0)
+                    .map(|count| count.to_string()),
+            ),
             (
                 "published",
                 self.published
@@ -260,7 +318,7 @@ impl Report {
             ("took", Some(seconds(self.duration_ms))),
             ("energy", self.energy.as_ref().map(ToString::to_string)),
             ("folder", Some(self.folder.display().to_string())),
-            ("next", self.next()),
+            ("next", self.next_command()),
         ];
         facts
             .into_iter()
@@ -272,7 +330,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 5;
-        write!(f, "{}: {}", self.title(), self.state)?;
+        write!(f, "{}: {}", self.title(), self.state.described(self.live))?;
         for (label, value) in self.facts() {
             write!(
                 f,

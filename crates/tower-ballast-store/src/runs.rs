@@ -30,6 +30,8 @@ pub struct RunLease {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Listed {
+    /// Its place among the store's runs, which are numbered as they are created.
+    pub number: i64,
     /// Its id.
     pub id: String,
     /// Its job's name.
@@ -40,6 +42,29 @@ pub struct Listed {
     pub state: String,
     /// When it was created.
     pub created_at: SystemTime,
+    /// Who has a lease on it that has not ended.
+    pub holder: Option<String>,
+}
+
+/// Which runs to list. Each field that is set must hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Filter<'a> {
+    /// How the id starts.
+    pub prefix: Option<&'a str>,
+    /// The job's name.
+    pub job: Option<&'a str>,
+    /// Whether it is a replay.
+    pub is_replay: Option<bool>,
+    /// The run that it replays.
+    pub original: Option<&'a str>,
+    /// Its states, with a space between each two.
+    pub states: Option<&'a str>,
+    /// Somebody has had a lease on it since then.
+    pub held_since: Option<SystemTime>,
+    /// Its number is greater.
+    pub after: Option<i64>,
+    /// Its number is less.
+    pub before: Option<i64>,
 }
 
 impl Runs {
@@ -187,28 +212,43 @@ impl Runs {
         Ok((row.get("waiting")?, row.get("failures")?))
     }
 
-    /// The ids of a job's runs that are in either state, newest first and without replays.
-    pub async fn in_states(&self, job: &str, [one, other]: &[String; 2]) -> Result<Vec<String>> {
-        let matching = sql("SELECT id FROM ballast_runs
-             WHERE job = $1 AND state IN ($2, $3) AND original IS NULL ORDER BY number DESC");
-        let matching = matching.bind(job).bind(one.as_str()).bind(other.as_str());
-        let rows = matching.all(&mut self.database.read().await?).await?;
-        rows.iter().map(|row| row.get("id")).collect()
+    /// The first entry of a run that exists.
+    pub async fn first_entry(&self, id: &str) -> Result<String> {
+        let first = sql("SELECT entry FROM ballast_run_entries WHERE run_id = $1 AND seq = 0");
+        let row = first.bind(id).one(&mut self.database.read().await?).await?;
+        row.get("entry")
     }
 
-    /// The newest `limit` runs, or replays of `original`.
-    pub async fn list(&self, original: Option<&str>, limit: u32) -> Result<Vec<Listed>> {
-        let newest = sql(
-            "SELECT id, job, original, state, created_at FROM ballast_runs
-             WHERE $1 IS NULL OR original = $1 ORDER BY number DESC LIMIT $2",
-        );
+    /// The newest `limit` runs that pass the filter.
+    pub async fn list(&self, filter: Filter<'_>, limit: u32) -> Result<Vec<Listed>> {
+        let newest = sql("SELECT number, id, job, original, state, created_at,
+                    CASE WHEN lease_until > {now} THEN holder END AS holder
+             FROM ballast_runs
+             WHERE ($1 IS NULL OR substr(id, 1, length($1)) = $1)
+               AND ($2 IS NULL OR job = $2)
+               AND ($3 IS NULL OR ($3 = 1) = (original IS NOT NULL))
+               AND ($4 IS NULL OR original = $4)
+               AND ($5 IS NULL OR (' ' || $5 || ' ') LIKE ('% ' || state || ' %'))
+               AND lease_until >= $6 AND number > $7 AND number < $8
+             ORDER BY number DESC LIMIT $9");
+        let since = filter.held_since.unwrap_or(SystemTime::UNIX_EPOCH);
+        let since = since.duration_since(SystemTime::UNIX_EPOCH);
         let rows = newest
-            .bind(original)
+            .bind(filter.prefix)
+            .bind(filter.job)
+            .bind(filter.is_replay)
+            .bind(filter.original)
+            .bind(filter.states)
+            .bind(millis(since.unwrap_or_default()))
+            .bind(filter.after.unwrap_or(0))
+            .bind(filter.before.unwrap_or(i64::MAX))
             .bind(limit)
             .all(&mut self.database.read().await?)
             .await?;
         let listed = rows.iter().map(|row| {
             Ok(Listed {
+                number: row.get("number")?,
+                holder: row.get("holder")?,
                 id: row.get("id")?,
                 job: row.get("job")?,
                 original: row.get("original")?,

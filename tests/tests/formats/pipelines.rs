@@ -79,21 +79,17 @@ async fn a_reused_run_replays_and_rolls_back_and_a_retired_one_says_why_not() {
     assert!(current.ends_with(&ids[11]));
 }
 
-/// A step is reused only on the platform that made it.
-#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+/// That release did not record which programs had made an output.
 #[tokio::test]
-async fn the_cache_still_saves_a_step() {
+async fn a_step_in_the_old_cache_runs_once_more() {
     let fixture = fixture().await;
-    let (runner, ids) = open(&fixture).await;
+    let (runner, _) = open(&fixture).await;
     let job = Job::load(fixture.path("daily/daily.job.toml")).unwrap();
-    runner
-        .run(&job.with_params([("day", "monday")]).unwrap())
-        .await
-        .unwrap();
-    assert_eq!(
-        story(&runner, "last").await["steps"][0]["reused_from"],
-        ids[10]
-    );
+    let job = job.with_params([("day", "monday")]).unwrap();
+    for status in ["finished", "reused"] {
+        runner.run(&job).await.unwrap();
+        assert_eq!(story(&runner, "last").await["steps"][0]["status"], status);
+    }
 }
 
 #[tokio::test]

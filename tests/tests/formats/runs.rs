@@ -142,3 +142,20 @@ async fn cleaning_up_keeps_what_the_old_releases_need() {
         assert_eq!(replay.delta_ok(), Some(true));
     }
 }
+
+/// Its step has no outputs and stated no effect, which a job file can no longer do.
+#[tokio::test]
+async fn a_failed_run_gets_a_new_attempt() {
+    for release in ["0.1.0", "0.2.0"] {
+        let fixture = Fixture::of(release).aged(Duration::ZERO).await;
+        let (runner, ids) = open(&fixture).await;
+        let run = runner.retry(&ids[5]).await.unwrap();
+        let story = runner.story(run.run_id()).await.unwrap().to_string();
+        assert!(story.contains("broken: attempt 2, tier 1"), "{story}");
+        let findings = format!("{:?}", runner.check(run.run_id()).await.unwrap());
+        assert!(
+            !findings.contains("lineage:") && !findings.contains("retries:"),
+            "{findings}"
+        );
+    }
+}

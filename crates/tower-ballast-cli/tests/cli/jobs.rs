@@ -145,7 +145,7 @@ fn a_bad_job_exits_1_before_a_store_is_made_and_a_wrong_call_exits_2() {
     }
     assert!(!here.path().join(".ballast").exists());
 
-    let here = job("run = ['true']");
+    let here = job("run = ['true']\neffect = 'pure'");
     assert_eq!(ballast(&here, "run j.job.toml").code, 0);
     for line in [
         "run",
@@ -161,11 +161,11 @@ fn a_bad_job_exits_1_before_a_store_is_made_and_a_wrong_call_exits_2() {
 
 #[test]
 fn resuming_refuses_a_run_of_another_job_than_the_one_named() {
-    let here = job("run = ['true']");
+    let here = job("run = ['true']\neffect = 'pure'");
     assert_eq!(ballast(&here, "run j.job.toml").code, 0);
     fs::write(
         here.path().join("k.job.toml"),
-        "name = 'k'\nsteps.a.run = ['true']",
+        "name = 'k'\nsteps.a = { run = ['true'], effect = 'pure' }",
     )
     .unwrap();
     let run = ballast(&here, "run k.job.toml --resume last");
@@ -229,7 +229,7 @@ fn the_daily_example_is_backfilled_reused_and_cleaned_up() {
 
 #[test]
 fn gc_names_a_target_that_it_cannot_read_and_fails() {
-    let here = job("run = ['true']");
+    let here = job("run = ['true']\neffect = 'pure'");
     assert_eq!(ballast(&here, "run j.job.toml").code, 0);
     assert_eq!(ballast(&here, "gc --keep 0").code, 0);
     fs::rename(here.path().join("site"), here.path().join("off")).unwrap();

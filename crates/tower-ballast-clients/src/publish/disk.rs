@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, ScopedJoinHandle};
@@ -116,34 +116,25 @@ fn joined<T>(thread: ScopedJoinHandle<'_, T>) -> T {
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Marks a file as whole, by taking the nanoseconds of its modification time from its digest. Any
-/// write breaks the seal. Without one a file is only read or copied more often, so failure is ignored.
-pub fn seal(path: &Path, sha256: &str) {
-    stamp(path, seal_of(sha256));
+/// What a copy of a file keeps besides its content.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attributes {
+    /// Whoever may read it may run it.
+    pub executable: bool,
+    /// When it was last written to.
+    pub modified: Option<SystemTime>,
 }
 
-/// Removes the seal of a file that proved to be damaged. A failing disk changes no time.
-pub fn unseal(path: &Path) {
-    stamp(path, 0);
-}
-
-/// Whether nothing has written to a file since it was [sealed](seal) with this content.
-pub fn is_sealed(path: &Path, sha256: &str, size: u64) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|found| {
-        found.is_file() && found.len() == size && found.mtime_nsec() == i64::from(seal_of(sha256))
-    })
-}
-
-/// Never zero, which is all that a coarse file system can store.
-fn seal_of(sha256: &str) -> u32 {
-    let digits = sha256.get(..7).unwrap_or_default();
-    u32::from_str_radix(digits, 16).unwrap_or_default() + 1
-}
-
-fn stamp(path: &Path, nanoseconds: u32) {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let time = SystemTime::UNIX_EPOCH + Duration::new(now.as_secs().saturating_sub(1), nanoseconds);
-    let _ = File::open(path).and_then(|file| file.set_modified(time));
+impl Attributes {
+    /// Sets them on a file that has just been written.
+    pub fn give_to(self, path: &Path) -> io::Result<()> {
+        let file = File::open(path)?;
+        if self.executable {
+            let mode = file.metadata()?.permissions().mode();
+            file.set_permissions(fs::Permissions::from_mode(mode | ((mode & 0o444) >> 2)))?;
+        }
+        self.modified.map_or(Ok(()), |time| file.set_modified(time))
+    }
 }
 
 /// Does `work` on each item, on every core, and gives the results in order.

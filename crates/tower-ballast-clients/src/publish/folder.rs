@@ -2,9 +2,10 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::disk::{self, Lasting};
+use super::disk::{self, Attributes, Lasting};
 use super::release::Source;
 use super::{Checksum, Error, Manifest, Release};
 
@@ -27,17 +28,13 @@ pub(super) async fn stage(
     folder: &Path,
     release: &Release,
     manifest: &Manifest,
-    current: Option<&Manifest>,
 ) -> Result<(), Error> {
-    let twin = |name: &str| {
-        let file = &manifest.files[name];
-        let current = current.filter(|it| it.files.get(name) == Some(file))?;
-        Some(Place::of(folder, current, name).path)
-    };
+    let root = folder.join("releases").join(&release.id);
+    let empty_folders = release.empty_folders.iter().map(|name| root.join(name));
+    let empty_folders: Vec<_> = empty_folders.collect();
     let files = release.files.iter().map(|(name, source)| Transfer {
         place: Place::of(folder, manifest, name),
         source: source.clone(),
-        twin: twin(name),
         expected: manifest.files[name].clone(),
     });
     let (files, id): (Vec<_>, _) = (files.collect(), release.id.clone());
@@ -50,7 +47,9 @@ pub(super) async fn stage(
         // Before the renames: a slow second attempt must not spoil a live release, even by a crash.
         disk::sync(places().map(|place| place.unfinished.as_path()))?;
         places().try_for_each(|place| fs::rename(&place.unfinished, &place.path))?;
-        let parents = places().flat_map(|place| place.path.ancestors().skip(1));
+        empty_folders.iter().try_for_each(fs::create_dir_all)?;
+        let made = places().map(|place| &place.path).chain(&empty_folders);
+        let parents = made.flat_map(|path| path.ancestors().skip(1));
         disk::sync(parents.filter(|parent| parent.starts_with(&folder))).map(Ok)
     })
     .await?
@@ -79,8 +78,6 @@ impl Place {
 struct Transfer {
     place: Place,
     source: Source,
-    /// The same content in the current release.
-    twin: Option<PathBuf>,
     expected: Checksum,
 }
 
@@ -91,56 +88,64 @@ impl Transfer {
             .map_or(Ok(()), fs::create_dir_all)
             .and_then(|()| remove_if_there(unfinished))
             .map_err(Error::io(path))?;
-        match &self.source {
-            Source::Bytes(bytes) => fs::write(unfinished, bytes).map_err(Error::io(path)),
-            Source::File { path: from, .. } | Source::Hashed { path: from, .. } => {
-                let file = File::open(from).map_err(Error::io(from))?;
-                if self.source.may_be_shared() && self.share(&file).map_err(Error::io(path))? {
-                    return Ok(());
-                }
-                let found = disk::copy(&file, unfinished, Lasting::Yes).map_err(Error::io(path))?;
-                if found != self.expected {
-                    return Err(Error::changed_at_source(path.display()));
-                }
-                if self.source.may_be_shared() {
-                    disk::seal(unfinished, &found.sha256);
-                }
-                Ok(())
+        let (from, attributes) = match &self.source {
+            Source::Bytes(bytes) => return fs::write(unfinished, bytes).map_err(Error::io(path)),
+            Source::File { path, .. } => (path, None),
+            Source::Hashed {
+                path, attributes, ..
+            } => (path, Some(*attributes)),
+        };
+        let file = File::open(from).map_err(Error::io(from))?;
+        if !self.clone_unread(&file).map_err(Error::io(path))? {
+            let found = disk::copy(&file, unfinished, Lasting::Yes).map_err(Error::io(path))?;
+            if found != self.expected {
+                return Err(Error::changed_at_source(path.display()));
             }
         }
+        let own = file.metadata().map_err(Error::io(from))?;
+        let attributes = attributes.unwrap_or(Attributes {
+            executable: own.permissions().mode() & 0o100 != 0,
+            modified: own.modified().ok(),
+        });
+        attributes.give_to(unfinished).map_err(Error::io(path))
     }
 
-    /// Makes the file without reading it, if it can. It is never a link to its source.
-    fn share(&self, source: &File) -> io::Result<bool> {
-        let (to, Checksum { size, sha256 }) = (&self.place.unfinished, &self.expected);
-        if disk::clone(source, &File::create_new(to)?) {
-            return Ok(true);
+    /// A hard link would do as well on any file system, but a write to it would damage two releases.
+    fn clone_unread(&self, source: &File) -> io::Result<bool> {
+        let to = &self.place.unfinished;
+        if !self.source.may_be_cloned_unread() {
+            return Ok(false);
         }
-        fs::remove_file(to)?;
-        let is_whole = |twin: &&PathBuf| disk::is_sealed(twin, sha256, *size);
-        let twin = self.twin.as_ref().filter(is_whole);
-        Ok(twin.is_some_and(|twin| fs::hard_link(twin, to).is_ok()))
+        match disk::clone(source, &File::create_new(to)?) {
+            true => Ok(true),
+            false => fs::remove_file(to).map(|()| false),
+        }
     }
 }
 
-/// Removes a release's own files, and the folders that this leaves empty.
+/// Removes a release's own files, and then its folders that are empty.
 pub(super) async fn remove(folder: &Path, manifest: Manifest) -> Result<(), Error> {
     blocking(folder.to_owned(), move |folder| {
         let _lock = lock_release(&folder, &manifest.release)?;
-        let root = folder.join("releases").join(&manifest.release);
         for (name, _) in manifest.files() {
             let Place { path, unfinished } = Place::of(&folder, &manifest, name);
             remove_if_there(&unfinished)?;
             remove_if_there(&path)?;
-            let parents = path.ancestors().skip(1);
-            for parent in parents.take_while(|parent| parent.starts_with(&root)) {
-                // It fails while the folder holds anything.
-                let _ = fs::remove_dir(parent);
-            }
         }
+        remove_empty(&folder.join("releases").join(&manifest.release));
         Ok(())
     })
     .await
+}
+
+fn remove_empty(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            remove_empty(&entry.path());
+        }
+    }
+    // It fails while the folder holds anything.
+    let _ = fs::remove_dir(folder);
 }
 
 /// The right to write one release's files, so that any unfinished one is a dead writer's.

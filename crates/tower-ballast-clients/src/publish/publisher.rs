@@ -200,14 +200,7 @@ impl Publisher {
                 // It refuses a name that it could not read back.
                 store.path_to_filesystem(&file_path(&release.id, name)?)?;
             }
-            let mut current = None;
-            if release.files.iter().any(|(_, file)| file.may_be_shared())
-                && let Some(pointer) = self.current().await?
-            {
-                // A damaged predecessor is no reason not to replace it.
-                current = self.manifest(&pointer.release).await.ok();
-            }
-            return super::folder::stage(folder, release, manifest, current.as_ref()).await;
+            return super::folder::stage(folder, release, manifest).await;
         }
         let transfers = release.files.iter().map(|(name, source)| async {
             let path = file_path(&release.id, name)?;

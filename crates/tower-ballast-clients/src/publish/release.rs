@@ -23,6 +23,8 @@ const MAX_NAME_BYTES: usize = 800;
 pub struct Release {
     pub(super) id: String,
     pub(super) files: Vec<(String, Source)>,
+    #[cfg(unix)]
+    pub(super) empty_folders: Vec<String>,
 }
 
 impl Release {
@@ -32,6 +34,8 @@ impl Release {
         Self {
             id: id.into(),
             files: Vec::new(),
+            #[cfg(unix)]
+            empty_folders: Vec::new(),
         }
     }
 
@@ -68,8 +72,9 @@ impl Release {
     /// Adds a local file whose SHA-256 and size are known already, so that it is read only once.
     ///
     /// If it proves to differ, nothing is published, but the id stays bound to this checksum. With
-    /// `unchanged` you vouch for it, and a folder need not read a large one at all: it makes a clone,
-    /// or else links to the same file in the current release.
+    /// `unchanged` you vouch for it, and a folder need not read a large one at all: it makes a clone
+    /// where the file system can. Only a folder keeps the `attributes`.
+    #[cfg(unix)]
     #[must_use]
     #[doc(hidden)]
     pub fn hashed_file(
@@ -79,6 +84,7 @@ impl Release {
         sha256: &str,
         size: u64,
         unchanged: bool,
+        attributes: super::disk::Attributes,
     ) -> Self {
         let (path, sha256) = (path.into(), sha256.to_ascii_lowercase());
         self.with(
@@ -87,8 +93,18 @@ impl Release {
                 path,
                 known: Checksum { size, sha256 },
                 unchanged,
+                attributes,
             },
         )
+    }
+
+    /// Adds a folder with nothing in it. It is in no manifest, and only a local folder has it.
+    #[cfg(unix)]
+    #[must_use]
+    #[doc(hidden)]
+    pub fn empty_folder(mut self, name: impl Into<String>) -> Self {
+        self.empty_folders.push(name.into());
+        self
     }
 
     /// Adds a file from memory.
@@ -180,11 +196,13 @@ pub(super) enum Source {
         path: PathBuf,
         sha256: Option<String>,
     },
+    #[cfg_attr(not(unix), allow(dead_code))]
     Hashed {
         path: PathBuf,
         known: Checksum,
-        #[cfg_attr(not(unix), allow(dead_code))]
         unchanged: bool,
+        #[cfg(unix)]
+        attributes: super::disk::Attributes,
     },
     Bytes(Bytes),
 }
@@ -192,7 +210,7 @@ pub(super) enum Source {
 impl Source {
     /// A small file is always read, which costs little and finds damage by the disk.
     #[cfg(unix)]
-    pub(super) fn may_be_shared(&self) -> bool {
+    pub(super) fn may_be_cloned_unread(&self) -> bool {
         matches!(self, Self::Hashed { unchanged: true, known, .. } if known.size >= super::disk::LARGE_BYTES)
     }
 

@@ -9,12 +9,13 @@ use std::{
     collections::BTreeMap,
     fmt, io,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 pub(crate) use function::Function;
 pub use function::Transient;
-pub(crate) use output::{Listener, follow};
+pub(crate) use output::{Listener, Log, follow};
+pub(crate) use process::GRACE;
 pub use process::Processes;
 pub use slurm::Slurm;
 
@@ -22,6 +23,7 @@ use crate::job::Resources;
 
 /// `EX_TEMPFAIL`: the exit code by which a step asks to be tried again.
 pub(crate) const TEMPFAIL: i32 = 75;
+pub(crate) const STDOUT: &str = "stdout.log";
 pub(crate) const STDERR: &str = "stderr.log";
 
 /// Runs a step's command. [`Processes`] does so on this machine, and [`Slurm`] on a cluster.
@@ -30,7 +32,7 @@ pub trait Executor: Send + Sync + 'static {
     /// Runs `command` in the attempt's folder, with only its environment, writing to its logs.
     ///
     /// The future is dropped when the step times out or the run is lost. All work must end then,
-    /// unless the executor is [detached](Self::detached).
+    /// or by the time [`cancel`](Self::cancel) returns, unless the executor is [detached](Self::detached).
     async fn execute(&self, command: &[String], attempt: &Attempt) -> Exit;
 
     /// Whether work outlives the future, as a job in a queue does. Such an executor enforces
@@ -50,7 +52,7 @@ pub trait Executor: Send + Sync + 'static {
     }
 
     /// Returns once the attempt has ended and can never start. It is also called for one that was
-    /// lost, and no other attempt of the step starts until it succeeds.
+    /// lost or timed out, and no other attempt of the step starts until it succeeds.
     async fn cancel(&self, _attempt: &Attempt) -> io::Result<()> {
         Ok(())
     }
@@ -89,6 +91,13 @@ pub struct Attempt {
 }
 
 impl Attempt {
+    /// Tells the step when its time, which starts now, runs out: in seconds since 1970.
+    pub(crate) fn set_deadline(&mut self) {
+        let deadline = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + self.timeout;
+        let deadline = format!("{}.{:03}", deadline.as_secs(), deadline.subsec_millis());
+        self.env.insert("BALLAST_DEADLINE".into(), deadline);
+    }
+
     /// A name that no other attempt has, and that is the same after a resume.
     pub fn id(&self) -> &str {
         &self.id
@@ -124,7 +133,8 @@ impl Attempt {
         self.public_env().chain(self.secrets())
     }
 
-    /// The variables that may be stored, as a scheduler does.
+    /// The variables that may be stored, as a scheduler does. They include `BALLAST_RUN_ID`,
+    /// `BALLAST_STEP`, `BALLAST_ATTEMPT` and, unless the executor is detached, `BALLAST_DEADLINE`.
     pub fn public_env(&self) -> impl Iterator<Item = (&str, &str)> {
         pairs(&self.env)
     }
@@ -146,7 +156,7 @@ impl Attempt {
 
     /// The file for standard output.
     pub fn stdout(&self) -> PathBuf {
-        self.logs.join("stdout.log")
+        self.logs.join(STDOUT)
     }
 
     /// The file for standard error.
@@ -169,20 +179,4 @@ impl fmt::Debug for Attempt {
             .field("folder", &self.folder)
             .finish_non_exhaustive()
     }
-}
-
-/// The end of a log, or nothing if there is none.
-pub(crate) fn log_tail(path: &Path) -> String {
-    use std::io::{Read, Seek, SeekFrom};
-    const TAIL: u64 = 2000;
-    let read = || {
-        let mut file = std::fs::File::open(path)?;
-        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
-        let mut bytes = Vec::new();
-        file.take(TAIL).read_to_end(&mut bytes)?;
-        std::io::Result::Ok(bytes)
-    };
-    String::from_utf8_lossy(&read().unwrap_or_default())
-        .trim_end()
-        .to_owned()
 }

@@ -1,38 +1,41 @@
-//! Following an attempt's logs while it runs, wherever it runs.
+//! Reading an attempt's logs with its secrets masked, also while it runs, wherever it runs.
 
 use std::{
     fs::File,
-    io::{Read, Seek, SeekFrom},
-    path::PathBuf,
+    io::{self, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use super::Attempt;
-use crate::text::printable;
+use crate::{secrets::Mask, text::printable};
 
 const POLL: Duration = Duration::from_millis(50);
 /// A longer line is passed on in pieces.
-const MAX_LINE_BYTES: u64 = 64 << 10;
+const MAX_LINE_BYTES: usize = 64 << 10;
+/// How much of a log a report shows.
+const TAIL_BYTES: usize = 2000;
 
 pub(crate) type Listener = dyn Fn(&Attempt, &str) + Send + Sync;
 
 /// Does `work`, and meanwhile gives `listener` each line of the attempt's logs.
 pub(crate) async fn follow<T>(
     attempt: &Attempt,
+    mask: &Mask,
     listener: &Listener,
     work: impl Future<Output = T>,
 ) -> T {
-    let mut logs = [attempt.stdout(), attempt.stderr()].map(|path| Log { path, passed: 0 });
+    let mut logs = [attempt.stdout(), attempt.stderr()].map(|path| Log::new(path, mask));
     let mut work = std::pin::pin!(work);
     loop {
         let ended = tokio::time::timeout(POLL, &mut work).await.ok();
         for log in &mut logs {
             // What is written from now on waits, so that a flood cannot hold off a timeout.
-            let size = log.path.metadata().map_or(0, |found| found.len());
+            let size = log.size();
             while log.passed < size
-                && let Some(lines) = log.next_lines(ended.is_some())
+                && let Ok(Some(lines)) = log.next_lines(ended.is_some())
             {
-                lines
+                String::from_utf8_lossy(&lines)
                     .lines()
                     .for_each(|line| listener(attempt, &printable(line)));
                 tokio::task::yield_now().await;
@@ -44,23 +47,91 @@ pub(crate) async fn follow<T>(
     }
 }
 
-struct Log {
+pub(crate) struct Log<'a> {
     path: PathBuf,
+    mask: &'a Mask,
     passed: u64,
+    has_secrets: bool,
 }
 
-impl Log {
-    /// Opens the file each time, which is when a network file system looks for news.
-    fn next_lines(&mut self, ended: bool) -> Option<String> {
-        let (mut file, mut bytes) = (File::open(&self.path).ok()?, Vec::new());
-        file.seek(SeekFrom::Start(self.passed)).ok()?;
-        file.take(MAX_LINE_BYTES).read_to_end(&mut bytes).ok()?;
-        match bytes.iter().rposition(|byte| *byte == b'\n') {
-            Some(last) => bytes.truncate(last + 1),
-            None if bytes.len() as u64 == MAX_LINE_BYTES || (ended && !bytes.is_empty()) => {}
-            None => return None,
+impl<'a> Log<'a> {
+    pub(crate) fn new(path: PathBuf, mask: &'a Mask) -> Self {
+        Self {
+            path,
+            mask,
+            passed: 0,
+            has_secrets: false,
         }
-        self.passed += bytes.len() as u64;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.path.metadata().map_or(0, |found| found.len())
+    }
+
+    /// Opens the file each time, which is when a network file system looks for news.
+    fn read(&self, from: u64, limit: usize) -> io::Result<Vec<u8>> {
+        let (mut file, mut bytes) = (File::open(&self.path)?, Vec::new());
+        file.seek(SeekFrom::Start(from))?;
+        file.take(limit as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The next whole lines. Once the log has `ended`, also a last one that is not whole.
+    fn next_lines(&mut self, ended: bool) -> io::Result<Option<Vec<u8>>> {
+        // A little more is read, so that a secret is seen whole where a long line is cut.
+        let bytes = self.read(self.passed, MAX_LINE_BYTES + self.mask.reach())?;
+        let most = bytes.len().min(MAX_LINE_BYTES);
+        let end = match bytes[..most].iter().rposition(|byte| *byte == b'\n') {
+            Some(last) => last + 1,
+            None if bytes.len() == MAX_LINE_BYTES + self.mask.reach() || (ended && most > 0) => {
+                most
+            }
+            None => return Ok(None),
+        };
+        let (masked, taken) = self.mask.bytes(&bytes, end);
+        self.has_secrets |= masked != bytes[..taken];
+        self.passed += taken as u64;
+        Ok(Some(masked))
+    }
+
+    /// Hands all that it has now to `take`, some lines at a time. A missing log is empty.
+    pub(crate) fn each(&mut self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let size = self.size();
+        self.passed = 0;
+        while self.passed < size
+            && let Some(lines) = self.next_lines(true)?
+        {
+            take(&lines)?;
+        }
+        Ok(())
+    }
+
+    /// The end of it, as a report shows it.
+    pub(crate) fn tail(&self) -> String {
+        self.last(TAIL_BYTES).trim_end().to_owned()
+    }
+
+    /// About its last `limit` bytes.
+    pub(crate) fn last(&self, limit: usize) -> String {
+        let (size, most) = (self.size(), limit + self.mask.reach());
+        let bytes = self.read(size.saturating_sub(most as u64), most);
+        let bytes = bytes.unwrap_or_default();
+        // The lead is dropped, along with any secret that starts in it.
+        let (_, start) = self.mask.bytes(&bytes, bytes.len().saturating_sub(limit));
+        let (masked, _) = self.mask.bytes(&bytes[start..], bytes.len() - start);
+        String::from_utf8_lossy(&masked).into_owned()
+    }
+
+    /// Masks the file itself, so that it can be shown to whoever does not know the secrets.
+    pub(crate) fn scrub(&mut self) -> io::Result<()> {
+        self.each(|_| Ok(()))?;
+        if self.has_secrets {
+            let folder = self.path.parent().unwrap_or(Path::new("."));
+            let mut masked = tempfile::NamedTempFile::new_in(folder)?;
+            self.each(|lines| masked.write_all(lines))?;
+            masked.as_file().sync_data()?;
+            masked.persist(&self.path)?;
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 use std::{
     collections::HashSet,
-    fs::File,
-    io,
+    fs::{File, TryLockError},
+    io::{self, PipeWriter, Write},
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Stdio,
@@ -9,21 +9,24 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use tokio::{
-    io::AsyncWriteExt,
-    process::{Child, Command},
-};
+use tokio::process::{Child, Command};
 
 use super::{Attempt, Executor, Exit};
 
 /// Too short a time for process ids to come full circle.
 const BRIEF: Duration = Duration::from_millis(100);
 const FEW_IDS: u32 = 64;
+/// How long a step has between `SIGTERM` and `SIGKILL`.
+pub(crate) const GRACE: Duration = Duration::from_secs(10);
+/// A file beside the logs, which is locked while any process of the attempt may be alive.
+const ALIVE: &str = "alive";
+const POLL: Duration = Duration::from_millis(10);
 
 /// Runs each attempt as a child process in a process group of its own.
 ///
-/// The whole group is killed when the attempt ends, and also when the runner dies, even by `SIGKILL`.
-/// `timeout` and `setsid` leave the group. On Linux, such processes are killed too while they descend
+/// When the attempt times out, or its runner stops or dies, the group gets `SIGTERM`, and 10 s later
+/// `SIGKILL`. What a command leaves behind when it exits is killed at once.
+/// `timeout` and `setsid` leave the group. On Linux, such processes are ended too while they descend
 /// from the command or, at the attempt's end, still write to its logs.
 #[derive(Debug, Clone, Copy, Default)]
 #[non_exhaustive]
@@ -35,20 +38,20 @@ impl Executor for Processes {
         let Some((program, arguments)) = command.split_first() else {
             return Exit::NotStarted("the command is empty".into());
         };
-        let mut group = match Group::new() {
+        let mut group = match Group::new(attempt) {
             Ok(group) => group,
             Err(error) => return Exit::NotStarted(format!("/bin/sh: {error}")),
         };
         let mut child = match group.spawn(program, arguments, attempt) {
             Ok(child) => child,
-            Err(error) => return Exit::NotStarted(format!("`{program}`: {error}")),
+            Err(error) => {
+                group.kill().await;
+                return Exit::NotStarted(format!("`{program}`: {error}"));
+            }
         };
-        let mut strays = Strays::of(child.id(), attempt);
-        group.watch(&child).await;
+        group.watch(child.id(), attempt);
         let status = child.wait().await;
-        strays.command = None;
-        group.end().await;
-        drop(strays);
+        group.kill().await;
         match status {
             Ok(status) => status.code().map_or_else(
                 || Exit::Signal(status.signal().unwrap_or_default()),
@@ -57,44 +60,56 @@ impl Executor for Processes {
             Err(error) => Exit::Lost(error.to_string()),
         }
     }
+
+    /// Waits out the grace period of an attempt whose future was dropped, or whose runner died.
+    async fn cancel(&self, attempt: &Attempt) -> io::Result<()> {
+        let path = attempt.logs.join(ALIVE);
+        let alive = match File::options().write(true).open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            other => other?,
+        };
+        loop {
+            match alive.try_lock() {
+                Ok(()) => return std::fs::remove_file(path),
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(POLL).await,
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
 }
 
-/// Reads the command's process id, and waits. Then it kills that process's tree, where `/proc` shows
-/// one, and the group. A parent is stopped first, so that it cannot go on to its next command.
-const LEADER: &str = r#"
-trap '' HUP INT TERM
-end() {
-    kill -s STOP "$1"
-    for list in /proc/"$1"/task/*/children; do
-        children=
-        read -r children <"$list"
-        for child in $children; do end "$child"; done
-    done
-    kill -s KILL "$1"
-}
-read -r step
-read -r line
-[ -z "$step" ] || end "$step"
-kill -s KILL 0
-"#;
-
-/// A process group led by a shell that waits on a pipe from the runner, and kills the group when
+/// A process group led by a shell that waits on a pipe from the runner, and ends the group when
 /// the pipe closes. Until that leader is reaped, the group's id cannot pass to another process.
 struct Group {
     leader: Child,
+    pipe: PipeWriter,
+    alive: PathBuf,
+    /// While the command runs.
+    strays: Option<Strays>,
 }
 
 impl Group {
-    fn new() -> io::Result<Self> {
+    fn new(attempt: &Attempt) -> io::Result<Self> {
+        let (orders, pipe) = io::pipe()?;
+        let alive = attempt.logs.join(ALIVE);
+        let lock = File::create(&alive)?;
+        lock.try_lock()?;
         let leader = Command::new("/bin/sh")
-            .args(["-c", LEADER])
+            .args(["-c", include_str!("leader.sh"), "ballast-step"])
+            .arg(GRACE.as_secs().to_string())
             .env_clear()
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
+            .stdin(orders)
+            // The lock passes to the leader, and so outlasts the runner.
+            .stdout(lock)
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()?;
-        Ok(Self { leader })
+        Ok(Self {
+            leader,
+            pipe,
+            alive,
+            strays: None,
+        })
     }
 
     fn id(&self) -> Option<Pid> {
@@ -137,34 +152,39 @@ impl Group {
             .stdin(Stdio::null())
             .stdout(File::create(attempt.stdout())?)
             .stderr(File::create(attempt.stderr())?)
-            .process_group(group.as_raw_nonzero().get())
-            .kill_on_drop(true);
+            .process_group(group.as_raw_nonzero().get());
         Ok(command)
     }
 
-    async fn watch(&mut self, command: &Child) {
-        if let (Some(pipe), Some(id)) = (&mut self.leader.stdin, command.id()) {
-            // It fails only if the command has already killed its own group.
-            let _ = pipe.write_all(format!("{id}\n").as_bytes()).await;
-        }
+    fn watch(&mut self, command: Option<u32>, attempt: &Attempt) {
+        self.strays = Some(Strays::of(command, attempt));
+        self.tell(command);
     }
 
-    fn kill(&self) {
+    /// Names processes for the leader to end. It fails only if the command has killed its own group.
+    fn tell(&mut self, ids: impl IntoIterator<Item = u32>) {
+        let lines: String = ids.into_iter().map(|id| format!("{id}\n")).collect();
+        let _ = self.pipe.write_all(lines.as_bytes());
+    }
+
+    /// Kills what is left once the command has exited.
+    async fn kill(&mut self) {
         if let Some(group) = self.id() {
             // It fails only when nothing is left to kill.
             let _ = kill_process_group(group, Signal::KILL);
         }
-    }
-
-    async fn end(&mut self) {
-        self.kill();
+        self.strays.take().iter().for_each(Strays::kill);
         let _ = self.leader.wait().await;
+        let _ = std::fs::remove_file(&self.alive);
     }
 }
 
 impl Drop for Group {
+    /// The pipe closes next, and the leader does the rest.
     fn drop(&mut self) {
-        self.kill();
+        if let Some(strays) = self.strays.take() {
+            self.tell(strays.writers());
+        }
     }
 }
 
@@ -178,10 +198,8 @@ fn on_path(program: &str, attempt: &Attempt) -> Option<PathBuf> {
     places.find(|place| place.is_file())
 }
 
-/// Kills the command, whatever writes to its logs, and all their descendants, whatever their group.
+/// Whatever writes to the attempt's logs, and all its descendants, whatever their group.
 struct Strays {
-    /// `None` once it has been reaped, and its id may be another's.
-    command: Option<u32>,
     /// The command's id, and about when it was given.
     first: Option<(u32, Instant)>,
     logs: [Option<PathBuf>; 2],
@@ -191,11 +209,7 @@ impl Strays {
     fn of(command: Option<u32>, attempt: &Attempt) -> Self {
         let logs = [attempt.stdout(), attempt.stderr()].map(|log| log.canonicalize().ok());
         let first = command.map(|id| (id, Instant::now()));
-        Self {
-            command,
-            first,
-            logs,
-        }
+        Self { first, logs }
     }
 
     /// The ids that its descendants can have. After a brief attempt those are the few given since.
@@ -222,12 +236,10 @@ impl Strays {
             })
         })
     }
-}
 
-impl Drop for Strays {
-    fn drop(&mut self) {
+    fn kill(&self) {
         // All are listed first, because a killed parent no longer leads to its children.
-        let mut open: Vec<_> = self.writers().chain(self.command).collect();
+        let mut open: Vec<_> = self.writers().collect();
         let (mut found, mut seen) = (Vec::new(), HashSet::new());
         while let Some(parent) = open.pop() {
             if !seen.insert(parent) {

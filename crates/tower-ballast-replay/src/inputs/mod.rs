@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::stac::{Identity, Item, MAX_ITEM_BYTES, without_bom};
 use crate::{
-    blobs::{Blob, Blobs, Originals, Tree, blocking, digest_of},
+    blobs::{Blob, Blobs, Contents, Originals, blocking, digest_of, timeless},
     cache::Cache,
     error::{Error, ErrorKind, Result},
-    files::{files, join},
+    files::{CLUTTER, join, list},
     job::{Input, Source, Spec},
     remote::Remotes,
 };
@@ -36,6 +36,8 @@ pub(crate) struct Frozen {
     /// By name below the input. A lone file has the empty name.
     pub(crate) files: BTreeMap<String, Pinned>,
     pub(crate) stac: Option<Identity>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) empty_folders: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -49,7 +51,26 @@ impl Frozen {
     pub(crate) fn digest(&self) -> String {
         match self.files.get("") {
             Some(file) => file.blob.sha256.clone(),
-            None => digest_of(&self.under("").collect::<Tree>()),
+            None => digest_of(&timeless(&self.under("").collect())),
+        }
+    }
+
+    pub(crate) fn local(source: &Source, contents: Contents) -> Self {
+        let pin = |(name, blob): (String, Blob)| {
+            let origin = below(source, &name);
+            (name, Pinned { blob, origin })
+        };
+        Self {
+            files: contents.files.into_iter().map(pin).collect(),
+            stac: None,
+            empty_folders: contents.empty_folders,
+        }
+    }
+
+    pub(crate) fn contents(&self) -> Contents {
+        Contents {
+            files: self.under("").collect(),
+            empty_folders: self.empty_folders.clone(),
         }
     }
 
@@ -61,6 +82,27 @@ impl Frozen {
 }
 
 impl Plan {
+    /// It holds nothing of `env` but what the job records, and no signature of an address.
+    pub(crate) fn new(
+        job: &Spec,
+        env: &BTreeMap<String, String>,
+        mut inputs: BTreeMap<String, Frozen>,
+        code: BTreeMap<String, Frozen>,
+    ) -> Self {
+        let mut env = env.clone();
+        env.retain(|name, _| name == "PATH" || job.env.contains(name));
+        for file in inputs.values_mut().flat_map(|it| it.files.values_mut()) {
+            file.origin.redact();
+        }
+        Self {
+            job: job.redacted(),
+            env,
+            platform: platform(),
+            inputs,
+            code,
+        }
+    }
+
     /// The inputs and code of one step, or of all, each as messages name it.
     pub(crate) fn pinned(&self, step: Option<&str>) -> Vec<(String, &Frozen)> {
         let (inputs, code): (Vec<_>, Vec<_>) = match step.map(|name| &self.job.steps[name]) {
@@ -78,12 +120,12 @@ impl Plan {
             .collect()
     }
 
-    pub(crate) fn code_of(&self, step: &str) -> Tree {
-        self.job.steps[step]
-            .code
-            .iter()
-            .flat_map(|path| self.code[path].under(path))
-            .collect()
+    pub(crate) fn code_of(&self, step: &str) -> Contents {
+        let mut code = Contents::default();
+        for path in &self.job.steps[step].code {
+            code.add(path, &self.code[path].contents());
+        }
+        code
     }
 }
 
@@ -113,29 +155,21 @@ impl Freezer<'_> {
         }
         for path in job.steps.values().flat_map(|step| &step.code) {
             if !code.contains_key(path) {
-                let frozen = self.files(&Source::Path(path.clone())).await;
+                let frozen = self.files(&Source::Path(path.clone()), CLUTTER).await;
                 code.insert(
                     path.clone(),
                     frozen.map_err(|error| error.about(format_args!("code `{path}`")))?,
                 );
             }
         }
-        let mut env = env.clone();
-        env.retain(|name, _| name == "PATH" || job.env.contains(name));
-        Ok(Plan {
-            job: job.clone(),
-            env,
-            platform: platform(),
-            inputs,
-            code,
-        })
+        Ok(Plan::new(job, env, inputs, code))
     }
 
     async fn input(&self, input: &Input) -> Result<Frozen> {
         let frozen = if input.stac {
             self.item(&input.source).await?
         } else {
-            self.files(&input.source).await?
+            self.files(&input.source, &[]).await?
         };
         let found = frozen
             .files
@@ -148,16 +182,9 @@ impl Freezer<'_> {
         }
     }
 
-    async fn files(&self, source: &Source) -> Result<Frozen> {
-        if let Some(local) = self.local_files(source).await? {
-            let pin = |(name, blob): (String, Blob)| {
-                let origin = below(source, &name);
-                (name, Pinned { blob, origin })
-            };
-            return Ok(Frozen {
-                files: local.into_iter().map(pin).collect(),
-                stac: None,
-            });
+    async fn files(&self, source: &Source, skip: &'static [&str]) -> Result<Frozen> {
+        if let Some(local) = self.local_files(source, skip).await? {
+            return Ok(Frozen::local(source, local));
         }
         let listed = Box::pin(self.remotes.list(source)).await?;
         let mut frozen = Frozen::default();
@@ -201,6 +228,7 @@ impl Freezer<'_> {
         Ok(Frozen {
             files,
             stac: Some(item.identity),
+            empty_folders: Vec::new(),
         })
     }
 
@@ -226,25 +254,28 @@ impl Freezer<'_> {
     }
 
     /// Snapshots all that is at a source, if it is local.
-    async fn local_files(&self, source: &Source) -> Result<Option<Tree>> {
+    async fn local_files(
+        &self,
+        source: &Source,
+        skip: &'static [&str],
+    ) -> Result<Option<Contents>> {
         let Some((top, within)) = source.place(self.job_folder) else {
             return Ok(None);
         };
         let (blobs, cache, within) = (self.blobs.clone(), self.cache.cloned(), within.to_owned());
         blocking(move || {
-            let (names, paths): (Vec<_>, Vec<_>) = files(&top, &within)?.into_iter().unzip();
-            let blobs = match cache {
-                Some(cache) => cache.put_files(&top, &paths)?,
-                None => blobs.put_files(&paths, Originals::Stay)?,
-            };
-            Ok(Some(names.into_iter().zip(blobs).collect()))
+            let contents = list(&top, &within, skip)?.hashed(|paths| match cache {
+                Some(cache) => cache.put_files(&top, paths),
+                None => blobs.put_files(paths, Originals::Stay),
+            });
+            contents.map(Some)
         })
         .await
     }
 
     async fn fetch(&self, source: &Source) -> Result<Blob> {
-        match self.local_files(source).await? {
-            Some(mut files) => files
+        match self.local_files(source, &[]).await? {
+            Some(mut local) => (local.files)
                 .remove("")
                 .ok_or_else(|| Error::refused(format_args!("{source} is a folder, not a file"))),
             None => Box::pin(self.remotes.fetch(source, self.blobs)).await,
@@ -257,11 +288,15 @@ impl Freezer<'_> {
         for Pinned { blob, origin } in frozen.files.values() {
             let (blobs, wanted) = (self.blobs.clone(), blob.clone());
             let damage = match blocking(move || blobs.verify(&wanted)).await {
-                Ok(()) if origin.is_local() || !anew => continue,
+                Ok(()) if origin.is_local() || origin.is_redacted() || !anew => continue,
                 Ok(()) => String::new(),
                 Err(error) => format!("{error}, and "),
             };
-            let problem = match self.fetch(origin).await {
+            let fetched = match origin.is_redacted() {
+                true => Err(Error::refused("its address's signature was not recorded")),
+                false => self.fetch(origin).await,
+            };
+            let problem = match fetched {
                 Ok(found) if found.sha256 == blob.sha256 => continue,
                 Ok(_) => format!("{origin} has changed since the run"),
                 Err(error) if error.kind() == ErrorKind::Refused => error.to_string(),

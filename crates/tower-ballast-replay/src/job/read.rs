@@ -42,8 +42,18 @@ pub(super) fn text(
 
 fn spec(job: &Field<'_>, text: &str, path: &Path, given: &Values) -> Option<Spec> {
     job.only(&[
-        "name", "env", "secrets", "inputs", "models", "steps", "retry", "publish", "consent",
-        "params", "reuse",
+        "name",
+        "env",
+        "secrets",
+        "inputs",
+        "models",
+        "steps",
+        "retry",
+        "publish",
+        "consent",
+        "params",
+        "reuse",
+        "lock_files",
     ]);
     let folder = match Path::new(".").join(path).with_file_name("").canonicalize() {
         Ok(folder) if folder.to_str().is_some() => folder,
@@ -79,6 +89,7 @@ fn spec(job: &Field<'_>, text: &str, path: &Path, given: &Values) -> Option<Spec
         consent,
         reuse: reuse.unwrap_or_default(),
         params,
+        lock_files: job.set("lock_files", Field::word),
         missing,
     })
 }
@@ -96,10 +107,10 @@ fn recorded_variable(field: &Field<'_>, secrets: &[String]) -> Option<String> {
         return field.refuse(format!("`{name}` is also in `secrets`; list it once"));
     }
     if credential::variable(&name, b"") != Secrecy::Ordinary {
-        let warning = Problem::warning(format!("the value of `{name}` will be recorded"));
-        field.report(warning.suggesting(Some(
-            "list it in `secrets`, which are passed on but never recorded",
-        )));
+        let warning = Problem::warning(format!(
+            "`{name}` may be a credential, so it is treated as a secret and not recorded"
+        ));
+        field.report(warning.suggesting(Some("list it in `secrets`, or else rename it")));
     }
     Some(name)
 }

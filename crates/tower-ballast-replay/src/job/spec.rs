@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use tower_ballast::policy::reading::did_you_mean;
 
 use super::{Resources, Source, Target, Values};
 use crate::error::{Error, Result};
@@ -32,6 +33,9 @@ pub(crate) struct Spec {
     pub(crate) reuse: bool,
     #[serde(default, skip_serializing_if = "Values::is_empty")]
     pub(crate) params: Values,
+    /// Files that stand for the environment, such as `uv.lock`. They are digested, and not frozen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) lock_files: Vec<String>,
     /// Parameters without a value. While there are any, the places that name them are left out.
     #[serde(skip)]
     pub(crate) missing: Vec<String>,
@@ -44,6 +48,34 @@ impl Spec {
                 "the parameter `{name}` has no default; give --param {name}=VALUE"
             )))
         })
+    }
+
+    pub(crate) fn require_lock_files(&self) -> Result<()> {
+        let is_missing = |name: &&String| !self.folder.join(name).is_file();
+        match self.lock_files.iter().find(is_missing) {
+            Some(name) => Err(Error::refused(format_args!(
+                "lock file `{name}` is missing, or is not a file"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn require_step(&self, name: &str) -> Result<()> {
+        if self.steps.contains_key(name) {
+            return Ok(());
+        }
+        let hint = did_you_mean(name, self.order.iter().map(String::as_str));
+        Err(Error::usage(format_args!(
+            "the job has no step `{name}`{}",
+            hint.map(|hint| format!("; {hint}")).unwrap_or_default()
+        )))
+    }
+
+    /// The names of its irreversible steps, in order.
+    pub(crate) fn irreversible(&self) -> impl Iterator<Item = &str> {
+        self.ordered()
+            .filter(|(_, step)| step.effect == StepEffect::Irreversible)
+            .map(|(name, _)| name)
     }
 
     pub(crate) fn ordered(&self) -> impl Iterator<Item = (&str, &Step)> {

@@ -17,6 +17,7 @@ use super::{
     graph,
     params::Params,
 };
+use crate::secrets::has_literal_credential;
 
 const DAY: Duration = Duration::from_hours(24);
 /// Past this, wrong names get no suggestion, since each is compared with every right one.
@@ -83,9 +84,7 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params
         ));
     }
     let action = match (field.get("run"), field.get("call")) {
-        (Some(run), None) => run
-            .command()
-            .map(|command| Action::Run(command.iter().map(|text| params.argument(text)).collect())),
+        (Some(run), None) => command(&run, params).map(Action::Run),
         (None, Some(call)) => call.word().map(Action::Call),
         (None, None) => field.refuse("`run` is required"),
         _ => field.refuse("give `run` or `call`, not both"),
@@ -112,10 +111,7 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params
             )
         }),
         outputs: field.set("outputs", Field::path),
-        effect: field
-            .get("effect")
-            .and_then(|effect| effect.parsed(parse_effect))
-            .unwrap_or(StepEffect::Pure),
+        effect: effect(field).unwrap_or(StepEffect::Pure),
         timeout: field
             .get("timeout")
             .and_then(|timeout| timeout.duration(30 * DAY))
@@ -126,6 +122,34 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params
             .and_then(|field| compare(&field))
             .unwrap_or(Compare::Bytes),
         resources: field.get("resources").as_ref().map(Resources::read),
+    }
+}
+
+fn command(field: &Field<'_>, params: &Params) -> Option<Vec<String>> {
+    let command = field.command()?;
+    let command: Vec<_> = command.iter().map(|text| params.argument(text)).collect();
+    match command.iter().any(|text| has_literal_credential(text)) {
+        true => field.refuse(
+            "an address in it holds a password or a token, which would be recorded; \
+             put that in a variable, and list the variable in `secrets`",
+        ),
+        false => Some(command),
+    }
+}
+
+/// A step with no outputs can only be there for its effect, and no default is safe for that.
+fn effect(step: &Field<'_>) -> Option<StepEffect> {
+    let is_empty = |outputs: Field<'_>| matches!(outputs.raw, Raw::List(all) if all.is_empty());
+    match step.get("effect") {
+        Some(effect) => effect.parsed(parse_effect),
+        None if matches!(step.raw, Raw::Table(_)) && step.get("outputs").is_none_or(is_empty) => {
+            let advice = "write effect = \"pure\" if it only checks, \"repeatable\" if it may \
+                          run twice, or \"irreversible\" if it must not";
+            let problem = Problem::error("a step with no `outputs` must state its `effect`");
+            step.report(problem.suggesting(Some(advice)));
+            None
+        }
+        None => None,
     }
 }
 

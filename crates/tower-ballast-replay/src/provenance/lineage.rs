@@ -54,6 +54,7 @@ pub(crate) fn latest(record: &Record) -> Vec<Value> {
         Event::Moved(State::Complete) if has_ended && record.replay.is_some() => {
             return sequel("exception");
         }
+        Event::Moved(State::Complete) if record.reopened => return sequel("resume"),
         Event::Moved(State::Complete) if has_ended => return sequel("overwrite"),
         _ if has_ended => return Vec::new(),
         Event::Started { .. } if !earlier.iter().any(is_start) => "START",
@@ -235,6 +236,7 @@ fn outputs<'a>(record: &'a Record, step: &'a str) -> impl Iterator<Item = Value>
                         &files
                             .iter()
                             .filter(|(name, _)| name.starts_with(&folder))
+                            .map(|(name, blob)| (name, blob.timeless()))
                             .collect::<Vec<_>>(),
                     )
                 });
@@ -293,14 +295,14 @@ fn agree((one, other): (&Value, &Value)) -> bool {
         && datasets(one) == datasets(other)
 }
 
-/// Completes a file that a crash cut short.
+/// Mends a file that a crash cut short, or left ahead of the journal.
 pub(crate) fn repair(record: &Record, path: &Path) -> Result<()> {
     let (mut found, wanted) = (Vec::from_iter(written(path)), Vec::from_iter(all(record)));
     found.pop_if(|torn| torn.is_null());
     let ends_its_line = || fs::read(path).is_ok_and(|bytes| bytes.ends_with(b"\n"));
-    let is_short = found.len() < wanted.len()
-        || (found.len() == wanted.len() && !found.is_empty() && !ends_its_line());
-    if is_short && found.iter().zip(&wanted).all(agree) {
+    let is_torn = path.metadata().is_ok_and(|file| file.len() > 0) && !ends_its_line();
+    if (found.len() != wanted.len() || is_torn) && found.iter().zip(&wanted).all(agree) {
+        found.truncate(wanted.len());
         let events = found.iter().chain(&wanted[found.len()..]);
         let text: String = events.map(|event| format!("{event}\n")).collect();
         fs::write(path, text).at(path)?;

@@ -6,11 +6,18 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use crate::{blobs::Tree, energy::Energy, inputs::Plan, job::Target};
+use crate::{
+    blobs::{Contents, Tree},
+    energy::Energy,
+    environment::Environment,
+    inputs::Plan,
+    job::Target,
+    text::some_of,
+};
 
 /// The version of everything in this file, of [`Plan`], and of the layout of the runner's folder,
 /// which is read only by way of a journal.
-pub(crate) const FORMAT: u32 = 2;
+pub(crate) const FORMAT: u32 = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Entry {
@@ -46,7 +53,22 @@ pub(crate) enum Event {
         trace: Option<Trace>,
         sends_lineage: bool,
     },
+    /// What a runner found, and how it differs from what the run or its original had before.
+    Surveyed {
+        environment: Arc<Environment>,
+        changes: Vec<String>,
+    },
     Moved(State),
+    /// A person gave these failed steps new attempts.
+    Reopened {
+        steps: Vec<String>,
+        /// As in [`Origin`].
+        despite: Vec<String>,
+    },
+    /// The runner was asked to go only this far.
+    Paused {
+        until: String,
+    },
     Stopped(Cause),
     AttemptStarted {
         step: String,
@@ -62,10 +84,17 @@ pub(crate) enum Event {
     },
     StepFinished {
         step: String,
-        outputs: Tree,
+        #[serde(flatten)]
+        outputs: Contents,
         how: Finish,
         /// The run that made the outputs, if they are reused.
         made_by: Option<String>,
+    },
+    /// A step wrote what its `outputs` do not list, which is not kept.
+    Unlisted {
+        step: String,
+        /// The first few, for people.
+        names: String,
     },
     /// A replay did not let a step change the world.
     StepHeld {
@@ -96,6 +125,17 @@ pub(crate) enum Event {
     Retired,
 }
 
+impl Event {
+    /// Whether a person who follows the run is told of it.
+    pub(crate) fn is_news(&self) -> bool {
+        match self {
+            Self::Used(_) => false,
+            Self::Surveyed { changes, .. } => !changes.is_empty(),
+            _ => true,
+        }
+    }
+}
+
 /// How a run was started. Its replays have the same.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Origin {
@@ -103,6 +143,9 @@ pub(crate) struct Origin {
     pub(crate) jobs_folder: Option<PathBuf>,
     /// It reuses nothing.
     pub(crate) fresh: bool,
+    /// The runs whose irreversible steps a person chose to repeat.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) despite: Vec<String>,
 }
 
 /// What a replay is of, and on which terms.
@@ -266,14 +309,18 @@ impl fmt::Display for Event {
         let short = |digest: &str| digest.chars().take(12).collect::<String>();
         match self {
             Self::Opened {
-                plan, replay: None, ..
+                plan,
+                replay: None,
+                origin,
+                ..
             } => {
                 write!(
                     f,
                     "froze the job; inputs: {}, pieces of code: {}",
                     plan.inputs.len(),
                     plan.code.len()
-                )
+                )?;
+                write_despite(f, &origin.despite)
             }
             Self::Opened {
                 replay: Some(replay),
@@ -287,7 +334,24 @@ impl fmt::Display for Event {
                 )
             }
             Self::Started { .. } => f.write_str("a runner took it up"),
+            Self::Surveyed { changes, .. } => {
+                write!(f, "the environment differs: {}", some_of(changes))
+            }
             Self::Moved(state) => state.fmt(f),
+            Self::Reopened { steps, despite } => {
+                f.write_str("resumed after it failed")?;
+                if !steps.is_empty() {
+                    write!(f, ", with new attempts for {}", some_of(steps))?;
+                }
+                write_despite(f, despite)
+            }
+            Self::Paused { until } => write!(f, "paused after {until}"),
+            Self::Unlisted { step, names } => {
+                write!(
+                    f,
+                    "{step}: not kept, as `outputs` does not list it: {names}"
+                )
+            }
             Self::Stopped(cause) => write!(f, "stopped: {cause}"),
             Self::AttemptStarted {
                 step, number, tier, ..
@@ -346,4 +410,9 @@ impl fmt::Display for Event {
             Self::Retired => f.write_str("retired by `ballast gc`"),
         }
     }
+}
+
+fn write_despite(f: &mut fmt::Formatter<'_>, runs: &[String]) -> fmt::Result {
+    runs.iter()
+        .try_for_each(|run| write!(f, "; despite run {run}"))
 }

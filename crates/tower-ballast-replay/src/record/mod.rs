@@ -1,6 +1,7 @@
 //! A run as its journal leaves it. Nothing here reads a clock or touches the world.
 
 mod event;
+mod retries;
 mod state;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -11,12 +12,13 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::event::*;
 pub use self::state::State;
 use crate::{
-    blobs::Tree,
+    blobs::{Contents, Tree},
     energy::Energy,
+    environment::Environment,
     error::{Error, Result},
     files::join,
     inputs::Plan,
-    job::StepEffect,
+    job::{StepEffect, Values},
 };
 
 #[derive(Debug)]
@@ -41,6 +43,14 @@ pub(crate) struct Record {
     pub(crate) finished: usize,
     /// The place of the entry with which it first came to an end.
     pub(crate) end: Option<usize>,
+    /// The same since it was last reopened.
+    last_end: Option<usize>,
+    /// Whether it has failed, and then been given new attempts.
+    pub(crate) reopened: bool,
+    /// The step that it was run until, while it rests there.
+    pub(crate) paused: Option<String>,
+    /// As the last runner found it.
+    pub(crate) environment: Option<Arc<Environment>>,
     pub(crate) retired: bool,
     steps: HashMap<String, StepRecord>,
 }
@@ -61,11 +71,17 @@ pub(crate) struct StepRecord {
     pub(crate) made_by: Option<String>,
     /// How the last attempt failed, and whether it may have run.
     pub(crate) failure: Option<(Cause, bool)>,
-    pub(crate) finished: Option<(Tree, Finish)>,
+    pub(crate) finished: Option<(Contents, Finish)>,
     pub(crate) held: bool,
 }
 
 impl StepRecord {
+    /// Whether its last attempt failed by itself.
+    pub(crate) fn has_failed(&self) -> bool {
+        let failure = self.failure.as_ref().filter(|_| self.finished.is_none());
+        failure.is_some_and(|(cause, _)| cause.category != Category::Interrupted)
+    }
+
     /// Ends the attempt that is running, if one is. `at` is when, if that is known.
     fn stop(&mut self, at: Option<Timestamp>) {
         if let (true, Some(started), Some(at)) = (self.running, self.started, at) {
@@ -134,6 +150,10 @@ impl Record {
             sends_lineage: false,
             finished: 0,
             end: None,
+            last_end: None,
+            reopened: false,
+            paused: None,
+            environment: None,
             retired: false,
             steps: HashMap::new(),
         })
@@ -141,7 +161,7 @@ impl Record {
 
     pub(crate) fn apply(&mut self, entry: Entry) {
         match entry.event.clone() {
-            Event::Opened { .. } => {}
+            Event::Opened { .. } | Event::Unlisted { .. } => {}
             Event::Amended(replay) => self.replay = Some(replay),
             Event::Started {
                 trace,
@@ -150,13 +170,24 @@ impl Record {
             } => {
                 self.trace = self.trace.take().or(trace);
                 self.sends_lineage |= sends_lineage;
+                self.paused = None;
             }
+            Event::Surveyed { environment, .. } => self.environment = Some(environment),
+            Event::Reopened { steps, despite } => {
+                for step in steps {
+                    self.forgive(step);
+                }
+                self.origin.despite.extend(despite);
+                (self.reopened, self.cause, self.last_end) = (true, None, None);
+            }
+            Event::Paused { until } => self.paused = Some(until),
             Event::Moved(state) => {
                 if matches!(self.state, State::Unknown | State::Superseded) {
                     self.cause = None;
                 }
                 if state.has_ended() || state == State::Fail {
                     self.end.get_or_insert(self.entries.len());
+                    self.last_end.get_or_insert(self.entries.len());
                 }
                 self.state = state;
             }
@@ -202,10 +233,7 @@ impl Record {
                 self.finished += 1;
             }
             Event::StepHeld { step, .. } => self.steps.entry(step).or_default().held = true,
-            Event::Resolved { step, .. } => {
-                let step = self.steps.entry(step).or_default();
-                (step.failure, step.failures) = (None, 0);
-            }
+            Event::Resolved { step, .. } => self.forgive(step),
             Event::Verified(verdict) => self.verdict = Some(verdict),
             Event::ApprovalRequested(request) => self.approvals.push(Approval {
                 request,
@@ -227,6 +255,12 @@ impl Record {
             }
         }
         self.entries.push(entry);
+    }
+
+    /// Starts a step's tiers afresh.
+    fn forgive(&mut self, step: String) {
+        let step = self.steps.entry(step).or_default();
+        (step.failure, step.failures) = (None, 0);
     }
 
     fn unspent(&mut self, digest: &str) -> impl Iterator<Item = &mut Approval> {
@@ -265,39 +299,57 @@ impl Record {
 
     /// An irreversible step that has started, and of which nobody can yet say whether it happened.
     pub(crate) fn step_in_doubt(&self) -> Option<&str> {
-        let in_doubt = |name: &str, effect| {
-            self.is_unknown(name) || (effect == StepEffect::Irreversible && self.step(name).running)
-        };
-        self.plan
-            .job
-            .ordered()
-            .find(|(name, step)| in_doubt(name, step.effect))
-            .map(|(name, _)| name)
+        let mut steps = self.plan.job.irreversible();
+        steps.find(|name| self.is_unknown(name) || self.step(name).running)
     }
 
+    /// The irreversible steps that it has run, or may have.
+    pub(crate) fn irreversible_begun(&self) -> impl Iterator<Item = &str> {
+        self.plan.job.irreversible().filter(|name| {
+            let step = self.step(name);
+            let ran = matches!(step.finished, Some((_, Finish::Ran | Finish::Resolved)));
+            ran || step.running || self.is_unknown(name)
+        })
+    }
+
+    /// All that a finished step made.
+    pub(crate) fn made(&self, step: &str) -> Option<&Contents> {
+        self.step(step).finished.as_ref().map(|(made, _)| made)
+    }
+
+    /// The files of that.
     pub(crate) fn outputs(&self, step: &str) -> Option<&Tree> {
-        self.step(step)
-            .finished
-            .as_ref()
-            .map(|(outputs, _)| outputs)
+        self.made(step).map(|made| &made.files)
     }
 
-    /// A finished step's outputs, under `base/STEP`.
-    pub(crate) fn outputs_under(&self, base: &str, step: &str) -> Tree {
-        let base = join(base, step);
-        self.outputs(step)
-            .into_iter()
-            .flatten()
-            .map(|(name, blob)| (join(&base, name), blob.clone()))
-            .collect()
+    /// All that the steps have made so far, as `STEP/NAME`.
+    pub(crate) fn all_made(&self) -> Contents {
+        let mut all = Contents::default();
+        for step in &self.plan.job.order {
+            self.made(step).iter().for_each(|made| all.add(step, made));
+        }
+        all
     }
 
-    /// Every output so far, as `STEP/FILE`.
+    /// The files of that.
     pub(crate) fn all_outputs(&self) -> Tree {
-        self.steps
-            .keys()
-            .flat_map(|step| self.outputs_under("", step))
-            .collect()
+        self.all_made().files
+    }
+
+    /// What a step finds in its folder: its code, its inputs, and the outputs of the steps before it.
+    pub(crate) fn given(&self, name: &str) -> Contents {
+        let step = &self.plan.job.steps[name];
+        let mut given = self.plan.code_of(name);
+        for input in &step.inputs {
+            given.add(&join("in", input), &self.plan.inputs[input].contents());
+        }
+        for earlier in &step.after {
+            let base = join("in", earlier);
+            self.made(earlier)
+                .iter()
+                .for_each(|made| given.add(&base, made));
+        }
+        given
     }
 
     pub(crate) fn approval(&self, kind: Permission) -> Option<&Approval> {
@@ -328,6 +380,11 @@ impl Record {
         !self.state.has_ended() || (self.state == State::Escalate && excepted)
     }
 
+    /// Whether it is a replay that tier 3 requested, and that nobody has taken up.
+    pub(crate) fn is_mere_request(&self) -> bool {
+        self.state == State::Pending && self.entries.len() == 1 + usize::from(self.retired)
+    }
+
     /// The first event of a replay of it.
     pub(crate) fn replayed(&self, replay: Replaying) -> Event {
         Event::Opened {
@@ -340,7 +397,7 @@ impl Record {
 
     /// From its start until it ended, or else until its last entry.
     pub(crate) fn duration(&self) -> Duration {
-        let last = self.end.unwrap_or(self.entries.len() - 1);
+        let last = self.last_end.unwrap_or(self.entries.len() - 1);
         let time = self.entries[last].at.duration_since(self.entries[0].at);
         time.try_into().unwrap_or_default()
     }
@@ -378,6 +435,12 @@ impl Record {
         ran.map(|(name, step)| format!("{name} ({})", step.effect))
             .collect()
     }
+}
+
+/// The parameters in a journal's first entry, which is all that a listing reads.
+pub(crate) fn params_of(first: &str) -> Values {
+    let first: serde_json::Value = serde_json::from_str(first).unwrap_or_default();
+    Values::deserialize(&first["event"]["opened"]["plan"]["job"]["params"]).unwrap_or_default()
 }
 
 fn parse_entry(text: &str) -> Result<Entry> {

@@ -1,6 +1,8 @@
-use std::fmt;
+use std::{fmt, str::FromStr};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IntoDeserializer};
+
+use crate::Error;
 
 /// Where a run or replay stands.
 ///
@@ -23,7 +25,7 @@ pub enum State {
     Complete,
     /// It failed, and is about to escalate.
     Fail,
-    /// It failed, and no further attempt will be made.
+    /// It failed, and no further attempt is made unless a person [asks](crate::Runner::retry).
     Escalate,
     /// What it published, or what its original published, was withdrawn.
     Rollback,
@@ -48,7 +50,19 @@ impl State {
                 // Only by an approved exception.
                 | (Escalate, Complete)
                 | (Escalate | Complete, Rollback)
+                // Only by a person's resume, and never in a replay.
+                | (Escalate, Execute)
         )
+    }
+
+    /// Its name, which for a state that needs a runner says if there is none.
+    pub(crate) fn described(self, live: bool) -> String {
+        match self {
+            Self::Snapshot | Self::Execute | Self::Verify | Self::Fail if !live => {
+                format!("{self} (no runner)")
+            }
+            _ => self.to_string(),
+        }
     }
 
     pub(crate) fn has_ended(self) -> bool {
@@ -62,5 +76,16 @@ impl State {
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// Reads a name in any letter case.
+impl FromStr for State {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let name = name.trim().to_ascii_uppercase();
+        Self::deserialize(name.into_deserializer())
+            .map_err(|error: serde::de::value::Error| Error::usage(error))
     }
 }

@@ -28,6 +28,8 @@ pub(crate) struct Bundle<'a> {
 /// What a release is made from.
 pub(crate) struct Outputs<'a> {
     pub(crate) manifest: &'a Tree,
+    /// Only a local folder can have these.
+    pub(crate) empty_folders: &'a [String],
     pub(crate) blobs: &'a Blobs,
     /// Whether a file that nothing has written to may be taken unread.
     pub(crate) reusing: bool,
@@ -87,6 +89,7 @@ impl Remotes {
         id: &str,
         Outputs {
             manifest,
+            empty_folders,
             blobs,
             reusing,
         }: Outputs<'_>,
@@ -108,8 +111,16 @@ impl Remotes {
             .iter()
             .fold(Release::new(id), |release, (name, blob)| {
                 let (path, unchanged) = (blobs.path(blob), reusing && blobs.is_sealed(blob));
-                release.hashed_file(name, path, &blob.sha256, blob.size, unchanged)
+                release.hashed_file(
+                    name,
+                    path,
+                    &blob.sha256,
+                    blob.size,
+                    unchanged,
+                    blob.attributes(),
+                )
             });
+        let release = empty_folders.iter().fold(release, Release::empty_folder);
         let published = publisher.publish_unless(&release, |current| gives_way(current.release()));
         match published.await {
             Ok(pointer) => Ok(Published::At {

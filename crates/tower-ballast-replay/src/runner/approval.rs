@@ -153,7 +153,7 @@ impl Session<'_> {
         }];
         let _held = self.runner.hold_snapshots().await?;
         if applied {
-            let outputs = self
+            let (outputs, _) = self
                 .collect(&self.last_attempt(name))
                 .await
                 .map_err(|error| error.about("first put the step's outputs in place"))?;

@@ -1,6 +1,7 @@
 //! One attempt: starting it or waiting for it again, and recording how it ended.
 
 use futures_util::future::BoxFuture;
+use tower_ballast::Context;
 use tracing::{Instrument, Span};
 
 use super::session::Session;
@@ -8,9 +9,10 @@ use crate::{
     Attempt, Exit,
     error::{Error, ErrorKind, Result},
     exec::{TEMPFAIL, follow},
-    job::{Action, Step},
+    job::{Action, Step, StepEffect},
     provenance::trace,
     record::{Category, Cause, Event, Finish},
+    text::some_of,
 };
 
 /// How an attempt failed.
@@ -98,7 +100,7 @@ impl Session<'_> {
     /// Makes and records one attempt.
     pub(super) async fn attempt(&self, name: &str, tier: u8) -> Result<()> {
         let number = self.record().step(name).attempts + 1;
-        let attempt = self.numbered_attempt(name, number);
+        let mut attempt = self.numbered_attempt(name, number);
         let (action, executor) = (&self.plan.job.steps[name].action, &self.runner.executor);
         let detached = matches!(action, Action::Run(_)) && executor.detached();
         let started = Event::AttemptStarted {
@@ -108,11 +110,20 @@ impl Session<'_> {
             detached: detached.then(|| executor.name().into()),
         };
         let work = async {
+            if number > 1 {
+                let failure = self.record().step(name).failure.clone();
+                let code = failure.map_or("resumed", |(cause, _)| cause.category.name());
+                self.audit_attempt("retry", name, number, code).await?;
+            }
             if let Some(fault) = self.prepare(&attempt, tier).await? {
                 return self.failed(&attempt, Some(started), fault).await;
             }
-            // Stored first: from here on, a crash means that the step may have run.
-            self.note([started]).await?;
+            if !Box::pin(self.begin(&attempt, started)).await? {
+                return Ok(());
+            }
+            if !detached {
+                attempt.set_deadline();
+            }
             let exit = match action {
                 Action::Run(command) => {
                     self.streamed(&attempt, Box::pin(self.execute_command(command, &attempt)))
@@ -120,6 +131,9 @@ impl Session<'_> {
                 }
                 Action::Call(name) => {
                     let call = timed(&attempt, self.runner.functions[name].call(&attempt));
+                    let call = Context::current()
+                        .with_timeout(attempt.timeout())
+                        .scope(call);
                     self.streamed(&attempt, Box::pin(call)).await
                 }
             };
@@ -127,6 +141,23 @@ impl Session<'_> {
         };
         work.instrument(trace::attempt_span(name, number, tier))
             .await
+    }
+
+    /// Stores the attempt's start: from here on, a crash means that the step may have run.
+    /// Gives whether it may run.
+    async fn begin(&self, attempt: &Attempt, started: Event) -> Result<bool> {
+        if self.plan.job.steps[attempt.step()].effect != StepEffect::Irreversible {
+            return self.note([started]).await.map(|()| true);
+        }
+        let _turn = self.runner.take_turn().await?;
+        // Before the look at other runs, so that of two which share only the store, one sees the other.
+        self.note([started]).await?;
+        let fault = match self.overtaken().await {
+            Ok(None) => return Ok(true),
+            Ok(Some(why)) => Fault::before_start(Category::Refused, why),
+            Err(error) => Fault::before_start(Category::Transient, error),
+        };
+        self.failed(attempt, None, fault).await.map(|()| false)
     }
 
     pub(super) fn last_attempt(&self, name: &str) -> Attempt {
@@ -159,16 +190,22 @@ impl Session<'_> {
 
     pub(super) async fn execute_command(&self, command: &[String], attempt: &Attempt) -> Exit {
         let work = self.runner.executor.execute(command, attempt);
-        match self.runner.executor.detached() {
-            // Time in a queue is not the step's.
-            true => work.await,
-            false => timed(attempt, work).await,
+        // Time in a queue is not the step's.
+        if self.runner.executor.detached() {
+            return work.await;
+        }
+        match timed(attempt, work).await {
+            Exit::TimedOut => match self.cancel(attempt).await {
+                Ok(()) => Exit::TimedOut,
+                Err(error) => Exit::Lost(error.to_string()),
+            },
+            exit => exit,
         }
     }
 
     async fn streamed(&self, attempt: &Attempt, work: BoxFuture<'_, Exit>) -> Exit {
         match &self.runner.listener {
-            Some(listener) => follow(attempt, &**listener, work).await,
+            Some(listener) => follow(attempt, &self.mask, &**listener, work).await,
             None => work.await,
         }
     }
@@ -182,30 +219,46 @@ impl Session<'_> {
             return self.failed(attempt, None, fault).await;
         }
         let held = self.runner.hold_snapshots().await?;
-        let outputs = match refusal(self.collect(attempt).await)? {
-            Ok(outputs) => outputs,
+        let (outputs, unlisted) = match refusal(self.collect(attempt).await)? {
+            Ok(collected) => collected,
             Err(error) => {
                 let fault = Fault::after_start(Category::Deterministic, error);
                 return self.failed(attempt, None, fault).await;
             }
         };
-        self.note([Event::StepFinished {
+        let unlisted = (!unlisted.is_empty()).then(|| Event::Unlisted {
             step: name.into(),
-            outputs: outputs.clone(),
+            names: self.mask.text(&some_of(&unlisted)),
+        });
+        let finished = Event::StepFinished {
+            step: name.into(),
+            outputs,
             how: Finish::Ran,
             made_by: None,
-        }])
-        .await?;
-        self.offer_for_reuse(name, outputs);
+        };
+        self.note(Vec::from_iter(unlisted.into_iter().chain([finished])))
+            .await?;
         drop(held);
         self.tidy(attempt, false).await;
         Ok(())
     }
 
-    async fn failed(&self, attempt: &Attempt, started: Option<Event>, fault: Fault) -> Result<()> {
+    async fn failed(
+        &self,
+        attempt: &Attempt,
+        started: Option<Event>,
+        mut fault: Fault,
+    ) -> Result<()> {
+        // It may quote a file's name, or what an executor said.
+        fault.message = self.mask.text(&fault.message);
         trace::fail(&Span::current(), &fault.cause(attempt.step()));
         let events = started.into_iter().chain([fault.event(attempt.step())]);
         self.note(events.collect::<Vec<_>>()).await?;
+        if fault.category == Category::Refused {
+            let number = self.record().step(attempt.step()).attempts;
+            self.audit_attempt("denied", attempt.step(), number, "refused")
+                .await?;
+        }
         self.tidy(attempt, true).await;
         Ok(())
     }
@@ -225,7 +278,8 @@ impl Session<'_> {
                 }
             }
         }
-        let staged = refusal(self.stage(attempt, self.files_for(attempt.step())).await)?;
+        let given = self.record().given(attempt.step());
+        let staged = refusal(self.stage(attempt, given).await)?;
         Ok(staged
             .err()
             .map(|damage| Fault::before_start(Category::CorruptInput, damage)))

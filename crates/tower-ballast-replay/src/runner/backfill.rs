@@ -4,14 +4,15 @@ use std::{collections::HashMap, fmt, num::NonZeroUsize};
 
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
+use tower_ballast_store::runs::Filter;
 
-use super::{Runner, locks::Lock, publish::is_newer};
+use super::{Runner, listing::any_of, locks::Lock, publish::is_newer};
 use crate::{
     Job, State,
     blobs::digest_of,
     error::{Error, ErrorKind, Result},
-    job::Target,
-    text::printable,
+    job::{Spec, Target},
+    text::one_line,
 };
 
 /// What became of one value of a backfill. `Display` says it on one line.
@@ -55,7 +56,7 @@ impl fmt::Display for Partition {
         };
         let run = self.run_id().map(|id| format!(" (run {id})"));
         let line = format!("{}: {what}{}", self.value, run.unwrap_or_default());
-        f.write_str(&printable(&line).replace('\n', " "))
+        f.write_str(&one_line(&line.replace("\n  ", " ")))
     }
 }
 
@@ -63,7 +64,8 @@ impl Runner {
     /// Runs `job` once for each value of its parameter `param`, and gives the partitions in order.
     ///
     /// It skips a value that is published, resumes one that was interrupted, and goes on past a
-    /// failure. `done` is called as each ends.
+    /// failure. With [`fresh`](Self::fresh) it runs the published ones again, unless the job has an
+    /// irreversible step. `done` is called as each ends.
     ///
     /// # Errors
     ///
@@ -113,14 +115,24 @@ impl Runner {
         let lock = self.folder.join("partitions").join(digest_of(&target));
         let _lock = Lock::try_take(&lock)?
             .ok_or_else(|| Error::new(ErrorKind::Busy, "another backfill is working on it"))?;
-        let published = self.published_with(&job, &target).await?;
-        let id = match (self.interrupted_run(&job, &target).await?, published) {
+        let recorded = job.0.redacted();
+        let published = self.published_with(&recorded, &target).await?;
+        let id = match (self.interrupted_run(&recorded, &target).await?, published) {
             // The two are the same after a crash between the commit and its record.
             (Some(id), published)
                 if published.as_ref().is_none_or(|other| !is_newer(other, &id)) =>
             {
                 id
             }
+            (_, Some(id)) if self.fresh => match recorded.irreversible().next() {
+                None => self.start(&job).await?,
+                Some(step) => {
+                    return Err(Error::refused(format_args!(
+                        "run {id} has published it, and --fresh would repeat the irreversible step `{step}`; \
+                         to do so on purpose, use `ballast run`"
+                    )));
+                }
+            },
             (_, Some(id)) => {
                 partition.run_id = Some(id);
                 (partition.state, partition.skipped) = (Some(State::Complete), true);
@@ -137,7 +149,7 @@ impl Runner {
     }
 
     /// The current release, unless it is known to be of another job or other parameters, or to be gone.
-    async fn published_with(&self, job: &Job, target: &Target) -> Result<Option<String>> {
+    async fn published_with(&self, job: &Spec, target: &Target) -> Result<Option<String>> {
         let Some(current) = self.remotes.current(target).await? else {
             return Ok(None);
         };
@@ -153,19 +165,23 @@ impl Runner {
             }
             _ => true,
         };
-        let fits = known.is_none_or(|run| {
-            run.plan.job.name == job.0.name && run.plan.job.params == job.0.params
-        });
+        let fits = known
+            .is_none_or(|run| run.plan.job.name == job.name && run.plan.job.params == job.params);
         Ok((fits && is_there).then_some(current.release))
     }
 
-    /// The newest run of the same job, parameters and place that has not ended.
-    async fn interrupted_run(&self, job: &Job, target: &Target) -> Result<Option<String>> {
-        let open = [State::Execute, State::Unknown].map(|state| state.to_string());
-        for id in self.runs.in_states(job.name(), &open).await? {
-            let run = self.load(&id).await?;
-            if run.plan.job.params == job.0.params && self.target(&run).as_ref() == Some(target) {
-                return Ok(Some(id));
+    /// The newest run of the same job, parameters and place that has neither ended nor been paused.
+    async fn interrupted_run(&self, job: &Spec, target: &Target) -> Result<Option<String>> {
+        let states = any_of(&[State::Execute, State::Unknown]);
+        let open = Filter {
+            is_replay: Some(false),
+            states: Some(&states),
+            ..Filter::default()
+        };
+        for listed in self.twins(job, open, usize::MAX).await? {
+            let run = self.read(&listed.id).await?;
+            if run.paused.is_none() && self.target(&run).as_ref() == Some(target) {
+                return Ok(Some(listed.id));
             }
         }
         Ok(None)

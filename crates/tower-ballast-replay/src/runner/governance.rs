@@ -10,6 +10,13 @@ use crate::{
 };
 
 impl Runner {
+    /// Makes a ledger entry durable before what it records is done, so a crash may repeat one.
+    pub(super) async fn audit(&self, entry: Entry) -> Result<()> {
+        let appended = self.ledger.append(entry).await;
+        appended
+            .map_err(|error| Error::unavailable(chain(&*error)).about("cannot write to the ledger"))
+    }
+
     /// As of now, whatever held when the job first ran. The error is recorded, so it names no subject.
     pub(super) async fn check_consent(&self, job: &Spec) -> Result<()> {
         let Some(consent) = &job.consent else {
@@ -32,20 +39,35 @@ impl Runner {
     }
 }
 
+/// `about` is a digest or a few words.
+pub(super) fn entry(event: &str, job: &str, run_id: &str, about: &str) -> Entry {
+    let mut entry = Entry::new(event);
+    entry.service = Some(job.into());
+    entry.run_id = Some(run_id.into());
+    entry.payload = about.parse().ok();
+    entry.detail = (entry.payload.is_none() && !about.is_empty()).then(|| about.into());
+    entry
+}
+
 impl Session<'_> {
-    /// Makes a ledger entry durable before what it records is done, so a crash may repeat one.
-    /// `about` is a digest or a few words.
     pub(super) async fn audit(&self, event: &str, about: &str, actor: Option<&str>) -> Result<()> {
-        let mut entry = Entry::new(event);
-        entry.service = Some(self.plan.job.name.clone());
-        entry.run_id = Some(self.id.clone());
-        entry.payload = about.parse().ok();
-        entry.detail = (entry.payload.is_none() && !about.is_empty()).then(|| about.into());
+        let mut entry = entry(event, &self.plan.job.name, &self.id, about);
         entry.actor = actor.map(Into::into);
-        self.runner
-            .ledger
-            .append(entry)
-            .await
-            .map_err(|error| Error::unavailable(chain(&*error)).about("cannot write to the ledger"))
+        self.runner.audit(entry).await
+    }
+
+    /// Records a `retry` or a `denied` attempt as the layers do, with the step as the operation.
+    pub(super) async fn audit_attempt(
+        &self,
+        event: &str,
+        step: &str,
+        number: u32,
+        code: &str,
+    ) -> Result<()> {
+        let mut entry = entry(event, &self.plan.job.name, &self.id, "");
+        entry.operation = Some(step.into());
+        entry.attempt = Some(number);
+        entry.code = Some(code.into());
+        self.runner.audit(entry).await
     }
 }

@@ -2,13 +2,14 @@
 
 use super::{Runner, attempt::Fault, session::Session};
 use crate::{
-    Attempt, Report,
-    error::{Error, Result, chain},
+    Attempt, Executor, Processes, Report,
+    error::{At, Error, Result, chain},
     job::StepEffect,
 };
 
 impl Runner {
-    /// Ends the attempts that a stopped runner left in a [detached](crate::Executor::detached) executor.
+    /// Ends the attempts that a stopped runner left in a [detached](crate::Executor::detached) executor,
+    /// and waits for its local ones to end.
     ///
     /// They spend no tier, and the run can be resumed. An irreversible step becomes unknown.
     pub async fn cancel(&self, run: &str) -> Result<Report> {
@@ -30,7 +31,7 @@ impl Runner {
 }
 
 impl Session<'_> {
-    fn running(&self) -> Vec<&str> {
+    pub(super) fn running(&self) -> Vec<&str> {
         let steps = self.plan.job.order.iter().map(String::as_str);
         steps
             .filter(|name| self.record().step(name).running)
@@ -45,7 +46,12 @@ impl Session<'_> {
                 &self.runner.executor,
             );
             match detached {
-                None => self.interrupted(name, "its runner was stopped").await?,
+                None => {
+                    // Whichever executor this runner has, the last one's processes may be in their grace period.
+                    let attempt = self.last_attempt(name);
+                    Processes.cancel(&attempt).await.at(&attempt.logs)?;
+                    self.interrupted(name, "its runner was stopped").await?;
+                }
                 Some(theirs) if executor.detached() && executor.name() == theirs => {}
                 Some(theirs) => {
                     return Err(Error::refused(format_args!(

@@ -4,19 +4,24 @@ mod approval;
 mod attempt;
 mod backfill;
 mod delivery;
+mod dry_run;
 mod gc;
 mod governance;
 mod interruption;
+mod listing;
 mod locks;
+mod logs;
 mod project;
 mod publish;
 mod replay;
+mod resume;
 mod reuse;
 mod rollback;
 mod run;
 mod schedule;
 mod session;
 mod tiers;
+mod twins;
 mod verify;
 mod workplace;
 
@@ -28,12 +33,19 @@ use std::{
     sync::Arc,
 };
 
-use tower_ballast_store::{Database, LedgerStore, runs::Runs};
+use tower_ballast::governance::Ledger;
+use tower_ballast_store::{
+    Database, LedgerStore,
+    runs::{Filter, Runs},
+};
 
 pub use self::{
     approval::Resolution,
     backfill::Partition,
+    dry_run::DryRun,
     gc::{Cleaned, Cleanup},
+    listing::{Listed, Query},
+    logs::Logs,
     replay::ReplayOptions,
 };
 use crate::{
@@ -43,7 +55,7 @@ use crate::{
     error::{Error, Result},
     exec::{Function, Listener, STDERR},
     inputs::Freezer,
-    record::{Record, State},
+    record::Record,
     remote::Remotes,
 };
 
@@ -56,7 +68,7 @@ type Observer = dyn Fn(&Progress<'_>) + Send + Sync;
 ///
 /// Dropping one of its futures leaves the run to be [resumed](Runner::resume), and ends the steps
 /// unless the executor is [detached](Executor::detached).
-/// Wherever a run is named, `last` stands for the one that was started most recently.
+/// Wherever a run is named, the start of its id will do, and `last` stands for the one that was started most recently.
 #[derive(Clone)]
 pub struct Runner {
     database: Database,
@@ -74,6 +86,8 @@ pub struct Runner {
     listener: Option<Arc<Listener>>,
     fresh: bool,
     overwrite_newer: bool,
+    until: Option<String>,
+    despite: Vec<String>,
 }
 
 impl Runner {
@@ -103,6 +117,8 @@ impl Runner {
             listener: None,
             fresh: false,
             overwrite_newer: false,
+            until: None,
+            despite: Vec::new(),
         }
     }
 
@@ -156,7 +172,7 @@ impl Runner {
         self
     }
 
-    /// Calls `listener` with each line that a step writes, as it comes, with control characters escaped.
+    /// Calls `listener` with each line that a step writes, as it comes, with secrets masked and control characters escaped.
     #[must_use]
     pub fn on_output(mut self, listener: impl Fn(&Attempt, &str) + Send + Sync + 'static) -> Self {
         self.listener = Some(Arc::new(listener));
@@ -171,26 +187,51 @@ impl Runner {
     }
 
     /// Publishes a run even over the release of one that started later. Otherwise it ends as
-    /// [`State::Superseded`], and can be resumed with this.
+    /// [`State::Superseded`](crate::State::Superseded), and can be resumed with this.
     #[must_use]
     pub fn overwrite_newer(mut self, overwrite: bool) -> Self {
         self.overwrite_newer = overwrite;
         self
     }
 
+    /// Runs only this step and those that it depends on, and publishes nothing. The run then rests
+    /// as [`Outcome::Paused`](crate::Outcome::Paused), and can be resumed.
+    #[must_use]
+    pub fn until(mut self, step: impl Into<String>) -> Self {
+        self.until = Some(step.into());
+        self
+    }
+
+    /// Runs irreversible steps although `run`, of the same job and parameters, has run them.
+    /// It does not cover a step whose outcome is unknown.
+    #[must_use]
+    pub fn despite(mut self, run: impl Into<String>) -> Self {
+        self.despite.push(run.into());
+        self
+    }
+
     /// How a run or replay stands.
     pub async fn status(&self, run: &str) -> Result<Report> {
-        Ok(self.report(&self.load(run).await?))
+        self.status_of(&self.load(run).await?).await
+    }
+
+    pub(crate) async fn status_of(&self, record: &Record) -> Result<Report> {
+        let mut report = self.report(record);
+        report.live = self.has_runner(&record.id).await?;
+        Ok(report)
     }
 
     pub(crate) async fn load(&self, run: &str) -> Result<Record> {
         if !is_last(run) {
-            return self.read(&run.trim().to_ascii_lowercase()).await;
+            let named = run.trim().to_ascii_lowercase();
+            return match self.find(&named).await? {
+                Some(record) => Ok(record),
+                None => self.read(&self.id_starting_with(&named).await?).await,
+            };
         }
-        for listed in self.runs.list(None, MAX_LISTED).await? {
+        for listed in self.runs.list(Filter::default(), MAX_LISTED).await? {
             let record = self.read(&listed.id).await?;
-            // A request that tier 3 opened has not been started by anyone.
-            if record.state != State::Pending || record.entries.len() > 1 {
+            if !record.is_mere_request() {
                 return Ok(record);
             }
         }
@@ -220,7 +261,13 @@ impl Runner {
     pub(crate) async fn replays_of(&self, id: &str) -> Result<Vec<String>> {
         Ok(self
             .runs
-            .list(Some(id), MAX_LISTED)
+            .list(
+                Filter {
+                    original: Some(id),
+                    ..Filter::default()
+                },
+                MAX_LISTED,
+            )
             .await?
             .into_iter()
             .map(|run| run.id)
@@ -235,11 +282,13 @@ impl Runner {
         let failed = failed
             .filter(|step| record.step(step).failure.is_some() && record.outputs(step).is_none());
         let log = failed.map(|step| self.stderr_of(&record.id, step, record.step(step).attempts));
+        let log = log.filter(|log| log.exists());
         Report::new(
             record,
             self.run_folder(&record.id),
-            log.filter(|log| log.exists()),
+            log.map(|log| (self.log_tail(record, &log), log)),
             self.bundle(record).map(|bundle| bundle.location),
+            &self.ledger.location(),
         )
     }
 

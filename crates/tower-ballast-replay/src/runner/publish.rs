@@ -45,23 +45,25 @@ impl Session<'_> {
     /// A replay goes to a place of its own.
     pub(super) async fn publish(&self) -> Result<Vec<Event>> {
         let statement = self.attest().await?;
-        let (places, mut manifest) = {
+        let (places, made) = {
             let record = self.record();
             let places = self
                 .runner
                 .job_target(&record)
                 .zip(self.runner.target(&record));
-            (places, record.all_outputs())
+            (places, record.all_made())
         };
         let Some((job_target, target)) = places else {
             return self.export_outputs().await.map(|()| Vec::new());
         };
         self.runner.require_project(&self.record())?;
+        let mut manifest = made.files;
         manifest.insert(ATTESTATION.into(), statement);
         self.audit("publish", &digest_of(&manifest), None).await?;
         let gives_way = |current: &str| !self.runner.overwrite_newer && is_newer(current, &self.id);
         let outputs = Outputs {
             manifest: &manifest,
+            empty_folders: &made.empty_folders,
             blobs: &self.runner.blobs,
             reusing: self.is_reusing(),
         };
@@ -114,7 +116,7 @@ impl Session<'_> {
 
     /// Copies the outputs into the run's own folder.
     pub(super) async fn export_outputs(&self) -> Result<()> {
-        let (blobs, outputs) = (self.runner.blobs.clone(), self.record().all_outputs());
+        let (blobs, outputs) = (self.runner.blobs.clone(), self.record().all_made());
         let folder = self.folder.join("outputs");
         blocking(move || blobs.export(&outputs, &folder)).await
     }

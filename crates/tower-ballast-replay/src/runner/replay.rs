@@ -1,5 +1,7 @@
 //! Requesting a replay, and its SNAPSHOT and VALIDATE states.
 
+use tower_ballast_store::runs::Filter;
+
 use super::{Runner, attempt::refusal, run::new_id, schedule::Baseline, session::Session};
 use crate::{
     Job, Report,
@@ -104,7 +106,13 @@ impl Runner {
         let mut found = None;
         for listed in self
             .runs
-            .list(Some(&wanted.original), super::MAX_LISTED)
+            .list(
+                Filter {
+                    original: Some(&wanted.original),
+                    ..Filter::default()
+                },
+                super::MAX_LISTED,
+            )
             .await?
         {
             if listed.state == State::Complete.to_string() {
@@ -133,15 +141,7 @@ fn check_replayable(original: &Record, terms: &Terms) -> Result<()> {
         (state, _) if !state.has_ended() => Err(Error::refused(format_args!(
             "run {id} has not ended; resume it first"
         ))),
-        (_, Some(step)) if !plan.job.steps.contains_key(step) => {
-            let steps = plan.job.order.iter().map(String::as_str);
-            let hint = tower_ballast::policy::reading::did_you_mean(step, steps)
-                .map(|hint| format!("; {hint}"));
-            Err(Error::usage(format_args!(
-                "run {id} has no step `{step}`{}",
-                hint.unwrap_or_default()
-            )))
-        }
+        (_, Some(step)) => plan.job.require_step(step),
         _ => Ok(()),
     }
 }

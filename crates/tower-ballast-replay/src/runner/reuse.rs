@@ -1,9 +1,14 @@
 //! Taking a pure step's outputs from an earlier run in which nothing about it was different.
 
+use std::time::Duration;
+
+use jiff::Timestamp;
+
 use super::{Runner, session::Session};
 use crate::{
-    blobs::{Tree, blocking, digest_of},
+    blobs::{Contents, blocking, digest_of},
     cache::Made,
+    environment::Survey,
     error::Result,
     job::{Action, StepEffect},
     record::{Event, Finish, Record},
@@ -17,32 +22,47 @@ impl Runner {
         &self,
         run: &Record,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let steps = run.plan.job.order.iter();
-        let outputs: Vec<_> = steps
-            .filter_map(|step| run.outputs(step).cloned())
+        let made = run.plan.job.order.iter().filter_map(|step| run.made(step));
+        let (cache, digests) = (self.cache.clone(), made.map(Contents::digest).collect());
+        async move { blocking(move || cache.forget(&digests)).await }
+    }
+
+    /// A digest of all that a step's outputs may depend on, or else why they cannot be reused.
+    pub(super) fn reuse_key(
+        &self,
+        record: &Record,
+        name: &str,
+        survey: &Survey,
+    ) -> Result<String, String> {
+        let (plan, step) = (&record.plan, &record.plan.job.steps[name]);
+        let command = match &step.action {
+            _ if !plan.job.reuse || record.replay.is_some() => {
+                return Err("the job does not say `reuse = true`".into());
+            }
+            _ if step.effect != StepEffect::Pure => {
+                return Err(format!("its effect is `{}`", step.effect));
+            }
+            Action::Call(_) => return Err("it is a closure, whose code is not frozen".into()),
+            Action::Run(_) if !survey.still_holds_for(name) => {
+                return Err("its programs or packages have changed since the run began".into());
+            }
+            Action::Run(command) => command,
+        };
+        let given = (record.given(name).digest(), &step.inputs, &step.after);
+        // What PATH leads to counts, and its text does not.
+        let variables: Vec<_> = plan
+            .env
+            .iter()
+            .filter(|(name, _)| *name != "PATH")
             .collect();
-        let cache = self.cache.clone();
-        async move { blocking(move || cache.forget(&outputs)).await }
+        let secrets: Vec<_> = plan.job.secrets_in(&self.env).collect();
+        let environment = survey.used_by(name, &survey.environment);
+        let setting = (variables, secrets, environment, &plan.platform);
+        Ok(digest_of(&(command, given, setting, &step.outputs)))
     }
 }
 
 impl Session<'_> {
-    /// A digest of all that a step's outputs may depend on, if they may be reused.
-    fn reuse_key(&self, name: &str) -> Option<String> {
-        let (plan, step) = (&self.plan, &self.plan.job.steps[name]);
-        // A closure's code is not frozen, so nothing says whether it has changed.
-        let Action::Run(command) = &step.action else {
-            return None;
-        };
-        let may_reuse =
-            plan.job.reuse && step.effect == StepEffect::Pure && self.record().replay.is_none();
-        may_reuse.then(|| {
-            let given = (self.files_for(name), &step.inputs, &step.after);
-            let setting = (&plan.env, &plan.job.secrets, &plan.platform);
-            digest_of(&(command, given, setting, &step.outputs))
-        })
-    }
-
     /// Whether it may take what an earlier run left.
     pub(super) fn is_reusing(&self) -> bool {
         let record = self.record();
@@ -50,15 +70,21 @@ impl Session<'_> {
     }
 
     /// Finishes the step without running it, if it can.
-    pub(super) async fn reuse(&self, name: &str) -> Result<()> {
-        let Some(key) = self.reuse_key(name).filter(|_| self.is_reusing()) else {
+    pub(super) async fn reuse(&self, name: &str, survey: &Survey) -> Result<()> {
+        let key = self.runner.reuse_key(&self.record(), name, survey);
+        let Some(key) = key.ok().filter(|_| self.is_reusing()) else {
             return Ok(());
         };
         let _held = self.runner.hold_snapshots().await?;
         let cache = self.runner.cache.clone();
-        let Some(Made { run_id, outputs }) = blocking(move || Ok(cache.made(&key))).await? else {
+        let Some(Made {
+            run_id,
+            mut outputs,
+        }) = blocking(move || Ok(cache.made(&key))).await?
+        else {
             return Ok(());
         };
+        keep_newer(&mut outputs, &self.record().given(name));
         self.note([Event::StepFinished {
             step: name.into(),
             outputs,
@@ -68,10 +94,30 @@ impl Session<'_> {
         .await
     }
 
-    pub(super) fn offer_for_reuse(&self, name: &str, outputs: Tree) {
-        if let Some(key) = self.reuse_key(name) {
-            let run_id = self.id.clone();
+    pub(super) fn offer_for_reuse(&self, name: &str, survey: &Survey) {
+        let record = self.record();
+        if let (Some(outputs), Ok(key)) = (
+            record.made(name),
+            self.runner.reuse_key(&record, name, survey),
+        ) {
+            let (run_id, outputs) = (self.id.clone(), outputs.clone());
             self.runner.cache.note_made(&key, &Made { run_id, outputs });
         }
+    }
+}
+
+/// Dates reused outputs to now, in their own order, if the step is given files that are newer.
+fn keep_newer(outputs: &mut Contents, given: &Contents) {
+    let mut times: Vec<_> = outputs.files.values().map(|blob| blob.modified).collect();
+    times.sort();
+    times.dedup();
+    let newest_given = given.files.values().map(|blob| blob.modified).max();
+    if times.first().copied() >= newest_given {
+        return;
+    }
+    let now = Timestamp::now();
+    for blob in outputs.files.values_mut() {
+        let rank = times.partition_point(|time| *time < blob.modified);
+        blob.modified = Some(now + Duration::from_micros(rank as u64));
     }
 }

@@ -1,18 +1,19 @@
-//! Starting and resuming a run, and the loop that acts on each state.
+//! Starting a run, and the loop that acts on each state.
 
 use std::sync::Arc;
 
 use tower_ballast::Context;
 use tracing::Instrument;
 
-use super::{Runner, session::Session, tiers::Stop};
+use super::{Runner, governance::entry, session::Session, tiers::Stop};
 use crate::{
     Job, Report,
-    blobs::{digest_of, to_json},
+    blobs::to_json,
     energy::Factors,
     error::{Error, Result},
-    inputs::{Freezer, Plan},
-    job::{Action, Spec, StepEffect},
+    files::private_folder,
+    inputs::Freezer,
+    job::{Action, Spec},
     provenance::trace,
     record::{Cause, Entry, Event, Origin, Record, Replaying, State, Terms},
 };
@@ -22,28 +23,42 @@ impl Runner {
     ///
     /// # Errors
     ///
-    /// An input cannot be frozen, consent is missing, or an irreversible step is unsettled in a run of
-    /// the very same job and inputs; then nothing has run. Or the store, the disk or the publishing
-    /// place failed, and the error names the run to resume.
+    /// An input cannot be frozen, a secret or consent is missing, or a run of the same job and
+    /// parameters is unfinished and has begun an irreversible step; then nothing has run. Or the store,
+    /// the disk or the publishing place failed, and the error names the run to resume.
     pub async fn run(&self, job: &Job) -> Result<Report> {
         let id = Box::pin(self.start(job)).await?;
         Box::pin(self.take_up(&id)).await
     }
 
-    /// Freezes and records a run, and gives its id.
-    pub(super) async fn start(&self, Job(job): &Job) -> Result<String> {
+    /// The job as a new run would have it, unless none can start.
+    pub(super) async fn admit(&self, Job(job): &Job) -> Result<Spec> {
         job.require_params()?;
-        self.check_ready(job)?;
-        self.check_consent(job).await?;
+        job.require_lock_files()?;
+        let job = job.with_undeclared_secrets(&self.env)?;
+        self.check_ready(&job)?;
+        self.check_consent(&job).await.map(|()| job)
+    }
+
+    /// Freezes and records a run, and gives its id.
+    pub(super) async fn start(&self, job: &Job) -> Result<String> {
+        let job = self.admit(job).await?;
         // Before anything is read, since the id's time orders the releases.
         let id = new_id();
+        if !self.folder.exists() {
+            private_folder(&self.folder)?;
+        }
         let _held = self.hold_snapshots().await?;
         let freezer = Freezer {
             cache: (job.reuse && !self.fresh).then_some(&self.cache),
             ..self.freezer(&job.folder)
         };
-        let plan = freezer.plan(job, &self.env).await?;
-        self.check_no_twin_in_doubt(&plan).await?;
+        let plan = freezer.plan(&job, &self.env).await?;
+        let despite = self.overridden().await?;
+        self.check_no_twin_unfinished(&plan, &despite).await?;
+        for run in &despite {
+            self.audit(entry("despite", &job.name, &id, run)).await?;
+        }
         let jobs_folder = self.folder.canonicalize().ok();
         let opened = Event::Opened {
             plan: Arc::new(plan),
@@ -55,18 +70,13 @@ impl Runner {
             origin: Origin {
                 jobs_folder: jobs_folder.filter(|folder| folder.to_str().is_some()),
                 fresh: self.fresh,
+                despite,
             },
         };
         self.create(&id, opened).await.map(|()| id)
     }
 
-    /// Takes a run or replay further, without repeating finished steps. One that has ended is only reported.
-    pub async fn resume(&self, run: &str) -> Result<Report> {
-        let id = self.load(run).await?.id;
-        self.take_up(&id).await
-    }
-
-    async fn take_up(&self, id: &str) -> Result<Report> {
+    pub(super) async fn take_up(&self, id: &str) -> Result<Report> {
         let session = Session::open(self, id).await?;
         session.finish(Box::pin(session.drive())).await
     }
@@ -85,34 +95,16 @@ impl Runner {
             .await?)
     }
 
-    /// A scheduler that retries its task starts the same job again, and must not repeat the effect.
-    async fn check_no_twin_in_doubt(&self, plan: &Plan) -> Result<()> {
-        if plan
-            .job
-            .steps
-            .values()
-            .all(|step| step.effect != StepEffect::Irreversible)
-        {
-            return Ok(());
-        }
-        let unsettled = [State::Execute, State::Unknown].map(|state| state.to_string());
-        for id in self.runs.in_states(&plan.job.name, &unsettled).await? {
-            let twin = self.load(&id).await?;
-            if let Some(step) = twin.step_in_doubt()
-                && digest_of(&twin.plan) == digest_of(plan)
-            {
-                return Err(Error::refused(format_args!(
-                    "the irreversible step `{step}` may have happened in run {id}, of the same job and inputs; \
-                     settle that first, starting with `ballast run --resume {id}`",
-                    id = twin.id
-                )));
-            }
-        }
-        Ok(())
-    }
-
     /// Refuses, before anything runs, what would otherwise fail halfway.
-    fn check_ready(&self, job: &Spec) -> Result<()> {
+    pub(super) fn check_ready(&self, job: &Spec) -> Result<()> {
+        self.until
+            .iter()
+            .try_for_each(|step| job.require_step(step))?;
+        if let Some(name) = job.unset_secret(&self.env) {
+            return Err(Error::refused(format_args!(
+                "the secret {name} is not set, or is empty; set it in the runner's environment"
+            )));
+        }
         Factors::from_env(&self.env)?;
         self.lineage_endpoint()?;
         for (name, step) in &job.steps {
@@ -141,9 +133,7 @@ impl Session<'_> {
         if !overwrites && !self.record().is_open() {
             return Ok(());
         }
-        self.record().require_files()?;
-        self.runner.require_project(&self.record())?;
-        self.runner.check_ready(&self.plan.job)?;
+        self.check_can_go_on()?;
         let original = self
             .record()
             .replay
@@ -167,6 +157,8 @@ impl Session<'_> {
             sends_lineage,
         }])
         .await?;
+        // Logs and failed work may hold anything that a step can read.
+        private_folder(&self.folder.join("steps"))?;
         self.clear_up().await?;
         if overwrites {
             self.audit("overwrite-newer", "", None).await?;
@@ -206,7 +198,13 @@ impl Session<'_> {
                 }
                 Some(Stop::Escalate(cause)) => self.fail(cause),
                 None if original.is_some() => vec![Event::Moved(State::Verify)],
-                None => self.complete().await?,
+                None => match self.runner.until.clone() {
+                    Some(until) => self
+                        .export_outputs()
+                        .await
+                        .map(|()| vec![Event::Paused { until }])?,
+                    None => self.complete().await?,
+                },
             },
             (State::Verify, Some(original)) => self.verify(original).await?,
             (State::Fail, _) => self.escalate().await?,
@@ -217,7 +215,8 @@ impl Session<'_> {
 
     pub(super) fn fail(&self, cause: Cause) -> Vec<Event> {
         let mut events = vec![Event::Stopped(cause), Event::Moved(State::Fail)];
-        if self.record().replay.is_none() {
+        let record = self.record();
+        if record.replay.is_none() && record.replay_request.is_none() {
             events.push(Event::ReplayRequested {
                 replay_id: new_id(),
             });
@@ -226,7 +225,7 @@ impl Session<'_> {
     }
 
     /// Tier 3. A failed run opens a replay request; a failed replay opens nothing.
-    async fn escalate(&self) -> Result<Vec<Event>> {
+    pub(super) async fn escalate(&self) -> Result<Vec<Event>> {
         let (request, cause) = {
             let record = self.record();
             (record.replay_request.clone(), record.cause.clone())

@@ -1,6 +1,6 @@
 //! Running the steps of a DAG, independent ones at the same time.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
@@ -9,6 +9,8 @@ use super::{
     tiers::{Next, Stop, next},
 };
 use crate::{
+    blobs::blocking,
+    environment::Survey,
     error::Result,
     job::{Frontier, StepEffect},
     record::{Event, Finish, Record, Terms},
@@ -41,7 +43,7 @@ impl<'a> Baseline<'a> {
         let reused = skipped
             || effect == StepEffect::Capture
             || self.from.as_ref().is_some_and(|from| !from.contains(name));
-        match self.original.outputs(name) {
+        match self.original.made(name) {
             Some(outputs) if reused => Some(Event::StepFinished {
                 step: name.into(),
                 outputs: outputs.clone(),
@@ -73,31 +75,70 @@ impl Session<'_> {
             .unwrap_or_default()
     }
 
-    /// Runs every step that can run. After a stop, those under way may finish, and no other starts.
+    /// Runs every step that can run. A failure holds back only the steps that depend on it.
     pub(super) async fn execute(&self, original: Option<&Record>) -> Result<Option<Stop>> {
+        let survey = self.survey(original).await?;
         let baseline = original.map(|original| Baseline::new(original, &self.terms()));
+        let wanted = self.wanted().filter(|_| original.is_none());
         let mut frontier = Frontier::new(self.plan.job.ordered());
         let mut running = FuturesUnordered::new();
-        let mut stopped = self.stop().is_some();
         loop {
             while running.len() < self.runner.parallel.get() {
                 let Some(name) = frontier.take() else { break };
-                if !stopped || self.has_begun(name) {
-                    running.push(self.step(name, baseline.as_ref()));
+                if wanted.as_ref().is_none_or(|wanted| wanted.contains(name)) {
+                    running.push(self.step(name, baseline.as_ref(), &survey));
                 }
             }
             let Some(name) = running.next().await.transpose()? else {
                 return Ok(self.stop());
             };
-            match next(&self.record(), name) {
-                Next::Done => frontier.finish(name),
-                Next::Held => {}
-                _ => stopped = true,
+            if matches!(next(&self.record(), name), Next::Done) {
+                frontier.finish(name);
             }
         }
     }
 
-    async fn step<'a>(&self, name: &'a str, baseline: Option<&Baseline<'_>>) -> Result<&'a str> {
+    /// The steps to run, if not all. Those that an earlier runner left in a queue are seen to their end.
+    fn wanted(&self) -> Option<BTreeSet<&str>> {
+        let mut last = self.running();
+        last.push(self.runner.until.as_deref()?);
+        Some(
+            last.into_iter()
+                .flat_map(|name| self.plan.job.upstream(name))
+                .collect(),
+        )
+    }
+
+    /// Looks at the programs and packages that are there now, and records them if they are news.
+    async fn survey(&self, original: Option<&Record>) -> Result<Survey> {
+        let (plan, folder) = (Arc::clone(&self.plan), self.job_folder.clone());
+        let (cache, blobs) = (self.runner.cache.clone(), self.runner.blobs.clone());
+        let take = move || {
+            Ok(Survey::take(&plan, &folder, &cache, |_, blob| {
+                blobs.path(blob)
+            }))
+        };
+        let survey = blocking(take).await?;
+        let own = self.record().environment.clone();
+        if own.as_ref() != Some(&survey.environment) {
+            let earlier = original.map_or(own, |original| original.environment.clone());
+            let changes = earlier.map(|earlier| survey.environment.changes_since(&earlier));
+            self.note([Event::Surveyed {
+                environment: Arc::clone(&survey.environment),
+                changes: changes.unwrap_or_default(),
+            }])
+            .await?;
+        }
+        Ok(survey)
+    }
+
+    async fn step<'a>(
+        &self,
+        name: &'a str,
+        baseline: Option<&Baseline<'_>>,
+        survey: &Survey,
+    ) -> Result<&'a str> {
+        // An earlier runner may have started it in another environment, so what it makes is not offered.
         if self.record().step(name).running {
             Box::pin(self.reattach(name)).await?;
         }
@@ -111,9 +152,13 @@ impl Session<'_> {
                 self.note([event]).await?;
             }
         } else if untouched {
-            self.reuse(name).await?;
+            self.reuse(name, survey).await?;
         }
-        self.climb_tiers(name).await.map(|()| name)
+        if self.record().made(name).is_none() {
+            self.climb_tiers(name).await?;
+            self.offer_for_reuse(name, survey);
+        }
+        Ok(name)
     }
 
     /// An approval covers the original's effects, not the same effects on other data.
@@ -136,12 +181,6 @@ impl Session<'_> {
             }
         }
         Ok(None)
-    }
-
-    /// Whether a step is under way in a queue, or may lead to one that is.
-    fn has_begun(&self, name: &str) -> bool {
-        let record = self.record();
-        record.step(name).running || record.step(name).finished.is_some()
     }
 
     /// An unknown outcome comes first, since it must be resolved whatever else has failed.

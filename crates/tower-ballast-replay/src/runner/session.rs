@@ -5,8 +5,8 @@
 
 use std::{
     fs::File,
-    io::{Read, Write},
-    path::{Path, PathBuf},
+    io::Write,
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -16,21 +16,28 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower_ballast_store::runs::RunLease;
 
-use super::{Runner, locks::Lock};
+use super::{
+    Runner,
+    locks::{Lock, lock_run},
+};
 use crate::{
     Progress, Report,
     blobs::to_json,
     energy::{Factors, Meter},
     error::{At, Error, ErrorKind, Result},
+    exec,
     inputs::{Freezer, Plan},
     provenance::lineage,
     record::{Entry, Event, Record, State},
+    secrets::Mask,
 };
 
 const LEASE: Duration = Duration::from_secs(60);
 const RENEW_EVERY: Duration = Duration::from_secs(10);
 /// How long a runner works on without a renewal. Its steps end before another can take over.
-const GRACE: Duration = Duration::from_secs(50);
+const GRACE: Duration = LEASE
+    .saturating_sub(exec::GRACE)
+    .saturating_sub(Duration::from_secs(5));
 const METER_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) struct Session<'r> {
@@ -40,6 +47,7 @@ pub(super) struct Session<'r> {
     pub(super) folder: PathBuf,
     /// Where the job's folder is now.
     pub(super) job_folder: PathBuf,
+    pub(super) mask: Mask,
     lease: RunLease,
     record: Mutex<Record>,
     /// Held across a write, so that the journal and the record agree on the order.
@@ -51,7 +59,7 @@ impl<'r> Session<'r> {
     /// Takes ownership of a stored run.
     pub(super) async fn open(runner: &'r Runner, id: &str) -> Result<Self> {
         let folder = runner.run_folder(id);
-        let (lock, holder) = lock_folder(&folder, id)?;
+        let (lock, holder) = lock_run(&folder, id).await?;
         let lease = runner
             .runs
             .claim(id, &holder, LEASE)
@@ -72,6 +80,7 @@ impl<'r> Session<'r> {
             plan: Arc::clone(&record.plan),
             folder,
             job_folder: runner.job_folder(&record),
+            mask: record.plan.job.mask(&runner.env),
             lease,
             record: Mutex::new(record),
             writing: tokio::sync::Mutex::new(()),
@@ -121,20 +130,22 @@ impl<'r> Session<'r> {
             .filter(|_| send)
             .map(|event| super::delivery::message(&self.id, event))
             .collect();
-        if !self
-            .runner
-            .runs
+        // The file comes first, so that a run which the store calls complete has all of its lineage.
+        // After a crash in between, the next runner cuts it back.
+        let written = self.write_lineage(&emitted)?;
+        let runs = &self.runner.runs;
+        let appended = runs
             .append(&self.lease, first, &stored, &state, messages)
-            .await?
-        {
-            return Err(self.lost());
+            .await;
+        if !matches!(appended, Ok(true)) {
+            let _ = written.map(|(file, length)| file.set_len(length));
+            return Err(appended.map_or_else(Error::from, |_| self.lost()));
         }
-        self.write_lineage(&emitted)?;
         if let Some(observer) = &self.runner.observer {
             let record = self.record();
             let news = record.entries[first..]
                 .iter()
-                .filter(|entry| !matches!(entry.event, Event::Used(_)));
+                .filter(|entry| entry.event.is_news());
             news.for_each(|entry| {
                 observer(&Progress {
                     record: &record,
@@ -145,18 +156,21 @@ impl<'r> Session<'r> {
         Ok(())
     }
 
-    fn write_lineage(&self, events: &[String]) -> Result<()> {
+    /// Gives the file and its length before, if there was anything to write.
+    fn write_lineage(&self, events: &[String]) -> Result<Option<(File, u64)>> {
         let path = self.folder.join(lineage::FILE);
         let lines: String = events.iter().flat_map(|event| [event, "\n"]).collect();
         if lines.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
-        File::options()
+        let mut file = File::options()
             .create(true)
             .append(true)
             .open(&path)
-            .and_then(|mut file| file.write_all(lines.as_bytes()))
-            .at(&path)
+            .at(&path)?;
+        let length = file.metadata().at(&path)?.len();
+        file.write_all(lines.as_bytes()).at(&path)?;
+        Ok(Some((file, length)))
     }
 
     fn lost(&self) -> Error {
@@ -217,22 +231,4 @@ impl<'r> Session<'r> {
         };
         Ok(tokio::try_join!(biased; work, readings)?.0)
     }
-}
-
-/// Locks a run's folder, and gives the name by which the store knows that folder.
-fn lock_folder(folder: &Path, id: &str) -> Result<(Lock, String)> {
-    let path = folder.join("lock");
-    let busy = || {
-        Error::new(
-            ErrorKind::Busy,
-            format_args!("another runner owns run {id}"),
-        )
-    };
-    let mut lock = Lock::try_take(&path)?.ok_or_else(busy)?;
-    let mut holder = String::new();
-    if lock.0.read_to_string(&mut holder).at(&path)? == 0 {
-        holder = uuid::Uuid::new_v4().to_string();
-        lock.0.write_all(holder.as_bytes()).at(&path)?;
-    }
-    Ok((lock, holder))
 }

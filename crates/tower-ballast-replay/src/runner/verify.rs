@@ -8,7 +8,7 @@ use crate::{
     blobs::{Blob, blocking, digest_of},
     diff,
     error::{Error, Result},
-    exec::log_tail,
+    exec::Log,
     files::join,
     job::Compare,
     record::{
@@ -99,29 +99,10 @@ impl Session<'_> {
                 file: file.clone(),
                 original_sha256: sha256(old),
                 replay_sha256: sha256(new),
-                diff: if shown {
-                    self.without_secrets(diff)
-                } else {
-                    "differs".into()
-                },
+                diff: if shown { diff } else { "differs".into() },
             }));
         }
         Ok(Some(differences))
-    }
-
-    /// A difference is stored in the journal, and may quote an output or what a command said.
-    fn without_secrets(&self, text: String) -> String {
-        let secrets = self.plan.job.secrets.iter();
-        // By line, because a diff puts a mark before each.
-        let mut lines: Vec<_> = secrets
-            .filter_map(|name| self.runner.setting(name))
-            .flat_map(str::lines)
-            .filter(|line| !line.trim().is_empty())
-            .collect();
-        lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
-        lines
-            .into_iter()
-            .fold(text, |text, line| text.replace(line, "[secret]"))
     }
 
     async fn compare_file(
@@ -131,10 +112,14 @@ impl Session<'_> {
         [old, new]: [&Blob; 2],
     ) -> Result<Option<String>> {
         let (blobs, old, new) = (self.runner.blobs.clone(), old.clone(), new.clone());
+        // A difference is stored in the journal, and may quote an output or what a command said.
+        let mask = self.mask.clone();
         match self.plan.job.steps[step].compare.clone() {
-            Compare::Bytes => blocking(move || diff::bytes(&blobs, &old, &new).map(Some)).await,
+            Compare::Bytes => {
+                blocking(move || diff::bytes(&blobs, &old, &new, &mask).map(Some)).await
+            }
             Compare::Json { ignore } => {
-                blocking(move || diff::json(&blobs, &old, &new, &ignore)).await
+                blocking(move || diff::json(&blobs, &old, &new, &ignore, &mask)).await
             }
             Compare::Command(command) => {
                 self.compare_by_command(step, file, [old, new], command)
@@ -167,7 +152,7 @@ impl Session<'_> {
         let attempt = self.named_attempt(step, &format!("{COMPARISON}{}", uuid::Uuid::new_v4()));
         let paths = ["in/.original", "in/.replay"].map(|side| join(side, file));
         let mut tree = self.plan.code_of(step);
-        tree.extend(paths.clone().into_iter().zip(blobs));
+        tree.files.extend(paths.clone().into_iter().zip(blobs));
         self.stage(&attempt, tree).await?;
         command.extend(paths);
         let ended = match self.execute_command(&command, &attempt).await {
@@ -180,7 +165,7 @@ impl Session<'_> {
             Exit::TimedOut => Some(format!("timed out after {:?}", attempt.timeout())),
         };
         let said = [attempt.stdout(), attempt.stderr()]
-            .map(|log| log_tail(&log))
+            .map(|log| Log::new(log, &self.mask).tail())
             .join("\n");
         let _ = tokio::fs::remove_dir_all(&attempt.logs).await;
         Ok(ended.map(|ended| {

@@ -4,19 +4,19 @@ mod dag;
 mod escape;
 mod html;
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
     Report, Runner,
+    environment::Environment,
     error::Result,
-    exec::log_tail,
     inputs::Identity,
-    job::StepEffect,
+    job::{Action, StepEffect},
     record::{Event, Finish, Record, State},
-    text::{printable, seconds},
+    text::{one_line, printable, seconds},
 };
 
 /// A run's timeline, cause, affected items, differences, rollback path and energy.
@@ -29,6 +29,8 @@ pub struct Story {
     timeline: Vec<Moment>,
     steps: Vec<StepStory>,
     inputs: Vec<InputStory>,
+    /// Programs, packages and lock files, as its last runner found them.
+    environment: Option<Arc<Environment>>,
     rollback_path: String,
     replays: Vec<String>,
 }
@@ -49,6 +51,8 @@ struct StepStory {
     name: String,
     status: &'static str,
     effect: StepEffect,
+    /// The file that its command resolved to, unless that is part of its code.
+    program: Option<String>,
     attempts: u32,
     /// That of its last attempt.
     tier: Option<u8>,
@@ -108,14 +112,22 @@ impl Runner {
             .flat_map(|v| &v.differences)
             .map(|d| d.step.as_str())
             .collect();
+        let report = self.status_of(&record).await?;
+        let program = |action: &Action| match (action, &record.environment) {
+            (Action::Run(command), Some(found)) => {
+                Some(found.programs.get(command.first()?)?.path.clone())
+            }
+            _ => None,
+        };
         let steps = job.ordered().map(|(name, step)| StepStory {
             name: name.into(),
             status: if diverged.contains(name) {
                 "diverged"
             } else {
-                status(&record, name)
+                status(&record, name, report.live)
             },
             effect: step.effect,
+            program: program(&step.action),
             attempts: record.step(name).attempts,
             tier: Some(record.step(name).tier).filter(|tier| *tier > 0),
             duration_ms: record.step(name).duration.as_millis(),
@@ -133,9 +145,10 @@ impl Runner {
             affected: fed.contains(name),
         });
         Ok(Story {
-            report: self.report(&record),
-            timeline: self.timeline(&record),
             steps: steps.collect(),
+            report,
+            timeline: self.timeline(&record),
+            environment: record.environment.clone(),
             inputs: inputs.collect(),
             rollback_path: self
                 .rollback_path(original.as_ref().unwrap_or(&record))
@@ -176,11 +189,11 @@ impl Runner {
         for entry in &record.entries {
             let mut log = String::new();
             match &entry.event {
-                Event::Used(_) => continue,
+                event if !event.is_news() => continue,
                 Event::AttemptStarted { step, number, .. } => drop(numbers.insert(step, *number)),
                 Event::AttemptFailed { step, .. } => {
                     let number = numbers.get(step).copied().unwrap_or_default();
-                    log = log_tail(&self.stderr_of(&record.id, step, number));
+                    log = self.log_tail(record, &self.stderr_of(&record.id, step, number));
                 }
                 _ => {}
             }
@@ -196,14 +209,16 @@ impl Runner {
     }
 }
 
-fn status(record: &Record, name: &str) -> &'static str {
+fn status(record: &Record, name: &str, live: bool) -> &'static str {
     let step = record.step(name);
     match &step.finished {
         Some((_, Finish::Reused)) => "reused",
         Some(_) => "finished",
-        None if step.running => "running",
+        None if step.running && (live || step.detached.is_some()) => "running",
+        None if step.running => "interrupted",
         None if record.state == State::Unknown && record.is_unknown(name) => "unknown",
-        None if step.failure.is_some() => "failed",
+        None if step.has_failed() => "failed",
+        None if step.failure.is_some() => "interrupted",
         None if step.held => "held",
         None => "not run",
     }
@@ -218,7 +233,7 @@ impl fmt::Display for Story {
                 f,
                 "\n  {}  {}",
                 moment.at.strftime("%F %T%.3f"),
-                printable(&moment.what)
+                one_line(&moment.what)
             )?;
             printable(&moment.log)
                 .lines()
@@ -249,7 +264,7 @@ impl fmt::Display for Story {
                 f,
                 "\n  {}: {} ({:.12}){}",
                 input.name,
-                printable(&input.description()),
+                one_line(&input.description()),
                 input.sha256,
                 mark(input.affected)
             )?;

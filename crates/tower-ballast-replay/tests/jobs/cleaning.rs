@@ -102,7 +102,7 @@ async fn a_release_that_is_current_again_stays_with_its_predecessor_and_so_does_
 #[tokio::test]
 async fn each_target_keeps_its_own_releases() {
     let site = Site::new().await;
-    let text = "name = 'j'\nparams.day = {}\npublish.to = '{{day}}'\nsteps.a.run = ['true']";
+    let text = "name = 'j'\nparams.day = {}\npublish.to = '{{day}}'\nsteps.a = { run = ['true'], effect = 'pure' }";
     let job = tower_ballast_replay::Job::parse(text, site.path("")).unwrap();
     let mut ids = Vec::new();
     for day in ["1", "2", "2", "2", "2"] {
@@ -119,7 +119,6 @@ async fn each_target_keeps_its_own_releases() {
 #[tokio::test]
 async fn runs_that_are_running_or_await_a_person_stay() {
     let site = Site::new().await;
-    let failed = site.run(&step("bad", "false", "")).await;
     let unknown = site
         .run(&step("pay", "false", "effect = 'irreversible'"))
         .await;
@@ -142,7 +141,7 @@ async fn runs_that_are_running_or_await_a_person_stay() {
         json(&cleaned)
     };
     let (running, cleaned) = tokio::join!(site.run(&held), meanwhile);
-    let waiting = [&failed, &unknown, &unapproved, &running].map(Report::run_id);
+    let waiting = [&unknown, &unapproved, &running].map(Report::run_id);
     assert_eq!(
         (&cleaned["waiting_runs"], &cleaned["removed_runs"]),
         (&json(&waiting), &json(&[0; 0]))
@@ -179,7 +178,7 @@ async fn alone_it_removes_only_what_no_run_needs_and_finishes_a_retirement_that_
     release(&site, "2").await;
     release(&site, "3").await;
     site.write("lone", "stray");
-    let refused = "inputs = { a.path = 'lone', b.path = 'absent' }\nsteps.s.run = ['true']";
+    let refused = "inputs = { a.path = 'lone', b.path = 'absent' }\nsteps.s = { run = ['true'], effect = 'pure' }";
     site.runner.run(&site.job(refused)).await.unwrap_err();
     assert_eq!(
         site.runner
@@ -230,7 +229,7 @@ async fn a_target_that_cannot_be_read_keeps_its_runs_and_the_others_are_cleaned(
     release(&site, "2").await;
     release(&site, "3").await;
     fs::rename(site.path("site"), site.path("off")).unwrap();
-    let other = "name = 'other'\nsteps.a.run = ['true']";
+    let other = "name = 'other'\nsteps.a = { run = ['true'], effect = 'pure' }";
     let other = tower_ballast_replay::Job::parse(other, site.path("")).unwrap();
     // Absent, an empty mount point, and a copy in which `current` is a folder.
     for made in ["", "site", "site/current"] {
@@ -270,9 +269,48 @@ async fn job_files_of_one_name_that_publish_nothing_are_counted_apart() {
         "y/etl.job.toml",
         "y/etl.job.toml",
     ] {
-        site.write(file, "name = 'etl'\nsteps.a.run = ['true']");
+        site.write(
+            file,
+            "name = 'etl'\nsteps.a = { run = ['true'], effect = 'pure' }",
+        );
         let job = tower_ballast_replay::Job::load(site.path(file)).unwrap();
         runs.push(site.runner.run(&job).await.unwrap());
     }
     assert_eq!(keep(&site, 1).await, [runs[2].run_id()]);
+}
+
+#[tokio::test]
+async fn a_failed_or_paused_run_goes_once_a_later_one_has_completed() {
+    let site = Site::new().await;
+    let failed = site.run(&step("bad", "false", "")).await;
+    let pausing = site.runner.clone().until("a");
+    let paused = pausing
+        .run(&site.job(&step("a", "true", "")))
+        .await
+        .unwrap();
+    assert_eq!(keep(&site, 0).await, [""; 0]);
+
+    release(&site, "1").await;
+    let request = json(&failed)["replay_request"].as_str().unwrap().to_owned();
+    assert_eq!(
+        keep(&site, 0).await,
+        [failed.run_id(), &request, paused.run_id()]
+    );
+    says(
+        site.runner.retry(failed.run_id()).await.unwrap_err(),
+        &["was retired"],
+    );
+}
+
+#[tokio::test]
+async fn a_failure_after_an_irreversible_step_stays_until_its_own_parameters_have_completed() {
+    let site = Site::new().await;
+    let steps = step("pay", "true", "effect = 'irreversible'")
+        + &step("report", "[ $n != 1 ]", "after = ['pay']");
+    let job = site.job(&format!("params.day = {{}}\n{steps}"));
+    for day in ["1", "2"] {
+        let job = job.with_params([("day", day)]).unwrap();
+        site.runner.run(&job).await.unwrap();
+    }
+    assert_eq!(keep(&site, 0).await, [""; 0]);
 }

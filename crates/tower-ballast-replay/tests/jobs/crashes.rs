@@ -232,9 +232,10 @@ async fn starting_the_same_job_again_does_not_repeat_an_effect_that_may_have_hap
     assert_eq!(site.starts("pay"), 0);
 
     site.write("order", "2");
-    assert_eq!(
-        site.runner.run(&job).await.unwrap().state(),
-        State::Complete
+    let insisting = site.runner.clone().despite(lost.run_id());
+    crate::site::says(
+        insisting.run(&job).await.unwrap_err(),
+        &["may have happened"],
     );
 }
 

@@ -39,6 +39,20 @@ fn a_bad_step_is_refused_with_its_line_and_a_remedy() {
 }
 
 #[test]
+fn a_step_with_no_outputs_must_state_its_effect() {
+    for step in [
+        "run = ['mail']",
+        "run = ['mail'], outputs = []",
+        "call = 'mail'",
+    ] {
+        says(
+            refusal(&format!("steps.a = {{ {step} }}")),
+            &[":2: error", "must state its `effect`", "\"irreversible\""],
+        );
+    }
+}
+
+#[test]
 fn an_input_that_cannot_be_frozen_is_refused() {
     for (setting, message) in [
         ("inputs.x.path = '../d'", "escapes its folder"),
@@ -74,13 +88,13 @@ fn a_long_chain_is_sorted_without_recursion() {
     let chain: String = (1..10_000)
         .map(|n| {
             format!(
-                "steps.s{n} = {{ run = ['true'], after = ['s{}'] }}\n",
+                "steps.s{n} = {{ run = ['true'], after = ['s{}'], effect = 'pure' }}\n",
                 n - 1
             )
         })
         .collect();
     Job::parse(
-        &format!("name = 'j'\n{chain}steps.s0.run = ['true']"),
+        &format!("name = 'j'\n{chain}steps.s0 = {{ run = ['true'], effect = 'pure' }}"),
         std::env::temp_dir(),
     )
     .unwrap();

@@ -278,3 +278,15 @@ async fn spans_carry_the_tiers_and_a_replay_links_to_the_original_trace() {
         .unwrap();
     says(errors(&runner, &untraced).await, &["the trace is broken"]);
 }
+
+#[tokio::test]
+async fn events_that_a_crash_left_ahead_of_the_journal_are_not_written_twice() {
+    let site = Site::new().await;
+    let job = site.job(&step("a", "true", ""));
+    let paused = site.runner.clone().until("a").run(&job).await.unwrap();
+    let path = paused.folder().join("lineage.jsonl");
+    let ahead = std::fs::read_to_string(&path).unwrap() + "{\"eventType\":\"COMPLETE\"}\n";
+    std::fs::write(path, ahead).unwrap();
+    let run = site.runner.resume("last").await.unwrap();
+    assert_eq!((lineage(&run).len(), &*site.errors(&run).await), (4, ""));
+}

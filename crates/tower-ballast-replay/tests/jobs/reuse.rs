@@ -188,35 +188,33 @@ async fn an_output_with_a_second_name_cannot_change_its_snapshot() {
 }
 
 #[tokio::test]
-async fn a_large_file_is_shared_with_the_release_before_only_while_it_is_whole() {
-    use std::os::unix::fs::{FileExt, MetadataExt};
-    let site = site().await;
-    let large = step("a", "head -c 16777216 /dev/zero >out/o", "outputs = ['o']");
-    let job = site.job(&format!("reuse = true\n{large}"));
-    let current = site.path("site/current/a/o");
-    let publish = async |runner: tower_ballast_replay::Runner| {
+async fn another_value_of_a_secret_is_another_account() {
+    let site = Site::new().await;
+    let export = step("a", "echo ${TOKEN%-*} >out/o", "outputs = ['o']");
+    let job = site.job(&format!("reuse = true\nsecrets = ['TOKEN']\n{export}"));
+    for (token, rows) in [
+        ("acme-1", "acme\n"),
+        ("zenith-2", "zenith\n"),
+        ("acme-1", "acme\n"),
+    ] {
+        let runner = site.runner.clone().environment(env(&[("TOKEN", token)]));
         runner.run(&job).await.unwrap();
-        let found = fs::read(&current).unwrap();
-        assert!(found == vec![0; 16 << 20]);
-        current.metadata().unwrap().nlink()
-    };
-    assert_eq!(publish(site.runner.clone()).await, 1);
-    let clone = std::process::Command::new("cp")
-        .arg("--reflink=always")
-        .args([&current, &site.path("clone")])
-        .output();
-    let links = if clone.unwrap().status.success() {
-        1
-    } else {
-        2
-    };
-    assert_eq!(publish(site.runner.clone()).await, links);
-    assert_eq!(publish(site.runner.clone().fresh(true)).await, 1);
+        assert_eq!(site.read("site/current/a/o"), rows);
+    }
+    assert_eq!(site.starts("a"), 2);
+}
 
-    publish(site.runner.clone()).await;
-    let edited = fs::File::options().write(true).open(&current).unwrap();
-    edited.write_all_at(b"x", 7).unwrap();
-    assert_eq!(publish(site.runner.clone()).await, 1);
+#[tokio::test]
+async fn what_tools_leave_beside_code_and_new_file_times_run_nothing_again() {
+    let site = site().await;
+    site.write("src/lib.py", "X = 1");
+    let job = chain().replace("['code']", "['src']");
+    site.run(&job).await;
+    site.write("src/__pycache__/lib.cpython-313.pyc", "compiled");
+    site.write("src/lib.py", "X = 1");
+    site.write("data", "x\ny\n");
+    site.run(&job).await;
+    assert_eq!(starts(&site), [1, 1]);
 }
 
 #[tokio::test]

@@ -121,7 +121,7 @@ async fn a_runner_that_lost_its_lease_records_and_publishes_nothing_more() {
     assert!(!site.path("site/current").exists());
     assert_eq!(
         json(&site.runner.story("last").await.unwrap())["steps"][0]["status"],
-        "running"
+        "interrupted"
     );
 }
 
@@ -185,7 +185,10 @@ async fn the_runners_futures_are_small_and_can_be_spawned() {
         size_of_val(&future)
     }
     let site = Site::new().await;
-    let (runner, job) = (&site.runner, site.job("steps.a.run = ['true']"));
+    let (runner, job) = (
+        &site.runner,
+        site.job("steps.a = { run = ['true'], effect = 'pure' }"),
+    );
     let options = tower_ballast_replay::ReplayOptions::new("why");
     let sizes = [
         size(runner.run(&job)),
@@ -201,12 +204,12 @@ async fn the_runners_futures_are_small_and_can_be_spawned() {
 async fn a_newer_journal_is_refused() {
     let site = Site::new().await;
     Runs::new(&site.database)
-        .create("future", "job", None, "EXECUTE", r#"{"format": 3}"#)
+        .create("future", "job", None, "EXECUTE", r#"{"format": 4}"#)
         .await
         .unwrap();
     says(
         site.runner.status("future").await.unwrap_err(),
-        &["format 3", "upgrade"],
+        &["format 4", "upgrade"],
     );
 }
 
@@ -252,4 +255,54 @@ async fn a_steps_lines_come_while_it_runs_and_its_time_is_told() {
     let [step, whole] =
         [&story["steps"][0], &story].map(|told| told["duration_ms"].as_u64().unwrap());
     assert!((100..=whole).contains(&step), "{story}");
+}
+
+#[tokio::test]
+async fn a_failure_holds_back_only_the_steps_that_depend_on_it() {
+    let site = Site::new().await;
+    let steps = step("a_train", "exit 1", "")
+        + &step("b_evaluate", "true", "after = ['a_train']")
+        + &step("c_pay", "exit 1", "effect = 'irreversible'")
+        + &step("d_export", "true", "")
+        + &step("e_upload", "true", "after = ['d_export']");
+    let one_by_one = site.runner.clone().parallel(NonZeroUsize::MIN);
+    let run = one_by_one.run(&site.job(&steps)).await.unwrap();
+    assert_eq!(
+        ["b_evaluate", "d_export", "e_upload"].map(|name| site.starts(name)),
+        [0, 1, 1]
+    );
+    assert_eq!(json(&run)["failed_steps"], json(&["a_train", "c_pay"]));
+    assert!(!site.path("site/current").exists());
+}
+
+#[tokio::test]
+async fn a_step_is_told_its_run_its_attempt_and_its_deadline() {
+    let site = Site::new().await;
+    let script = "[ $n = 2 ] || exit 75; echo $BALLAST_RUN_ID $BALLAST_STEP $BALLAST_ATTEMPT >out/o; \
+                  echo $((${BALLAST_DEADLINE%.*} - $(date +%s))) >out/left";
+    let steps = step("a", script, "outputs = ['o', 'left']\ntimeout = '1h'")
+        + "[steps.b]\ncall = 'b'\neffect = 'pure'";
+    let runner = site.runner.clone().function("b", |_| async {
+        let deadline = tower_ballast::Context::current().deadline();
+        Ok(deadline.map(drop).ok_or("no deadline")?)
+    });
+    let run = runner.run(&site.job(&steps)).await.unwrap();
+    let id = run.run_id();
+    assert_eq!(site.read("site/current/a/o"), format!("{id} a {id}.a.2\n"));
+    let left: u32 = site.read("site/current/a/left").trim().parse().unwrap();
+    assert!((3400..=3600).contains(&left), "{left}");
+}
+
+#[tokio::test]
+async fn a_stopped_step_cleans_up_before_its_next_attempt_starts() {
+    let site = Site::new().await;
+    let script = "[ $n = 2 ] && exec cp $SITE/cleaned out/o; \
+                  trap 'sleep 0.3; echo once >>$SITE/cleaned; exit 1' TERM; touch $SITE/ready; sleep 600 & wait";
+    let job = site.job(&step("a", script, "outputs = ['o']"));
+    tokio::select! {
+        _ = site.runner.run(&job) => panic!("the step never ends"),
+        () = until("the step runs", || site.path("ready").exists()) => {}
+    }
+    site.runner.resume("last").await.unwrap();
+    assert_eq!(site.read("site/current/a/o"), "once\n");
 }

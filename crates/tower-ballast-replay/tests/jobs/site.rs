@@ -37,9 +37,15 @@ pub(crate) fn env(extra: &[(&str, &str)]) -> Vec<(String, String)> {
 }
 
 /// A step that notes each start in `$SITE/NAME.starts`, and then runs `script`, where `$n` counts the starts.
+/// It is pure unless `settings` say otherwise.
 pub(crate) fn step(name: &str, script: &str, settings: &str) -> String {
+    let effect = if settings.contains("effect") {
+        ""
+    } else {
+        "effect = 'pure'"
+    };
     format!(
-        "[steps.{name}]\nrun = ['sh', '-c', '''echo $$ >>$SITE/{name}.starts; n=$(($(wc -l <$SITE/{name}.starts))); {script} ''']\n{settings}\n"
+        "[steps.{name}]\nrun = ['sh', '-c', '''echo $$ >>$SITE/{name}.starts; n=$(($(wc -l <$SITE/{name}.starts))); {script} ''']\n{settings}\n{effect}\n"
     )
 }
 

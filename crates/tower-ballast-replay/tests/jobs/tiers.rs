@@ -322,7 +322,7 @@ async fn an_attempt_that_succeeds_takes_along_processes_that_left_its_group() {
 #[tokio::test]
 async fn closures_have_the_same_tiers() {
     let site = Site::new().await;
-    let job = site.job("steps.a.call = 'work'");
+    let job = site.job("steps.a = { call = 'work', effect = 'pure' }");
     says(
         site.runner.run(&job).await.unwrap_err(),
         &["calls the closure `work`"],
@@ -346,7 +346,7 @@ async fn closures_have_the_same_tiers() {
         .clone()
         .function("work", |_| async { panic!("a bug") });
     let run = broken
-        .run(&site.job("steps.a.call = 'work'"))
+        .run(&site.job("steps.a = { call = 'work', effect = 'pure' }"))
         .await
         .unwrap();
     assert_eq!(

@@ -43,7 +43,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::FAILURE);
     };
     let display = Display::of_partitions(name, values.len());
-    let runner = args.common.place.create().await?.fresh(args.starting.fresh);
+    let runner = args.starting.apply_to(args.common.place.create().await?);
     let backfill = async |runner: &tower_ballast_replay::Runner| {
         let done = |_: &_| display.partition_ended();
         runner.backfill(&job, name, values, args.jobs, done).await

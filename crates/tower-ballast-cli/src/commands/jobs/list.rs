@@ -2,48 +2,50 @@
 
 use std::process::ExitCode;
 
-use serde_json::{Value, json};
-use tower_ballast_store::runs::{Listed, Runs};
+use tower_ballast_replay::{Query, State};
 
-use crate::{output, store::StoreArg};
+use super::{Common, assignment};
+use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
+    /// Only those whose id starts so
+    prefix: Option<String>,
+    /// Only those of the job with this name
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+    /// Only those in one of these states, such as complete or escalate
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<State>,
+    /// Only those whose parameter has this value
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = assignment)]
+    params: Vec<(String, String)>,
     /// The most to list
     #[arg(long, default_value_t = 50)]
-    limit: u32,
+    limit: usize,
     #[command(flatten)]
-    store: StoreArg,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    common: Common,
 }
 
 pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let runs = Runs::new(&args.store.open_existing().await?)
-        .list(None, args.limit)
-        .await?;
-    let created = |run: &Listed| jiff::Timestamp::try_from(run.created_at).unwrap_or_default();
-    if args.json {
-        let as_json = |run: &Listed| json!({ "run_id": run.id, "job": run.job, "state": run.state, "original_run_id": run.original, "created_at": created(run) });
-        output::print_json(&runs.iter().map(as_json).collect::<Value>())?;
+    let mut query = Query::default().limit(args.limit);
+    query = args
+        .prefix
+        .as_deref()
+        .into_iter()
+        .fold(query, Query::prefix);
+    query = args.job.into_iter().fold(query, Query::job);
+    query = args.states.into_iter().fold(query, Query::state);
+    for (name, value) in args.params {
+        query = query.param(name, value);
+    }
+    let runs = args.common.place.existing().await?.list(&query).await?;
+    if args.common.json {
+        output::print_json(&runs)?;
     } else if runs.is_empty() {
         output::print("no runs")?;
     } else {
-        for run in &runs {
-            let replays = run
-                .original
-                .as_ref()
-                .map(|original| format!(", replaying {original}"))
-                .unwrap_or_default();
-            output::print(format_args!(
-                "{}  {:.0}  {:<8}  {}{replays}",
-                run.id,
-                created(run),
-                run.state,
-                run.job
-            ))?;
-        }
+        runs.iter().try_for_each(output::print)?;
     }
     Ok(ExitCode::SUCCESS)
 }

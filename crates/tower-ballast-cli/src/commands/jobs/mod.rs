@@ -3,6 +3,8 @@
 mod backfill;
 mod display;
 mod list;
+mod logs;
+mod run;
 mod runner;
 
 use std::{
@@ -26,7 +28,7 @@ use crate::output::{self, WrongCall};
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Freeze a job's inputs, run its steps and publish their outputs
-    Run(Run),
+    Run(run::Args),
     /// Run a job again on its frozen inputs, in a separate place, and compare the outputs
     Replay(Replay),
     /// Approve, once, what a replay or rollback has asked for
@@ -39,6 +41,8 @@ pub(crate) enum Command {
     Story(Story),
     /// List runs and replays, newest first
     Runs(list::Args),
+    /// Show what a step wrote, with the job's secrets masked
+    Logs(logs::Args),
     /// Run a job once for each value of a parameter, skipping those that are published
     Backfill(backfill::Args),
     /// End the Slurm jobs that a killed runner left. The run can still be resumed
@@ -58,27 +62,8 @@ pub(crate) struct Common {
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Named {
-    /// The id of a run or replay, or `last`
+    /// The id of a run or replay, the start of it, or `last`
     run: String,
-    #[command(flatten)]
-    common: Common,
-}
-
-#[derive(Debug, clap::Args)]
-pub(crate) struct Run {
-    /// A job file
-    #[arg(required_unless_present = "resume")]
-    job: Option<PathBuf>,
-    /// Take this run further, with the job as it was frozen
-    #[arg(long, value_name = "RUN", conflicts_with = "params")]
-    resume: Option<String>,
-    /// Publish even over the release of a run that started later
-    #[arg(long)]
-    overwrite_newer: bool,
-    #[command(flatten)]
-    starting: Starting,
-    #[command(flatten)]
-    working: Working,
     #[command(flatten)]
     common: Common,
 }
@@ -92,6 +77,9 @@ pub(crate) struct Starting {
     /// Read every input and run every step, although the job says `reuse = true`
     #[arg(long)]
     fresh: bool,
+    /// Run irreversible steps although this run, of the same job and parameters, has run them
+    #[arg(long, value_name = "RUN")]
+    despite: Vec<String>,
 }
 
 fn assignment(text: &str) -> Result<(String, String), String> {
@@ -100,6 +88,12 @@ fn assignment(text: &str) -> Result<(String, String), String> {
 }
 
 impl Starting {
+    fn apply_to(&self, runner: Runner) -> Runner {
+        self.despite
+            .iter()
+            .fold(runner.fresh(self.fresh), Runner::despite)
+    }
+
     /// `None` once the file's mistakes have been printed.
     fn load(&self, path: &Path) -> anyhow::Result<Option<Job>> {
         crate::policy_file::require_existing(path)?;
@@ -197,7 +191,7 @@ pub(crate) struct Story {
 pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
     let _telemetry = crate::telemetry::start(LevelFilter::WARN, false)?;
     let result = match command {
-        Command::Run(args) => run_job(args).await,
+        Command::Run(args) => run::run(args).await,
         Command::Replay(args) => replay(args).await,
         Command::Approve(Approve {
             named: Named { run, common },
@@ -241,6 +235,7 @@ pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
         ),
         Command::Story(args) => story(args).await,
         Command::Runs(args) => list::run(args).await,
+        Command::Logs(args) => logs::run(args).await,
         Command::Backfill(args) => backfill::run(args).await,
         Command::Cancel(Named { run, common }) => {
             let runner = common.place.existing().await?.executor(Slurm::default());
@@ -249,48 +244,6 @@ pub(super) async fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Gc(args) => gc(args).await,
     };
     result.map_err(explain)
-}
-
-async fn run_job(args: Run) -> anyhow::Result<ExitCode> {
-    let Run {
-        starting,
-        working,
-        common,
-        ..
-    } = &args;
-    let prepare = |runner: Runner| {
-        runner
-            .fresh(starting.fresh)
-            .overwrite_newer(args.overwrite_newer)
-    };
-    let display = Display::of_steps();
-    let report = match &args.resume {
-        Some(run) => {
-            let runner = prepare(common.place.existing().await?);
-            let found = runner.status(run).await?;
-            // The frozen job is what runs, so a file that has since gone or broken is no obstacle.
-            if let Some(Ok(job)) = args.job.as_ref().map(Job::load)
-                && job.name() != found.job()
-            {
-                let (id, its, named) = (found.run_id(), found.job(), job.name());
-                return Err(
-                    WrongCall(format!("run {id} is of the job `{its}`, not `{named}`")).into(),
-                );
-            }
-            let resume = async |runner: &Runner| runner.resume(found.run_id()).await;
-            working.work(runner, &display, resume).await?
-        }
-        None => {
-            let Some(job) = starting.load(&args.job.clone().unwrap_or_default())? else {
-                return Ok(ExitCode::FAILURE);
-            };
-            let runner = prepare(common.place.create().await?);
-            working
-                .work(runner, &display, async |runner| runner.run(&job).await)
-                .await?
-        }
-    };
-    common.ended(Ok(report), Outcome::Complete)
 }
 
 async fn replay(args: Replay) -> anyhow::Result<ExitCode> {
@@ -367,6 +320,7 @@ impl Common {
         output::print_report(&report, self.json)?;
         Ok(ExitCode::from(match report.outcome() {
             outcome if outcome == wanted => 0,
+            Outcome::Paused => 0,
             Outcome::Diverged => 3,
             Outcome::AwaitingApproval => 4,
             Outcome::Unknown => 5,

@@ -7,9 +7,11 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use tokio::signal::unix::{SignalKind, signal};
 use tower_ballast::policy::Problem;
-use tower_ballast_replay::{Error, ErrorKind, Progress, Runner, Slurm, State};
+use tower_ballast_replay::{Error, ErrorKind, Progress, Report, Runner, Slurm, State};
+use tower_ballast_store::Database;
 
 use super::display::Display;
 use crate::{output::WrongCall, store::StoreArg};
@@ -23,8 +25,15 @@ pub(crate) struct Place {
     #[command(flatten)]
     store: StoreArg,
     /// The folder of snapshots, logs and lineage [default: NAME.jobs beside a SQLite store, else .ballast/state.jobs]
-    #[arg(long, value_name = "DIR", env = "BALLAST_JOBS_DIR")]
+    #[arg(long, value_name = "DIR", env = "BALLAST_JOBS_DIR", value_parser = PathBufValueParser::new().try_map(folder))]
     jobs_dir: Option<PathBuf>,
+}
+
+fn folder(path: PathBuf) -> Result<PathBuf, &'static str> {
+    match path.to_string_lossy().contains("://") {
+        true => Err("give a folder's path, not a URL; machines share the folder by mounting it"),
+        false => Ok(path),
+    }
 }
 
 impl Place {
@@ -44,7 +53,18 @@ impl Place {
         Ok(self.runner(&self.store.open_existing().await?))
     }
 
-    fn runner(&self, database: &tower_ballast_store::Database) -> Runner {
+    /// For a command that must leave nothing behind: a store that is not there yet is made in `scratch`.
+    pub(super) async fn existing_or_in(&self, scratch: &Path) -> anyhow::Result<Runner> {
+        match self.store.is_missing_file() {
+            true => {
+                let location = scratch.join("state.db");
+                Ok(self.runner(&Database::open(&location.to_string_lossy()).await?))
+            }
+            false => self.existing().await,
+        }
+    }
+
+    fn runner(&self, database: &Database) -> Runner {
         let name = database.to_string();
         let beside = || {
             Path::new(if name.contains("://") {
@@ -82,7 +102,7 @@ enum Executor {
 }
 
 impl Working {
-    /// Does `work` with these options. Ctrl-C or SIGTERM cancels the jobs that it has on a cluster.
+    /// Does `work` with these options. Ctrl-C or SIGTERM ends its steps, and says how to go on.
     pub(super) async fn work<T>(
         &self,
         mut runner: Runner,
@@ -106,11 +126,7 @@ impl Working {
             seen.note(progress);
             shown.iter().for_each(|display| display.event(progress));
         });
-        let result = match self.executor {
-            // Its steps die with this process, so a signal may have its usual effect.
-            Executor::Local => work(&runner).await.map_err(Into::into),
-            Executor::Slurm => cancel_on_signal(&runner, &open, work(&runner)).await,
-        };
+        let result = cancel_on_signal(&runner, &open, display, work(&runner)).await;
         display.clear();
         result
     }
@@ -140,6 +156,7 @@ impl OpenRuns {
 async fn cancel_on_signal<T>(
     runner: &Runner,
     open: &OpenRuns,
+    display: &Display,
     work: impl Future<Output = Result<T, Error>>,
 ) -> anyhow::Result<T> {
     let (mut interrupt, mut terminate) = (
@@ -156,18 +173,36 @@ async fn cancel_on_signal<T>(
         result = work => return Ok(result?),
         () = stopped() => {}
     }
+    display.line("stopping the steps; signal again to leave without waiting for them");
     let mut cancellations = tokio::task::JoinSet::new();
     for id in open.ids() {
         let runner = runner.clone();
         cancellations.spawn(async move { runner.cancel(&id).await });
     }
-    let left = "stopped, and jobs may be left in Slurm; `ballast cancel RUN` ends them";
-    tokio::select! {
-        results = cancellations.join_all() => match results.into_iter().find_map(Result::err) {
-            Some(error) => Err(anyhow::Error::from(error).context(left)),
-            None => anyhow::bail!("stopped, and its jobs in Slurm are cancelled; it can be resumed"),
-        },
-        () = stopped() => anyhow::bail!(left),
+    let left = || {
+        let resumes = open.ids().into_iter();
+        let resumes: String = resumes
+            .map(|id| format!("\n  ballast run --resume {id}"))
+            .collect();
+        format!(
+            "stopped before its steps were seen to end; `ballast cancel RUN` ends any that are left in Slurm. \
+             To go on:{resumes}"
+        )
+    };
+    let reports = tokio::select! {
+        results = cancellations.join_all() => results.into_iter().collect::<Result<Vec<_>, _>>(),
+        () = stopped() => anyhow::bail!(left()),
+    };
+    let reports = reports.map_err(|error| anyhow::anyhow!("{error}\n{}", left()))?;
+    let next = reports.iter().filter_map(Report::next_command);
+    match next
+        .map(|command| format!("\n  {command}"))
+        .collect::<String>()
+    {
+        next if next.is_empty() => {
+            anyhow::bail!("stopped while no step was running; to go on, repeat the command")
+        }
+        next => anyhow::bail!("stopped, and its steps have ended. To go on:{next}"),
     }
 }
 

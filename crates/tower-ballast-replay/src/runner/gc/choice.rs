@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use crate::{
     Runner,
     error::{Error, Result},
-    job::Target,
+    job::{Target, Values},
     record::{Record, State},
     remote::Current,
 };
@@ -29,6 +29,11 @@ struct Series {
 struct Run {
     id: String,
     complete: bool,
+    /// It failed or was paused, and somebody may yet finish it.
+    can_be_finished: bool,
+    /// It has run an irreversible step, and so holds up new runs with the same parameters.
+    holds_up_twins: bool,
+    job: (String, Values),
     /// Once it has published: the release that it replaced, if any.
     previous: Option<Option<String>>,
 }
@@ -37,7 +42,7 @@ struct Run {
 pub(super) fn is_waiting(record: &Record) -> bool {
     let rolling_back = record.state == State::Rollback && record.rolled_back.is_none();
     let approved = (record.approvals.iter()).any(|it| it.by.is_some() && !it.spent);
-    record.is_open()
+    (record.is_open() && !record.is_mere_request() && record.paused.is_none())
         || rolling_back
         || (approved && record.state != State::Rollback)
         || record.open_requests().next().is_some()
@@ -53,7 +58,8 @@ impl Runner {
                 continue;
             }
             // The files of a run that has no folder here are not ours to give up.
-            if is_waiting(&record) || !self.run_folder(id).exists() {
+            let is_ours = record.is_mere_request() || self.run_folder(id).exists();
+            if is_waiting(&record) || !is_ours {
                 waiting.insert(record.original_id().to_owned());
             }
             if let Some(replay) = &record.replay {
@@ -77,11 +83,15 @@ impl Runner {
             series.runs.push(Run {
                 id: id.clone(),
                 complete: record.state == State::Complete,
-                previous: record.publication.map(|it| it.previous),
+                can_be_finished: record.state == State::Escalate || record.paused.is_some(),
+                holds_up_twins: record.irreversible_begun().next().is_some(),
+                job: (job.name.clone(), job.params.clone()),
+                previous: record.publication.as_ref().map(|it| it.previous.clone()),
             });
         }
         let mut choice = Choice::default();
         for ((place, _), series) in &all {
+            waiting.extend(series.not_superseded().cloned());
             let old = series.older_than(keep);
             if old.is_empty() {
                 continue;
@@ -144,6 +154,17 @@ impl Runner {
 }
 
 impl Series {
+    /// The runs that can be finished, and that no later complete run has made needless.
+    fn not_superseded(&self) -> impl Iterator<Item = &String> {
+        let mut complete = HashSet::new();
+        let runs = self.runs.iter().filter(move |run| {
+            complete.extend(run.complete.then_some(&run.job));
+            run.can_be_finished
+                && (complete.is_empty() || (run.holds_up_twins && !complete.contains(&run.job)))
+        });
+        runs.map(|run| &run.id)
+    }
+
     fn older_than(&self, keep: usize) -> Vec<&String> {
         let mut releases = 0;
         let is_recent = |run: &&Run| {

@@ -13,6 +13,7 @@ use std::{
 };
 
 use serde::Serialize;
+use tower_ballast_store::runs::Filter;
 
 use self::choice::Choice;
 use super::{Runner, session::Session};
@@ -39,7 +40,8 @@ impl Cleanup {
     /// Also retires the runs of each publish target that are older than its newest `releases`.
     ///
     /// The current release stays, with the one that a rollback would restore, and so does every run
-    /// that has not ended or awaits a person. A target that cannot be read keeps all of its runs,
+    /// that has not ended or awaits a person. A failed or paused run stays until a later one has
+    /// completed. A target that cannot be read keeps all of its runs,
     /// and the report names it.
     #[must_use]
     pub fn keep(mut self, releases: usize) -> Self {
@@ -106,7 +108,7 @@ impl Runner {
     /// Frees space. It is safe beside running jobs, which wait for it before they record an output.
     pub async fn gc(&self, cleanup: Cleanup) -> Result<Cleaned> {
         let lock = self.own_snapshots().await?;
-        let listed = self.runs.list(None, u32::MAX).await?;
+        let listed = self.runs.list(Filter::default(), u32::MAX).await?;
         let ids: Vec<_> = listed.into_iter().map(|run| run.id).collect();
         self.check_folder_is_ours(&ids)?;
         let Choice {

@@ -1,6 +1,8 @@
 //! Content-addressed snapshots. Every read checks the digest, and memory use is a few buffers a core.
 //!
-//! A snapshot that is whole and durable is [sealed](disk::seal), and so known to be there unread.
+//! A snapshot that is whole and durable is [sealed](seal), and so known to be there unread.
+
+mod seal;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -10,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tempfile::{NamedTempFile, TempPath};
@@ -18,7 +21,10 @@ use tower_ballast_clients::publish::{
     disk::{self, Lasting},
 };
 
-use crate::error::{At, Error, Result};
+use crate::{
+    error::{At, Error, Result},
+    files::{join, private_folder},
+};
 
 const BUFFER: usize = 64 << 10;
 /// The folder of files that are not snapshots yet.
@@ -31,6 +37,9 @@ pub(crate) struct Blob {
     pub(crate) size: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) executable: bool,
+    /// Each copy gets this time, since tools take an index that is older than its data for stale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) modified: Option<Timestamp>,
 }
 
 impl Blob {
@@ -39,12 +48,71 @@ impl Blob {
             sha256: checksum.sha256().into(),
             size: checksum.size(),
             executable: false,
+            modified: None,
+        }
+    }
+
+    /// The same content with the mode and time of a file.
+    pub(crate) fn like(self, file: &fs::Metadata) -> Self {
+        Self {
+            executable: file.permissions().mode() & 0o100 != 0,
+            modified: file.modified().ok().and_then(|time| time.try_into().ok()),
+            ..self
+        }
+    }
+
+    /// Without its time, which no digest or comparison covers.
+    pub(crate) fn timeless(&self) -> Self {
+        Self {
+            modified: None,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn attributes(&self) -> disk::Attributes {
+        disk::Attributes {
+            executable: self.executable,
+            modified: self.modified.and_then(|time| time.try_into().ok()),
         }
     }
 }
 
 /// Files by relative path.
 pub(crate) type Tree = BTreeMap<String, Blob>;
+
+pub(crate) fn timeless(tree: &Tree) -> Tree {
+    let files = tree.iter();
+    files
+        .map(|(name, blob)| (name.clone(), blob.timeless()))
+        .collect()
+}
+
+/// Files, and the empty folders among them.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Contents {
+    /// Journals and the cache store only a step's outputs this way.
+    #[serde(rename = "outputs")]
+    pub(crate) files: Tree,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) empty_folders: Vec<String>,
+}
+
+impl Contents {
+    /// Adds all of `other`, below the folder `base`.
+    pub(crate) fn add(&mut self, base: &str, other: &Self) {
+        let files = other.files.iter();
+        self.files
+            .extend(files.map(|(name, blob)| (join(base, name), blob.clone())));
+        let folders = other.empty_folders.iter();
+        self.empty_folders
+            .extend(folders.map(|name| join(base, name)));
+    }
+
+    /// It covers no times.
+    pub(crate) fn digest(&self) -> String {
+        digest_of(&(timeless(&self.files), &self.empty_folders))
+    }
+}
 
 /// The SHA-256 of a value's JSON.
 pub(crate) fn digest_of(value: &impl Serialize) -> String {
@@ -121,7 +189,7 @@ impl Blobs {
 
     fn incoming(&self) -> Result<PathBuf> {
         let folder = self.root.join(INCOMING);
-        fs::create_dir_all(&folder).at(&folder).map(|()| folder)
+        private_folder(&folder).map(|()| folder)
     }
 
     /// A file on the same file system, which [`Blobs::adopt`] can move in.
@@ -166,14 +234,14 @@ impl Blobs {
             // An output that became its snapshot may be collected again after a crash.
             let mode = if blob.executable { 0o700 } else { 0o600 };
             fs::set_permissions(&file, fs::Permissions::from_mode(mode)).at(&path)?;
-            disk::seal(&file, &blob.sha256);
+            seal::seal(&file, &blob.sha256);
             file.persist(&path).map_err(|error| error.error).at(&path)?;
         }
         disk::sync(folders.iter().map(PathBuf::as_path)).at(&self.root)
     }
 
     pub(crate) fn is_sealed(&self, blob: &Blob) -> bool {
-        disk::is_sealed(&self.path(blob), &blob.sha256, blob.size)
+        seal::is_sealed(&self.path(blob), &blob.sha256, blob.size)
     }
 
     /// Reads a snapshot with `read`, which gives the SHA-256 of what it saw. A missing or damaged one is `Refused`.
@@ -191,7 +259,7 @@ impl Blobs {
             return Ok(());
         }
         // The next good copy must replace this one.
-        disk::unseal(&path);
+        seal::unseal(&path);
         Err(damaged("corrupt"))
     }
 
@@ -223,9 +291,12 @@ impl Blobs {
 
     /// Writes copies under `folder`, in place of anything there. They are not links, so a step cannot
     /// damage a snapshot.
-    pub(crate) fn export(&self, tree: &Tree, folder: &Path) -> Result<()> {
+    pub(crate) fn export(&self, contents: &Contents, folder: &Path) -> Result<()> {
         crate::files::remove_folder(folder)?;
-        let files: Vec<_> = tree
+        for empty in contents.empty_folders.iter().map(|name| folder.join(name)) {
+            fs::create_dir_all(&empty).at(&empty)?;
+        }
+        let files: Vec<_> = (contents.files)
             .iter()
             .map(|(name, blob)| (name, blob, folder.join(name)))
             .collect();
@@ -241,10 +312,7 @@ impl Blobs {
                     .into())
             })
             .map_err(|error| error.about(name))?;
-            match blob.executable {
-                true => fs::set_permissions(path, fs::Permissions::from_mode(0o755)).at(path),
-                false => Ok(()),
-            }
+            blob.attributes().give_to(path).at(path)
         };
         disk::in_parallel(&files, copy).map(drop)
     }
@@ -264,7 +332,7 @@ fn receive(path: &Path, incoming: &Path, originals: Originals) -> Result<(TempPa
     };
     let name = uuid::Uuid::new_v4().to_string();
     let scratch = TempPath::try_from_path(incoming.join(name)).at(incoming)?;
-    let mut blob = Blob::new(&bring(&scratch).at(path)?);
+    let blob = Blob::new(&bring(&scratch).at(path)?).like(&before);
     let after = source.metadata().at(path)?;
     if (before.len(), before.modified().ok()) != (after.len(), after.modified().ok()) {
         return Err(Error::refused(format_args!(
@@ -272,6 +340,5 @@ fn receive(path: &Path, incoming: &Path, originals: Originals) -> Result<(TempPa
             path.display()
         )));
     }
-    blob.executable = before.permissions().mode() & 0o100 != 0;
     Ok((scratch, blob))
 }

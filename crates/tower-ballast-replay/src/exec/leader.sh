@@ -1,0 +1,53 @@
+# Leads an attempt's process group. It reads process ids until the runner closes its input or dies.
+# Then those processes, their descendants and the group get SIGTERM, and after $1 seconds SIGKILL.
+trap '' HUP INT TERM
+
+# Adds a process and, where /proc shows them, its descendants to $tree, children first.
+# Each is stopped, so that it can neither start another nor go on to its next command.
+collect() {
+    case " $tree " in *" $1 "*) return ;; esac
+    kill -s STOP "$1" || return
+    tree="$1 $tree"
+    for list in /proc/"$1"/task/*/children; do
+        children=
+        read -r children <"$list"
+        for child in $children; do collect "$child"; done
+    done
+}
+
+# Sets $state and $group. Without /proc, a process is taken to be running in this group.
+inspect() {
+    line=") R 0 $$"
+    read -r line <"/proc/$1/stat"
+    set -- ${line##*") "}
+    state=$1 group=$3
+}
+
+roots= tree=
+while read -r id; do roots="$roots $id"; done
+for id in $roots; do collect "$id"; done
+
+# Each gets it once, since many programs take a second SIGTERM as an order to stop at once.
+kill -s TERM 0
+for id in $tree; do
+    inspect "$id"
+    [ "$group" = $$ ] || kill -s TERM "$id"
+done
+for id in $tree; do kill -s CONT "$id"; done
+
+command -p sleep "$1" &
+timer=$!
+while [ -n "$tree" ] && kill -0 "$timer"; do
+    command -p sleep 0.05
+    roots=$tree tree=
+    for id in $roots; do
+        inspect "$id"
+        # An orphan stays a zombie where nothing reaps it, as in many containers.
+        if [ "$state" != Z ] && kill -0 "$id"; then tree="$tree $id"; fi
+    done
+done
+
+roots=$tree tree=
+for id in $roots; do collect "$id"; done
+for id in $tree; do kill -s KILL "$id"; done
+kill -s KILL 0
