@@ -2,7 +2,8 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fs, io,
+    fs,
+    io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -161,8 +162,8 @@ impl Cache {
             // The name of a step's note is a digest that covers the job's secrets.
             let folder = path.parent().unwrap_or(path);
             private_folder(folder)?;
-            let file = tempfile::NamedTempFile::new_in(folder).at(folder)?;
-            fs::write(&file, to_json(note)).at(path)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder).at(folder)?;
+            file.write_all(to_json(note).as_bytes()).at(path)?;
             file.persist(path).map_err(|error| error.error).at(path)
         };
         if !self.read_only

@@ -12,6 +12,8 @@ use crate::{
 
 /// The most entries read by one statement.
 const PAGE: u32 = 1000;
+/// The most that one statement adds. Each count is a prepared statement of its own.
+const ROWS: usize = 16;
 
 /// Append-only journals, each with at most one writer.
 #[derive(Clone, Debug)]
@@ -96,7 +98,7 @@ impl Runs {
             .await?
             > 0
         {
-            add_entry(&mut conn, id, 0, first).await?;
+            add_entries(&mut conn, id, 0, &[first.to_owned()]).await?;
         }
         conn.commit().await
     }
@@ -166,9 +168,7 @@ impl Runs {
         {
             return Ok(false);
         }
-        for (seq, entry) in (first..).zip(entries) {
-            add_entry(conn, &lease.id, seq, entry).await?;
-        }
+        add_entries(conn, &lease.id, first, entries).await?;
         messages
             .into_iter()
             .for_each(|message| transaction.send(message));
@@ -260,13 +260,15 @@ impl Runs {
     }
 }
 
-async fn add_entry(conn: &mut Conn, id: &str, seq: usize, entry: &str) -> Result<()> {
-    let insert = sql("INSERT INTO ballast_run_entries (run_id, seq, entry) VALUES ($1, $2, $3)");
-    insert
-        .bind(id)
-        .bind(seq as i64)
-        .bind(entry)
-        .execute(conn)
-        .await
-        .map(drop)
+async fn add_entries(conn: &mut Conn, id: &str, first: usize, entries: &[String]) -> Result<()> {
+    let mut seq = first as i64;
+    for chunk in entries.chunks(ROWS) {
+        let mut insert = sql("INSERT INTO ballast_run_entries (run_id, seq, entry) VALUES {rows}");
+        for entry in chunk {
+            insert = insert.row([id.into(), seq.into(), entry.into()]);
+            seq += 1;
+        }
+        insert.execute(conn).await?;
+    }
+    Ok(())
 }

@@ -1,5 +1,5 @@
-# Leads an attempt's process group. It reads process ids until the runner closes its input or dies.
-# Then those processes, their descendants and the group get SIGTERM, and after $1 seconds SIGKILL.
+# Leads an attempt's process group. It reads lines of process ids until the runner closes its input or dies.
+# Then the last line's processes, their descendants and the group get SIGTERM, and after $1 seconds SIGKILL.
 trap '' HUP INT TERM
 
 # Adds a process and, where /proc shows them, its descendants to $tree, children first.
@@ -24,7 +24,7 @@ inspect() {
 }
 
 roots= tree=
-while read -r id; do roots="$roots $id"; done
+while read -r line; do roots=$line; done
 for id in $roots; do collect "$id"; done
 
 # Each gets it once, since many programs take a second SIGTERM as an order to stop at once.

@@ -1,6 +1,7 @@
 //! Running one attempt of one step. The runner does everything before and after.
 
 mod function;
+mod leader;
 mod output;
 mod process;
 mod slurm;
@@ -9,13 +10,14 @@ use std::{
     collections::BTreeMap,
     fmt, io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 pub(crate) use function::Function;
 pub use function::Transient;
+pub(crate) use leader::{GRACE, Leaders};
 pub(crate) use output::{Listener, Log, follow};
-pub(crate) use process::GRACE;
 pub use process::Processes;
 pub use slurm::Slurm;
 
@@ -88,6 +90,7 @@ pub struct Attempt {
     pub(crate) secrets: BTreeMap<String, String>,
     pub(crate) timeout: Duration,
     pub(crate) resources: Resources,
+    pub(crate) leaders: Arc<Leaders>,
 }
 
 impl Attempt {

@@ -1,28 +1,27 @@
 use std::{
     collections::HashSet,
     fs::{File, TryLockError},
-    io::{self, PipeWriter, Write},
+    io,
+    ops::RangeInclusive,
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Stdio,
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, getpgid, kill_process};
 use tokio::process::{Child, Command};
 
-use super::{Attempt, Executor, Exit};
+use super::{Attempt, Executor, Exit, leader::Leader};
 
 /// Too short a time for process ids to come full circle.
 const BRIEF: Duration = Duration::from_millis(100);
 const FEW_IDS: u32 = 64;
-/// How long a step has between `SIGTERM` and `SIGKILL`.
-pub(crate) const GRACE: Duration = Duration::from_secs(10);
 /// A file beside the logs, which is locked while any process of the attempt may be alive.
 const ALIVE: &str = "alive";
 const POLL: Duration = Duration::from_millis(10);
 
-/// Runs each attempt as a child process in a process group of its own.
+/// Runs each attempt as a child process in a process group that no other running attempt shares.
 ///
 /// When the attempt times out, or its runner stops or dies, the group gets `SIGTERM`, and 10 s later
 /// `SIGKILL`. What a command leaves behind when it exits is killed at once.
@@ -51,7 +50,10 @@ impl Executor for Processes {
         };
         group.watch(child.id(), attempt);
         let status = child.wait().await;
-        group.kill().await;
+        match &status {
+            Ok(status) if status.success() && group.is_empty() => group.release(attempt),
+            _ => group.kill().await,
+        }
         match status {
             Ok(status) => status.code().map_or_else(
                 || Exit::Signal(status.signal().unwrap_or_default()),
@@ -78,42 +80,24 @@ impl Executor for Processes {
     }
 }
 
-/// A process group led by a shell that waits on a pipe from the runner, and ends the group when
-/// the pipe closes. Until that leader is reaped, the group's id cannot pass to another process.
+/// An attempt's process group.
 struct Group {
-    leader: Child,
-    pipe: PipeWriter,
-    alive: PathBuf,
-    /// While the command runs.
+    /// Until the command has exited.
+    leader: Option<Leader>,
+    /// Once the command has started.
     strays: Option<Strays>,
 }
 
 impl Group {
     fn new(attempt: &Attempt) -> io::Result<Self> {
-        let (orders, pipe) = io::pipe()?;
-        let alive = attempt.logs.join(ALIVE);
-        let lock = File::create(&alive)?;
-        lock.try_lock()?;
-        let leader = Command::new("/bin/sh")
-            .args(["-c", include_str!("leader.sh"), "ballast-step"])
-            .arg(GRACE.as_secs().to_string())
-            .env_clear()
-            .stdin(orders)
-            // The lock passes to the leader, and so outlasts the runner.
-            .stdout(lock)
-            .stderr(Stdio::null())
-            .process_group(0)
-            .spawn()?;
         Ok(Self {
-            leader,
-            pipe,
-            alive,
+            leader: Some(attempt.leaders.take(&attempt.logs.join(ALIVE))?),
             strays: None,
         })
     }
 
     fn id(&self) -> Option<Pid> {
-        Pid::from_raw(self.leader.id()?.try_into().ok()?)
+        self.leader.as_ref()?.group()
     }
 
     fn spawn(&self, program: &str, arguments: &[String], attempt: &Attempt) -> io::Result<Child> {
@@ -157,33 +141,53 @@ impl Group {
     }
 
     fn watch(&mut self, command: Option<u32>, attempt: &Attempt) {
+        if let Some(leader) = &mut self.leader {
+            leader.tell(command);
+        }
         self.strays = Some(Strays::of(command, attempt));
-        self.tell(command);
     }
 
-    /// Names processes for the leader to end. It fails only if the command has killed its own group.
-    fn tell(&mut self, ids: impl IntoIterator<Item = u32>) {
-        let lines: String = ids.into_iter().map(|id| format!("{id}\n")).collect();
-        let _ = self.pipe.write_all(lines.as_bytes());
+    /// Whether it is certain that only the leader is left in it.
+    fn is_empty(&self) -> bool {
+        let recent = || self.strays.as_ref()?.recent();
+        let is_member = |id: u32| {
+            let process = i32::try_from(id).ok().and_then(Pid::from_raw);
+            getpgid(process).is_ok_and(|group| Some(group) == self.id())
+        };
+        // A member may start another and exit while we look. Its child has a later id, so ids are
+        // checked in order, and count only if no new one has been given meanwhile.
+        let look = || {
+            let ids = recent()?;
+            let is_empty = !ids.clone().any(is_member);
+            (recent()? == ids).then_some(is_empty)
+        };
+        look().or_else(look).unwrap_or(false)
+    }
+
+    /// Leaves the empty group to a later attempt.
+    fn release(mut self, attempt: &Attempt) {
+        self.strays.iter().for_each(Strays::kill);
+        if let Some(leader) = self.leader.take() {
+            attempt.leaders.keep(leader);
+        }
     }
 
     /// Kills what is left once the command has exited.
-    async fn kill(&mut self) {
-        if let Some(group) = self.id() {
-            // It fails only when nothing is left to kill.
-            let _ = kill_process_group(group, Signal::KILL);
+    async fn kill(mut self) {
+        if let Some(leader) = self.leader.take() {
+            leader.kill();
+            self.strays.iter().for_each(Strays::kill);
+            leader.reap().await;
         }
-        self.strays.take().iter().for_each(Strays::kill);
-        let _ = self.leader.wait().await;
-        let _ = std::fs::remove_file(&self.alive);
     }
 }
 
 impl Drop for Group {
-    /// The pipe closes next, and the leader does the rest.
+    /// The leader's pipe closes next, and the leader does the rest.
     fn drop(&mut self) {
-        if let Some(strays) = self.strays.take() {
-            self.tell(strays.writers());
+        if let (Some(leader), Some(strays)) = (&mut self.leader, &self.strays) {
+            let command = strays.first.map(|(id, _)| id);
+            leader.tell(command.into_iter().chain(strays.writers()));
         }
     }
 }
@@ -212,15 +216,17 @@ impl Strays {
         Self { first, logs }
     }
 
-    /// The ids that its descendants can have. After a brief attempt those are the few given since.
+    /// The ids given since the command's, if the attempt was brief and they are few.
+    fn recent(&self) -> Option<RangeInclusive<u32>> {
+        let (first, _) = self.first.filter(|(_, since)| since.elapsed() < BRIEF)?;
+        let last = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid").ok()?;
+        let last: u32 = last.trim().parse().ok()?;
+        (last.checked_sub(first)? < FEW_IDS).then_some(first..=last)
+    }
+
+    /// The ids that its descendants can have.
     fn candidates(&self) -> Vec<u32> {
-        let recent = || {
-            let (first, _) = self.first.filter(|(_, since)| since.elapsed() < BRIEF)?;
-            let last = std::fs::read_to_string("/proc/sys/kernel/ns_last_pid").ok()?;
-            let last: u32 = last.trim().parse().ok()?;
-            (last.checked_sub(first)? < FEW_IDS).then(|| (first..=last).collect())
-        };
-        recent().unwrap_or_else(|| {
+        self.recent().map(Vec::from_iter).unwrap_or_else(|| {
             let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
             let ids = processes.filter_map(|process| process.file_name().to_str()?.parse().ok());
             ids.collect()

@@ -99,6 +99,7 @@ pub(super) fn refusal<T>(result: Result<T>) -> Result<Result<T, Error>> {
 impl Session<'_> {
     /// Makes and records one attempt.
     pub(super) async fn attempt(&self, name: &str, tier: u8) -> Result<()> {
+        let slot = self.slot().await;
         let number = self.record().step(name).attempts + 1;
         let mut attempt = self.numbered_attempt(name, number);
         let (action, executor) = (&self.plan.job.steps[name].action, &self.runner.executor);
@@ -137,6 +138,10 @@ impl Session<'_> {
                     self.streamed(&attempt, Box::pin(call)).await
                 }
             };
+            // The next step need not wait for this one's syncs, unless a crash would repeat an effect.
+            if exit == Exit::Code(0) && !self.plan.job.steps[name].effect.changes_the_world() {
+                drop(slot);
+            }
             self.conclude(&attempt, exit).await
         };
         work.instrument(trace::attempt_span(name, number, tier))
@@ -167,6 +172,7 @@ impl Session<'_> {
 
     /// Waits for the attempt that an earlier runner left in a detached executor.
     pub(super) async fn reattach(&self, name: &str) -> Result<()> {
+        let _slot = self.slot().await;
         let attempt = self.last_attempt(name);
         let span = {
             let record = self.record();

@@ -8,6 +8,7 @@ mod dry_run;
 mod gc;
 mod governance;
 mod interruption;
+mod journal;
 mod listing;
 mod locks;
 mod logs;

@@ -16,6 +16,9 @@ use crate::{
     record::{Event, Finish, Record, Terms},
 };
 
+/// How many steps may be under way without running: storing their outputs, backing off, or next in line.
+const MAX_BETWEEN: usize = 16;
+
 /// Which of the original's steps a replay runs again.
 pub(super) struct Baseline<'a> {
     pub(super) original: &'a Record,
@@ -83,7 +86,7 @@ impl Session<'_> {
         let mut frontier = Frontier::new(self.plan.job.ordered());
         let mut running = FuturesUnordered::new();
         loop {
-            while running.len() < self.runner.parallel.get() {
+            while running.len() < self.runner.parallel.get().saturating_add(MAX_BETWEEN) {
                 let Some(name) = frontier.take() else { break };
                 if wanted.as_ref().is_none_or(|wanted| wanted.contains(name)) {
                     running.push(self.step(name, baseline.as_ref(), &survey));

@@ -1,34 +1,34 @@
-//! Owning one run for a while: the lease, the journal and the energy meter.
+//! Owning one run for a while: the lease and the energy meter.
 //!
 //! The lease in the store keeps out runners anywhere, and fences one that stalled. The lock in the
 //! run's folder lets a runner on the same machine take over at once from one that died.
 
 use std::{
-    fs::File,
-    io::Write,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Instant, sleep, timeout_at},
+};
 use tower_ballast_store::runs::RunLease;
 
 use super::{
     Runner,
+    journal::Journal,
     locks::{Lock, lock_run},
 };
 use crate::{
-    Progress, Report,
-    blobs::to_json,
+    Report,
     energy::{Factors, Meter},
-    error::{At, Error, ErrorKind, Result},
-    exec,
+    error::{Error, ErrorKind, Result},
+    exec::{self, Leaders},
     inputs::{Freezer, Plan},
     provenance::lineage,
-    record::{Entry, Event, Record, State},
+    record::{Event, Record, State},
     secrets::Mask,
 };
 
@@ -48,10 +48,11 @@ pub(super) struct Session<'r> {
     /// Where the job's folder is now.
     pub(super) job_folder: PathBuf,
     pub(super) mask: Mask,
-    lease: RunLease,
+    pub(super) lease: RunLease,
+    pub(super) journal: Journal,
+    pub(super) leaders: Arc<Leaders>,
     record: Mutex<Record>,
-    /// Held across a write, so that the journal and the record agree on the order.
-    writing: tokio::sync::Mutex<()>,
+    slots: Semaphore,
     _lock: Lock,
 }
 
@@ -78,12 +79,14 @@ impl<'r> Session<'r> {
             runner,
             id: id.into(),
             plan: Arc::clone(&record.plan),
+            leaders: Arc::new(Leaders::new(folder.clone())),
             folder,
             job_folder: runner.job_folder(&record),
             mask: record.plan.job.mask(&runner.env),
             lease,
             record: Mutex::new(record),
-            writing: tokio::sync::Mutex::new(()),
+            journal: Journal::new(),
+            slots: Semaphore::new(runner.parallel.get().min(Semaphore::MAX_PERMITS)),
             _lock: lock,
         })
     }
@@ -101,79 +104,12 @@ impl<'r> Session<'r> {
         self.record().state
     }
 
-    /// Stores the events together with their lineage, or none of them.
-    pub(super) async fn note(&self, events: impl Into<Vec<Event>>) -> Result<()> {
-        let entries: Vec<_> = events.into().into_iter().map(Entry::now).collect();
-        let _writing = self.writing.lock().await;
-        let (mut stored, mut emitted) = (Vec::new(), Vec::new());
-        let (first, state, send) = {
-            let mut record = self.record();
-            let first = record.entries.len();
-            for entry in entries {
-                if let Event::Moved(next) = entry.event
-                    && !record.state.may_move_to(next)
-                {
-                    return Err(Error::refused(format_args!(
-                        "it cannot move from {} to {next}",
-                        record.state
-                    )));
-                }
-                stored.push(to_json(&entry));
-                // If the write fails, so does the session, and this record is never used again.
-                record.apply(entry);
-                emitted.extend(lineage::latest(&record).iter().map(Value::to_string));
-            }
-            (first, record.state.to_string(), record.sends_lineage)
-        };
-        let messages = emitted
-            .iter()
-            .filter(|_| send)
-            .map(|event| super::delivery::message(&self.id, event))
-            .collect();
-        // The file comes first, so that a run which the store calls complete has all of its lineage.
-        // After a crash in between, the next runner cuts it back.
-        let written = self.write_lineage(&emitted)?;
-        let runs = &self.runner.runs;
-        let appended = runs
-            .append(&self.lease, first, &stored, &state, messages)
-            .await;
-        if !matches!(appended, Ok(true)) {
-            let _ = written.map(|(file, length)| file.set_len(length));
-            return Err(appended.map_or_else(Error::from, |_| self.lost()));
-        }
-        if let Some(observer) = &self.runner.observer {
-            let record = self.record();
-            let news = record.entries[first..]
-                .iter()
-                .filter(|entry| entry.event.is_news());
-            news.for_each(|entry| {
-                observer(&Progress {
-                    record: &record,
-                    event: &entry.event,
-                })
-            });
-        }
-        Ok(())
+    /// Waits until fewer steps are running than the runner allows.
+    pub(super) async fn slot(&self) -> SemaphorePermit<'_> {
+        self.slots.acquire().await.expect("it is never closed")
     }
 
-    /// Gives the file and its length before, if there was anything to write.
-    fn write_lineage(&self, events: &[String]) -> Result<Option<(File, u64)>> {
-        let path = self.folder.join(lineage::FILE);
-        let lines: String = events.iter().flat_map(|event| [event, "\n"]).collect();
-        if lines.is_empty() {
-            return Ok(None);
-        }
-        let mut file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .at(&path)?;
-        let length = file.metadata().at(&path)?.len();
-        file.write_all(lines.as_bytes()).at(&path)?;
-        Ok(Some((file, length)))
-    }
-
-    fn lost(&self) -> Error {
+    pub(super) fn lost(&self) -> Error {
         Error::new(ErrorKind::Busy, "another runner has taken it over")
     }
 

@@ -149,6 +149,7 @@ impl Session<'_> {
         blobs: [Blob; 2],
         mut command: Vec<String>,
     ) -> Result<Option<String>> {
+        let _slot = self.slot().await;
         let attempt = self.named_attempt(step, &format!("{COMPARISON}{}", uuid::Uuid::new_v4()));
         let paths = ["in/.original", "in/.replay"].map(|side| join(side, file));
         let mut tree = self.plan.code_of(step);

@@ -1,6 +1,6 @@
 //! An attempt's folder: what goes in before it, and what is taken out afterwards.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path, sync::Arc};
 
 use super::session::Session;
 use crate::{
@@ -39,6 +39,7 @@ impl Session<'_> {
             logs,
             env,
             secrets,
+            leaders: Arc::clone(&self.leaders),
             timeout: job.steps[step].timeout,
             resources: job.steps[step].resources.unwrap_or_default(),
         }

@@ -156,6 +156,26 @@ async fn a_killed_runner_takes_its_children_with_it_and_resumes_by_effect() {
     }
 }
 
+/// Brief steps pass one process group on, but never one in which a process is left.
+#[tokio::test]
+async fn what_brief_steps_leave_is_killed_and_a_later_step_still_dies_with_its_runner() {
+    obey_orders().await;
+    let site = Site::new().await;
+    let leaves = "sleep 600 >/dev/null 2>&1 & echo $! >$SITE/orphan";
+    let hangs = "echo $$ >$SITE/last; touch $SITE/ready; exec sleep 600";
+    let steps = step("a", "true", "")
+        + &step("b", leaves, "after = ['a']")
+        + &step("c", "true", "after = ['b']")
+        + &step("d", hangs, "after = ['c']");
+    site.job(&steps);
+    let mut runner = victim(&site, "run", "never");
+    until("the last step runs", || site.path("ready").exists()).await;
+    until("the orphan is gone", || !is_alive(&site.read("orphan"))).await;
+    assert!(is_alive(&site.read("last")));
+    runner.kill().await.unwrap();
+    until("the step is gone", || !is_alive(&site.read("last"))).await;
+}
+
 #[tokio::test]
 async fn an_approved_irreversible_step_runs_at_most_once_wherever_its_replay_is_killed() {
     obey_orders().await;

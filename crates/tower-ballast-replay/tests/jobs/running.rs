@@ -306,3 +306,49 @@ async fn a_stopped_step_cleans_up_before_its_next_attempt_starts() {
     site.runner.resume("last").await.unwrap();
     assert_eq!(site.read("site/current/a/o"), "once\n");
 }
+
+#[tokio::test]
+async fn a_client_in_a_step_gives_up_at_the_steps_deadline() {
+    const NAME: &str = "running::a_client_in_a_step_gives_up_at_the_steps_deadline";
+    if std::env::var_os("BALLAST_STEP").is_some() {
+        let policy = "timeout = { attempt = '5h', total = '5h' }";
+        let policies = tower_ballast::policy::PolicySet::parse("client", policy).unwrap();
+        let client = tower_ballast::Policies::from(policies);
+        let client = client.service("client").unwrap();
+        tokio::time::pause();
+        let start = tokio::time::Instant::now();
+        let call = client.call::<()>();
+        let never = std::future::pending::<Result<(), std::io::Error>>;
+        call.run(never).await.unwrap_err();
+        return std::fs::write("out/waited", start.elapsed().as_secs().to_string()).unwrap();
+    }
+    let site = Site::new().await;
+    let this = std::env::current_exe().unwrap();
+    let script = format!("'{}' --exact {NAME}", this.display());
+    site.run(&step("a", &script, "outputs = ['waited']\ntimeout = '1h'"))
+        .await;
+    let waited: u32 = site.read("site/current/a/waited").parse().unwrap();
+    assert!((3400..=3600).contains(&waited), "{waited}");
+}
+
+#[tokio::test]
+async fn steps_whose_events_share_commits_are_each_recorded_once() {
+    let site = Site::new().await;
+    let steps = (0..40).map(|n| {
+        step(
+            &format!("s{n}"),
+            &format!("echo {n} >out/o"),
+            "outputs = ['o']",
+        )
+    });
+    let many = site.runner.clone().parallel(NonZeroUsize::MAX);
+    let run = many
+        .run(&site.job(&String::from_iter(steps)))
+        .await
+        .unwrap();
+    assert_eq!(site.tiers(&run).await, "1".repeat(40));
+    assert_eq!(site.errors(&run).await, "");
+    for n in 0..40 {
+        assert_eq!(site.read(&format!("site/current/s{n}/o")), format!("{n}\n"));
+    }
+}
