@@ -106,7 +106,7 @@ pub enum EventKind {
     /// A call has left a queue, to be sent or refused.
     #[non_exhaustive]
     Waited {
-        /// For what: `breaker`, `concurrency`, `rate` or `endpoint`.
+        /// For what: `breaker`, `concurrency`, `rate`, `tokens`, `quota` or `endpoint`.
         cause: &'static str,
         /// For how long.
         time: Duration,

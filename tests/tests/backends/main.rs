@@ -2,6 +2,7 @@
 
 mod aws_sdk;
 mod downloads;
+mod drivers;
 mod etl;
 mod neo4j;
 mod object_store;

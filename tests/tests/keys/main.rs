@@ -6,3 +6,4 @@ mod outages;
 mod payments;
 mod postgres;
 mod rig;
+mod shares;

@@ -16,7 +16,7 @@ use crate::{client, client_builder, policy};
 type Seen = Arc<Mutex<Vec<HeaderMap>>>;
 
 /// The address of a server that always answers `status`, and the headers of its requests.
-async fn server(status: StatusCode) -> (String, Seen) {
+pub(crate) async fn server(status: StatusCode) -> (String, Seen) {
     let (listener, seen) = (
         TcpListener::bind("127.0.0.1:0").await.unwrap(),
         Seen::default(),

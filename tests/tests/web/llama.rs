@@ -2,6 +2,7 @@ use std::time::{Duration, Instant};
 
 use ballast_tests::Llama;
 use futures_util::future::join_all;
+use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::{Value, json};
 use tower_ballast::{ServicePolicy, Stop};
 use tower_ballast_clients::reqwest::{SendThrough, Sending};
@@ -109,4 +110,52 @@ fn the_model_example_runs_against_a_llama_that_is_still_loading() {
     llama.launch();
     let printed = run_example("model", &[&llama.http_url()]);
     assert!(printed.contains("Paris"), "{printed}");
+}
+
+#[tokio::test]
+#[ignore = "needs llama.cpp"]
+async fn llamas_tokens_are_counted_from_its_replies_streamed_and_not() {
+    let llama = Llama::start();
+    let messages = json!([{ "role": "user", "content": "Count to ten." }]);
+    let chat = json!({ "messages": messages, "max_tokens": 3, "ignore_eos": true });
+    let native = json!({ "prompt": "One two three", "n_predict": 3, "ignore_eos": true });
+    for (path, mut ask, input_at) in [
+        ("/v1/chat/completions", chat, "/usage/prompt_tokens"),
+        ("/completion", native, "/tokens_evaluated"),
+    ] {
+        let mut input = None;
+        for (stream, include_usage) in [(false, false), (true, false), (true, true)] {
+            let recorder = PrometheusBuilder::new().build_recorder();
+            let _recording = metrics::set_default_local_recorder(&recorder);
+            ask["stream"] = stream.into();
+            ask["stream_options"] = json!({ "include_usage": include_usage });
+            let request = client().post(llama.http_url() + path).json(&ask);
+            // Recorders are told apart by their address, which this loop reuses.
+            let service = policy(&format!("{STRICT}limit.max_tokens = '9000/s'"));
+            let text = request
+                .send_through(&service)
+                .await
+                .unwrap()
+                .text()
+                .await
+                .unwrap();
+            let stated = || {
+                serde_json::from_str::<Value>(&text)
+                    .unwrap()
+                    .pointer(input_at)
+                    .unwrap()
+                    .as_u64()
+            };
+            let input = *input.get_or_insert_with(|| stated().unwrap());
+
+            let metrics = recorder.handle().render();
+            for (direction, tokens) in [("input", input), ("output", 3)] {
+                let line = format!("direction=\"{direction}\",source=\"usage\"}} {tokens}\n");
+                assert!(
+                    metrics.contains(&line),
+                    "{line} after {ask}:\n{text}\n{metrics}"
+                );
+            }
+        }
+    }
 }

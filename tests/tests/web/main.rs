@@ -7,6 +7,7 @@ mod http2;
 mod llama;
 mod middleware;
 mod nginx;
+mod services;
 
 use tower_ballast::{Policies, Report, ServicePolicy};
 

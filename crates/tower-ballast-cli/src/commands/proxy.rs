@@ -102,7 +102,9 @@ async fn serve(args: Args, log: &LogQueue, access_log: Option<&AccessLog>) -> an
     // The warnings have been printed, so logging starts after they would be logged again.
     let mut policies = Policies::from(set.clone());
     let observed = telemetry::start_serving(log, args.admin.is_some())?;
-    if served().any(|policy| policy.uses_keys() || policy.uses_ledger_or_consents()) {
+    if served().any(|policy| {
+        policy.uses_keys() || policy.shares_limits() || policy.uses_ledger_or_consents()
+    }) {
         let database = args.store.open_named().await?;
         policies = policies
             .with_store(KeyStore::new(&database))

@@ -218,6 +218,17 @@ impl Gate {
         self.queue.len() == 0 && is_free(&lock(&self.state))
     }
 
+    /// About how long a new call would wait, if nothing but the stated rate holds it back.
+    pub(crate) fn wait_for_stated_rate(&self, now: Instant) -> Option<Duration> {
+        let waiting = self.queue.len() as f64;
+        let state = lock(&self.state);
+        let rate = state
+            .max_rate
+            .filter(|rate| !state.is_full() && state.rate() == Some(*rate))?;
+        let own = state.too_soon(now).map_or(Duration::ZERO, |at| at - now);
+        Some(own + Duration::from_secs_f64(waiting / rate))
+    }
+
     /// Whether a learned concurrency limit is in force.
     pub(crate) fn is_overloaded(&self) -> bool {
         lock(&self.state).learned_concurrency().is_some()

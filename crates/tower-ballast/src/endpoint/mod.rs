@@ -7,6 +7,7 @@ mod limits;
 mod load;
 mod nodes;
 mod pause;
+mod quotas;
 mod rate;
 mod record;
 mod set;

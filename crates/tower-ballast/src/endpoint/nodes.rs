@@ -8,6 +8,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use tokio::time::Instant;
 
+use super::quotas::Quotas;
 use super::table::Table;
 use super::{Gate, Limits, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
@@ -22,6 +23,7 @@ pub(crate) struct Nodes {
     records: Table<NodeRecord>,
     /// Of the nodes that have a limit, or are being watched for one.
     gates: Table<Gate>,
+    pub(crate) quotas: Quotas,
     /// The calls that wait for a set to have any endpoint.
     pub(crate) unaddressed: Arc<Queue>,
     rng: Mutex<SmallRng>,
@@ -33,6 +35,7 @@ impl Nodes {
             hasher: Default::default(),
             records: Table::new(),
             gates: Table::new(),
+            quotas: Quotas::new(),
             unaddressed: Arc::default(),
             rng: Mutex::new(SmallRng::seed_from_u64(seed.unwrap_or_else(rand::random))),
         }
@@ -128,6 +131,7 @@ impl Nodes {
     /// Makes the calls that wait for a limit look at it again.
     pub(crate) fn wake_gates(&self) {
         self.gates().iter().for_each(|gate| gate.wake_front());
+        self.quotas.wake();
     }
 
     pub(crate) fn gates(&self) -> Vec<Arc<Gate>> {
@@ -135,7 +139,7 @@ impl Nodes {
     }
 
     #[inline]
-    fn gate_id(&self, id: NodeId, limits: &Limits) -> NodeId {
+    pub(crate) fn gate_id(&self, id: NodeId, limits: &Limits) -> NodeId {
         // A server is one node, whatever its callers name it.
         let node = if limits.is_server { u64::MAX } else { id.0 };
         NodeId(node ^ self.id(&limits.operation).0.rotate_left(1))

@@ -18,7 +18,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct NodeId(pub(super) u64);
 
 impl NodeId {
-    fn bit(self) -> u64 {
+    pub(super) fn bit(self) -> u64 {
         1 << (self.0 % 64)
     }
 }

@@ -203,6 +203,8 @@ impl CallState {
         let plan = &self.plan;
         self.attempt.must_queue
             || self.route.is_some()
+|| self.demand.account.is_some()
+|| plan.limits.quota.is_some()
             // A check must not be recorded for an attempt that then goes back to wait.
             || plan.governance.is_some()
             || plan.nodes.may_have_gate(self.node, &plan.limits)
@@ -238,6 +240,12 @@ impl CallState {
             offer.is_probe = false;
             let (now, permits) = (offer.now(), &mut self.attempt.permits);
             permits.breaker = permit;
+            if let Some(quota) = &mut permits.quota {
+                quota.note_sent();
+            }
+            if let Some(pace) = &mut permits.pace {
+                pace.note_sent(now);
+            }
             if let Some(slot) = &mut permits.slot {
                 slot.note_sent(now);
             }

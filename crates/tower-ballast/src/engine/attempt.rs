@@ -26,6 +26,8 @@ pub(super) struct Attempt {
     pub(super) must_queue: bool,
     /// A waiting breaker has chosen it to try the backend.
     pub(super) is_probe: bool,
+    /// It was throttled, and its account's pace will hold the retry back.
+    is_paced: bool,
     pub(super) permits: Permits,
     pub(super) governed: Option<Box<Governed>>,
     pub(super) telemetry: AttemptTelemetry,
@@ -127,7 +129,11 @@ where
     #[inline]
     pub(super) fn judge(&mut self, mut result: Result<Res, Error>) -> Verdict<Res> {
         self.state.progress = Progress::Waiting;
-        match (judge(&self.protocol, &mut result), result) {
+        let failure = judge(&self.protocol, &mut result);
+        if let Ok(response) = &result {
+            self.state.attempt.is_paced = self.note_quota_left(response, failure.as_ref());
+        }
+        match (failure, result) {
             (None, Ok(response)) => Ok(response),
             (failure, result) => Err(self.fail(failure.expect("an error is a failure"), result)),
         }
@@ -141,6 +147,8 @@ where
             let as_own = state.link.lend(|| self.protocol.classify(Ok(response)));
             failure = as_own.unwrap_or(failure);
         }
+        let failure = state.blame_fallback(failure);
+        state.refund_tokens(&failure);
         let was_probe = state.attempt.is_probe;
         let paced_in = state.settle_failure(&failure, result.as_ref().err());
         let below = std::mem::take(&mut state.link.below);
@@ -160,7 +168,11 @@ impl CallState {
         let (mut attempt, plan) = (std::mem::take(&mut self.attempt), &self.plan);
         let span = attempt.telemetry.enter();
         let mut paced_in = None;
-        if let (Some(sent), None) = (attempt.sent, &attempt.permits.slot) {
+        if attempt.is_paced {
+            // The throttle is about one account, and there is no rate to learn for the node.
+            attempt.permits.slot = None;
+            paced_in = Some(Duration::ZERO);
+        } else if let (Some(sent), None) = (attempt.sent, &attempt.permits.slot) {
             paced_in = plan
                 .nodes
                 .wake_limits(self.attempt_node(), &plan.limits, failure, sent);

@@ -128,6 +128,9 @@ where
     /// Settles what all of the attempts will share.
     #[inline]
     pub(super) fn prepare(&mut self, request: &mut Req) {
+        if self.state.role != Role::Retry {
+            self.note_demand(request);
+        }
         let (state, protocol) = (&mut self.state, &self.protocol);
         state.follow_reload(Some(protocol.names(request).operation));
         let plan = &*state.plan;

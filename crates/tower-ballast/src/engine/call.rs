@@ -6,6 +6,7 @@ use std::pin::pin;
 use tower::Service;
 
 use super::attempt::Verdict;
+use super::fallback::Standby;
 use super::state::CallState;
 use crate::idempotency::Refusal;
 use crate::outcome::{BoxError, Error};
@@ -26,6 +27,8 @@ pub(crate) struct RunningCall<S, P, Req, Res, Saved> {
     pub(super) saved: Option<Saved>,
     /// The last attempt's result, which the caller gets if the retry is never sent.
     pub(super) earlier: Option<Box<Result<Res, Error>>>,
+    /// The same for a call that has turned to its fallbacks, where the last result may not be the best.
+    pub(super) standby: Option<Box<Standby<Res>>>,
     pub(super) state: CallState,
     pub(super) request: PhantomData<fn(Req)>,
 }
@@ -61,7 +64,10 @@ where
             // 3. Claim the key. The claim's task runs this function again, from step 4.
             Box::pin(self.run_under_claim(key, request)).await
         } else {
-            // 4. Settle where the request may be repeated, and save a copy of it.
+            // 4. Find what the request costs and where it may be repeated, and save a copy of it.
+            if let Some(reading) = self.read_ahead(&mut request) {
+                Box::pin(self.finish_reading(&mut request, reading)).await;
+            }
             self.prepare(&mut request);
             loop {
                 // 5. Pick an endpoint and wait for its breaker and limits, or be refused.

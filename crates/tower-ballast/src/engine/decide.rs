@@ -30,6 +30,8 @@ pub(super) struct Alternatives {
     pub(super) paced_in: Option<Duration>,
     /// The last was a waiting breaker's probe, and so was likely to fail.
     pub(super) was_probe: bool,
+    /// The last went to a fallback.
+    pub(super) was_at_fallback: bool,
 }
 
 pub(super) enum Retry {
@@ -56,6 +58,10 @@ pub(super) struct RetryDecider {
     account: Account,
     /// The attempts that were spent on earlier transports.
     spent_before: u32,
+    /// Those spent at fallbacks, which the first group gets back if they would cost it the call.
+    pub(super) fallback_attempts: u32,
+    /// The first group's last failure, and when it came.
+    first_group: Option<(Failure, Alternatives, Instant)>,
     /// The failure that the attempt in hand follows.
     pub(super) last_failure: Option<Failure>,
     /// Set when a reload has forbidden the attempt in hand.
@@ -99,6 +105,8 @@ impl RetryDecider {
                 ..Account::EMPTY
             },
             spent_before: 0,
+            fallback_attempts: 0,
+            first_group: None,
             last_failure: None,
             ban: None,
             standing: PauseDecision::Open,
@@ -178,6 +186,8 @@ impl RetryDecider {
     pub(super) fn start_afresh(&mut self) {
         self.refund();
         self.spent_before += self.attempts_spent();
+        self.fallback_attempts = 0;
+        self.first_group = None;
         self.is_retry = false;
         self.doubted_until = None;
         self.waiting_since = None;
@@ -326,6 +336,10 @@ impl RetryDecider {
             });
         }
 
+        match alternatives.was_at_fallback {
+            true => self.fallback_attempts += sent,
+            false => self.first_group = Some((failure.clone(), alternatives, now)),
+        }
         let is_doubted = self.plan.limits.learn && failure.category() == Category::Timeout;
         self.doubted_until =
             is_doubted.then(|| now + LONGEST_DOUBT.min(self.plan.limits.attempt()));
@@ -345,12 +359,44 @@ impl RetryDecider {
                 Some(true) if !alternatives.elsewhere => {
                     let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
                     (self.account.attempts, self.is_retry) = (self.account.attempts - sent, false);
+                    self.fallback_attempts -= if alternatives.was_at_fallback {
+                        sent
+                    } else {
+                        0
+                    };
                     Ok(Retry::After(wait))
                 }
                 Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
                 _ => self.pay_for_retry(failure, alternatives, now),
             });
         retry.or_else(|stop| falls_back.then_some(Retry::FallBack).ok_or(stop))
+    }
+
+    /// Decides on the first group's last failure again, as if no fallback had been tried since.
+    pub(super) fn resume_first_group(&mut self, now: Instant) -> Result<Duration, Stop> {
+        self.spent_before += std::mem::take(&mut self.fallback_attempts);
+        self.doubted_until = None;
+        let Some((mut failure, alternatives, failed_at)) = self.first_group.clone() else {
+            return self.fit(Duration::ZERO, Duration::ZERO, now);
+        };
+        let alternatives = Alternatives {
+            elsewhere: false,
+            ..alternatives
+        };
+        self.check_worth(&failure, Account::EMPTY, alternatives)?;
+        if let Some(hint) = failure.hint() {
+            failure = failure.with_hint(hint.saturating_sub(now - failed_at));
+        }
+        // The node's pause holds a call back while it starts.
+        if self.plan.settings.warmup_for(&failure).is_some() {
+            self.account.attempts = self.account.attempts.saturating_sub(1);
+            self.first_group = None;
+            return self.fit(Duration::ZERO, Duration::ZERO, now);
+        }
+        match self.pay_for_retry(&failure, alternatives, now)? {
+            Retry::After(delay) => Ok(delay),
+            Retry::Elsewhere | Retry::FallBack => Ok(Duration::ZERO),
+        }
     }
 
     fn check_worth(

@@ -25,6 +25,9 @@ where
     /// Ends the call with `response`. The attempt's permits settle now, or with its body.
     #[inline]
     pub(super) fn succeed(&mut self, mut response: Res) -> Res {
+        if let Some(estimate) = self.state.demand.cost {
+            self.count_usage(&mut response, estimate);
+        }
         let (state, protocol) = (&mut self.state, &self.protocol);
         let (plan, attempt) = (&*state.plan, &mut state.attempt);
         state.progress = Progress::Ended;
@@ -119,20 +122,26 @@ where
 
     /// Keeps a failure that is being retried, in case the retry is never sent.
     pub(super) fn keep_for_caller(&mut self, failed: Failed<Res>) {
+        let failure = failed.failure.clone();
+        if let Some(failed) = self.keep_on_standby(failed) {
+            let result = failed
+                .result
+                .map_err(|error| with_cause(error, self.earlier.take()));
+            // `RetryLayer` has no queue and no reload to stop it, so it frees a reply's connection at once.
+            let is_needed = result.is_err() || self.state.role != Role::Retry;
+            self.earlier = is_needed.then(|| Box::new(result));
+        }
         let state = &mut self.state;
-        let result = failed
-            .result
-            .map_err(|error| with_cause(error, self.earlier.take()));
-        // `RetryLayer` has no queue and no reload to stop it, so it frees a reply's connection at once.
-        let is_needed = result.is_err() || state.role != Role::Retry;
-        self.earlier = is_needed.then(|| Box::new(result));
         if std::mem::take(&mut self.is_ready) {
             release_readiness(&mut self.service);
         }
 
         let mut offer = state.offer.resumed();
         let decider = state.decider();
-        decider.last_failure = Some(failed.failure);
+        // A fallback's own fault is not what the call is recovering from.
+        if !failure.blames_fallback() || decider.last_failure.is_none() {
+            decider.last_failure = Some(failure);
+        }
         decider.describe_attempt(&mut offer);
         state.deadline = decider.deadline;
         state.offer = offer;
@@ -146,7 +155,7 @@ where
             mut failure,
             mut result,
             ..
-        } = failed;
+        } = self.most_telling(failed);
         let state = &mut self.state;
         let _span = state.telemetry.enter();
         if let Some(failover) = &mut state.failover {
@@ -226,11 +235,16 @@ impl CallState {
                     .is_some_and(|it| it.is_unresolved),
             paced_in: failed.paced_in,
             was_probe: failed.was_probe,
+            was_at_fallback: route.is_some_and(|route| route.group() > 0),
         };
 
-        let retry = self
+        let retry = match self
             .decider()
-            .fail(&failed.failure, failed.below, alternatives, now)?;
+            .fail(&failed.failure, failed.below, alternatives, now)
+        {
+            Ok(retry) => retry,
+            Err(stop) => return self.go_back(&failed.failure, stop, now),
+        };
         let (delay, choice) = match retry {
             Retry::After(delay) => (delay, None),
             Retry::Elsewhere => (Duration::ZERO, elsewhere),
@@ -255,7 +269,7 @@ impl CallState {
     }
 
     /// Whether `error` ended a retry's wait, or is a reload's ban on that retry.
-    fn was_held_back(&self, error: Option<&Error>) -> bool {
+    pub(super) fn was_held_back(&self, error: Option<&Error>) -> bool {
         let is_banned = self.decider.as_ref().is_some_and(|it| it.is_retry_banned());
         match error.map(Error::kind) {
             Some(ErrorKind::Overloaded) => true,

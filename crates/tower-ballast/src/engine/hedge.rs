@@ -86,6 +86,7 @@ where
             protocol: self.protocol.clone(),
             saved: None,
             earlier: None,
+            standby: None,
             request: PhantomData,
         };
         Some((hedge, request))
@@ -113,13 +114,14 @@ impl CallState {
         let (now, mut route) = (Instant::now(), self.route.clone());
         let candidates = self.candidates(now);
         let own = (self.route.as_ref()).map_or(names.on(self.transport()), |route| route.names());
-        if !candidates.has_spare_room(own) {
+        let group = route.as_ref().map_or(0, |route| route.group());
+        if !candidates.has_spare_room(own, group) {
             return None;
         }
         if let Some(route) = &mut route {
-            let group = route.choice.as_ref()?.group;
-            let is_other =
-                |names: Names<'_>| names.node != own.node && candidates.has_spare_room(names);
+            let is_other = |names: Names<'_>| {
+                names.node != own.node && candidates.has_spare_room(names, group)
+            };
             route.choice = route
                 .find(candidates, group..=group, is_other)
                 .or(route.choice.take());

@@ -129,6 +129,7 @@ where
             protocol: self.protocol.clone(),
             saved: None,
             earlier: None,
+            standby: None,
             state,
             request: PhantomData,
         }

@@ -9,6 +9,7 @@ mod call;
 mod decide;
 mod ending;
 mod failover;
+mod fallback;
 mod hedge;
 mod hedge_delay;
 mod in_force;
@@ -18,6 +19,7 @@ mod keyed;
 #[path = "../../../../tests/loom/engine.rs"]
 mod models;
 mod plan;
+mod quota;
 #[cfg(feature = "http-core")]
 mod resume;
 mod route;

@@ -1,6 +1,7 @@
 //! Where one call's attempts go: which endpoints it has tried, and which is next.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -9,7 +10,11 @@ use crate::breaker::Chain;
 use crate::endpoint::{Member, NodeId};
 use crate::outcome::CallId;
 use crate::protocol::{Doubt, Endpoint, Names, Protocol};
+use crate::quota::Demand;
 use crate::support::Internal;
+
+/// How long a call waits for its own group's rate or quota, before a later group may have it.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct Route {
@@ -25,6 +30,12 @@ pub(super) struct Route {
     pub(super) furthest: usize,
     /// The work may have happened at the chosen endpoint, so it must go to no other.
     pub(super) is_pinned: bool,
+    /// The fallbacks up to this one have failed the call, and it has gone back to the first group.
+    closed: usize,
+    /// Until then it waits for the chosen group, though a later one may be free.
+    pub(super) stays_until: Option<Instant>,
+    /// A fallback has rejected the request, so the call waits for an open breaker only until then.
+    pub(super) answer_by: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -33,6 +44,8 @@ pub(super) struct Choice {
     /// `None` is the request's own address.
     pub(super) member: Option<Member>,
     pub(super) node: NodeId,
+    /// It has no room now, and will have within [`BRIEF_WAIT`].
+    pub(super) is_worth_waiting_for: bool,
 }
 
 /// What a choice goes by.
@@ -40,12 +53,13 @@ pub(super) struct Choice {
 pub(super) struct Candidates<'a> {
     pub(super) plan: &'a Plan,
     pub(super) breakers: Option<&'a Arc<Chain>>,
+    pub(super) demand: Demand,
     pub(super) now: Instant,
 }
 
 impl Candidates<'_> {
-    /// Whether an attempt would be sent at once.
-    fn can_admit(self, names: Names<'_>) -> bool {
+    /// Whether an attempt in `group` would be sent within `patience`, having waited only for a rate or a quota.
+    fn can_admit(self, names: Names<'_>, group: usize, patience: Duration) -> bool {
         let (
             Plan {
                 nodes,
@@ -62,15 +76,24 @@ impl Candidates<'_> {
         self.breakers
             .is_none_or(|chain| chain.check(names, CallId::NONE, now).is_ok())
             && !record.is_some_and(|record| record.with_pause(|pause| pause.is_avoided(now)))
-            && nodes
-                .gate(node, limits, now)
-                .is_none_or(|gate| gate.has_room(now))
+            && nodes.gate(node, limits, now).is_none_or(|gate| {
+                gate.has_room(now)
+                    || gate
+                        .wait_for_stated_rate(now)
+                        .is_some_and(|wait| wait < patience)
+            })
+            && nodes.quotas.expected_wait(
+                (node, nodes.gate_id(node, limits)),
+                limits,
+                self.demand.at_group(group),
+                now,
+            ) <= patience
     }
 
     /// Whether the node could take work that nobody has asked for.
-    pub(super) fn has_spare_room(self, names: Names<'_>) -> bool {
+    pub(super) fn has_spare_room(self, names: Names<'_>, group: usize) -> bool {
         let Plan { nodes, limits, .. } = self.plan;
-        self.can_admit(names)
+        self.can_admit(names, group, Duration::ZERO)
             && self.breakers.is_none_or(|chain| chain.is_at_ease(names))
             && !nodes
                 .gate(nodes.id(names.node), limits, self.now)
@@ -105,11 +128,29 @@ impl Route {
             tried,
             furthest,
             is_pinned,
+            closed: 0,
+            stays_until: None,
+            answer_by: None,
         }
     }
 
     pub(super) fn member(&self) -> Option<&Member> {
         self.choice.as_ref()?.member.as_ref()
+    }
+
+    /// The group of the attempt in hand.
+    pub(super) fn group(&self) -> usize {
+        self.choice.as_ref().map_or(0, |choice| choice.group)
+    }
+
+    pub(super) fn has_fallen_back(&self) -> bool {
+        self.furthest.max(self.group()) > 0
+    }
+
+    /// Keeps the call from the fallbacks that it has reached.
+    pub(super) fn close_fallbacks(&mut self) {
+        self.closed = self.furthest;
+        self.start_over();
     }
 
     /// The names of the attempt in hand.
@@ -151,6 +192,25 @@ impl Route {
         candidates: Candidates<'_>,
         groups: impl Iterator<Item = usize>,
     ) -> Option<Choice> {
+        self.find_within(candidates, groups, Duration::ZERO)
+    }
+
+    /// The first group that can take the attempt now, or will after a brief wait for its rate or quota.
+    pub(super) fn find_soon(&self, candidates: Candidates<'_>) -> Option<Choice> {
+        let ready = self.find_ready(candidates, 0..)?;
+        let earlier = self.find_within(candidates, 0..ready.group, BRIEF_WAIT);
+        Some(earlier.map_or(ready, |choice| Choice {
+            is_worth_waiting_for: true,
+            ..choice
+        }))
+    }
+
+    fn find_within(
+        &self,
+        candidates: Candidates<'_>,
+        groups: impl Iterator<Item = usize>,
+        patience: Duration,
+    ) -> Option<Choice> {
         groups
             .take_while(|group| {
                 *group
@@ -166,7 +226,7 @@ impl Route {
                     group > self.furthest || !self.tried.contains(&candidates.plan.nodes.id(node))
                 };
                 self.find(candidates, group..=group, |names| {
-                    is_new(names.node) && candidates.can_admit(names)
+                    is_new(names.node) && candidates.can_admit(names, group, patience)
                 })
             })
     }
@@ -195,17 +255,23 @@ impl Route {
     /// The best endpoint that `is_fit` takes, in the first of `groups` that has one.
     pub(super) fn find(
         &self,
-        Candidates { plan, now, .. }: Candidates<'_>,
+        Candidates {
+            plan, now, demand, ..
+        }: Candidates<'_>,
         groups: impl Iterator<Item = usize>,
         is_fit: impl Fn(Names<'_>) -> bool,
     ) -> Option<Choice> {
         let sets = plan.groups.as_ref().filter(|_| !self.is_pinned)?;
         groups
             .take_while(|group| *group <= sets.fallbacks.len())
+            .filter(|group| !(1..=self.closed).contains(group))
             .find_map(|group| {
                 let member = match sets.at(group) {
                     Some(set) => Some(set.pick(&plan.nodes, now, |it| {
-                        it.settles(&self.doubts) && is_fit(self.names_at(Some(it)))
+                        let rests = it
+                            .foreign()
+                            .is_some_and(|group| group.rests.cover(demand.account, now));
+                        !rests && it.settles(&self.doubts) && is_fit(self.names_at(Some(it)))
                     })?),
                     None => is_fit(self.names_at(None)).then_some(None)?,
                 };
@@ -216,6 +282,7 @@ impl Route {
                     group,
                     member,
                     node,
+                    is_worth_waiting_for: false,
                 })
             })
     }

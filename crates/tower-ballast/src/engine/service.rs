@@ -153,6 +153,7 @@ impl<P> Engine<P> {
             protocol: self.protocol.clone(),
             saved: None,
             earlier: None,
+            standby: None,
             state,
             request: PhantomData,
         }
@@ -201,6 +202,9 @@ where
     ) -> impl Future<Output = Result<Res, Error>> {
         Context::current().scope(async move {
             self.fix_deadline(&request)?;
+            if let Some(reading) = self.read_ahead(&mut request) {
+                Box::pin(self.finish_reading(&mut request, reading)).await;
+            }
             self.prepare(&mut request);
             let verdict = self.attempt(request).await;
             self.pass_on(verdict)

@@ -50,6 +50,7 @@ impl Settings {
                 learn: false,
                 max_concurrency: None,
                 max_rate: None,
+                max_tokens: None,
                 ..self.limit
             };
         }
@@ -57,6 +58,15 @@ impl Settings {
             self.telemetry.spans = Spans::Never;
         }
         self
+    }
+
+    /// Whether some fallback has a model of its own.
+    #[inline]
+    pub(super) fn changes_model(&self) -> bool {
+        self.fallback
+            .iter()
+            .flatten()
+            .any(|group| group.model.is_some())
     }
 
     /// Whether a request may ever be sent a second time.

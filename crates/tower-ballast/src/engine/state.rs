@@ -17,6 +17,7 @@ use crate::context::{Context, Link, Offer, earliest};
 use crate::endpoint::NodeId;
 use crate::event::{EventKind, Side};
 use crate::outcome::{Failure, Report, Stop};
+use crate::quota::Demand;
 use crate::telemetry::CallTelemetry;
 use crate::timeout::TimeLimit;
 
@@ -34,6 +35,7 @@ pub(super) struct CallState {
     /// The node that the request itself names.
     pub(super) node: NodeId,
     pub(super) safety: Safety,
+    pub(super) demand: Demand,
     pub(super) progress: Progress,
     /// Whether any attempt has reached the inner service.
     pub(super) has_sent: bool,
@@ -80,6 +82,7 @@ impl CallState {
             deadline: None,
             node,
             safety: Safety::UNSETTLED,
+            demand: Demand::default(),
             progress: Progress::NotBegun,
             has_sent: false,
             attempt: Attempt::default(),
@@ -98,6 +101,7 @@ impl CallState {
         let mut branch = Self::new(role, self.plan.clone(), link, offer, self.node);
         branch.deadline = self.deadline;
         branch.safety = self.safety;
+        branch.demand = self.demand;
         branch.is_traced = self.is_traced;
         branch
     }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Role;
-use super::route::Candidates;
+use super::route::{BRIEF_WAIT, Candidates};
 use super::state::CallState;
-use crate::context::Priority;
+use crate::context::{Priority, earliest};
 use crate::endpoint::NodeId;
 use crate::event::EventKind;
 use crate::limit::{Answer, Asking, Waiter};
@@ -28,6 +28,8 @@ pub(super) struct Turn<'a, R> {
     names: Names<'a>,
     priority: Option<Priority>,
     waiter: Waiter,
+    /// Whether the call has waited since it began these steps.
+    has_queued: bool,
     /// Gives back whatever the inner service has reserved for the call.
     release: R,
 }
@@ -57,6 +59,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             names,
             priority,
             waiter: Waiter::default(),
+            has_queued: false,
             release,
         }
     }
@@ -81,12 +84,19 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     async fn take_steps(&mut self) -> Result<(), Interruption> {
+        self.call.check_cost()?;
+        self.call.attempt.permits.quota = None;
+        self.call.attempt.permits.pace = None;
         // Every later step is about one endpoint.
         self.queue(Self::pick_endpoint).await?;
         // Before the limits, so that nobody queues for a backend that is down.
         self.queue(Self::ask_breaker).await?;
         self.wait_out_pause().await?;
-        let has_queued = self.queue(Self::ask_limits_and_note_wait).await?;
+        // Before the stated limits, because the calls that this holds back may leave it together.
+        self.queue(Self::ask_account).await?;
+        self.queue(Self::ask_quota).await?;
+        self.queue(Self::ask_limits).await?;
+        let has_queued = std::mem::take(&mut self.has_queued);
 
         // Turning back any later would lose the failed reply that a retry keeps.
         let breaker = self
@@ -147,6 +157,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 message,
             ));
         }
+        self.has_queued = true;
         (self.release)();
         // A slot that a server took before the key would be stale after this wait.
         call.attempt.permits.slot = None;
@@ -160,7 +171,11 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(until);
         };
         let here = route.choice.as_ref().map(|choice| choice.node);
-        let free = route.find_ready(self.call.candidates(now), 0..);
+        let last = match route.stays_until > Some(now) {
+            true => route.group(),
+            false => usize::MAX,
+        };
+        let free = route.find_ready(self.call.candidates(now), 0..=last);
         match (
             free.filter(|free| Some(free.node) != here),
             &mut self.call.route,
@@ -181,8 +196,9 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(Ok(()));
         };
         let candidates = call.candidates(now);
+        let is_new_choice = route.choice.is_none();
         let choice = (route.choice.clone())
-            .or_else(|| route.find_ready(candidates, 0..))
+            .or_else(|| route.find_soon(candidates))
             .or_else(|| route.find(candidates, 0.., |_| true));
         let (Some(choice), Some(route)) = (choice, &mut call.route) else {
             let ask = call.asking(self.priority, now, waker);
@@ -191,6 +207,9 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 .poll_no_endpoint(ask, &call.plan.nodes.unaddressed);
         };
         let (group, node) = (choice.group, choice.node);
+        if is_new_choice {
+            route.stays_until = choice.is_worth_waiting_for.then(|| now + BRIEF_WAIT);
+        }
         route.choice = Some(choice);
         if group > route.furthest {
             route.furthest = group;
@@ -213,6 +232,11 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                     call.asking(self.priority, now, waker),
                     names_at(call, self.names),
                 );
+                let answer_by = call.route.as_ref().and_then(|route| route.answer_by);
+                let ask = Asking {
+                    deadline: earliest(ask.deadline, answer_by),
+                    ..ask
+                };
                 self.waiter.poll_breaker(ask, chain, names, may_retry)?
             }
         };
@@ -243,10 +267,42 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         Err(Interruption::StartOver)
     }
 
-    /// Also says whether the call has had to wait, at this step or an earlier one.
-    fn ask_limits_and_note_wait(&mut self, now: Instant, waker: &Waker) -> Answer<bool> {
-        let has_queued = self.waiter.is_waiting();
-        Ok(self.ask_limits(now, waker)?.map(|()| has_queued))
+    /// Waits while the replies to this account say that its quota is nearly spent.
+    fn ask_account(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let (call, plan) = (&*self.call, &*self.call.plan);
+        let demand = call
+            .demand
+            .at_group(call.route.as_ref().map_or(0, |it| it.group()));
+        let Some(account) = demand.account.filter(|_| plan.limits.paces()) else {
+            return Ok(Ok(()));
+        };
+        let account = plan.nodes.quotas.account(call.attempt_node(), account, now);
+        let (ask, cost) = (
+            call.asking(self.priority, now, waker),
+            demand.cost.unwrap_or_default(),
+        );
+        let permit = self.waiter.poll_pace(ask, &account, cost);
+        Ok(permit.map(|permit| self.call.attempt.permits.pace = Some(Box::new(permit))))
+    }
+
+    /// Takes a slot, a request and the call's tokens together from a stated quota.
+    fn ask_quota(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let (call, plan) = (&*self.call, &*self.call.plan);
+        let Some(stated) = plan.limits.quota else {
+            return Ok(Ok(()));
+        };
+        let id = plan.nodes.gate_id(call.attempt_node(), &plan.limits);
+        let node = names_at(call, self.names).public_node();
+        let limiter = plan
+            .nodes
+            .quotas
+            .limiter(id, node, stated, &plan.limits, &plan.events, now);
+        let (ask, cost) = (
+            call.asking(self.priority, now, waker),
+            call.demand.cost.unwrap_or_default(),
+        );
+        let permit = self.waiter.poll_limiter(ask, &limiter, stated, cost)?;
+        Ok(permit.map(|permit| self.call.attempt.permits.quota = Some(Box::new(permit))))
     }
 
     /// Takes a concurrency slot and a turn of the rate limit together.
@@ -293,6 +349,7 @@ impl CallState {
     pub(super) fn candidates(&self, now: Instant) -> Candidates<'_> {
         Candidates {
             plan: &self.plan,
+            demand: self.demand,
             breakers: self.breakers(),
             now,
         }

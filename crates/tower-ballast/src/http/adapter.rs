@@ -178,6 +178,11 @@ where
             },
         };
         if let (Some(fallback), Ok(response)) = (&self.fallback, &mut result) {
+            if let Some(verdict) =
+                error_body::fallback_verdict(response, fallback.names_only_a_model)
+            {
+                response.extensions_mut().insert(verdict);
+            }
             response.extensions_mut().insert(fallback.clone());
         }
         if let (Some(transaction), Ok(response)) = (&self.transaction, &mut result) {

@@ -3,19 +3,26 @@
 use http::header::HOST;
 use http::{HeaderName, HeaderValue, Request, Uri};
 
-use super::credentials;
+use super::inference::is_inference;
+use super::{ReplayBody, credentials, model};
 use crate::credential;
 use crate::protocol::Endpoint;
 
 /// The fallback that a request goes to. The adapter moves it to the response.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Fallback(Endpoint);
+pub(super) struct Fallback {
+    endpoint: Endpoint,
+    /// The route names no resource but a model, so a 404 means that the model or the route is missing.
+    pub(super) names_only_a_model: bool,
+}
 
 /// A request that cannot be addressed is left with no host, and the engine then refuses it.
-pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
+pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoint) {
     // The engine has checked this, unless a reload added the fallback after the call began.
     let is_settled =
         endpoint.foreign().is_none() || endpoint.settles(&credentials::doubts(request));
+    // A request for a response may name an earlier one.
+    let names_only_a_model = is_inference(request) && !request.uri().path().contains("/responses");
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
     let target = match endpoint.foreign() {
@@ -35,8 +42,15 @@ pub(super) fn address<B>(request: &mut Request<B>, endpoint: &Endpoint) {
     };
     *request.uri_mut() = uri;
     request.extensions_mut().insert(endpoint.clone());
-    if endpoint.foreign().is_some() {
-        request.extensions_mut().insert(Fallback(endpoint.clone()));
+    if let Some(group) = endpoint.foreign() {
+        let endpoint = endpoint.clone();
+        request.extensions_mut().insert(Fallback {
+            endpoint,
+            names_only_a_model,
+        });
+        if let Some(model) = &group.model {
+            model::replace_model(request, model);
+        }
     }
     let headers = request.headers_mut();
     if let Some(group) = endpoint.foreign() {

@@ -23,6 +23,7 @@
 //! To build the layers by hand, give them the [`Http`] protocol and put [`Http::adapter`] last.
 //! Without it, the compiler says that `Http` is no `Protocol` for the client's own response type.
 
+mod account;
 mod adapter;
 mod address;
 #[cfg(feature = "axum-08")]

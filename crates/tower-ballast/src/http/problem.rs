@@ -61,6 +61,9 @@ impl Error {
             ErrorKind::ResultGone => (StatusCode::GONE, self.message()),
             ErrorKind::StoreUnavailable => (StatusCode::SERVICE_UNAVAILABLE, self.message()),
             ErrorKind::Setup => (StatusCode::INTERNAL_SERVER_ERROR, self.message()),
+            ErrorKind::Service if self.failure().code() == crate::Failure::TOO_COSTLY => {
+                (StatusCode::PAYLOAD_TOO_LARGE, self.message())
+            }
             ErrorKind::Service if self.failure().code() == crate::Failure::LOCAL_SHORTAGE => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 "The proxy is short of connections or descriptors",

@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::sync::{Arc, LazyLock, Once};
 use std::time::Duration;
 
@@ -8,16 +9,22 @@ use super::address::address;
 use super::cypher::Statements;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::inference::is_inference;
+use super::model::{self, ModelCall};
 use super::resume::Asked;
 use super::saved::SavedRequest;
-use super::{Body, ReplayBody, Unseen, classify, credentials, deadline, grpc, labels, transport};
+use super::{
+    Body, ReplayBody, Unseen, account, classify, credentials, deadline, grpc, labels, rate_limit,
+    transport,
+};
 use crate::context::Priority;
 use crate::idempotency::Trail;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{
-    Declaration, DigestFuture, Doubt, Names, Protocol, Stamp, StreamEnd, StreamLimit,
+    CountUsage, Declaration, DigestFuture, Doubt, Names, Protocol, ReadAhead, Stamp, StreamEnd,
+    StreamLimit,
 };
+use crate::quota::{Cost, Reading};
 use crate::stack::ServicePolicy;
 use crate::support::Internal;
 
@@ -251,6 +258,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn annotate(&self, response: &mut Response<Body>, report: Report) {
+        // The caller must not think that its own key or model is wrong.
+        if report.stop().is_some() && report.failure().blames_fallback() {
+            *response.status_mut() = http::StatusCode::BAD_GATEWAY;
+        }
         grpc::annotate(response.headers_mut(), &report);
         classify::mark_permanent(response, &report);
         response.extensions_mut().insert(report);
@@ -262,6 +273,44 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn is_streaming(&self, response: &Response<Body>) -> bool {
         response.body().is_streaming()
+    }
+
+    fn cost(&self, request: &Request<B>) -> Option<Cost> {
+        let extensions = request.extensions();
+        let given = extensions.get().copied();
+        given.or_else(|| extensions.get::<ModelCall>()?.cost)
+    }
+
+    fn read_ahead(
+        &self,
+        request: &mut Request<B>,
+        needs_model: bool,
+        until: &dyn Fn() -> Option<Instant>,
+        _: Internal,
+    ) -> Option<ReadAhead> {
+        model::read_ahead(request, needs_model, |it| self.replay_limit_of(it), until)
+    }
+
+    fn put_back(&self, request: &mut Request<B>, read: Box<dyn Any + Send>, _: Internal) {
+        model::put_back(request, read);
+    }
+
+    fn account(&self, request: &Request<B>, _: Internal) -> Option<u64> {
+        Some(account::digest(request))
+    }
+
+    fn quota_left(&self, response: &Response<Body>, _: Internal) -> Vec<Reading> {
+        rate_limit::readings(response.headers())
+    }
+
+    fn on_usage(
+        &self,
+        response: &mut Response<Body>,
+        estimate: Cost,
+        count: CountUsage,
+        _: Internal,
+    ) {
+        model::usage::watch(response, estimate, count);
     }
 
     fn doubts(&self, request: &Request<B>, _: Internal) -> Vec<Doubt> {

@@ -13,10 +13,13 @@ const AMPLE_REFILL: Duration = Duration::from_secs(10);
 
 /// Every quota that the headers describe. A unit may come more than once.
 pub(super) fn readings(headers: &HeaderMap) -> Vec<Reading> {
-    if !headers
-        .keys()
-        .any(|name| name.as_str().ends_with("ratelimit") || name.as_str().contains("-remaining"))
-    {
+    // Every reply comes this way, and most have no such header.
+    let is_about_rate = |name: &str| {
+        name.starts_with("x-rate")
+            || name.starts_with("ratelimit")
+            || name.starts_with("anthropic-rate")
+    };
+    if !headers.keys().any(|name| is_about_rate(name.as_str())) {
         return Vec::new();
     }
     let windows = listed(headers).chain(separate(headers));

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::{Claim, Claimed, Ending, Filter, Key, Record, State, Store};
 use crate::outcome::BoxError;
+use crate::quota::{MemoryShares, Shares};
 
 /// A full store looks for expired records no more often than this, because it reads them all.
 const SWEEP_GAP: Duration = Duration::from_secs(1);
@@ -19,7 +20,7 @@ const SWEEP_GAP: Duration = Duration::from_secs(1);
 /// It never evicts a live record, since that would let work run twice. With no room for a record it
 /// refuses the call; with no room for a result it keeps the key as too large. Clones share records.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<Mutex<Table>>);
+pub struct MemoryStore(Arc<Mutex<Table>>, Arc<MemoryShares>);
 
 struct Table {
     entries: HashMap<Key, Entry>,
@@ -47,7 +48,7 @@ impl MemoryStore {
             free_bytes: max_bytes,
             swept: None,
         };
-        Self(Arc::new(Mutex::new(table)))
+        Self(Arc::new(Mutex::new(table)), Arc::default())
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -147,6 +148,10 @@ impl Table {
 
 #[async_trait]
 impl Store for MemoryStore {
+    fn shares(&self) -> Option<Arc<dyn Shares>> {
+        Some(self.1.clone())
+    }
+
     async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
         let (mut table, now) = (self.table(), Instant::now());
         if let Some(entry) = table.entries.get(&claim.key) {

@@ -10,6 +10,7 @@ use crate::endpoint::Nodes;
 use crate::engine::{CurrentPlans, Engine, Plan, Role};
 use crate::not_send::{HasEngine, LocalLayer};
 use crate::policy::Settings;
+use crate::quota::TokenQuota;
 use crate::telemetry::Events;
 
 /// Limits the concurrency and the rate of calls to each node. See the [module](crate::limit).
@@ -47,6 +48,20 @@ impl<P> LimitLayer<P> {
     #[must_use]
     pub fn max_rate(mut self, per_second: f64) -> Self {
         self.settings.limit.max_rate = Some(per_second.max(1.0 / 86_400.0));
+        self
+    }
+
+    /// The most that the attempts may [cost](crate::Protocol::cost) in each `period`. Default: unset.
+    #[must_use]
+    pub fn max_tokens(mut self, tokens: u64, period: Duration) -> Self {
+        self.settings.limit.max_tokens = Some(TokenQuota::new(tokens, period));
+        self
+    }
+
+    /// How many attempts may start together after a quiet time, at least 1. Default: 1.
+    #[must_use]
+    pub fn burst(mut self, attempts: u32) -> Self {
+        self.settings.limit.burst = attempts.max(1);
         self
     }
 

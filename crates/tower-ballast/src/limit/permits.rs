@@ -6,6 +6,7 @@ use crate::breaker::BreakerPermit;
 use crate::endpoint::{LoadGuard, Slot};
 use crate::outcome::{Error, Failure};
 use crate::protocol::{Protocol, StreamEnd};
+use crate::quota::{PacePermit, QuotaPermit};
 use crate::telemetry::CallTelemetry;
 
 /// Each settles when it is dropped.
@@ -14,6 +15,8 @@ pub(crate) struct Permits {
     pub(crate) breaker: Option<BreakerPermit>,
     pub(crate) slot: Option<Box<Slot>>,
     pub(crate) load: Option<Box<LoadGuard>>,
+    pub(crate) quota: Option<Box<QuotaPermit>>,
+    pub(crate) pace: Option<Box<PacePermit>>,
 }
 
 impl Permits {
@@ -27,6 +30,7 @@ impl Permits {
         if let Some(breaker) = &mut self.breaker {
             breaker.settle(failure, error);
         }
+        self.quota = None;
         if let Some(mut load) = self.load.take() {
             load.learn(failure);
         }
@@ -41,7 +45,10 @@ impl Permits {
         protocol: &impl Protocol<Req, Res>,
         response: &mut Res,
     ) {
-        let holds_any = self.breaker.is_some() || self.slot.is_some() || self.load.is_some();
+        let holds_any = self.breaker.is_some()
+            || self.slot.is_some()
+            || self.load.is_some()
+            || self.quota.is_some();
         if (holds_any || telemetry.is_on()) && protocol.is_streaming(response) {
             protocol.on_stream_end(response, std::mem::take(self).at_end_of_stream(telemetry));
         } else {

@@ -13,6 +13,7 @@ use crate::event::EventKind;
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
 use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::quota::{Cost, Limiter, PacePermit, PacedAccount, QuotaPermit, Stated};
 use crate::telemetry::{Counted, Events};
 
 /// What a refused caller is told to wait, and how often an overdue one looks whether trouble has begun.
@@ -83,6 +84,44 @@ impl Waiter {
             ask.refuse(code, message)
         });
         answer.map(|answer| answer.map(Box::new))
+    }
+
+    /// Waits while an account's replies say that its quota is nearly spent. That is only advice, so a
+    /// call which cannot wait is sent and not refused.
+    pub(crate) fn poll_pace(
+        &mut self,
+        ask: Asking<'_>,
+        account: &Arc<PacedAccount>,
+        cost: Cost,
+    ) -> Result<PacePermit, Instant> {
+        let longest = ask.now + ask.limits.max_hint();
+        let latest = ask
+            .deadline
+            .map_or(longest, |deadline| deadline.min(longest));
+        let turn = account.poll_turn(cost, latest, &mut self.place, ask.applicant(false), ask.now);
+        let in_vain = || ask.refuse("RateLimit", "the account's quota had no room in time");
+        let answer = self.answer(ask, turn, "quota", false, in_vain);
+        answer.unwrap_or_else(|_| Ok(account.let_go(cost, ask.now)))
+    }
+
+    /// Waits for a stated quota.
+    pub(crate) fn poll_limiter(
+        &mut self,
+        ask: Asking<'_>,
+        limiter: &Arc<Limiter>,
+        stated: Stated,
+        cost: Cost,
+    ) -> Answer<QuotaPermit> {
+        let turn = limiter.poll_turn(stated, cost, &mut self.place, ask.applicant(false), ask.now);
+        let cause = limiter.cause();
+        self.answer(ask, turn, cause, false, || match cause {
+            "concurrency" => ask.refuse(
+                "ConcurrencyLimit",
+                "the concurrency limit had no room in time",
+            ),
+            "tokens" => ask.refuse("RateLimit", "the token limit had no room in time"),
+            _ => ask.refuse("RateLimit", "the rate limit had no room in time"),
+        })
     }
 
     /// Waits for a set to have an endpoint. The caller looks again by itself.

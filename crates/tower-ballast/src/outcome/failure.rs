@@ -34,6 +34,9 @@ impl Failure {
     pub(crate) const CONNECTION_RESET: &str = "ConnectionResetError";
     pub(crate) const DEADLINE_EXPIRED: &str = "DeadlineExpired";
     pub(crate) const TIMEOUT: &str = "ReadTimeoutError";
+    pub(crate) const TOO_COSTLY: &str = "CostAboveQuota";
+    pub(crate) const FALLBACK_UNAUTHORIZED: &str = "fallback_unauthorized";
+    pub(crate) const FALLBACK_CANNOT_SERVE: &str = "fallback_cannot_serve";
     /// The code for a process that has run out of something of its own, such as descriptors.
     pub const LOCAL_SHORTAGE: &str = "LocalShortage";
 
@@ -194,6 +197,23 @@ impl Failure {
             || self.quota
             || self.counts_against_backend()
             || self.category == Category::Throttled
+    }
+
+    /// Whether the backend does not know the key, or its account has no credit.
+    pub(crate) fn is_about_key(&self) -> bool {
+        match self.code() {
+            "HTTP_401" | "GRPC_UNAUTHENTICATED" => true,
+            "HTTP_402" | "model_request_too_large" => false,
+            _ => self.quota && !self.blames_fallback(),
+        }
+    }
+
+    /// Whether a fallback failed for how it is set up, which says nothing about the request.
+    pub(crate) fn blames_fallback(&self) -> bool {
+        matches!(
+            self.code(),
+            Self::FALLBACK_UNAUTHORIZED | Self::FALLBACK_CANNOT_SERVE
+        )
     }
 
     /// This failure as the code around its call sees it, which may have done anything beforehand.

@@ -3,9 +3,11 @@ use std::sync::Arc;
 
 use super::{Declaration, Digest, DigestFuture, Names, Protocol, Stamp};
 use crate::outcome::{Error, Failure, Repeat};
+use crate::quota::Cost;
 
 type Classify<Res> = dyn Fn(Result<&Res, &Error>) -> Option<Failure> + Send + Sync;
 type Repeats<Req> = dyn Fn(&Req) -> Repeat + Send + Sync;
+type Costs<Req> = dyn Fn(&Req) -> Cost + Send + Sync;
 type Name<Req> = dyn Fn(&Req) -> Names<'_> + Send + Sync;
 type Declares<Req> = dyn Fn(&Req) -> &Declaration + Send + Sync;
 type Digests<Req> = dyn Fn(&Req) -> Digest + Send + Sync;
@@ -30,6 +32,7 @@ struct Parts<Req, Res> {
     classify: Option<Arc<Classify<Res>>>,
     repeat: Option<Arc<Repeats<Req>>>,
     names: Option<Arc<Name<Req>>>,
+    cost: Option<Arc<Costs<Req>>>,
     declaration: Option<Arc<Declares<Req>>>,
     digest: Option<Arc<Digests<Req>>>,
     stamp: Option<Arc<Stamps<Req>>>,
@@ -42,6 +45,7 @@ impl<Req, Res> FnProtocol<Req, Res> {
             classify: None,
             repeat: None,
             names: None,
+            cost: None,
             declaration: None,
             digest: None,
             stamp: None,
@@ -69,6 +73,13 @@ impl<Req, Res> FnProtocol<Req, Res> {
     #[must_use]
     pub fn names(mut self, f: impl Fn(&Req) -> Names<'_> + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).names = Some(Arc::new(f));
+        self
+    }
+
+    /// Sets [`Protocol::cost`].
+    #[must_use]
+    pub fn cost(mut self, f: impl Fn(&Req) -> Cost + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).cost = Some(Arc::new(f));
         self
     }
 
@@ -124,6 +135,10 @@ impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
             .map_or_else(Names::new, |f| f(request))
     }
 
+    fn cost(&self, request: &Req) -> Option<Cost> {
+        Some(self.0.cost.as_ref()?(request))
+    }
+
     fn declaration<'a>(&'a self, request: &'a Req) -> Option<&'a Declaration> {
         Some(self.0.declaration.as_ref()?(request))
     }
@@ -157,6 +172,7 @@ impl<Req, Res> Clone for Parts<Req, Res> {
             classify: self.classify.clone(),
             repeat: self.repeat.clone(),
             names: self.names.clone(),
+            cost: self.cost.clone(),
             declaration: self.declaration.clone(),
             digest: self.digest.clone(),
             stamp: self.stamp.clone(),

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::rest::Rests;
 use crate::credential::Secrecy;
 use crate::support::{clip, lock};
 
@@ -20,6 +21,7 @@ pub(crate) struct Foreign {
     /// Those that it calls credentials.
     pub(crate) remove: Vec<String>,
     pub(crate) logged: LoggedDoubts,
+    pub(crate) rests: Rests,
 }
 
 /// A part of a request that may or may not be a credential.

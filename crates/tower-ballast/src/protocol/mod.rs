@@ -6,11 +6,14 @@ mod digest;
 mod endpoint;
 mod foreign;
 mod names;
+mod rest;
 mod stream;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 pub use closures::FnProtocol;
@@ -24,7 +27,13 @@ pub use stream::{StreamEnd, StreamLimit};
 use crate::context::Priority;
 use crate::idempotency::Trail;
 use crate::outcome::{Error, ErrorKind, Failure, Repeat, Report};
+use crate::quota::{Cost, Reading};
 use crate::support::Internal;
+
+/// Reads a body that has been taken out of its request, and gives what to put back.
+pub(crate) type ReadAhead = BoxFuture<'static, Box<dyn Any + Send>>;
+/// Takes the tokens that a reply says were used, or `None` if it does not say.
+pub(crate) type CountUsage = Box<dyn FnOnce(Option<Cost>) + Send>;
 
 /// Describes a family of requests and their responses: which results are failures, which requests
 /// may be repeated, and how to send one again.
@@ -120,6 +129,11 @@ pub trait Protocol<Req, Res>: Clone {
         None
     }
 
+    /// What each attempt is expected to spend of `limit.max_tokens`. With `None` it spends nothing.
+    fn cost(&self, request: &Req) -> Option<Cost> {
+        None
+    }
+
     /// What the caller says about the data in the request, for governance.
     fn declaration<'a>(&'a self, request: &'a Req) -> Option<&'a Declaration> {
         None
@@ -147,6 +161,40 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
     fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
+
+    /// Reads a body that has the call's cost or its model in it, giving up at `until`.
+    #[doc(hidden)]
+    fn read_ahead(
+        &self,
+        request: &mut Req,
+        needs_model: bool,
+        until: &dyn Fn() -> Option<Instant>,
+        _: Internal,
+    ) -> Option<ReadAhead> {
+        None
+    }
+
+    /// Takes what the future of [`read_ahead`](Self::read_ahead) gave.
+    #[doc(hidden)]
+    fn put_back(&self, request: &mut Req, read: Box<dyn Any + Send>, _: Internal) {}
+
+    /// A digest that is the same for the requests that spend the same quota at a node.
+    #[doc(hidden)]
+    fn account(&self, request: &Req, _: Internal) -> Option<u64> {
+        None
+    }
+
+    /// What the response says is left of its account's quotas.
+    #[doc(hidden)]
+    fn quota_left(&self, response: &Res, _: Internal) -> Vec<Reading> {
+        Vec::new()
+    }
+
+    /// Calls `count` once the response has said how many tokens were used, or has ended.
+    #[doc(hidden)]
+    fn on_usage(&self, response: &mut Res, estimate: Cost, count: CountUsage, _: Internal) {
+        count(None);
+    }
 
     /// The parts of the request that may or may not be credentials.
     #[doc(hidden)]

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::TokenQuota;
 use super::bucket::{Bucket, Flow};
 use super::share::{Claim, Grant, RENEWAL, REQUESTS, SLOTS, TOKENS};
+use super::{Cost, TokenQuota};
 
 /// How much of each rate may be spent at once. For requests it only makes up for late timers.
 const SLACK: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(300)];
@@ -32,9 +32,22 @@ pub(crate) struct Stated {
 
 impl Stated {
     /// The whole of each limit: a second's worth of the rates, and the slots.
-    fn sizes(&self) -> [Option<f64>; 3] {
+    pub(super) fn sizes(&self) -> [Option<f64>; 3] {
         let tokens = self.tokens.map(TokenQuota::per_second);
         [self.rate, tokens, self.concurrency.map(f64::from)]
+    }
+
+    /// What a call pays. A guess may be more than the whole quota, and must still get its turn.
+    pub(super) fn tokens_for(&self, cost: Cost) -> f64 {
+        self.tokens
+            .map_or(0.0, |quota| quota.tokens.min(cost.total() as f64))
+    }
+
+    /// How long it takes to save up for the largest call and the largest burst.
+    pub(super) fn time_to_refill(&self) -> Duration {
+        let burst = self.rate.map_or(0.0, |rate| f64::from(self.burst) / rate);
+        let period = self.tokens.map_or(Duration::ZERO, |quota| quota.period);
+        period.max(Duration::from_secs_f64(burst))
     }
 }
 

@@ -6,6 +6,8 @@
 pub struct Cost {
     pub(crate) input: u64,
     pub(crate) output: u64,
+    /// The part of the total that the request gave no sign of. No call is refused for it.
+    pub(crate) guessed: u64,
 }
 
 impl Cost {
@@ -14,11 +16,28 @@ impl Cost {
         Self {
             input: tokens,
             output: 0,
+            guessed: 0,
         }
     }
 
     /// All the tokens, of the request and of its reply.
     pub const fn total(self) -> u64 {
         self.input.saturating_add(self.output)
+    }
+}
+
+/// What each attempt of a call asks of a backend's quotas.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Demand {
+    pub(crate) cost: Option<Cost>,
+    /// A digest of the credential, the route and the model. Calls with the same one share a quota.
+    pub(crate) account: Option<u64>,
+}
+
+impl Demand {
+    /// A fallback has another key or model, even on the same node.
+    pub(crate) fn at_group(self, group: usize) -> Self {
+        let account = self.account.map(|it| it.wrapping_add(group as u64));
+        Self { account, ..self }
     }
 }

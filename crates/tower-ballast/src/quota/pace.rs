@@ -1,10 +1,9 @@
 //! Paces calls by what a provider's replies say is left of an account's quota. It reads no clock.
 //!
 //! Other processes may spend the same quota. Two replies show how much went between them, and so
-//! what part of it this process spent. It then allows itself about that part of what
-//! is left. It also leaves a reserve, which takes up the calls that
-//! happen to coincide. Below the reserve every call waits longer, whichever process it is in, so
-//! the parts even out.
+//! what part of it this process spent. It then allows itself about that part of what is left. It also
+//! leaves a reserve, which takes up the calls that happen to coincide. Below the reserve every call
+//! waits longer, whichever process it is in, so the parts even out.
 
 use std::time::Duration;
 
@@ -29,7 +28,8 @@ const SHORT_WINDOW: Duration = Duration::from_secs(5);
 const FIRST_REPLY: Duration = Duration::from_secs(2);
 
 /// What a quota counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(not(feature = "http-core"), allow(dead_code))]
 pub(crate) enum Unit {
     Requests,
     Tokens,
@@ -46,7 +46,7 @@ fn amounts(cost: Cost) -> Amounts {
 
 /// What one reply says of one quota.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Reading {
+pub struct Reading {
     pub(crate) unit: Unit,
     pub(crate) remaining: f64,
     pub(crate) limit: Option<f64>,
@@ -59,7 +59,7 @@ pub(crate) struct Reading {
 /// Where one attempt stands among those that a [`Pacer`] has let go.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Mark {
-    cost: Cost,
+    pub(super) cost: Cost,
     /// All that had been spent, with this attempt.
     spent: Amounts,
     pub(super) sent: Instant,

@@ -11,10 +11,12 @@ pub struct TokenQuota {
 }
 
 impl TokenQuota {
-    /// `tokens` in each `period`.
+    /// `tokens` in each `period`: at least one, in at least a millisecond.
     pub fn new(tokens: u64, period: Duration) -> Self {
-        let tokens = tokens as f64;
-        Self { tokens, period }
+        Self {
+            tokens: tokens.max(1) as f64,
+            period: period.max(Duration::from_millis(1)),
+        }
     }
 
     pub(crate) fn per_second(self) -> f64 {

@@ -15,6 +15,7 @@ pub use once::Once;
 use super::ServicePolicy;
 use crate::outcome::{BoxError, Error, Failure, Repeat};
 use crate::protocol::{Declaration, Digest, Endpoint};
+use crate::quota::Cost;
 
 type Classifier<T> = dyn Fn(Result<&T, &Error>) -> Option<Failure> + Send + Sync;
 
@@ -41,6 +42,7 @@ pub struct Call<T> {
     /// Attempts take turns with one client, so none can be hedged.
     lends_client: bool,
     repeat: Option<Repeat>,
+    cost: Option<Cost>,
     declaration: Option<Box<Declaration>>,
     payload: Option<Box<dyn Fn() -> Digest + Send + Sync>>,
     classifier: Option<Box<Classifier<T>>>,
@@ -68,6 +70,7 @@ impl<T> Call<T> {
             transports: None,
             lends_client: false,
             repeat: None,
+            cost: None,
             declaration: None,
             payload: None,
             classifier: None,
@@ -111,6 +114,14 @@ impl<T> Call<T> {
     pub fn repeat(self, repeat: Repeat) -> Self {
         Self {
             repeat: Some(repeat),
+            ..self
+        }
+    }
+
+    /// Says what each attempt spends of the policy's `limit.max_tokens`.
+    pub fn cost(self, cost: Cost) -> Self {
+        Self {
+            cost: Some(cost),
             ..self
         }
     }

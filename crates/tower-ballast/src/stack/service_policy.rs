@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arc_swap::{ArcSwap, Guard};
+use arc_swap::{ArcSwap, ArcSwapOption, Guard};
 
 use super::governance::Rules;
 use super::state::State;
@@ -9,7 +9,10 @@ use super::version::{PolicyVersion, SIDES};
 use crate::breaker::Chain;
 use crate::engine::CurrentPlans;
 use crate::event::Side;
+use crate::outcome::{Error, Failure};
 use crate::policy::Policy;
+
+type Classifier = dyn Fn(&Error) -> Option<Failure> + Send + Sync;
 
 /// One service's policy and shared state. It makes that service's stacks, and is cheap to clone.
 #[derive(Clone)]
@@ -20,6 +23,7 @@ struct Shared {
     version: ArcSwap<PolicyVersion>,
     /// For each of [`SIDES`].
     plans: [CurrentPlans; 2],
+    classifier: ArcSwapOption<Box<Classifier>>,
 }
 
 impl ServicePolicy {
@@ -30,6 +34,7 @@ impl ServicePolicy {
             state,
             plans: SIDES.map(|side| CurrentPlans::new(version.plans(side))),
             version: ArcSwap::from_pointee(version),
+            classifier: ArcSwapOption::empty(),
         }))
     }
 
@@ -56,6 +61,19 @@ impl ServicePolicy {
 
     pub(super) fn plans(&self, side: Side) -> &CurrentPlans {
         &self.0.plans[side as usize]
+    }
+
+    /// Classifies the errors of every [closure](Self::call) of this service from now on, through any
+    /// clone. A call's own [`classifier`](super::Call::classifier) is asked first.
+    pub fn set_classifier(
+        &self,
+        classify: impl Fn(&Error) -> Option<Failure> + Send + Sync + 'static,
+    ) {
+        self.0.classifier.store(Some(Arc::new(Box::new(classify))));
+    }
+
+    pub(super) fn classify(&self, error: &Error) -> Option<Failure> {
+        self.0.classifier.load_full()?(error)
     }
 
     /// The policy that is in force now. A reload leaves the returned one as it is.

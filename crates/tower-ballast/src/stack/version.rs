@@ -48,6 +48,7 @@ impl PolicyVersion {
                         &state.breakers,
                         &plan.events,
                     );
+                    plan.limits.shares = state.keys.shares();
                     plan.breakers = chains.attempt.clone();
                     plan.cascade = chains.cascade.clone();
                     plan.governance = governance.clone();

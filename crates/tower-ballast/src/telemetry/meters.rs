@@ -30,6 +30,8 @@ const WAITING: &str = "ballast_calls_waiting";
 const WAITS: &str = "ballast_wait_duration_seconds";
 const CONCURRENCY_LIMIT: &str = "ballast_concurrency_limit";
 const RATE_LIMIT: &str = "ballast_rate_limit";
+const QUOTA: &str = "ballast_quota_share";
+const TOKENS: &str = "ballast_tokens_total";
 const HEDGES: &str = "ballast_hedges_total";
 const FALLBACKS: &str = "ballast_fallbacks_total";
 const INJECTED: &str = "ballast_injected_failures_total";
@@ -54,6 +56,7 @@ fn describe() {
         (REFUSALS, "Calls that a layer in this process refused."),
         (KEYED, "Calls that carried an idempotency key."),
         (TRANSITIONS, "Breaker changes, by the new state."),
+        (TOKENS, "Tokens that successful calls have used."),
         (HEDGES, "Attempts sent beside a slow one."),
         (FALLBACKS, "Calls that moved on to a fallback group."),
         (INJECTED, "Attempts failed on purpose by the policy."),
@@ -68,6 +71,7 @@ fn describe() {
         RATE_LIMIT,
         "The limit in force, in attempts a second, or 0 for none."
     );
+    metrics::describe_gauge!(QUOTA, "What this process may use of a stated quota.");
     metrics::describe_histogram!(WAITS, Unit::Seconds, "Time in a queue.");
     metrics::describe_histogram!(DURATION, Unit::Seconds, "Call time, with retries.");
 }
@@ -125,6 +129,37 @@ impl Drop for LimitGauges {
     }
 }
 
+/// What this process may use at one node: requests and tokens a second, and slots.
+#[derive(Debug)]
+pub(crate) struct QuotaGauges([Gauge; 3]);
+
+impl QuotaGauges {
+    pub(crate) fn set(&self, shares: [f64; 3]) {
+        self.0
+            .iter()
+            .zip(shares)
+            .for_each(|(gauge, share)| gauge.set(share));
+    }
+}
+
+impl Drop for QuotaGauges {
+    fn drop(&mut self) {
+        self.set([0.0; 3]);
+    }
+}
+
+/// By whether the backend reported them, and then by direction.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenCounters([[Counter; 2]; 2]);
+
+impl TokenCounters {
+    pub(crate) fn add(&self, input: u64, output: u64, is_reported: bool) {
+        let [of_input, of_output] = &self.0[usize::from(is_reported)];
+        of_input.increment(input);
+        of_output.increment(output);
+    }
+}
+
 /// One open breaker's or waiting call's part in a gauge. It ends on drop, so that one which is
 /// forgotten or cancelled does not stay counted.
 #[derive(Debug)]
@@ -152,6 +187,8 @@ pub(crate) struct Meters {
     refusals: ByLabel<Counter>,
     keyed: ByLabel<Counter>,
     hedges: Counter,
+    /// Made by the first call that has a cost.
+    tokens: std::sync::OnceLock<TokenCounters>,
     injected: Counter,
     fallbacks: ByLabel<Counter>,
     waits: ByLabel<(Gauge, Histogram)>,
@@ -233,6 +270,7 @@ impl Meters {
             refusals: ByLabel::default(),
             keyed: ByLabel::default(),
             hedges: plain(HEDGES),
+            tokens: Default::default(),
             injected: plain(INJECTED),
             fallbacks: ByLabel::default(),
             waits: ByLabel::default(),
@@ -317,6 +355,32 @@ impl Meters {
         let node = self.limited_nodes.get(node, |node| node);
         let labels = [("side", side), ("node", &node), ("operation", operation)];
         LimitGauges([CONCURRENCY_LIMIT, RATE_LIMIT].map(|name| gauge!(name, self.labels(labels))))
+    }
+
+    pub(crate) fn quota_gauges(&self, side: &str, node: &str, operation: &str) -> QuotaGauges {
+        let node = self.limited_nodes.get(node, |node| node);
+        QuotaGauges(["rate", "tokens", "concurrency"].map(|limit| {
+            let labels = [
+                ("side", side),
+                ("node", &node),
+                ("operation", operation),
+                ("limit", limit),
+            ];
+            gauge!(QUOTA, self.labels(labels))
+        }))
+    }
+
+    pub(crate) fn token_counters(&self) -> TokenCounters {
+        let of_source = |source| {
+            ["input", "output"].map(|direction| {
+                counter!(
+                    TOKENS,
+                    self.labels([("direction", direction), ("source", source)])
+                )
+            })
+        };
+        let register = || TokenCounters(["estimate", "usage"].map(of_source));
+        self.tokens.get_or_init(register).clone()
     }
 
     pub(super) fn count_event(&self, kind: &EventKind, side: Side) {

@@ -42,7 +42,7 @@ mod tally;
 
 pub(crate) use attempt::AttemptTelemetry;
 pub(crate) use call::CallTelemetry;
-pub(crate) use meters::{Counted, LimitGauges};
+pub(crate) use meters::{Counted, LimitGauges, QuotaGauges};
 #[cfg(feature = "http-core")]
 pub use propagation::{Propagator, set_propagator};
 pub(crate) use sink::{Events, Subscription};

@@ -3,6 +3,8 @@
 mod error_bodies;
 mod grpc;
 mod models;
+mod providers;
+mod quotas;
 mod script;
 mod transport;
 mod verdicts;

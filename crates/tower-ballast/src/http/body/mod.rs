@@ -1,10 +1,12 @@
 //! The body type of the HTTP layers.
 
+mod ahead;
 mod digest;
 mod file;
 mod kinds;
 mod memory;
 mod replay;
+mod tap;
 mod timer;
 mod watch;
 

@@ -17,10 +17,10 @@ use serde_json::Value;
 
 pub(super) use neo4j::begins_neo4j_transaction;
 
-use super::grpc;
 use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
 use super::inference::is_inference;
 use super::model::stream::{self, First, OPENING_LIMIT, Opening};
+use super::{Body, grpc};
 use crate::outcome::{Category, Failure, Repeat};
 
 /// The most of an error body that is read, and the most that it is decompressed to.
@@ -179,4 +179,26 @@ pub(super) fn stream_verdict<B>(
         None => return None,
     };
     Some(Some(BodyVerdict(failure)))
+}
+
+/// Whether a fallback's reply says that it lacks the model or the route, or may not use it.
+pub(super) fn fallback_verdict(
+    response: &Response<Body>,
+    names_only_a_model: bool,
+) -> Option<BodyVerdict> {
+    let status = response.status().as_u16();
+    let says_so = || {
+        let start = response.body().in_memory()?;
+        let plain = decode::prefix(response.headers(), &start, PREFIX_LIMIT)?;
+        json::parse_prefix(&String::from_utf8_lossy(&plain)).filter(models::lacks_model_or_route)
+    };
+    let is_named = || response.extensions().get::<BodyVerdict>().is_some();
+    let cannot_serve = match status {
+        // A model that is still loading has a verdict of its own.
+        400 | 402..=405 if is_named() => false,
+        402..=405 if names_only_a_model => true,
+        400 | 403 | 404 => says_so().is_some(),
+        _ => false,
+    };
+    cannot_serve.then(|| BodyVerdict(Failure::from_code(Failure::FALLBACK_CANNOT_SERVE)))
 }

@@ -12,7 +12,7 @@ const NO_VERSIONS: &str = "has no available versions";
 
 /// Codes that are kept as they are, under any failing status. All but the first mean that money,
 /// not time, is lacking.
-const OWN_CODES: [&str; 11] = [
+const OWN_CODES: [&str; 13] = [
     "warmup_required",
     "insufficient_quota",
     "billing_not_active",
@@ -23,13 +23,16 @@ const OWN_CODES: [&str; 11] = [
     "contract_spend_limit_reached",
     "enforced_spend_limit_reached",
     "linked_organization_spend_limit_reached",
+    "usage_limit_exceeded",
+    "organization_usage_limit_exceeded",
     "billing_error",
 ];
 
 /// The statuses, the server's code, and ours.
-const BY_CODE: [(&[u16], &str, &str); 3] = [
+const BY_CODE: [(&[u16], &str, &str); 4] = [
     // OpenAI
     (&[503, 529], "server_is_overloaded", OVERLOADED),
+    (&[503, 529], "server_overloaded", OVERLOADED),
     // TGI
     (&[429], "overloaded", OVERLOADED),
     // Anthropic
@@ -92,6 +95,17 @@ pub(super) fn failure(status: u16, body: &Value) -> Option<Failure> {
         .or_else(|| first(&BY_MESSAGE, &says))
         .or_else(|| is_triton_loading(status, body).then_some(LOADING))
         .map(Failure::from_code)
+}
+
+/// OpenAI's and Groq's codes for a model or a route that does not exist, and Azure's.
+pub(super) fn lacks_model_or_route(body: &Value) -> bool {
+    let codes = [
+        "model_not_found",
+        "model_decommissioned",
+        "unknown_url",
+        "DeploymentNotFound",
+    ];
+    json::own_codes(body).any(|code| codes.contains(&code))
 }
 
 /// What a stream's error event says, when no output came before it.

@@ -11,6 +11,7 @@ use crate::engine::RunningCall;
 use crate::event::Side;
 use crate::outcome::{Effect, Error, Failure, Repeat};
 use crate::protocol::{Declaration, DigestFuture, Endpoint, Names, Protocol, Stamp};
+use crate::quota::Cost;
 use crate::support::lock;
 
 /// Where one attempt of a closure should go.
@@ -129,7 +130,12 @@ impl<T> Protocol<Target, T> for ClosureProtocol<T> {
             .classifier
             .as_ref()
             .and_then(|classify| classify(result));
+        let said = said.or_else(|| self.0.service.classify(result.err()?));
         said.or_else(|| Some(result.err()?.failure().clone().with_effect(Effect::Unknown)))
+    }
+
+    fn cost(&self, _: &Target) -> Option<Cost> {
+        self.0.cost
     }
 
     fn marked(&self, _: &Target) -> Option<Repeat> {
