@@ -150,7 +150,7 @@ async fn outbox(database: &Database) {
     let refuse = |_| async { Err(io::Error::from(io::ErrorKind::ConnectionRefused)) };
     let outbox = Outbox::new(database);
     let one_is_dead = async {
-        while outbox.list(None, true, 1).await.unwrap().is_empty() {
+        while outbox.list_dead(None, 1).await.unwrap().is_empty() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };

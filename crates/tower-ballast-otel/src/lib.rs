@@ -140,7 +140,7 @@ pub struct Telemetry {
 
 impl Telemetry {
     /// Whether spans go to a collector.
-    pub fn is_exporting(&self) -> bool {
+    fn is_exporting(&self) -> bool {
         self.export.is_some()
     }
 

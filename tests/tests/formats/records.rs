@@ -162,7 +162,7 @@ async fn the_outbox_delivers_in_order(fixture: Fixture) {
     let fixture = fixture.aged(MINUTE).await;
     let database = fixture.open().await;
     let outbox = Outbox::new(&database);
-    let entries = outbox.list(None, false, 10).await.unwrap();
+    let entries = outbox.list(None, 10).await.unwrap();
     let found: Vec<_> = entries
         .iter()
         .map(|e| {
@@ -211,7 +211,7 @@ async fn the_outbox_delivers_in_order(fixture: Fixture) {
         .unwrap();
     let relay = Relay::new(&database, "receipts");
     tokio::join!(relay.run(&policy, deliver, stop.notified()), check);
-    assert!(outbox.list(None, false, 10).await.unwrap().is_empty());
+    assert!(outbox.list(None, 10).await.unwrap().is_empty());
 }
 
 fn withdrawals(records: &[Record]) -> Vec<&Entry> {
@@ -277,7 +277,7 @@ async fn pruning_leaves_tables_that_the_first_release_can_still_open(fixture: Fi
     ledger.verify(None).await.unwrap().unwrap();
     assert!(
         Outbox::new(&database)
-            .prune(None, false, Duration::ZERO)
+            .prune_undelivered(None, Duration::ZERO)
             .await
             .unwrap()
             > 0

@@ -121,7 +121,7 @@ async fn a_crash_at_any_point_repeats_nothing_and_loses_nothing(place: Place) {
     }
     let database = Database::open(&place.location()).await.unwrap();
     for waited in 0.. {
-        let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+        let left = Outbox::new(&database).list(None, 10).await.unwrap();
         if left.is_empty() {
             break;
         }

@@ -148,7 +148,7 @@ async fn nothing_runs_while_the_sqlite_file_is_damaged() {
         Database::open(&place.location()).await.unwrap(),
     );
     while !tower_ballast_store::outbox::Outbox::new(&database)
-        .list(None, false, 1)
+        .list(None, 1)
         .await
         .unwrap()
         .is_empty()

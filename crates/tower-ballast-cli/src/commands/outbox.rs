@@ -83,7 +83,10 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
         limit: DEFAULT_LIMIT,
     }) {
         Action::List { topic, dead, limit } => {
-            let mut entries = outbox.list(topic.as_deref(), dead, limit + 1).await?;
+            let mut entries = match dead {
+                true => outbox.list_dead(topic.as_deref(), limit + 1).await?,
+                false => outbox.list(topic.as_deref(), limit + 1).await?,
+            };
             table::cut(&mut entries, limit);
             output::print_report(
                 &Listing(entries.into_iter().map(Line::from).collect()),
@@ -96,7 +99,14 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
             topic,
             waiting,
         } => {
-            let pruned = outbox.prune(topic.as_deref(), !waiting, older_than).await?;
+            let pruned = match waiting {
+                true => {
+                    outbox
+                        .prune_undelivered(topic.as_deref(), older_than)
+                        .await?
+                }
+                false => outbox.prune_dead(topic.as_deref(), older_than).await?,
+            };
             output::print_report(&Pruning { pruned }, args.json)?;
             return Ok(ExitCode::SUCCESS);
         }
@@ -108,7 +118,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
         } => {
             if all {
                 ids = outbox
-                    .list(topic.as_deref(), true, MAX_LIMIT)
+                    .list_dead(topic.as_deref(), MAX_LIMIT)
                     .await?
                     .iter()
                     .map(|entry| entry.id)

@@ -28,7 +28,7 @@ async fn dead_messages_are_listed_resent_and_discarded() {
     transaction.commit().await.unwrap();
     let two_dead = async {
         while Outbox::new(&database)
-            .list(None, true, 10)
+            .list_dead(None, 10)
             .await
             .unwrap()
             .len()

@@ -76,9 +76,19 @@ pub(crate) async fn purge(
 }
 
 impl Outbox {
-    /// Deletes the messages that were committed more than `age` ago, of one topic or of all, so that
-    /// their partitions move on. Gives their number.
-    pub async fn prune(&self, topic: Option<&str>, only_dead: bool, age: Duration) -> Result<u64> {
+    /// Deletes the dead messages that were committed more than `age` ago, of one topic or of all, so
+    /// that their partitions move on. Gives their number.
+    pub async fn prune_dead(&self, topic: Option<&str>, age: Duration) -> Result<u64> {
+        self.prune(topic, true, age).await
+    }
+
+    /// Like [`prune_dead`](Self::prune_dead), but also deletes messages that are still waiting. They
+    /// are then never delivered.
+    pub async fn prune_undelivered(&self, topic: Option<&str>, age: Duration) -> Result<u64> {
+        self.prune(topic, false, age).await
+    }
+
+    async fn prune(&self, topic: Option<&str>, only_dead: bool, age: Duration) -> Result<u64> {
         let (mut pruned, mut after) = (0, 0_i64);
         loop {
             let mut conn = self.database.begin().await?;

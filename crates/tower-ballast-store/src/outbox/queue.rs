@@ -228,7 +228,16 @@ impl Outbox {
     }
 
     /// The oldest `limit` undelivered messages, of one topic or of all.
-    pub async fn list(
+    pub async fn list(&self, topic: Option<&str>, limit: u32) -> Result<Vec<Entry>> {
+        self.entries(topic, false, limit).await
+    }
+
+    /// Like [`list`](Self::list), but only the dead messages.
+    pub async fn list_dead(&self, topic: Option<&str>, limit: u32) -> Result<Vec<Entry>> {
+        self.entries(topic, true, limit).await
+    }
+
+    async fn entries(
         &self,
         topic: Option<&str>,
         only_dead: bool,

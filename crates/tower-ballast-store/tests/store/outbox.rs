@@ -41,7 +41,7 @@ async fn a_transaction_that_sqlite_has_rolled_back_sends_nothing() {
     assert!(error.to_string().contains("rolled back"), "{error}");
 
     promises::send(&database, [Message::new("mail", "next", "")]).await;
-    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    let left = Outbox::new(&database).list(None, 10).await.unwrap();
     assert_eq!(
         Vec::from_iter(left.iter().map(|it| &it.partition)),
         ["next"]
@@ -93,7 +93,7 @@ async fn a_post_carries_one_key_and_the_lineage_through_retries() {
         .await;
     assert!(
         Outbox::new(&database)
-            .list(None, false, 10)
+            .list(None, 10)
             .await
             .unwrap()
             .is_empty()

@@ -22,7 +22,7 @@ pub struct Key {
 
 impl Key {
     /// The most characters in a name or a scope.
-    pub const MAX_LEN: usize = 255;
+    pub(crate) const MAX_LEN: usize = 255;
 
     /// A key from its parts. The scope is empty where the policy says `scope = "none"`.
     pub fn new(

@@ -45,7 +45,7 @@ pub(crate) async fn send(database: &Database, messages: impl IntoIterator<Item =
 /// Waits until so many messages are undelivered, and so many of those are dead.
 async fn until_left(database: &Database, all: usize, dead: usize) {
     for _ in 0..12_000 {
-        let left = Outbox::new(database).list(None, false, 1000).await.unwrap();
+        let left = Outbox::new(database).list(None, 1000).await.unwrap();
         if (left.len(), left.iter().filter(|entry| entry.dead).count()) == (all, dead) {
             return;
         }
@@ -120,11 +120,7 @@ pub(crate) async fn rows_messages_and_the_result_commit_together(location: &str)
     };
     assert_eq!(result.as_deref(), Ending::json(&"first").result());
     assert_eq!(
-        Outbox::new(&database)
-            .list(None, false, 10)
-            .await
-            .unwrap()
-            .len(),
+        Outbox::new(&database).list(None, 10).await.unwrap().len(),
         1
     );
     assert_eq!(
@@ -216,7 +212,7 @@ pub(crate) async fn a_dead_message_holds_its_partition_until_dealt_with(location
         .await;
     assert_eq!(*received.lock().unwrap(), "3");
 
-    let dead = outbox.list(Some("mail"), true, 10).await.unwrap();
+    let dead = outbox.list_dead(Some("mail"), 10).await.unwrap();
     assert!(
         dead.iter()
             .all(|entry| entry.failures == 3 && entry.last_error.is_some()),
@@ -287,7 +283,7 @@ pub(crate) async fn a_denied_message_is_dead_at_once_but_a_failed_gate_is_asked_
     let (sender, mut received) = mpsc::unbounded_channel();
     let deliver = move |message: Arc<Message>| ready(sender.send(message));
     let revive = async |failures: i64, code: &str| {
-        let dead = outbox.list(None, true, 1).await.unwrap().remove(0);
+        let dead = outbox.list_dead(None, 1).await.unwrap().remove(0);
         assert!(
             dead.failures == failures && dead.last_error.as_ref().unwrap().contains(code),
             "{dead:?}"
@@ -356,7 +352,7 @@ pub(crate) async fn a_damaged_message_stops_only_its_own_partition(location: &st
     relay(&database)
         .run(&policy(), deliver, until_left(&database, 2, 1))
         .await;
-    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    let left = Outbox::new(&database).list(None, 10).await.unwrap();
     assert!(left.iter().all(|entry| entry.partition == "a"), "{left:?}");
     assert!(left[0].last_error.as_ref().unwrap().contains("damaged"));
 }
@@ -425,7 +421,7 @@ pub(crate) async fn a_withdrawal_stops_and_purges_the_subjects_messages(location
     let bill = of("ann", "bill").await.with_metadata("purpose", "billing");
     send(&database, [bill, of("ann", "plain").await, forget.clone()]).await;
     assert_eq!(consents.withdraw("ann", None).await.unwrap().messages, 2);
-    let left = Outbox::new(&database).list(None, false, 10).await.unwrap();
+    let left = Outbox::new(&database).list(None, 10).await.unwrap();
     assert_eq!(
         Vec::from_iter(left.iter().map(|entry| &entry.key)),
         [forget.key()]
@@ -447,8 +443,11 @@ pub(crate) async fn pruning_deletes_old_messages_and_their_partitions_move_on(lo
     }
     transaction.commit().await.unwrap();
 
-    assert_eq!(outbox.prune(None, true, day).await.unwrap(), 1);
-    assert_eq!(outbox.prune(Some("unread"), false, day).await.unwrap(), 250);
+    assert_eq!(outbox.prune_dead(None, day).await.unwrap(), 1);
+    assert_eq!(
+        outbox.prune_undelivered(Some("unread"), day).await.unwrap(),
+        250
+    );
     let (relay, policy) = (relay(&database), policy());
     let delivered = until_left(&database, 1, 1);
     relay
