@@ -32,7 +32,7 @@ pub fn command() -> clap::Command {
 
 /// The problems of a scenario file.
 pub fn check_scenario(path: &std::path::Path) -> Vec<tower_ballast::policy::Problem> {
-    simulation::Scenario::check(path)
+    simulation::scenario_file::check(path)
 }
 
 /// Runs the command that the process was given.

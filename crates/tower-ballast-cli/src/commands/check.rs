@@ -9,13 +9,13 @@ use serde::Serialize;
 use tower_ballast::policy::{PolicySet, Problem, Severity};
 use tower_ballast_proxy::RouteOptions;
 
-use crate::simulation::Scenario;
+use crate::simulation::scenario_file;
 use crate::{output, policy_file};
 
 /// Files that are not policies, by the end of their name, and what finds their problems.
 type Checker = fn(&Path) -> Vec<Problem>;
 const OTHER_KINDS: &[(&str, Checker)] = &[
-    (".scenario.toml", Scenario::check),
+    (".scenario.toml", scenario_file::check),
     #[cfg(unix)]
     (".job.toml", |path| tower_ballast_replay::Job::check(path)),
     #[cfg(not(unix))]

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use crate::output;
-use crate::simulation::{Columns, Scenario, simulate};
+use crate::simulation::{Columns, scenario_file, simulate};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -35,7 +35,7 @@ pub(crate) struct Args {
 }
 
 pub(super) fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let scenario = Scenario::find(&args.scenario)?;
+    let scenario = scenario_file::find(&args.scenario)?;
     let columns = Columns {
         naive: !args.no_naive,
         by_hand: args.by_hand,

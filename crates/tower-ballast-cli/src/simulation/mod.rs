@@ -6,8 +6,8 @@ mod client;
 mod report;
 mod run;
 mod scenario;
+pub(crate) mod scenario_file;
 mod strategy;
 mod tally;
 
 pub(crate) use run::{Columns, simulate};
-pub(crate) use scenario::Scenario;

@@ -5,12 +5,10 @@ use std::path::Path;
 use std::pin::Pin;
 use std::time::Duration;
 
-use anyhow::Context;
-use serde_json::json;
 use tokio::time::{sleep, timeout};
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
-use tower_ballast::policy::{Environment, Policy, PolicySet};
+use tower_ballast::policy::{Environment, Policy, PolicySet, Settings};
 use tower_ballast::{CircuitBreakerLayer, Error, LimitLayer, Policies, RetryLayer, TimeoutLayer};
 
 use super::client::{Reply, Request, Simulated, replica_url};
@@ -109,38 +107,43 @@ pub(super) fn simulated_part(
     policy: &Policy,
     scenario: &Scenario,
 ) -> anyhow::Result<(PolicySet, Vec<&'static str>)> {
-    let explained = json!(policy.explain());
-    let operations = explained["operations"].as_array().into_iter().flatten();
-    let scopes = Vec::from_iter(operations.chain([&explained]));
-    let is_on = |key: &str| {
-        let mut values = scopes.iter().map(|scope| &scope["settings"][key]["value"]);
-        values.any(|value| value == true || value.is_array())
-    };
+    let has = |is_on: fn(&Settings) -> bool| policy.all_settings().any(is_on);
+    let has_fallback = has(|it| it.fallback.is_some()) && scenario.fallback.is_none();
     let mut sections = vec![
-        ("[idempotency]", "idempotency.enabled"),
-        ("[governance]", "governance.enabled"),
-        ("[endpoints]", "endpoints.enabled"),
+        (
+            "[idempotency]",
+            "idempotency.enabled",
+            has(|it| it.idempotency.is_some()),
+        ),
+        (
+            "[governance]",
+            "governance.enabled",
+            has(|it| it.governance.is_some()),
+        ),
+        (
+            "[endpoints]",
+            "endpoints.enabled",
+            has(|it| it.endpoints.is_some()),
+        ),
+        ("[[fallback]]", "fallback", has_fallback),
     ];
-    if scenario.fallback.is_none() {
-        sections.push(("[[fallback]]", "fallback"));
-    }
-    sections.retain(|(_, key)| is_on(key));
+    sections.retain(|(.., is_on)| *is_on);
     if sections.is_empty() {
         return Ok((set, Vec::new()));
     }
     let environment = sections
         .iter()
-        .fold(Environment::process(), |all, (_, key)| {
+        .fold(Environment::process(), |all, (_, key, _)| {
             all.with_override(policy.name(), key, "false")
         });
-    let left_out = sections.into_iter().map(|(section, _)| section).collect();
+    let left_out = sections.into_iter().map(|(section, ..)| section).collect();
     Ok((PolicySet::load_with(file, &environment)?, left_out))
 }
 
 /// The policy's own numbers, which the other strategies use too, so that the comparison is fair.
 #[derive(Clone, Copy)]
 pub(super) struct Borrowed {
-    attempts: u64,
+    attempts: u32,
     sleep: Duration,
     attempt_limit: Option<Duration>,
     pub(super) recovery: Duration,
@@ -148,30 +151,20 @@ pub(super) struct Borrowed {
 
 impl Borrowed {
     pub(super) fn from(policy: &Policy, operation: &str) -> anyhow::Result<Self> {
-        let explained = json!(policy.explain());
-        let mut operations = explained["operations"].as_array().into_iter().flatten();
-        let scope = match operations.find(|known| known["name"] == operation) {
-            Some(scope) => scope,
-            None if operation.is_empty() => &explained,
+        let settings = match policy.operations().find(|(name, _)| *name == operation) {
+            Some((_, settings)) => settings,
+            None if operation.is_empty() => policy.settings(),
             None => {
                 return Err(
                     WrongCall(format!("the policy has no [operations.{operation}]")).into(),
                 );
             }
         };
-        let value = |key: &str| &scope["settings"][key]["value"];
-        let number = |key: &str| {
-            value(key)
-                .as_f64()
-                .with_context(|| format!("the policy has no {key}"))
-        };
-        let time = |key| number(key).map(|millis| Duration::from_secs_f64(millis / 1e3));
         Ok(Borrowed {
-            attempts: number("retry.max_attempts")? as u64,
-            sleep: time("retry.base_delay")?,
-            attempt_limit: Some(time("timeout.attempt")?)
-                .filter(|_| value("timeout.enabled") == true),
-            recovery: time("breaker.recovery_timeout")?,
+            attempts: settings.retry.max_attempts,
+            sleep: settings.retry.base_delay,
+            attempt_limit: settings.timeout.enabled.then_some(settings.timeout.attempt),
+            recovery: settings.breaker.recovery_timeout,
         })
     }
 }

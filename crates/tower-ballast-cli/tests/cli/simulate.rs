@@ -285,23 +285,35 @@ fn the_same_seed_gives_the_same_output_and_picture() {
 #[test]
 fn a_bad_scenario_is_refused_with_its_cause() {
     for (scenario, cause) in [
-        (format!("{SHORT}eror_rate = 1"), "unknown field `eror_rate`"),
+        (
+            format!("{SHORT}eror_rate = 1"),
+            "did you mean `error_rate`?",
+        ),
         (
             format!("{SHORT}error_rate = 30"),
-            "fault 1: `error_rate` is 30; allowed: 0 to 1",
+            "s.scenario.toml:5: error: faults.error_rate: 30 is out of range",
         ),
         (format!("{SHORT}latency = 3"), "needs a unit"),
         (
             format!("rate = nan\n{SHORT}error_rate = 1"),
-            "`rate` is NaN",
+            "s.scenario.toml:1: error: rate: ",
         ),
         (
             format!("rate = 100000\n{SHORT}error_rate = 1"),
             "over the limit",
         ),
         (format!("{SHORT}workers = 1"), "needs `backend.workers`"),
-        (format!("{SHORT}rate_limit = -1"), "`rate_limit` is -1"),
+        (
+            format!("{SHORT}rate_limit = -1"),
+            "faults.rate_limit: -1 is out of range",
+        ),
         (SHORT.to_owned(), "does nothing"),
+        (
+            format!(
+                "{SHORT}error_rate = 1\n[[faults]]\nfrom = '9s'\nuntil = '11s'\nerror_rate = 1"
+            ),
+            "s.scenario.toml:7: error: faults: begins before the end of a fault above it",
+        ),
         (String::new(), "[[faults]]"),
     ] {
         let folder = folder(&[("api.toml", ""), ("s.scenario.toml", &scenario)]);

@@ -232,9 +232,15 @@ impl<'a> Field<'a> {
                 .expected("a list in square brackets")
                 .unwrap_or_default();
         };
-        let read = |raw| {
+        let read = |raw: &'a Raw| {
+            // One `[[table]]` of many is found by its first key.
+            let line = match raw {
+                Raw::Table(members) => members.first().map(|first| first.line),
+                _ => None,
+            };
             item(&Self {
                 raw,
+                line: line.or(self.line),
                 ..self.clone()
             })
         };
