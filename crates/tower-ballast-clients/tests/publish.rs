@@ -175,7 +175,6 @@ async fn a_bad_release_is_refused_before_anything_is_written() {
         named("a").bytes("a", "y"),
         named("a").bytes("a/b", "y"),
         named("a").file("b", "no/such/file"),
-        named("a").pinned_file("b", "Cargo.toml", "00"),
     ]);
     for release in bad {
         assert!(publisher.publish(&release).await.is_err(), "{release:?}");

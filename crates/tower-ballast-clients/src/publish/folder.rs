@@ -90,7 +90,7 @@ impl Transfer {
             .map_err(Error::io(path))?;
         let (from, attributes) = match &self.source {
             Source::Bytes(bytes) => return fs::write(unfinished, bytes).map_err(Error::io(path)),
-            Source::File { path, .. } => (path, None),
+            Source::File(path) => (path, None),
             Source::Hashed {
                 path, attributes, ..
             } => (path, Some(*attributes)),

@@ -42,31 +42,7 @@ impl Release {
     /// Adds a local file, which is streamed. A name is a relative path with `/` between its parts.
     #[must_use]
     pub fn file(self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
-        self.with(
-            name,
-            Source::File {
-                path: path.into(),
-                sha256: None,
-            },
-        )
-    }
-
-    /// Adds a local file that must have this SHA-256, in hexadecimal, or nothing is written.
-    #[must_use]
-    pub fn pinned_file(
-        self,
-        name: impl Into<String>,
-        path: impl Into<PathBuf>,
-        sha256: &str,
-    ) -> Self {
-        let sha256 = Some(sha256.to_ascii_lowercase());
-        self.with(
-            name,
-            Source::File {
-                path: path.into(),
-                sha256,
-            },
-        )
+        self.with(name, Source::File(path.into()))
     }
 
     /// Adds a local file whose SHA-256 and size are known already, so that it is read only once.
@@ -134,15 +110,6 @@ impl Release {
                 Source::Hashed { known, .. } => known.clone(),
                 _ => Checksum::of(source.open().await?).await?,
             };
-            if let Source::File {
-                path,
-                sha256: Some(pinned),
-            } = source
-                && *pinned != checksum.sha256
-            {
-                let problem = format!("has SHA-256 {}, not {pinned}", checksum.sha256);
-                return Err(Error::corrupt(path.display(), problem));
-            }
             checksums.insert(name.clone(), checksum);
         }
         Ok(checksums)
@@ -192,10 +159,7 @@ pub(super) fn check_id(id: &str) -> Result<(), Error> {
 
 #[derive(Clone)]
 pub(super) enum Source {
-    File {
-        path: PathBuf,
-        sha256: Option<String>,
-    },
+    File(PathBuf),
     #[cfg_attr(not(unix), allow(dead_code))]
     Hashed {
         path: PathBuf,
@@ -217,7 +181,7 @@ impl Source {
     pub(super) async fn open(&self) -> Result<BoxStream<'_, Result<Bytes, Error>>, Error> {
         Ok(match self {
             Self::Bytes(bytes) => stream::iter(chunks(bytes).map(Ok)).boxed(),
-            Self::File { path, .. } | Self::Hashed { path, .. } => {
+            Self::File(path) | Self::Hashed { path, .. } => {
                 let file = tokio::fs::File::open(path).await.map_err(Error::io(path))?;
                 let chunks = ReaderStream::with_capacity(file, CHUNK_BYTES);
                 chunks.map_err(move |error| Error::io(path)(error)).boxed()
@@ -238,7 +202,7 @@ fn chunks(bytes: &Bytes) -> impl Iterator<Item = Bytes> {
 impl std::fmt::Debug for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::File { path, .. } | Self::Hashed { path, .. } => path.fmt(f),
+            Self::File(path) | Self::Hashed { path, .. } => path.fmt(f),
             Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
         }
     }

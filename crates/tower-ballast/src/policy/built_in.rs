@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::settings::{
     BreakerKind, BreakerSettings, DaemonSettings, GovernanceSettings, IdempotencySettings,
-    ProxySettings, Settings,
+    ProxySettings, Settings, WarmupSettings,
 };
 use super::{Config, Environment, PolicySet};
 use crate::idempotency::Scope;
@@ -19,6 +19,7 @@ fn resolve(config: Config) -> Settings {
 static NAMED: LazyLock<Settings> = LazyLock::new(|| {
     let config = Config::new()
         .idempotency(|keys| keys.scope(Scope::None))
+        .warmup(|warmup| warmup)
         .proxy(|proxy| proxy)
         .governance(|rules| rules)
         .named_breaker("daemon", |breaker| breaker.kind(BreakerKind::Daemon));
@@ -38,6 +39,12 @@ impl BreakerSettings {
     pub(crate) fn timed() -> Self {
         static PLAIN: LazyLock<Settings> = LazyLock::new(|| resolve(Config::new().adaptive(false)));
         PLAIN.breaker.clone()
+    }
+}
+
+impl WarmupSettings {
+    pub(crate) fn built_in() -> Self {
+        NAMED.warmup.expect("it is named")
     }
 }
 

@@ -8,7 +8,7 @@ use crate::bounds::IsClone;
 use crate::endpoint::Nodes;
 use crate::engine::{CurrentPlans, Engine, Plan, Role};
 use crate::not_send::{HasEngine, LocalLayer};
-use crate::policy::{BudgetSettings, Settings, WarmupSettings};
+use crate::policy::{Settings, WarmupSettings};
 use crate::telemetry::Events;
 
 /// Tries a failed call again, when that is safe and may help. See the [module](crate::retry).
@@ -53,18 +53,25 @@ impl<P> RetryLayer<P> {
         self
     }
 
-    /// Keeps each node's retries within `burst + ratio * calls + per_second * seconds`. A rate that
-    /// is negative or not finite earns nothing. Default: 0.2, 1 and 100.
+    /// The retries that each call earns for its node. A node's retries stay within
+    /// `burst + ratio * calls + per_second * seconds`. Default: 0.2.
     #[must_use]
-    pub fn budget(mut self, ratio: f64, per_second: f64, burst: u32) -> Self {
-        let [ratio, per_second] =
-            [ratio, per_second].map(|rate| if rate.is_finite() { rate.max(0.0) } else { 0.0 });
-        self.settings.retry.budget = BudgetSettings {
-            enabled: true,
-            ratio,
-            per_second,
-            burst,
-        };
+    pub fn budget_ratio(mut self, ratio: f64) -> Self {
+        self.settings.retry.budget.ratio = earnings(ratio);
+        self
+    }
+
+    /// The retries that each node earns a second. Default: 1.
+    #[must_use]
+    pub fn budget_per_second(mut self, retries: f64) -> Self {
+        self.settings.retry.budget.per_second = earnings(retries);
+        self
+    }
+
+    /// The retries that each node can save up, and starts with. Default: 100.
+    #[must_use]
+    pub fn budget_burst(mut self, retries: u32) -> Self {
+        self.settings.retry.budget.burst = retries;
         self
     }
 
@@ -98,16 +105,25 @@ impl<P> RetryLayer<P> {
     }
 
     /// Waits up to `max` for a node that says it is starting, at no cost in attempts or budget. One
-    /// of the waiting callers tries it each second. With `refused`, a refused connection also means
-    /// "starting". Default: unset.
+    /// of the waiting callers tries it each second. Default: off.
     #[must_use]
-    pub fn warmup(mut self, max: Duration, refused: bool) -> Self {
-        self.settings.warmup = Some(WarmupSettings {
-            enabled: true,
-            max,
-            refused,
-        });
+    pub fn warmup(mut self, max: Duration) -> Self {
+        self.warmup_settings().max = max;
         self
+    }
+
+    /// Whether a refused connection also means that the node is starting. This turns
+    /// [`warmup`](Self::warmup) on, for 5 min unless that gives another time.
+    #[must_use]
+    pub fn warmup_refused(mut self, means_starting: bool) -> Self {
+        self.warmup_settings().refused = means_starting;
+        self
+    }
+
+    fn warmup_settings(&mut self) -> &mut WarmupSettings {
+        self.settings
+            .warmup
+            .get_or_insert_with(WarmupSettings::built_in)
     }
 
     /// Reports ready at once, and waits for the inner service inside the call, where a timeout above
@@ -137,6 +153,11 @@ impl<P> RetryLayer<P> {
     pub fn local(self) -> LocalLayer<Self> {
         LocalLayer(self)
     }
+}
+
+/// A rate that is negative or not finite earns nothing.
+fn earnings(rate: f64) -> f64 {
+    if rate.is_finite() { rate.max(0.0) } else { 0.0 }
 }
 
 impl<P: Clone> HasEngine for RetryLayer<P> {

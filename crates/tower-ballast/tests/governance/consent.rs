@@ -136,7 +136,9 @@ async fn denials_spend_no_budget_and_count_no_failure() {
     let mut service = ServiceBuilder::new()
         .layer(
             RetryLayer::new(protocol.clone())
-                .budget(0.0, 0.0, 1)
+                .budget_ratio(0.0)
+                .budget_per_second(0.0)
+                .budget_burst(1)
                 .local(),
         )
         .layer(CircuitBreakerLayer::new(protocol.clone()).failure_threshold(3))

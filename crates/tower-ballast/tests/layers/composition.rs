@@ -177,7 +177,10 @@ async fn one_layer_applied_eight_times_has_one_breaker_and_one_budget() {
     assert_eq!(log.count(), 5);
 
     let (backend, log) = obedient();
-    let retry = RetryLayer::new(asks(Repeat::Safe)).budget(0.0, 0.0, 6);
+    let retry = RetryLayer::new(asks(Repeat::Safe))
+        .budget_ratio(0.0)
+        .budget_per_second(0.0)
+        .budget_burst(6);
     for _ in 0..8 {
         retry
             .clone()

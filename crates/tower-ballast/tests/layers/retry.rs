@@ -68,7 +68,12 @@ async fn a_thousand_clones_do_not_retry_in_step() {
     let layer = RetryLayer::new(asks(Repeat::Safe))
         .max_attempts(2)
         .backoff(secs(1), secs(1));
-    let service = layer.budget(1.0, 0.0, 1_000).seed(3).layer(backend);
+    let service = layer
+        .budget_ratio(1.0)
+        .budget_per_second(0.0)
+        .budget_burst(1_000)
+        .seed(3)
+        .layer(backend);
     let start = Instant::now();
     futures_util::future::join_all((0..1_000).map(|_| service.clone().oneshot(status(503)))).await;
 
@@ -116,7 +121,9 @@ async fn a_long_outage_stays_within_the_budget_and_retries_resume_after_it() {
 #[tokio::test(start_paused = true)]
 async fn each_node_has_its_own_budget() {
     let service = RetryLayer::new(asks(Repeat::Safe))
-        .budget(0.0, 0.0, 2)
+        .budget_ratio(0.0)
+        .budget_per_second(0.0)
+        .budget_burst(2)
         .layer(obedient().0);
     for (node, attempts) in [("a", 3), ("a", 1), ("b", 3)] {
         let error = service
@@ -135,7 +142,10 @@ async fn each_node_has_its_own_budget() {
 #[tokio::test(start_paused = true)]
 async fn a_breaker_refusal_is_not_retried_and_spends_no_budget() {
     let (backend, log) = obedient();
-    let retry = RetryLayer::new(asks(Repeat::Safe)).budget(0.0, 0.0, 4);
+    let retry = RetryLayer::new(asks(Repeat::Safe))
+        .budget_ratio(0.0)
+        .budget_per_second(0.0)
+        .budget_burst(4);
     let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe)).failure_threshold(1);
     let service = retry.layer(breaker.layer(backend.clone()));
 

@@ -159,12 +159,14 @@ fn by_hand<W: Wire>(world: &World, hop: usize, below: Boxed<W>) -> Boxed<W> {
                 .max_attempts(settings.max_attempts)
                 .backoff(ms(settings.base_delay), ms(Settings::MAX_DELAY))
                 .max_hint(ms(Settings::MAX_HINT))
-                .budget(settings.ratio, settings.per_second, settings.burst)
+                .budget_ratio(settings.ratio)
+                .budget_per_second(settings.per_second)
+                .budget_burst(settings.burst)
                 .upstream_honors_key(shape.honors_key && outermost_retry == Some(place))
                 .pause_on_throttle(shape.pause_on_throttle)
                 .wait_for_ready(shape.wait_for_ready);
             if shape.warmup {
-                retry = retry.warmup(ms(Settings::WARMUP), false);
+                retry = retry.warmup(ms(Settings::WARMUP));
             }
             boxed(retry.layer(inner))
         }

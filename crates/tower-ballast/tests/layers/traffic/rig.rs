@@ -338,7 +338,7 @@ impl Form {
             form: self,
             limit: by_hand(LimitLayer::new(numbers())),
             // By hand, a retry that is paced still spends the budget.
-            retry: RetryLayer::new(numbers()).budget(0.2, 1.0, 1_000).seed(7),
+            retry: RetryLayer::new(numbers()).budget_burst(1_000).seed(7),
         }
     }
 }
