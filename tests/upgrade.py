@@ -32,7 +32,7 @@ runs: collections.Counter[str] = collections.Counter()
 
 
 class Bank(http.server.BaseHTTPRequestHandler):
-    """Ignores keys, and counts how often each came. It hangs up on `/honored/lose`, and on keys that start with `lost`."""
+    """Ignores keys, and counts how often each came. It hangs up on `/honored/lose`, and on `lost-*` keys."""
 
     def do_POST(self) -> None:
         key = self.headers["idempotency-key"]

@@ -1,6 +1,8 @@
 //! The outbox's promises on SQLite. The same checks run on PostgreSQL with the server tests.
 
 mod promises;
+#[cfg(feature = "http")]
+mod receivers;
 
 use crate::scratch_path;
 

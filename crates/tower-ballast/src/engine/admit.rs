@@ -43,6 +43,10 @@ where
                 Box::pin(self.wait_until_ready()).await?;
             }
             self.address(request)?;
+            if self.state.trail.is_some() {
+                let node = self.protocol.names(request).node.to_owned();
+                Box::pin(self.state.note_destination(node)).await?;
+            }
             self.number(request);
             if self.state.plan.settings.inject.is_some() {
                 Box::pin(self.state.inject_latency()).await;

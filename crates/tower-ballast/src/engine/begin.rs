@@ -12,6 +12,7 @@ use super::{Role, RunningCall};
 use crate::context::{self, Context};
 use crate::event::Side;
 use crate::governance::{Governed, Position};
+use crate::idempotency::Owner;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 use crate::timeout::TimeLimit;
@@ -156,5 +157,10 @@ where
         offer.may_be_starting = plan.settings.refusal_means_starting();
         let budget = &plan.settings.retry.budget;
         state.attempt.must_queue = plan.nodes.note_call(state.node, budget, || offer.now());
+
+        let of_claim = || (state.role == Role::Claimed).then(Owner::trail)?;
+        if let Some(trail) = protocol.trail(request).or_else(of_claim) {
+            state.follow_trail(trail);
+        }
     }
 }

@@ -127,6 +127,11 @@ impl RetryDecider {
             self.plan.settings.refusal_means_starting() && self.standing != PauseDecision::Overdue;
     }
 
+    /// An earlier call may have done this work, so no failure of this one proves that nothing happened.
+    pub(super) fn assume_applied(&mut self) {
+        self.account.may_be_applied = true;
+    }
+
     pub(super) fn move_to(&mut self, node: NodeId) {
         if std::mem::replace(&mut self.node, node) != node {
             (self.record, self.standing) = (None, PauseDecision::Open);

@@ -27,6 +27,7 @@ mod safety;
 mod service;
 mod settings;
 mod state;
+mod trail;
 mod turn;
 
 pub(crate) use call::RunningCall;

@@ -36,6 +36,8 @@ pub(super) struct Route {
     pub(super) stays_until: Option<Instant>,
     /// A fallback has rejected the request, so the call waits for an open breaker only until then.
     pub(super) answer_by: Option<Instant>,
+    /// An earlier call may have done the work at this node, so no other is chosen.
+    pub(super) only_node: Option<String>,
 }
 
 #[derive(Clone)]
@@ -131,6 +133,7 @@ impl Route {
             closed: 0,
             stays_until: None,
             answer_by: None,
+            only_node: None,
         }
     }
 
@@ -262,6 +265,8 @@ impl Route {
         is_fit: impl Fn(Names<'_>) -> bool,
     ) -> Option<Choice> {
         let sets = plan.groups.as_ref().filter(|_| !self.is_pinned)?;
+        let only = self.only_node.as_deref();
+        let is_fit = |names: Names<'_>| only.is_none_or(|node| node == names.node) && is_fit(names);
         groups
             .take_while(|group| *group <= sets.fallbacks.len())
             .filter(|group| !(1..=self.closed).contains(group))

@@ -72,6 +72,11 @@ impl Safety {
         self.is_routed |= plan.is_routed();
     }
 
+    /// Work that keeps a trail is safe to repeat only because of its key.
+    pub(super) fn keep_to_one_endpoint(&mut self) {
+        self.scope = self.scope.min(RepeatScope::SameEndpoint);
+    }
+
     /// Where the next attempt may go, given whether an earlier one may have done the work.
     pub(super) fn next_attempt(self, may_be_applied: bool) -> RepeatScope {
         match may_be_applied {

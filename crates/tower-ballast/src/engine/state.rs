@@ -16,6 +16,7 @@ use crate::breaker::Chain;
 use crate::context::{Context, Link, Offer, earliest};
 use crate::endpoint::NodeId;
 use crate::event::{EventKind, Side};
+use crate::idempotency::Trail;
 use crate::outcome::{Failure, Report, Stop};
 use crate::quota::Demand;
 use crate::telemetry::CallTelemetry;
@@ -47,6 +48,8 @@ pub(super) struct CallState {
     pub(super) admission: Option<Box<Admission>>,
     /// Set where the policy chooses the endpoint.
     pub(super) route: Option<Box<Route>>,
+    /// Set for work whose destination is stored before it is sent.
+    pub(super) trail: Option<Arc<dyn Trail>>,
     /// Set for a call with transports.
     pub(super) failover: Option<Box<Failover>>,
     /// Made at the first failure or wait, so that a call which succeeds at once does without.
@@ -90,6 +93,7 @@ impl CallState {
             is_traced: false,
             admission: None,
             route: None,
+            trail: None,
             failover: None,
             decider: None,
         }

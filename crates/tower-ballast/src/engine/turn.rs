@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::Role;
 use super::route::{BRIEF_WAIT, Candidates};
 use super::state::CallState;
+use super::trail::sent_elsewhere;
 use crate::context::{Priority, earliest};
 use crate::endpoint::NodeId;
 use crate::event::EventKind;
@@ -200,6 +201,9 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         let choice = (route.choice.clone())
             .or_else(|| route.find_soon(candidates))
             .or_else(|| route.find(candidates, 0.., |_| true));
+        if let (None, Some(node)) = (&choice, &route.only_node) {
+            return Err(sent_elsewhere(call.link.call, node));
+        }
         let (Some(choice), Some(route)) = (choice, &mut call.route) else {
             let ask = call.asking(self.priority, now, waker);
             return self

@@ -48,6 +48,11 @@ impl Owner {
         OWNER.try_with(Arc::clone).ok()
     }
 
+    /// The trail of that work, unless it may run again at any node.
+    pub(crate) fn trail() -> Option<Arc<dyn Trail>> {
+        Some(Self::current().filter(|owner| !owner.may_move)?)
+    }
+
     pub(super) fn scope<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
         OWNER.scope(self, work)
     }
@@ -122,15 +127,15 @@ impl Owner {
 #[async_trait]
 impl Trail for Owner {
     fn sent_to(&self) -> Option<String> {
-        let is_pinned = self.claim.replaces.is_some() && !self.may_move;
+        let is_pinned = self.claim.replaces.is_some();
         lock(&self.terms).sent_to.clone().filter(|_| is_pinned)
     }
 
     async fn sending_to(&self, node: &str) -> Result<(), BoxError> {
-        let mut terms = lock(&self.terms).clone();
-        if self.may_move || terms.sent_to.as_deref() == Some(node) {
+        if lock(&self.terms).sent_to.as_deref() == Some(node) {
             return Ok(());
         }
+        let mut terms = lock(&self.terms).clone();
         terms.sent_to = Some(node.to_owned());
         let noted = Claim {
             terms: Some(terms.to_stored()),

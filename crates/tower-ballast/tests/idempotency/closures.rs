@@ -40,10 +40,10 @@ async fn once(
 
 /// One process's link to a store, which can be cut.
 #[derive(Clone, Debug)]
-struct Link(MemoryStore, Arc<AtomicBool>);
+pub(crate) struct Link(MemoryStore, Arc<AtomicBool>);
 
 impl Link {
-    fn to(store: &MemoryStore) -> (Self, Policies) {
+    pub(crate) fn to(store: &MemoryStore) -> (Self, Policies) {
         let link = Self(store.clone(), Arc::default());
         (
             link.clone(),
@@ -51,7 +51,7 @@ impl Link {
         )
     }
 
-    fn set_cut(&self, cut: bool) {
+    pub(crate) fn set_cut(&self, cut: bool) {
         self.1.store(cut, Ordering::SeqCst);
     }
 

@@ -3,6 +3,7 @@
 mod client;
 mod closures;
 mod failover;
+mod late;
 mod server;
 mod terms;
 

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use http::{Request, Response, request::Builder};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::Policies;
 use tower_ballast::http::{Body, Replica, Unseen};
 use tower_ballast::idempotency::{Claim, Ending, Filter, Key, MemoryStore, Record, Store};
+use tower_ballast::{Effect, Policies, Report};
 
 use crate::{memory, policies, post, states, summary};
 
@@ -306,6 +306,28 @@ async fn unknown_work_stays_blocked_when_the_endpoints_change() {
         rig.send(first, request(), 500).await;
         assert_eq!(rig.send(second, request(), 200).await, "409 OutcomeUnknown");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_record_names_the_endpoint_that_was_chosen() {
+    let (rig, at) = (Rig::new(), |url| post("k").uri(url).extension(Replica));
+    let routed = format!("{HONORED}[endpoints]\nurls = ['http://b']");
+    rig.send(&routed, at("http://a/pay"), 500).await;
+    assert!(rig.record().await.sent_to().unwrap().starts_with('b'));
+    let elsewhere = rig.send(HONORED, at("http://a/pay"), 200).await;
+    assert_eq!(elsewhere, "409 OutcomeUnknown");
+    assert_eq!(rig.send(HONORED, at("http://b/pay"), 200).await, "200 paid");
+    assert_eq!(rig.sent(), ["b k"; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_that_is_turned_away_does_not_say_that_nothing_happened() {
+    let rig = Rig::new();
+    rig.send(HONORED, post("k"), 500).await;
+    let reply = Response::builder().status(429).body(Body::empty());
+    let response = rig.respond(HONORED, post("k"), reply.unwrap()).await;
+    let report = response.extensions().get::<Report>().unwrap();
+    assert_eq!(report.effect(), Effect::Unknown);
 }
 
 #[tokio::test(start_paused = true)]
