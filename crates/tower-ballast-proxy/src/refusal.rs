@@ -68,7 +68,6 @@ impl Refusal {
                 (CONTENT_TYPE, content_type),
                 (GRPC_STATUS, text(grpc_status)),
                 (GRPC_MESSAGE, text(title)),
-                (CODE, text(code)),
                 (PUSHBACK, text(if is_busy { "1000" } else { "-1" })),
             ]);
         } else {
@@ -81,6 +80,7 @@ impl Refusal {
                 .insert(CONTENT_TYPE, text("application/problem+json"));
         }
         response.headers_mut().extend([
+            (CODE, text(code)),
             (ATTEMPTS, attempts.into()),
             (EFFECT, text(effect.as_str())),
             if is_busy {

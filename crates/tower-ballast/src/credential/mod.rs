@@ -96,6 +96,34 @@ pub fn query_pair(pair: &str) -> (std::borrow::Cow<'_, str>, Secrecy) {
     (name, secrecy)
 }
 
+/// `path` without those of its `;name=value` parameters that may be credentials, such as `;jsessionid=…`.
+#[cfg(feature = "http-core")]
+pub fn path_for_logs(path: &str) -> std::borrow::Cow<'_, str> {
+    filter_path(path, |pair| query_pair(pair).1 == Secrecy::Ordinary)
+}
+
+/// `path` with only those of its `;name=value` parameters that pass `is_kept`.
+#[cfg(feature = "http-core")]
+pub(crate) fn filter_path(
+    path: &str,
+    mut is_kept: impl FnMut(&str) -> bool,
+) -> std::borrow::Cow<'_, str> {
+    if !path.contains(';') {
+        return path.into();
+    }
+    let mut kept = String::with_capacity(path.len());
+    for (index, part) in path.split(';').enumerate() {
+        let (pair, rest) = part.split_at(part.find('/').unwrap_or(part.len()));
+        if index == 0 {
+            kept.push_str(pair);
+        } else if !pair.contains('=') || is_kept(pair) {
+            kept.extend([";", pair]);
+        }
+        kept.push_str(rest);
+    }
+    kept.into()
+}
+
 /// A value can look like a credential, but only its name can say that the request means the same
 /// without it. So this is never more than `Unclear`.
 fn of_value(value: &str) -> Secrecy {

@@ -61,3 +61,16 @@ fn a_value_can_give_away_a_credential_under_a_plain_name() {
     assert_eq!(variable("DB", b"postgres://a:b@host/db"), Credential);
     assert_eq!(variable("DB", b"postgres://a@host:5432/db"), Ordinary);
 }
+
+#[cfg(feature = "http-core")]
+#[test]
+fn a_logged_path_loses_only_the_parameters_that_may_be_credentials() {
+    for (path, logged) in [
+        ("/a/token=b", "/a/token=b"),
+        ("/cart;jsessionid=S", "/cart"),
+        ("/a;v=1;token=S;x/b;key=S/c", "/a;v=1;x/b/c"),
+        (";/;;", ";/;;"),
+    ] {
+        assert_eq!(super::path_for_logs(path), logged);
+    }
+}

@@ -13,14 +13,17 @@ use super::transport;
 use crate::context;
 use crate::outcome::{Category, Effect, Error, Failure, Report, Stop};
 
-/// The codes with which a server or a proxy of ours says that it is well, but has no room.
-const SHEDDING: [&str; 5] = [
-    "ConcurrencyLimit",
-    "RateLimit",
-    "QueueFull",
-    "NoRoomToRetry",
-    Failure::LOCAL_SHORTAGE,
-];
+/// What a server or a proxy of ours means by its 503, where that is no fault for a breaker to count.
+fn category_of_refusal(code: &str) -> Option<Category> {
+    match code {
+        "ConcurrencyLimit" | "RateLimit" | "QueueFull" | "NoRoomToRetry" | "NodePaused" => {
+            Some(Category::Throttled)
+        }
+        Failure::LOCAL_SHORTAGE => Some(Category::Throttled),
+        "NodeStarting" => Some(Category::Warmup),
+        _ => None,
+    }
+}
 
 /// The rules of HTTP, as the classifier of a closure or an [`FnProtocol`](crate::FnProtocol). It
 /// reads a response's head, and not its body.
@@ -98,8 +101,8 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
                 .with_transient(true);
         }
     }
-    if text(headers, &CODE).is_some_and(|code| SHEDDING.contains(&code)) {
-        failure = failure.with_category(Category::Throttled);
+    if let Some(category) = text(headers, &CODE).and_then(category_of_refusal) {
+        failure = failure.with_category(category);
     }
     failure = match response.extensions().get() {
         Some(Resend::ByCaller) => failure.exhausted(),

@@ -11,8 +11,15 @@ pub(super) fn doubts<B>(request: &Request<B>) -> Vec<Doubt> {
     let headers = (request.headers().iter())
         .filter(|(name, value)| credential::header_field(name, value) == Secrecy::Unclear)
         .map(|(name, _)| Doubt::Header(name.to_string()));
+    // Few servers read a path's parameters, and to the others they are part of a name.
+    let in_path = (request.uri().path().split('/'))
+        .flat_map(|segment| segment.split(';').skip(1))
+        .filter(|pair| pair.contains('='))
+        .map(credential::query_pair)
+        .map(|(name, secrecy)| (name, secrecy.min(Secrecy::Unclear)));
     let parameters = (request.uri().query().into_iter())
         .flat_map(|query| query.split('&').map(credential::query_pair))
+        .chain(in_path)
         .filter(|(_, secrecy)| *secrecy == Secrecy::Unclear)
         .map(|(name, _)| Doubt::Parameter(name.into_owned()));
     let unseen = Unseen::of(request).headers.then_some(Doubt::UnseenHeaders);
@@ -21,14 +28,15 @@ pub(super) fn doubts<B>(request: &Request<B>) -> Vec<Doubt> {
 
 /// `target` with only the parameters that `group` may have.
 pub(super) fn strip_target(target: &str, group: &Foreign) -> String {
-    let Some((path, query)) = target.split_once('?') else {
-        return target.to_owned();
-    };
-    let is_kept = |pair: &&str| {
+    let is_kept = |pair: &str| {
         let (name, secrecy) = credential::query_pair(pair);
         group.secrecy(&name, secrecy) == Secrecy::Ordinary
     };
-    let kept = Vec::from_iter(query.split('&').filter(is_kept));
+    let Some((path, query)) = target.split_once('?') else {
+        return credential::filter_path(target, is_kept).into_owned();
+    };
+    let path = credential::filter_path(path, is_kept);
+    let kept = Vec::from_iter(query.split('&').filter(|pair| is_kept(pair)));
     let mark = if kept.is_empty() { "" } else { "?" };
     format!("{path}{mark}{}", kept.join("&"))
 }

@@ -6,8 +6,8 @@ use http::{Method, Request};
 #[rustfmt::skip]
 const ENDINGS: &[&str] = &[
     // OpenAI, and the servers that follow it
-    "/completions", "/responses", "/responses/input_tokens", "/embeddings", "/moderations",
-    "/audio/speech", "/audio/transcriptions", "/audio/translations",
+    "/completions", "/responses", "/responses/input_tokens", "/responses/compact", "/embeddings",
+    "/moderations", "/audio/speech", "/audio/transcriptions", "/audio/translations",
     "/images/generations", "/images/edits", "/images/variations",
     // Anthropic. A bare `/messages` is also how OpenAI adds to a thread.
     "/v1/messages", "/messages/count_tokens", "/v1/complete",

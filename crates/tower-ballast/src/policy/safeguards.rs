@@ -22,7 +22,10 @@ pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let (was, now) = (&old.retry, &new.retry);
     let lifts_a_code = (was.never_retry.iter()).any(|code| !now.never_retry.contains(code));
     let lifts_the_list = was.only_retry.is_some() && now.only_retry.is_none();
+    let began_retrying = (!was.enabled || was.max_attempts == 1) && now.enabled && now.max_attempts > 1;
     let repeating = named([
+        ("retry.enabled", began_retrying && !was.enabled),
+        ("retry.max_attempts", began_retrying && was.enabled),
         ("retry.never_retry", lifts_a_code),
         ("retry.only_retry", lifts_the_list),
         ("repeat", repeats(new) > repeats(old)),
@@ -96,6 +99,10 @@ fn lost_idempotency(old: &Settings, new: &Settings) -> Vec<&'static str> {
         ("idempotency.required", old.required && !new.required),
         ("idempotency.ttl", new.ttl < old.ttl),
         ("idempotency.on_unknown", reruns),
+        (
+            "idempotency.same_credentials",
+            old.same_credentials && !new.same_credentials,
+        ),
     ])
 }
 

@@ -64,7 +64,7 @@ impl Foreign {
         for doubt in unsettled.filter(|doubt| self.logged.is_new(doubt)) {
             let (part, name) = match doubt {
                 Doubt::Header(name) => ("header", clip(name)),
-                Doubt::Parameter(name) => ("query parameter", clip(name)),
+                Doubt::Parameter(name) => ("parameter", clip(name)),
                 Doubt::UnseenHeaders => {
                     tracing::warn!(
                         service,

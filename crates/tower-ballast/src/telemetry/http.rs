@@ -10,6 +10,7 @@ use tracing::{Span, info_span, record_all};
 
 use super::propagation::propagator;
 use super::spans::{self, ATTEMPT, TARGET};
+use crate::credential::path_for_logs;
 use crate::policy::Spans;
 use crate::support::{OTHER, clip};
 
@@ -70,7 +71,8 @@ fn describe_request(span: &Span, method: &Method, uri: &Uri, attempt: u32) {
     let url = address.map(|(scheme, host)| {
         let port = uri.port();
         let (colon, port) = port.as_ref().map_or(("", ""), |port| (":", port.as_str()));
-        [scheme, "://", clip(host), colon, port, clip(uri.path())].concat()
+        let path = path_for_logs(uri.path());
+        [scheme, "://", clip(host), colon, port, clip(&path)].concat()
     });
     // At once, because each call of a log subscriber looks the span up and locks it.
     record_all!(
@@ -146,6 +148,7 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
     let method = known_method(request.method());
     let name = method.unwrap_or("HTTP");
     let _remote_parent = resume(request.headers());
+    let path = path_for_logs(request.uri().path());
     let probe = super::exporter::probe();
     info_span!(
         target: TARGET,
@@ -157,7 +160,7 @@ fn server_span<B>(service: &str, request: &Request<B>) -> Span {
         http.route = route,
         // An HTTP/1.1 target names no scheme, and TLS, if there is any, has ended before this layer.
         url.scheme = request.uri().scheme_str().unwrap_or("http"),
-        url.path = clip(request.uri().path()),
+        url.path = clip(&path),
         log.probe = probe,
         http.response.status_code = Empty,
         "error.type" = Empty,

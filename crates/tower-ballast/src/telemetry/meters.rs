@@ -79,9 +79,11 @@ fn describe() {
 /// Tells the recorder in force from any other, or `None` if there is none.
 #[inline]
 pub(crate) fn recorder_id() -> Option<usize> {
-    // The facade has no way to ask. Its stand-in for a missing recorder has no state, and so no size.
+    // The facade has no way to ask. Its stand-in for a missing recorder is a static with no size. An
+    // installed recorder is boxed, and a box with no size has its alignment for an address.
     metrics::with_recorder(|recorder| {
-        (size_of_val(recorder) > 0).then(|| std::ptr::from_ref(recorder).addr())
+        let address = std::ptr::from_ref(recorder).addr();
+        (size_of_val(recorder) > 0 || address == align_of_val(recorder)).then_some(address)
     })
 }
 

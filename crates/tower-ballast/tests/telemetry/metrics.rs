@@ -165,3 +165,32 @@ async fn a_failover_that_an_open_node_refuses_is_counted() {
         assert_eq!(sum(&recorder, name, label), 1.0, "{name}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_recorder_with_no_fields_is_not_taken_for_a_missing_one() {
+    use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+    use std::sync::atomic::{AtomicU64, Ordering};
+    use std::sync::{Arc, LazyLock};
+
+    static COUNTED: LazyLock<Arc<AtomicU64>> = LazyLock::new(Arc::default);
+    struct Fieldless;
+    impl metrics::Recorder for Fieldless {
+        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn register_counter(&self, _: &Key, _: &Metadata<'_>) -> Counter {
+            Counter::from_arc(COUNTED.clone())
+        }
+        fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
+            Gauge::noop()
+        }
+        fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
+            Histogram::noop()
+        }
+    }
+
+    // As `set_global_recorder` keeps it.
+    let _installed = metrics::set_default_local_recorder(Box::leak(Box::new(Fieldless)));
+    call(&service("").1, "a", &[]).await.unwrap();
+    assert!(COUNTED.load(Ordering::Relaxed) > 0);
+}

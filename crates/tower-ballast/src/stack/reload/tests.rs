@@ -259,6 +259,21 @@ fn a_safeguard_goes_when_the_file_says_so_or_a_reload_is_asked_for() {
 }
 
 #[test]
+fn a_file_that_is_cut_before_it_forbids_a_retry_is_rejected() {
+    for (key, value) in [
+        ("retry.never_retry", "['HTTP_429']"),
+        ("retry.only_retry", "['HTTP_503']"),
+        ("retry.enabled", "false"),
+        ("retry.max_attempts", "1"),
+    ] {
+        let head = "timeout.attempt = '1s'\n";
+        let (folder, mut reloader) = watching_text(&format!("{head}{key} = {value}"));
+        fs::write(folder.path().join("api.toml"), head).unwrap();
+        assert!(rejected(&reloader.settle(), key), "{key}");
+    }
+}
+
+#[test]
 fn a_rules_file_that_is_cut_before_a_forbid_is_rejected() {
     let (folder, mut reloader) = watching_text("governance.rules = 'rules.cedar'");
     let rules = folder.path().join("rules.cedar");

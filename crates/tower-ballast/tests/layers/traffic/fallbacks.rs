@@ -142,6 +142,24 @@ async fn a_name_that_may_be_a_credential_skips_each_group_that_does_not_say_whic
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_session_in_the_path_goes_only_to_a_group_that_says_what_it_is() {
+    for (ruling, arrival) in [
+        ("", None),
+        ("remove = ['jsessionid']", Some("/cart;v=2/7?a=1")),
+        ("keep = ['jsessionid']", Some("/cart;v=2;jsessionid=s/7?a=1")),
+    ] {
+        let toml = format!("[[fallback]]\nurls = 'http://second'\n{ruling}");
+        let rig = Rig::new(&toml, only("second", status(503)));
+        let sent = request("GET", "cart;v=2;jsessionid=s/7?a=1");
+        rig.send(sent).await.unwrap();
+
+        let visits = rig.backend.visits();
+        let arrived = visits.iter().find(|visit| visit.node == "second");
+        assert_eq!(arrived.map(|visit| &*visit.target), arrival, "{ruling}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_call_that_comes_back_from_a_fallback_brings_none_of_its_headers() {
     let rig = Rig::new(TWO_GROUPS, |visit| {
         status(if visit.number < 3 { 500 } else { 200 })
