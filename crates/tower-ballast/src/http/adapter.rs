@@ -20,7 +20,7 @@ use super::headers::{is_failure, is_live_stream};
 use super::model::stream::Opening;
 use super::resend::{Resend, is_numbered_retry};
 use super::transport::ConnectionWatch;
-use super::{Body, Http, labels};
+use super::{Body, Http, Unseen, labels, unseen};
 use crate::context::{self, Link};
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
 use crate::protocol::StreamLimit;
@@ -48,6 +48,7 @@ impl<S> Layer<S> for AdapterLayer {
         Adapter {
             inner,
             http: self.0.clone(),
+            follows_redirects: Unseen::of_client::<S>().redirects,
         }
     }
 }
@@ -57,6 +58,7 @@ impl<S> Layer<S> for AdapterLayer {
 pub struct Adapter<S> {
     inner: S,
     http: Http,
+    follows_redirects: bool,
 }
 
 impl<S> Adapter<S> {
@@ -106,6 +108,7 @@ where
             Repeat::Never => ConnectionWatch::start::<S::Future, B>(&mut request),
             Repeat::Safe => None,
         };
+        let may_hide_a_write = self.follows_redirects && !request.method().is_safe();
         let head = offer.call(&mut self.inner, request);
         AdapterFuture {
             head,
@@ -119,6 +122,7 @@ where
             resend,
             fallback,
             transaction,
+            may_hide_a_write,
         }
     }
 }
@@ -139,6 +143,7 @@ pub struct AdapterFuture<F> {
     resend: Option<Resend>,
     fallback: Option<Fallback>,
     transaction: Option<Transaction>,
+    may_hide_a_write: bool,
 }
 
 /// A response whose body is being read ahead.
@@ -187,6 +192,9 @@ where
         }
         if let (Some(transaction), Ok(response)) = (&self.transaction, &mut result) {
             transaction.judge(response);
+        }
+        if self.may_hide_a_write {
+            unseen::doubt_failure(&mut result, self.link.call);
         }
         match (self.resend, &mut result) {
             (Some(resend), Ok(response)) => drop(response.extensions_mut().insert(resend)),

@@ -9,9 +9,10 @@ use pin_project::pin_project;
 use tower::util::Ready;
 use tower::{Layer, Service, ServiceExt};
 
+use super::consent::StreamConsent;
 use super::cypher::Statements;
 use super::resume::{self, Asked, Download, Reply, SendAgain};
-use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, grpc, labels};
+use super::{Adapter, Body, Http, HttpCodec, ReplayBody, RequestBody, Unseen, grpc, labels};
 use crate::bounds::IsClone;
 use crate::context::{self, Context};
 use crate::outcome::{BoxError, Error};
@@ -74,6 +75,7 @@ impl<S: IsClone> Layer<S> for HttpClientLayer {
             shared: Arc::new(Shared {
                 service: self.service.clone(),
                 may_resume: self.may_resume,
+                unseen: Some(Unseen::of_client::<S>()).filter(|it| *it != Unseen::default()),
                 send_again: OnceLock::new(),
             }),
         }
@@ -92,6 +94,7 @@ pub struct HttpClient<S> {
 struct Shared {
     service: ServicePolicy,
     may_resume: bool,
+    unseen: Option<Unseen>,
     /// It holds a copy of the stack, so that only a download which is cut pays for cloning it.
     send_again: OnceLock<SendAgain>,
 }
@@ -132,13 +135,15 @@ where
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
         let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
         labels::match_operation(&current, &mut request);
-        Statements::keep(&mut request, |request| {
-            let operation = current.operation(labels::operation(request));
-            operation.settings.http.replay_limit
-        });
-        let resuming = || current.operation(labels::operation(&request)).resuming();
-        let may_resume =
-            request.method() == Method::GET && self.shared.may_resume && resuming().is_some();
+        if let Some(unseen) = self.shared.unseen {
+            request.extensions_mut().get_or_insert(unseen);
+        }
+        let operation = current.operation(labels::operation(&request));
+        Statements::keep(&mut request, |_| operation.settings.http.replay_limit);
+        let may_resume = request.method() == Method::GET
+            && self.shared.may_resume
+            && operation.resuming().is_some();
+        let consent = StreamConsent::of(&self.shared.service, &operation.settings, &request);
         drop(current);
         if may_resume {
             self.shared.send_again.get_or_init(|| {
@@ -150,6 +155,7 @@ where
         ClientFuture {
             grpc_type: grpc::grpc_reply_type(request.headers()),
             resume: may_resume.then(|| (self.shared.clone(), Context::current())),
+            consent,
             inner: self.stack.call(request),
         }
     }
@@ -179,6 +185,7 @@ where
 pub struct ClientFuture<F> {
     grpc_type: Option<HeaderValue>,
     resume: Option<(Arc<Shared>, Context)>,
+    consent: Option<StreamConsent>,
     #[pin]
     inner: F,
 }
@@ -194,6 +201,9 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ClientFuture<
             && !response.extensions().is_empty()
         {
             watch_download(this.resume.take(), response);
+        }
+        if let (Some(consent), Ok(response)) = (this.consent.take(), &mut result) {
+            consent.guard(response.body_mut());
         }
         Poll::Ready(match this.grpc_type {
             Some(content_type) => grpc::finish_call(result, content_type),

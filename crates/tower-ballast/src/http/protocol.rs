@@ -149,7 +149,8 @@ fn warn_of_withheld_key() {
     ONCE.call_once(|| {
         tracing::warn!(
             "a request gets no generated Idempotency-Key, and so is not repeated, because its client may add a key of its own; \
-             if a reqwest client has no `default_headers`, send with `Ballast::new(..).without_default_headers()`"
+             move a layer that adds headers above the stack, or if a reqwest client has no `default_headers`, \
+             send with `Ballast::new(..).without_default_headers()`"
         );
     });
 }

@@ -22,7 +22,8 @@ pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let (was, now) = (&old.retry, &new.retry);
     let lifts_a_code = (was.never_retry.iter()).any(|code| !now.never_retry.contains(code));
     let lifts_the_list = was.only_retry.is_some() && now.only_retry.is_none();
-    let began_retrying = (!was.enabled || was.max_attempts == 1) && now.enabled && now.max_attempts > 1;
+    let began_retrying =
+        (!was.enabled || was.max_attempts == 1) && now.enabled && now.max_attempts > 1;
     let repeating = named([
         ("retry.enabled", began_retrying && !was.enabled),
         ("retry.max_attempts", began_retrying && was.enabled),

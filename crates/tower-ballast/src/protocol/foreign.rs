@@ -70,7 +70,8 @@ impl Foreign {
                         service,
                         fallback,
                         "calls skip this fallback, because their client may add a credential that cannot be removed; \
-                         if a reqwest client has no `default_headers`, send with `Ballast::new(..).without_default_headers()`"
+                         move a layer that adds headers above the stack, or if a reqwest client has no `default_headers`, \
+                         send with `Ballast::new(..).without_default_headers()`"
                     );
                     continue;
                 }

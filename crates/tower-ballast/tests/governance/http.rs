@@ -178,3 +178,39 @@ async fn the_end_of_consent_is_noticed_within_a_second() {
     world.withdraw();
     assert!(tokio::time::timeout(within(1_000), ended).await.is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_endless_response_fails_within_a_second_of_the_end_of_consent() {
+    use tokio::time::{Duration, Instant, sleep};
+
+    let ticks = service_fn(async |_: Request<Body>| {
+        let ticks = futures_util::stream::unfold((), async |()| {
+            sleep(Duration::from_millis(100)).await;
+            Some((Ok::<_, BoxError>(Frame::data(Bytes::from("tick"))), ()))
+        });
+        Ok::<_, BoxError>(Response::new(StreamBody::new(ticks)))
+    });
+    for is_server in [false, true] {
+        let world = World::new();
+        let service = world.service("timeout.idle = '1s'\ngovernance.require = ['consent']");
+        let request = Request::get("http://feed/").body(Body::empty()).unwrap();
+        let response = match is_server {
+            true => on_behalf_of("ann", service.http_server().layer(ticks).oneshot(request))
+                .await
+                .unwrap(),
+            false => on_behalf_of("ann", service.http_client().layer(ticks).oneshot(request))
+                .await
+                .unwrap(),
+        };
+        let mut body = response.into_body();
+        for _ in 0..55 {
+            body.frame().await.unwrap().unwrap();
+        }
+
+        world.withdraw();
+        let withdrawn = Instant::now();
+        let rest = tokio::time::timeout(Duration::from_secs(5), body.collect());
+        assert_eq!(denial(rest.await.unwrap()), "NoConsent");
+        assert!(withdrawn.elapsed() <= Duration::from_secs(1));
+    }
+}

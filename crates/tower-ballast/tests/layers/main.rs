@@ -1,5 +1,6 @@
 //! The promises of the retry, timeout and breaker layers, alone and assembled.
 
+mod below;
 mod breaker;
 mod closure;
 mod composition;

@@ -92,6 +92,23 @@ async fn a_refusal_that_says_when_to_come_back_is_temporary() {
     }
 }
 
+#[test]
+fn a_503_from_a_hop_of_ours_is_a_fault_only_if_its_backend_has_one() {
+    use tower_ballast::Category::{Server, Throttled, Warmup};
+
+    for (code, category) in [
+        ("QueueFull", Throttled),
+        ("LocalShortage", Throttled),
+        ("NodePaused", Throttled),
+        ("NodeStarting", Warmup),
+        ("BreakerOpen", Server),
+    ] {
+        let refusal = Response::builder().status(503).header("ballast-code", code);
+        let failure = tower_ballast::http::classify(Ok(&refusal.body(()).unwrap()));
+        assert_eq!(failure.unwrap().category(), category, "{code}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_wait_is_obeyed_wherever_it_is_written() {
     const NOW: (&str, &str) = ("date", "Tue, 14 Nov 2023 22:13:20 GMT");

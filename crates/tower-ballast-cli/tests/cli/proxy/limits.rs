@@ -32,6 +32,7 @@ async fn past_a_limit_comes_a_503_until_a_stream_ends() {
         let refused = proxy.call("POST", "/").await;
         assert_eq!(summary(&refused), "503 0 not-applied", "{flags}");
         assert_eq!(refused.headers()["retry-after"], "1");
+        assert_eq!(refused.headers()["ballast-code"], "LocalShortage");
         proxy.reaches("refusals_total", 1).await;
 
         drop((first, refused));

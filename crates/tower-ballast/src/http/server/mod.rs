@@ -14,6 +14,7 @@ use tower::{Layer, Service};
 
 use self::handler::Handler;
 pub use self::hyper::FromHyper;
+use super::consent::StreamConsent;
 use super::headers::SHOULD_RETRY;
 use super::problem::{mark_effect_unknown, problem};
 use super::{Body, Http, HttpCodec, RequestBody, grpc, labels};
@@ -96,7 +97,9 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let current = self.service.current();
         labels::match_served_operation(&current, &mut request);
-        let spans = current.operation(labels::operation(&request)).spans();
+        let operation = current.operation(labels::operation(&request));
+        let consent = StreamConsent::of(&self.service, &operation.settings, &request);
+        let spans = operation.spans();
         drop(current);
         let span = ServerSpan::new(self.service.name(), spans, &request);
         let _entered = span.enter();
@@ -106,6 +109,7 @@ where
         ServerFuture {
             inner: (!self.broken).then(|| context.enter(call)),
             context,
+            consent,
             grpc_type,
             span,
         }
@@ -119,6 +123,7 @@ pub struct ServerFuture<F> {
     #[pin]
     inner: Option<F>,
     context: Context,
+    consent: Option<StreamConsent>,
     grpc_type: Option<HeaderValue>,
     span: ServerSpan,
 }
@@ -149,6 +154,9 @@ impl<F: Future<Output = Result<Response<Body>, Error>>> Future for ServerFuture<
                 .insert(&SHOULD_RETRY, HeaderValue::from_static("false"));
             grpc::forbid_retry(response.headers_mut());
             mark_effect_unknown(&mut response);
+        }
+        if let Some(consent) = this.consent.take() {
+            consent.guard(response.body_mut());
         }
         this.span.end(response.status());
         Poll::Ready(Ok(in_callers_protocol(response)))

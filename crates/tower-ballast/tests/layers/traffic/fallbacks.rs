@@ -146,7 +146,10 @@ async fn a_session_in_the_path_goes_only_to_a_group_that_says_what_it_is() {
     for (ruling, arrival) in [
         ("", None),
         ("remove = ['jsessionid']", Some("/cart;v=2/7?a=1")),
-        ("keep = ['jsessionid']", Some("/cart;v=2;jsessionid=s/7?a=1")),
+        (
+            "keep = ['jsessionid']",
+            Some("/cart;v=2;jsessionid=s/7?a=1"),
+        ),
     ] {
         let toml = format!("[[fallback]]\nurls = 'http://second'\n{ruling}");
         let rig = Rig::new(&toml, only("second", status(503)));
