@@ -11,6 +11,7 @@ use http::{HeaderMap, HeaderName, Method, Request, Response};
 use hyper::body::{Bytes, Frame};
 use serde::{Serialize, Serializer};
 use tokio::time::Instant;
+use tower_ballast::credential::path_for_logs;
 use tower_ballast::{Context, Report};
 
 use super::caller::Caller;
@@ -73,7 +74,7 @@ impl AccessLog {
             service: None,
             run_id: None,
             method: request.method().clone(),
-            path: request.uri().path().to_owned(),
+            path: path_for_logs(request.uri().path()).into_owned(),
             status: None,
             grpc_status: None,
             attempts: None,

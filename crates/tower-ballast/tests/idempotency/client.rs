@@ -133,7 +133,10 @@ async fn a_refusal_after_a_timeout_neither_frees_the_key_nor_becomes_its_result(
         ("", &["hang", "429"]),
         ("", &["hang", "401"]),
         ("", &["hang", "307"]),
-        ("[breaker]\nfailure_threshold = 1", &["hang", "200"]),
+        (
+            "[breaker]\non_open = 'refuse'\nfailure_threshold = 1",
+            &["hang", "200"],
+        ),
     ] {
         let (client, _, store) = client(&format!("{honored}{more}"), script);
         let response = respond(&client, post("k")).await;

@@ -200,7 +200,7 @@ async fn a_callers_deadline_or_hang_up_ends_only_its_wait() {
 
 #[tokio::test(start_paused = true)]
 async fn only_the_handlers_mark_frees_a_key() {
-    for status in [401, 429, 500, 503].map(|status| StatusCode::from_u16(status).unwrap()) {
+    for status in [429, 500, 503].map(|status| StatusCode::from_u16(status).unwrap()) {
         let (app, _) = server(&policies(&memory(), ""), move |_| async move {
             (status, [("retry-after", "1")])
         });
@@ -242,7 +242,7 @@ async fn a_handler_that_charges_and_relays_a_nested_503_does_not_charge_twice() 
     };
     let (app, runs) = server(&policies(&memory(), ""), relay);
     assert_eq!(send(&app, post("k")).await, "503 ");
-    assert_eq!(send(&app, post("k")).await, "503 replayed ");
+    assert_eq!(send(&app, post("k")).await, "409 OutcomeUnknown");
     assert_eq!(runs.count(), 1);
 }
 

@@ -181,7 +181,7 @@ async fn an_impatient_caller_cannot_open_it_and_a_hung_backend_cannot_escape() {
     let hung = status(200).after(FOREVER);
     for (patience, opens) in [(ms(4_999), false), (secs(5), true)] {
         let stack = || {
-            policy("retry.enabled = false")
+            policy("retry.enabled = false\nbreaker.on_open = 'refuse'")
                 .stack(asks(Repeat::Safe))
                 .layer(obedient().0)
         };

@@ -171,7 +171,7 @@ async fn a_rejection_is_an_answer_and_never_opens_the_breaker() {
         (Failure::rejected("NotFound"), 20, false),
         (Failure::permanent("NotFound"), 5, true),
     ] {
-        let (service, mut errors) = (policy(""), Vec::new());
+        let (service, mut errors) = (policy("breaker.on_open = 'refuse'"), Vec::new());
         for _ in 0..20 {
             let failure = failure.clone();
             let call = service.call().classifier(move |_| Some(failure.clone()));

@@ -100,9 +100,8 @@ async fn a_relayed_refusal_does_not_make_the_handler_run_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hop_that_retries_a_hung_backend_says_so_before_its_caller_times_out() {
-    let (backend, log) = client("timeout.attempt = '300ms'\nretry.base_delay = '0s'", |_| {
-        Reply::Hang
-    });
+    let toml = "timeout.attempt = '300ms'\nretry.base_delay = '0s'\nlimit.learn = false";
+    let (backend, log) = client(toml, |_| Reply::Hang);
     let app = Router::new().route("/", any(move || backend.oneshot(get())));
     let slow_wire = wire(app).map_future(|served| async {
         let response = served.await;

@@ -159,7 +159,8 @@ async fn a_failure_after_the_first_chunk_revokes_that_reader_and_retries_the_who
 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_upload_opens_no_breaker_but_a_backend_that_hangs_after_one_does() {
-    let (client, _) = client("breaker.failure_threshold = 1", |_| Reply::Hang);
+    let timed = "breaker = { on_open = 'refuse', failure_threshold = 1 }";
+    let (client, _) = client(timed, |_| Reply::Hang);
     for (gap, kind) in [
         (FOREVER, ErrorKind::Timeout),
         (FOREVER, ErrorKind::Timeout),

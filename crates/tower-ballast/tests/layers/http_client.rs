@@ -123,9 +123,8 @@ async fn a_retry_is_never_earlier_than_the_server_asked() {
         ("retry-after-ms", "2500.5", 2_500),
         ("x-amz-retry-after", "1200", 1_200),
     ] {
-        let wait = wait_after("", vec![(name, value.to_owned()), servers_now.clone()])
-            .await
-            .unwrap();
+        let headers = vec![(name, value.to_owned()), servers_now.clone()];
+        let wait = wait_after("limit.learn = false", headers).await.unwrap();
         assert!(
             (ms(least)..=ms(least + 502)).contains(&wait),
             "{value}: {wait:?}"
@@ -240,7 +239,8 @@ async fn only_an_upstream_that_got_nothing_is_called_unreachable() {
 
 #[tokio::test(start_paused = true)]
 async fn a_password_in_the_url_stays_out_of_errors() {
-    let (client, _) = client("breaker.failure_threshold = 1", |_| reply(500, &[], ""));
+    let timed = "breaker = { on_open = 'refuse', failure_threshold = 1 }";
+    let (client, _) = client(timed, |_| reply(500, &[], ""));
     let request = || {
         Request::get("http://user:hunter2@node:81/")
             .body(Body::empty())
@@ -300,7 +300,8 @@ async fn a_key_is_sent_even_when_the_policy_calls_the_request_safe() {
 
 #[tokio::test(start_paused = true)]
 async fn a_key_that_the_caller_never_saw_does_not_make_its_rerun_safe() {
-    let hangs = || client("retry.upstream_honors_key = true", |_| Reply::Hang).0;
+    let toml = "retry.upstream_honors_key = true\nlimit.learn = false";
+    let hangs = || client(toml, |_| Reply::Hang).0;
     let generated = hangs().oneshot(post("charge")).await.unwrap_err();
     assert_eq!(
         (generated.attempts(), generated.is_outcome_unknown()),
@@ -315,7 +316,8 @@ async fn a_key_that_the_caller_never_saw_does_not_make_its_rerun_safe() {
 #[tokio::test(start_paused = true)]
 async fn callers_gathered_by_a_run_of_pauses_do_not_return_in_one_burst() {
     let start = Instant::now();
-    let (client, log) = client("retry.pause_on_throttle = true", move |_| {
+    let toml = "retry.pause_on_throttle = true\nlimit.learn = false";
+    let (client, log) = client(toml, move |_| {
         let status = if start.elapsed() < secs(40) { 429 } else { 200 };
         reply(status, &[("retry-after", "2")], "")
     });

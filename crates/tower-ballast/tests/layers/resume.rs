@@ -145,7 +145,8 @@ async fn a_download_that_is_cut_twice_arrives_whole_and_no_byte_comes_twice() {
 #[tokio::test(start_paused = true)]
 async fn the_policy_and_the_request_can_each_forbid_it() {
     for toml in [
-        "",
+        "http.resume = false",
+        "adaptive = false",
         "http = { resume = true, enabled = false }",
         "http.resume = true\nretry.enabled = false",
         "http.resume = true\nrepeat = 'never'",
@@ -410,7 +411,7 @@ async fn under_an_idle_limit_the_total_runs_from_the_last_progress() {
 
 #[tokio::test(start_paused = true)]
 async fn a_resume_passes_the_breaker_and_a_dropped_body_sends_none() {
-    let toml = "http.resume = true\nbreaker.failure_threshold = 1";
+    let toml = "breaker = { on_open = 'refuse', failure_threshold = 1 }";
     download(toml, get(), cut_once).await.assert_cut("0123", 1);
 
     let (client, log) = client(ON, cut_once);

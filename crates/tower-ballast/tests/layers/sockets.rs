@@ -74,7 +74,7 @@ async fn a_new_connection_for_each_request_still_meets_one_breaker() {
         seen.push(());
         StatusCode::INTERNAL_SERVER_ERROR
     };
-    let layer = policy("breaker.failure_threshold = 5").http_server();
+    let layer = policy("breaker.on_open = 'refuse'").http_server();
     let address = serve(Router::new().route("/", any(handler)).layer(layer)).await;
     for expected in [500, 500, 500, 500, 500, 503, 503, 503] {
         let response = plain()

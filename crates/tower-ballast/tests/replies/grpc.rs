@@ -203,7 +203,8 @@ async fn a_policy_can_name_a_method() {
 #[tokio::test]
 async fn our_errors_reach_the_caller_as_the_matching_status() {
     let (_, closed) = listen().await;
-    let mut client = client(closed, &format!("{QUICK}breaker.failure_threshold = 3"));
+    let timed = "breaker = { on_open = 'refuse', failure_threshold = 3 }";
+    let mut client = client(closed, &format!("{QUICK}{timed}"));
     for (code, attempts) in [("ConnectionRefusedError", 3), ("BreakerOpen", 0)] {
         let status = client.check(question()).await.unwrap_err();
         assert_eq!(status.code(), Code::Unavailable);
@@ -263,7 +264,8 @@ async fn a_refused_stream_is_retried_even_for_unsafe_work() {
 #[tokio::test]
 async fn a_servers_refusals_are_statuses_that_a_plain_client_reads() {
     let server = Scripted::new(|_| pending());
-    let policy = "timeout.attempt = '50ms'\nbreaker.failure_threshold = 1";
+    let policy =
+        "timeout.attempt = '50ms'\nbreaker = { on_open = 'refuse', failure_threshold = 1 }";
     let mut plain = HealthClient::new(channel(server.serve(Some(policy)).await));
     let late = plain.check(question()).await.unwrap_err();
     assert_eq!(late.code(), Code::DeadlineExceeded);

@@ -12,13 +12,15 @@ type Headers = &'static [(&'static str, &'static str)];
 
 const LATER: Headers = &[("retry-after", "1")];
 const EVENTS: Headers = &[("content-type", "text/event-stream; charset=utf-8")];
+/// Learning spaces and withholds retries, whatever a reply proves.
+const UNPACED: &str = "limit.learn = false";
 const HONORED: &str = "retry.upstream_honors_key = true";
 const BUSY: &str = "event: error\r\ndata: {\"error\":{\"type\":\"overloaded_error\"}}\r\n\r\n";
 
 /// The end of a call whose every attempt gets this reply.
 async fn always(line: &str, status: u16, headers: Headers, body: &str) -> Response<Body> {
     let body = body.to_owned();
-    let upstream = Upstream::new("", move |_, _| reply(status, headers, body.clone()));
+    let upstream = Upstream::new(UNPACED, move |_, _| reply(status, headers, body.clone()));
     upstream.send(request(line, &[])).await.unwrap()
 }
 
@@ -132,7 +134,9 @@ async fn a_wait_is_obeyed_wherever_it_is_written() {
     ];
     for (headers, body, least) in replies {
         let sent = body.to_owned();
-        let upstream = Upstream::new("", move |n, _| reply([429, 200][n], headers, sent.clone()));
+        let upstream = Upstream::new(UNPACED, move |n, _| {
+            reply([429, 200][n], headers, sent.clone())
+        });
         upstream.send(request("POST /", &[])).await.unwrap();
         let waited = upstream.arrivals()[1].as_millis() as u64;
         assert!(
@@ -208,7 +212,7 @@ async fn a_callers_numbered_retry_is_sent_once_however_it_fails() {
     ] {
         for fault in ["503", "reset", "hang"] {
             for (number, attempts) in [(first, 5), (second, 1)] {
-                let upstream = Upstream::slow("", move |_, _| match fault {
+                let upstream = Upstream::slow(UNPACED, move |_, _| match fault {
                     "503" => (Duration::ZERO, reply(503, &[], "")),
                     "hang" => (Duration::from_secs(99), reply(200, &[], "")),
                     _ => {

@@ -90,6 +90,7 @@ async fn waiting_leaves_the_whole_budget_for_later() {
     let policy = "
         retry.budget = { ratio = 0, per_second = 0, burst = 3 }
         warmup.max = '5m'
+        limit.learn = false
     ";
     let upstream = Upstream::new(policy, |_, at| match at.as_secs() {
         0..60 => loading(),
@@ -105,7 +106,11 @@ async fn waiting_leaves_the_whole_budget_for_later() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_connection_is_no_start_unless_the_policy_says_so() {
-    let upstream = starting_until("warmup.max = '5m'", refused, 180);
+    let upstream = starting_until(
+        "warmup.max = '5m'\nbreaker.on_open = 'refuse'",
+        refused,
+        180,
+    );
     assert_eq!(
         ask(&upstream).await.unwrap_err().stop(),
         Some(Stop::Attempts)
@@ -133,7 +138,8 @@ async fn at_max_callers_get_the_real_reply_and_later_ones_do_not_wait() {
 
 #[tokio::test(start_paused = true)]
 async fn a_node_that_never_comes_up_opens_the_breaker_after_max() {
-    let upstream = starting_until("warmup = { max = '1m', refused = true }", refused, 999);
+    let policy = "warmup = { max = '1m', refused = true }\nbreaker.on_open = 'refuse'";
+    let upstream = starting_until(policy, refused, 999);
     assert_eq!(ask(&upstream).await.unwrap_err().stop(), Some(Stop::Warmup));
     assert_eq!(
         ask(&upstream).await.unwrap_err().kind(),

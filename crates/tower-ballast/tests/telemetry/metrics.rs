@@ -25,7 +25,7 @@ fn sum(recorder: &PrometheusRecorder, name: &str, label: &str) -> f64 {
 async fn each_call_and_attempt_is_counted_once() {
     let recorder = recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let (_, api) = service("breaker.failure_threshold = 3");
+    let (_, api) = service("breaker = { on_open = 'refuse', failure_threshold = 3 }");
 
     call(&api, "a", &["HTTP_500", HANG]).await.unwrap();
     call(&api, "a", &["HTTP_404"]).await.unwrap_err();
@@ -69,7 +69,7 @@ async fn a_recorder_installed_after_the_first_call_is_used() {
 async fn distinct_nodes_operations_and_codes_stop_adding_series() {
     let recorder = recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let (_, api) = service("breaker.failure_threshold = 1");
+    let (_, api) = service("breaker = { on_open = 'refuse', failure_threshold = 1 }");
     let mut lines = Vec::new();
     for round in [0..200, 200..2_000] {
         for n in round {
@@ -99,7 +99,8 @@ async fn distinct_nodes_operations_and_codes_stop_adding_series() {
 async fn open_breakers_are_counted_by_name_until_they_close_or_go() {
     let recorder = recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let (policies, api) = service("breaker.failure_threshold = 1\nbreakers.brake.kind = 'cluster'");
+    let timed = "breaker = { on_open = 'refuse', failure_threshold = 1 }";
+    let (policies, api) = service(&format!("{timed}\nbreakers.brake.kind = 'cluster'"));
     let open =
         || ["kind=\"node\"", "kind=\"cluster\""].map(|kind| sum(&recorder, "breakers_open", kind));
 

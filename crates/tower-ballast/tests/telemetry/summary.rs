@@ -17,7 +17,7 @@ fn checked(summary: &RunSummary) -> Value {
 
 #[tokio::test(start_paused = true)]
 async fn a_summary_counts_its_own_run_and_fits_the_schema() {
-    let (policies, api) = service("breaker.failure_threshold = 3");
+    let (policies, api) = service("breaker = { on_open = 'refuse', failure_threshold = 3 }");
     let tally = policies.tally();
 
     in_run("other", call(&api, "a", &["HTTP_503"]))

@@ -28,7 +28,8 @@ async fn an_operator_sees_an_open_breaker_and_resets_or_forces_it() {
         "--admin-token-file",
         file.to_str().unwrap(),
     ];
-    let proxy = Proxy::start(QUICK, &upstream.url, &args).await;
+    let timed = format!("{QUICK}breaker.on_open = 'refuse'");
+    let proxy = Proxy::start(&timed, &upstream.url, &args).await;
     let admin = admin_of(&proxy).await;
     let run = |args: &[&str]| breakers(&proxy, &admin, TOKEN, args);
     assert!(run(&[]).stdout.starts_with("no breakers"));

@@ -56,7 +56,7 @@ async fn refusals_are_problem_documents() {
     let closed = TcpSocket::new_v4().unwrap();
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let proxy = Proxy::start(
-        QUICK,
+        &format!("{QUICK}breaker.on_open = 'refuse'"),
         &format!("http://{}", closed.local_addr().unwrap()),
         &[],
     )

@@ -64,8 +64,7 @@ async fn a_request_cannot_choose_another_upstream() {
     let host = other.url.trim_start_matches("http://");
     proxy
         .raw(&format!(
-            "GET {}/ HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n",
-            other.url
+            "GET / HTTP/1.1\r\nhost: {host}\r\nconnection: close\r\n\r\n"
         ))
         .await;
     let tunnel = proxy

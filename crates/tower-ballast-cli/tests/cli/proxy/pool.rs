@@ -80,7 +80,8 @@ async fn a_connection_that_is_never_made_is_not_applied() {
         ("100s", "50ms", "502 5 not-applied"),
         ("50ms", "100s", "504 5 not-applied"),
     ] {
-        let policy = format!("retry.base_delay = '1ms'\ntimeout.attempt = '{attempt}'");
+        let policy =
+            format!("adaptive = false\nretry.base_delay = '1ms'\ntimeout.attempt = '{attempt}'");
         let proxy = Proxy::start(
             &policy,
             &mute,

@@ -36,7 +36,7 @@ async fn ask(app: &Router, method: &str, target: &str, authorization: &str) -> (
 
 #[tokio::test(start_paused = true)]
 async fn anyone_can_read_breakers_health_and_metrics() {
-    let (policies, service) = load("retry.enabled = false");
+    let (policies, service) = load(TIMED);
     let app = app(Admin::new(&policies).metrics(|| "up 1\n".into()));
     call(&service, node("b"), true).await.unwrap();
     assert_eq!(ask(&app, "GET", "/healthz", "").await.1["status"], "ok");

@@ -130,7 +130,7 @@ async fn one_total_limit_covers_all_the_transports() {
 #[tokio::test(start_paused = true)]
 async fn with_no_named_breaker_a_dead_transport_is_skipped_and_its_node_stays_closed() {
     for (repeat, lost) in [(Repeat::Safe, 0), (Repeat::Never, 5)] {
-        let (_, service) = load("");
+        let (_, service) = load("breaker.on_open = 'refuse'");
         let (failover, sent) = over(&service, &["resets", "200"]);
         let mut failed = 0;
         for _ in 0..20 {

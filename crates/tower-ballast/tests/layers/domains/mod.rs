@@ -18,6 +18,8 @@ use tower_ballast::{Error, ErrorKind, Names, Policies, ServicePolicy};
 const SECOND: Duration = Duration::from_secs(1);
 /// Each call is one attempt, and only the named breakers apply.
 const BARE: &str = "retry.enabled = false\nbreaker.enabled = false\n";
+/// Each call is one attempt, and `[breaker]` is timed.
+const TIMED: &str = "retry.enabled = false\nbreaker.on_open = 'refuse'\n";
 
 fn set(toml: &str) -> PolicySet {
     PolicySet::parse_with("svc", toml, &Environment::default()).unwrap()

@@ -15,7 +15,7 @@ pub(super) fn drain(changes: &mut Subscription) -> Vec<String> {
 
 #[tokio::test(start_paused = true)]
 async fn a_subscriber_hears_each_change_however_many_calls_fail_in_between() {
-    let (policies, service) = load("retry.enabled = false");
+    let (policies, service) = load(TIMED);
     let mut changes = policies.breakers().subscribe();
     for _ in 0..5_000 {
         call(&service, node("a"), false).await.unwrap_err();
@@ -32,7 +32,7 @@ async fn a_subscriber_hears_each_change_however_many_calls_fail_in_between() {
 
 #[tokio::test(start_paused = true)]
 async fn a_subscriber_that_never_reads_holds_up_no_call() {
-    let (policies, service) = load("retry.enabled = false\nbreaker.failure_threshold = 1");
+    let (policies, service) = load(&format!("{TIMED}breaker.failure_threshold = 1"));
     let mut changes = policies.breakers().subscribe();
     for name in 0..5_000 {
         call(&service, node(&name.to_string()), false)
@@ -44,7 +44,7 @@ async fn a_subscriber_that_never_reads_holds_up_no_call() {
 
 #[tokio::test(start_paused = true)]
 async fn asking_whether_a_call_would_be_admitted_changes_nothing() {
-    let (policies, service) = load("retry.enabled = false");
+    let (policies, service) = load(TIMED);
     trip(&service, node("a")).await;
     assert_eq!(
         service.would_admit(node("a")).unwrap_err().retry_after(),
@@ -61,7 +61,7 @@ async fn asking_whether_a_call_would_be_admitted_changes_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn forcing_outlasts_time_results_reloads_and_key_churn_until_a_reset() {
-    let policy = "retry.enabled = false\nbreaker.max_keys = 4";
+    let policy = &format!("{TIMED}breaker.max_keys = 4");
     let (policies, service) = load(policy);
     let breaker = service.breaker("default").unwrap();
     assert!(breaker.force_open(node("shut"))[0].is_forced());
@@ -121,7 +121,7 @@ async fn part_of_a_key_selects_every_breaker_that_has_it() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refusal_does_not_repeat_the_password_of_a_node_that_is_a_url() {
-    let (_, service) = load("retry.enabled = false");
+    let (_, service) = load(TIMED);
     let database = node("postgres://me:hunter2@db/orders?token=hunter2");
     trip(&service, database).await;
     let refusal = call(&service, database, true).await.unwrap_err();
