@@ -3,6 +3,7 @@
 #![allow(rustdoc::all, reason = "the comments on flags are their help")]
 
 mod admin;
+mod admin_client;
 mod commands;
 mod output;
 mod policy_file;

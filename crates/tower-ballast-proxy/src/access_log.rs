@@ -1,21 +1,25 @@
-//! One line of JSON for each request. It holds no query, header, body or subject.
+//! One line of JSON for each request. It holds no query, header, body, key or subject.
 
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Context as _;
-use http::{HeaderMap, HeaderName, Method, Request, Response};
+use http::uri::Authority;
+use http::{HeaderMap, HeaderName, Method, Request, Response, Uri};
 use hyper::body::{Bytes, Frame};
 use serde::{Serialize, Serializer};
+use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use tower_ballast::credential::path_for_logs;
-use tower_ballast::{Context, Report};
+use tower_ballast::http::{Body, Replayed};
+use tower_ballast::{Context, Report, Served};
 
 use super::caller::Caller;
-use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS};
+use super::headers::{ATTEMPTS, EFFECT, GRPC_STATUS, IDEMPOTENCY_KEY};
 use crate::{Error, LogQueue};
 
 const NAME: &str = "access log";
@@ -72,18 +76,30 @@ impl AccessLog {
             time: jiff::Timestamp::now(),
             caller: caller.address(),
             service: None,
+            endpoint: Answerer::Nobody,
             run_id: None,
             method: request.method().clone(),
             path: path_for_logs(request.uri().path()).into_owned(),
+            key_digest: key_digest(request.headers()),
             status: None,
             grpc_status: None,
             attempts: None,
             effect: None,
             response_bytes: 0,
             duration_ms: 0.0,
+            waited_ms: 0.0,
             ending: Ending::Abandoned,
         })
     }
+}
+
+/// The start of the key's SHA-256, which ties its repeats together and does not give it away.
+fn key_digest(headers: &HeaderMap) -> Option<String> {
+    let key = headers.get(IDEMPOTENCY_KEY)?.as_bytes().trim_ascii();
+    let unquoted = key
+        .strip_prefix(b"\"")
+        .and_then(|key| key.strip_suffix(b"\""));
+    Some(hex::encode(&Sha256::digest(unquoted.unwrap_or(key))[..8]))
 }
 
 fn append_to(path: &Path) -> io::Result<File> {
@@ -125,6 +141,31 @@ pub(crate) enum Ending {
     Abandoned,
 }
 
+/// Where the name of a call's endpoint is to be found. Keeping that is cheaper than copying the name.
+#[derive(Debug)]
+enum Answerer {
+    Nobody,
+    Upstream(Authority),
+    Chosen(tower_ballast::Endpoint),
+    Reported(Report),
+}
+
+impl Serialize for Answerer {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let name = match self {
+            Self::Nobody => None,
+            Self::Upstream(authority) => Some(authority.as_str()),
+            Self::Chosen(endpoint) => Some(endpoint.node()),
+            Self::Reported(report) => report.endpoint(),
+        };
+        name.serialize(to)
+    }
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
+
 /// It is written when it is dropped.
 #[derive(Debug, Serialize)]
 pub(crate) struct Entry {
@@ -140,16 +181,19 @@ pub(crate) struct Entry {
     caller: Arc<str>,
     #[serde(serialize_with = "optional_text")]
     service: Option<Arc<str>>,
+    endpoint: Answerer,
     run_id: Option<String>,
     #[serde(serialize_with = "text")]
     method: Method,
     path: String,
+    key_digest: Option<String>,
     status: Option<u16>,
     grpc_status: Option<u32>,
     attempts: Option<u32>,
     effect: Option<String>,
     response_bytes: u64,
     duration_ms: f64,
+    waited_ms: f64,
     ending: Ending,
 }
 
@@ -167,11 +211,41 @@ fn field<T: std::str::FromStr>(headers: &HeaderMap, name: HeaderName) -> Option<
 
 impl Entry {
     /// Gives the context to make the call in.
-    pub(crate) fn routed(&mut self, service: &Arc<str>, context: Context) -> Context {
+    pub(crate) fn routed(
+        &mut self,
+        service: &Arc<str>,
+        upstream: &Uri,
+        context: Context,
+    ) -> Context {
+        self.endpoint =
+            (upstream.authority().cloned()).map_or(Answerer::Nobody, Answerer::Upstream);
         self.service = Some(service.clone());
         self.run_id = context.run_id().map(ToString::to_string);
         let cancelled = self.cancelled.clone();
         context.on_cancel(move |report| drop(cancelled.set(report.clone())))
+    }
+
+    /// Takes the endpoint and the wait from what the stack has returned.
+    pub(crate) fn returned(&mut self, result: &Result<Response<Body>, tower_ballast::Error>) {
+        let facts = match result {
+            Ok(response) => response.extensions(),
+            Err(error) => return self.reported(error.report().clone()),
+        };
+        if let Some(report) = facts.get::<Report>() {
+            self.reported(report.clone());
+        } else if facts.get::<Replayed>().is_some() {
+            self.endpoint = Answerer::Nobody;
+        } else if let Some(served) = facts.get::<Served>() {
+            self.waited_ms = millis(served.waited());
+            if let Some(endpoint) = served.endpoint() {
+                self.endpoint = Answerer::Chosen(endpoint.clone());
+            }
+        }
+    }
+
+    fn reported(&mut self, report: Report) {
+        self.waited_ms = millis(report.waited());
+        self.endpoint = Answerer::Reported(report);
     }
 
     pub(crate) fn answered<B>(&mut self, response: &Response<B>) {
@@ -202,11 +276,12 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if let Some(report) = self.cancelled.get() {
+        if let Some(report) = self.cancelled.get().cloned() {
             self.attempts = Some(report.attempts());
             self.effect = Some(report.effect().as_str().to_owned());
+            self.reported(report);
         }
-        self.duration_ms = self.started.elapsed().as_micros() as f64 / 1e3;
+        self.duration_ms = millis(self.started.elapsed());
         let mut line = Vec::with_capacity(USUAL_LINE_BYTES);
         if serde_json::to_writer(&mut line, self).is_ok() {
             line.push(b'\n');

@@ -76,7 +76,11 @@ impl Handler for Forwarder {
             Ok((route, front, context)) => {
                 // Pinned here, so that the scope moves a pointer and not the whole future.
                 let call = pin!(async { self.send(route, request).await });
-                let mut answer = relay(context.scope(call).await, upgrade.is_some());
+                let result = context.scope(call).await;
+                if let Some(entry) = &mut exchange.entry {
+                    entry.returned(&result);
+                }
+                let mut answer = relay(result, route, upgrade.is_some());
                 if let Ok(response) = &mut answer {
                     route.map_response(response.headers_mut(), &front);
                 }
@@ -133,11 +137,17 @@ impl Forwarder {
     ) -> Result<(&Route, Front, Context), Refusal> {
         let Some(slot) = &exchange.slot else {
             self.shared.limits.count_refusal();
-            let title = if exchange.in_flight.caller().is_excess {
-                "The proxy is at its limit of connections"
+            let (code, title) = if exchange.in_flight.caller().is_excess {
+                (
+                    "ProxyConnectionLimit",
+                    "The proxy is at its limit of connections",
+                )
             } else {
-                "The proxy is at its limit of requests"
+                ("ProxyRequestLimit", "The proxy is at its limit of requests")
             };
+            if let Ok((route, _)) = self.shared.routes.find(request, self.shared.listener) {
+                route.policy.note_shed(code);
+            }
             return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, title));
         };
         let unsupported = |title| Err(Refusal::new(StatusCode::NOT_IMPLEMENTED, title));
@@ -154,7 +164,7 @@ impl Forwarder {
         let has_body = !request.body().is_end_stream();
         let mut context = declaration::take(request).map_err(Refusal::bad_request)?;
         if let Some(entry) = &mut exchange.entry {
-            context = entry.routed(&route.service, context);
+            context = entry.routed(&route.service, request.uri(), context);
         }
         // A keyed call goes on after its caller has hung up, and is in flight until it ends.
         if request.headers().contains_key(IDEMPOTENCY_KEY) {
@@ -200,6 +210,7 @@ impl Forwarder {
 /// The caller's response, with the account of the call in its headers.
 fn relay(
     result: Result<Response<Body>, Error>,
+    route: &Route,
     may_upgrade: bool,
 ) -> Result<Response<Body>, Refusal> {
     let mut response = match result {
@@ -223,8 +234,11 @@ fn relay(
         }
         Err(error) => {
             // Timeouts and refusals explain themselves. The cause of any other is only known here.
-            if std::error::Error::source(&error).is_some() {
-                tracing::warn!("{error:#}");
+            match std::error::Error::source(&error).is_some()
+                && route.may_log(error.failure().code())
+            {
+                true => tracing::warn!("{error:#}"),
+                false => tracing::debug!("{error:#}"),
             }
             error.to_response()
         }

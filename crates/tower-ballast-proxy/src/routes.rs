@@ -1,8 +1,10 @@
 //! Which of a listener's services takes a request.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
+use std::time::{Duration, Instant};
 
 use http::header::HOST;
 use http::uri::{Authority, PathAndQuery};
@@ -17,6 +19,7 @@ use super::refusal::Refusal;
 use super::upstream::{Transport, Upstream};
 
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) type Client = HttpClient<UnderBasePath>;
 
@@ -33,6 +36,8 @@ pub(crate) struct Route {
     hosts: Vec<String>,
     path_prefix: String,
     upstream: Upstream,
+    /// The codes whose errors have been logged in the last minute.
+    logged: Mutex<HashMap<String, Instant>>,
 }
 
 #[derive(Default)]
@@ -57,6 +62,7 @@ impl Routes {
             hosts: plan.hosts.clone(),
             path_prefix: plan.path_prefix.clone(),
             upstream: plan.upstreams.first.clone(),
+            logged: Mutex::default(),
         });
     }
 
@@ -108,6 +114,13 @@ pub(crate) struct Front {
 }
 
 impl Route {
+    /// Whether to log the words of an error with this code. A flood of them gets one line a minute.
+    pub(crate) fn may_log(&self, code: &str) -> bool {
+        let mut logged = crate::lock(&self.logged);
+        logged.retain(|_, at| at.elapsed() < LOG_INTERVAL);
+        !logged.contains_key(code) && logged.insert(code.to_owned(), Instant::now()).is_none()
+    }
+
     pub(crate) fn front<B>(&self, request: &Request<B>) -> Front {
         // HTTP/2 has the host in the URI.
         let in_uri = request

@@ -59,6 +59,7 @@ mod queue;
 pub mod quota;
 pub mod retry;
 pub mod stack;
+pub mod status;
 mod support;
 mod sync;
 pub mod telemetry;
@@ -73,7 +74,8 @@ pub use limit::LimitLayer;
 pub use not_send::{Local, LocalLayer};
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
 pub use protocol::{
-    Endpoint, FnProtocol, InvalidEndpoint, Names, Opaque, Protocol, Stamp, StreamEnd, StreamLimit,
+    Endpoint, FnProtocol, InvalidEndpoint, Names, Opaque, Protocol, Served, Stamp, StreamEnd,
+    StreamLimit,
 };
 pub use retry::RetryLayer;
 pub use stack::{Policies, ServicePolicy};

@@ -1,44 +1,26 @@
 //! `ballast breakers`
 
 use std::fmt;
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use http::header::AUTHORIZATION;
-use http::{Method, Request, StatusCode};
+use anyhow::Context;
+use http::Method;
 use serde::Deserialize;
 use serde_json::Value;
-use tower_ballast::http::Body;
-use tower_ballast_proxy::Upstream;
 
 use crate::admin::TokenArg;
-use crate::output::{self, WrongCall};
+use crate::admin_client::{AdminClient, NOT_ADMIN};
+use crate::output;
 use crate::table;
-
-const TIME_LIMIT: Duration = Duration::from_secs(30);
-/// Room for about a million breakers.
-const MAX_REPLY: usize = 256 << 20;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// Where the admin router is: HOST:PORT, or a URL with the path that it is mounted at
-    #[arg(
-        long,
-        global = true,
-        value_name = "URL",
-        env = "BALLAST_ADMIN",
-        hide_env_values = true
-    )]
-    admin: Option<String>,
+    #[command(flatten)]
+    admin: AdminClient,
     #[command(flatten)]
     token: TokenArg,
-    /// Trust these PEM certificates instead of the system's
-    #[arg(long, global = true, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
     /// The service, if the program has more than one
     #[arg(long, global = true, value_name = "NAME")]
     service: Option<String>,
@@ -78,9 +60,7 @@ enum Action {
 
 pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let action = args.action.unwrap_or(Action::List);
-    let reply = tokio::time::timeout(TIME_LIMIT, ask(&args, action))
-        .await
-        .map_err(|_| anyhow!("the admin router did not answer within {TIME_LIMIT:?}"))??;
+    let reply = ask(&args, action).await?;
     let (text, fine) = if action == Action::Check {
         let verdict = Verdict::deserialize(&reply).context(NOT_ADMIN)?;
         (verdict.to_string(), verdict.admitted)
@@ -102,8 +82,6 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-const NOT_ADMIN: &str = "the reply is not an admin router's; check the port and path in --admin";
-
 async fn ask(args: &Args, action: Action) -> anyhow::Result<Value> {
     let (method, route) = match action {
         Action::List => (Method::GET, ""),
@@ -112,48 +90,12 @@ async fn ask(args: &Args, action: Action) -> anyhow::Result<Value> {
         Action::Close => (Method::POST, "/close"),
         Action::Reset => (Method::POST, "/reset"),
     };
-    let server = locate(args.admin.as_deref())?;
-    let mut request = Request::builder()
-        .method(&method)
-        .uri(format!("/breakers{route}?{}", args.query()));
-    if method == Method::POST
-        && let Some(token) = args.token.read()?
-    {
-        request = request.header(AUTHORIZATION, format!("Bearer {token}"));
-    }
-
-    let request = request.body(Body::empty())?;
-    let response = server.send(request, args.ca_file.as_deref()).await;
-    let response = response.map_err(anyhow::Error::from_boxed);
-    let response = response.with_context(|| format!("cannot reach {server}"))?;
-    let status = response.status();
-    let body = response.into_body().bytes(MAX_REPLY).await;
-    let body = body.map_err(|error| anyhow!("cannot read the reply: {error}"))?;
-    let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
-    match (status, reply["title"].as_str()) {
-        (StatusCode::OK, _) => Ok(reply),
-        (StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, Some(why)) => {
-            Err(WrongCall(why.to_owned()).into())
-        }
-        (StatusCode::UNAUTHORIZED, Some(why)) => {
-            bail!("{why}; set BALLAST_ADMIN_TOKEN or --admin-token-file")
-        }
-        (_, Some(why)) => bail!("{why}"),
-        (_, None) => bail!("{status}: {NOT_ADMIN}"),
-    }
-}
-
-/// The server, and the path that the router is mounted at. Errors leave out the text, which may
-/// hold a password.
-fn locate(admin: Option<&str>) -> Result<Upstream, WrongCall> {
-    let wrong = || {
-        WrongCall(
-            "--admin (or BALLAST_ADMIN) takes HOST:PORT or http[s]://HOST[:PORT][/PATH]".into(),
-        )
+    let token = match method {
+        Method::POST => args.token.read()?,
+        _ => None,
     };
-    let admin = admin.ok_or_else(wrong)?.trim();
-    let scheme = if admin.contains("://") { "" } else { "http://" };
-    format!("{scheme}{admin}").parse().map_err(|_| wrong())
+    let target = format!("/breakers{route}?{}", args.query());
+    args.admin.ask(method, &target, token).await
 }
 
 impl Args {
@@ -213,6 +155,7 @@ struct Row {
     forced: bool,
     failures: u32,
     threshold: u32,
+    cause: Option<String>,
     retry_after_ms: Option<u64>,
 }
 
@@ -232,9 +175,12 @@ impl fmt::Display for Listing {
                 format!("{}{forced}", row.state),
                 failures.unwrap_or_default(),
                 wait.unwrap_or_default(),
+                row.cause.clone().unwrap_or_default(),
             ]
         });
-        let heads = ["SERVICE", "BREAKER", "KEY", "STATE", "FAILURES", "RETRY IN"];
+        let heads = [
+            "SERVICE", "BREAKER", "KEY", "STATE", "FAILURES", "RETRY IN", "CAUSE",
+        ];
         table::write(
             f,
             heads,

@@ -14,6 +14,7 @@ mod outbox;
 mod proxy;
 mod schema;
 mod simulate;
+mod status;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,8 @@ pub(crate) enum Command {
     Proxy(proxy::Args),
     /// Run a policy against a scripted fault on a virtual clock, beside no retries and naive ones
     Simulate(simulate::Args),
+    /// Show what is wrong in a running program, and each service's last minute
+    Status(status::Args),
     /// Show a running program's breakers, and force or reset them
     Breakers(breakers::Args),
     /// List idempotency keys, and resolve those whose outcome is unknown
@@ -57,6 +60,7 @@ impl Command {
             Command::Explain(args) => explain::run(args),
             Command::Proxy(args) => proxy::run(args),
             Command::Simulate(args) => simulate::run(args),
+            Command::Status(args) => block_on(status::run(args)),
             Command::Breakers(args) => block_on(breakers::run(args)),
             Command::Keys(args) => block_on(keys::run(args)),
             Command::Consent(args) => block_on(consent::run(args)),

@@ -36,7 +36,7 @@ pub(crate) struct Args {
     /// Keep the policy as it was at the start
     #[arg(long)]
     no_reload: bool,
-    /// Serve /metrics, /breakers, /limits, /healthz and /readyz here, such as 127.0.0.1:9090
+    /// Serve the status page, /metrics, /healthz and the other admin routes here, such as 127.0.0.1:9090
     #[arg(long, value_name = "ADDR", value_parser = host_and_port)]
     admin: Option<String>,
     #[command(flatten)]

@@ -5,9 +5,11 @@ mod claim;
 mod rows;
 mod update;
 
+use std::time::UNIX_EPOCH;
+
 use async_trait::async_trait;
 use tower_ballast::BoxError;
-use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Record, State, Store};
+use tower_ballast::idempotency::{Claim, Claimed, Ending, Filter, Key, Record, State, Store};
 
 pub use self::by_hand::Decision;
 use self::claim::Bid;
@@ -15,7 +17,7 @@ use self::rows::record;
 pub(crate) use self::update::Update;
 use crate::{
     Database,
-    db::{Conn, GroupWriter, sql},
+    db::{Conn, GroupWriter, millis, sql},
     error::Result,
 };
 
@@ -39,6 +41,31 @@ impl KeyStore {
             bids: GroupWriter::new(database.clone()),
             updates: GroupWriter::new(database.clone()),
         }
+    }
+
+    /// One page of [`Store::list`]: the matching records that come after `last`.
+    pub async fn list_after(&self, filter: &Filter, last: Option<&Record>) -> Result<Vec<Record>> {
+        let (claimed_at, key) = last.map(|last| (last.claimed_at, &last.key)).unzip();
+        let matching = sql("SELECT * FROM (
+                 SELECT service, scope, name, fingerprint, token, claimed_at, terms, terms_token,
+                        CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
+                 FROM ballast_keys WHERE expires_at IS NULL OR expires_at > {now}
+             ) AS live
+             WHERE ($1 IS NULL OR service = $1) AND ($2 IS NULL OR scope = $2)
+               AND ($3 IS NULL OR name = $3) AND ($4 IS NULL OR state = $4)
+               AND ($6 IS NULL OR (claimed_at, service, scope, name) > ($6, $7, $8, $9))
+             ORDER BY claimed_at, service, scope, name LIMIT $5")
+        .bind(filter.service.as_ref())
+        .bind(filter.scope.as_ref())
+        .bind(filter.name.as_ref())
+        .bind(filter.state.map(State::as_str))
+        .bind(filter.limit)
+        .bind(claimed_at.map(|at| millis(at.duration_since(UNIX_EPOCH).unwrap_or_default())))
+        .bind(key.map(Key::service))
+        .bind(key.map(Key::scope))
+        .bind(key.map(Key::name));
+        let rows = matching.all(&mut self.database.read().await?).await?;
+        rows.iter().map(record).collect()
     }
 }
 
@@ -71,21 +98,7 @@ impl Store for KeyStore {
     }
 
     async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError> {
-        let matching = sql("SELECT * FROM (
-                 SELECT service, scope, name, fingerprint, token, claimed_at, terms, terms_token,
-                        CASE WHEN state = 'running' AND lease_until <= {now} THEN 'unknown' ELSE state END AS state
-                 FROM ballast_keys WHERE expires_at IS NULL OR expires_at > {now}
-             ) AS live
-             WHERE ($1 IS NULL OR service = $1) AND ($2 IS NULL OR scope = $2)
-               AND ($3 IS NULL OR name = $3) AND ($4 IS NULL OR state = $4)
-             ORDER BY claimed_at, service, scope, name LIMIT $5")
-        .bind(filter.service.as_ref())
-        .bind(filter.scope.as_ref())
-        .bind(filter.name.as_ref())
-        .bind(filter.state.map(State::as_str))
-        .bind(filter.limit);
-        let rows = matching.all(&mut self.database.read().await?).await?;
-        Ok(rows.iter().map(record).collect::<Result<_>>()?)
+        Ok(self.list_after(filter, None).await?)
     }
 
     async fn purge(&self, subject: &str) -> Result<u64, BoxError> {

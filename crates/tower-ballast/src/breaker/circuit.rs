@@ -1,12 +1,16 @@
 //! One breaker, shared between threads.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
+
+use tokio::time::Instant;
 
 use super::BreakerSettings;
 use super::machine::{Machine, Ticket};
 use super::open_nodes::OpenNodesEntry;
 use crate::event::{BreakerKey, BreakerState, EventKind};
 use crate::queue::Queue;
+use crate::status::{Causes, age};
+use crate::support;
 use crate::sync::{AtomicU64, Mutex, Ordering, lock};
 use crate::telemetry::{Counted, Events};
 
@@ -24,8 +28,19 @@ pub(super) struct Circuit {
     entry: Option<OpenNodesEntry>,
     /// Changed under the machine's lock, which keeps the changes in order.
     counted: Mutex<Option<Counted>>,
+    story: std::sync::Mutex<Story>,
+    introduced: Once,
     /// Made when a call first waits for this breaker.
     pub(super) queue: OnceLock<Arc<Queue>>,
+}
+
+/// What an operator is told of a breaker.
+#[derive(Debug, Default)]
+struct Story {
+    /// When it was last closed, if it is not now.
+    opened: Option<Instant>,
+    /// The failures since the last success that came while it was closed.
+    causes: Causes,
 }
 
 impl Circuit {
@@ -36,6 +51,8 @@ impl Circuit {
             machine: Mutex::new(Machine::new(seed)),
             entry,
             counted: Mutex::default(),
+            story: Default::default(),
+            introduced: Once::new(),
             queue: OnceLock::new(),
         }
     }
@@ -57,6 +74,54 @@ impl Circuit {
 
     pub(super) fn waiting(&self) -> usize {
         self.queue.get().map_or(0, |queue| queue.len())
+    }
+
+    pub(super) fn introduce(&self, events: &Events) {
+        self.introduced.call_once(|| {
+            events.with_meters(|meters| meters.introduce_breaker(&self.key));
+        });
+    }
+
+    pub(super) fn add_cause(&self, code: &str) {
+        support::lock(&self.story).causes.add(code);
+    }
+
+    pub(super) fn forget_causes(&self) {
+        let mut story = support::lock(&self.story);
+        if story.opened.is_none() {
+            story.causes = Causes::default();
+        }
+    }
+
+    /// When it opened and why, unless it is closed.
+    pub(super) fn opening(
+        &self,
+        machine: &Machine,
+        settings: &BreakerSettings,
+    ) -> Option<(Instant, String)> {
+        let story = support::lock(&self.story);
+        let opened = story.opened?;
+        let cause = match story.causes.total() {
+            _ if machine.is_forced() => "an operator forced it".into(),
+            _ if settings.cluster.is_some() => "too many nodes have open breakers".into(),
+            0 => "no transport could be used".into(),
+            _ => story.causes.to_string(),
+        };
+        Some((opened, cause))
+    }
+
+    /// Logs the start or the end of an outage. The probes in between are logged only at `DEBUG`.
+    fn log(&self, opening: Option<(Instant, String)>, is_over: bool, events: &Events) {
+        let Some((opened, cause)) = opening else {
+            return;
+        };
+        let (service, breaker, key) = (events.service(), self.key.breaker(), &self.key);
+        match is_over {
+            true => {
+                tracing::info!(service, breaker, %key, "breaker closed after {}", age(opened.elapsed()))
+            }
+            false => tracing::warn!(service, breaker, %key, cause, "breaker open"),
+        }
     }
 
     pub(super) fn read<R>(&self, f: impl FnOnce(&Machine) -> R) -> R {
@@ -86,11 +151,19 @@ impl Circuit {
         if let Some(entry) = &self.entry {
             entry.set_open(!closed);
         }
+        let mut opening = None;
         if closed || before == BreakerState::Closed {
             let count = || {
                 events.with_meters(|m| m.count_as_open(self.key.breaker(), settings.kind.word()))
             };
             *lock(&self.counted) = if closed { None } else { count() };
+            support::lock(&self.story)
+                .opened
+                .get_or_insert_with(Instant::now);
+            opening = self.opening(&machine, settings);
+            if closed {
+                *support::lock(&self.story) = Story::default();
+            }
         }
         drop(machine);
 
@@ -98,6 +171,7 @@ impl Circuit {
             key: self.key.clone(),
             state,
         });
+        self.log(opening, closed, events);
         if let Some(entry) = &self.entry {
             entry.open_nodes.review();
         }

@@ -11,6 +11,7 @@ use super::machine::{Evidence, Ticket};
 use crate::context::{Offer, has_expired};
 use crate::outcome::{Category, Error, ErrorKind, Failure};
 use crate::protocol::Names;
+use crate::status::Causes;
 
 /// Settles when dropped, so that a cancelled or panicking probe frees its slot.
 pub(crate) struct BreakerPermit {
@@ -120,6 +121,7 @@ impl BreakerPermit {
         let Some(circuit) = chain.table.circuit(key, &chain.settings, now) else {
             return Self::acquire_each(chain.next(), names, offer, deadline);
         };
+        circuit.introduce(&chain.events);
         let as_probe = || circuit.read(|machine| machine.admit_probe(&chain.settings));
         let ticket = match circuit
             .admit_if_closed()
@@ -150,7 +152,24 @@ impl BreakerPermit {
     pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) {
         match failure {
             None if self.next.is_none() => self.record(Evidence::Healthy),
-            _ => self.conclude(&|each| failure.map_or(Evidence::Healthy, |f| each.weigh(f, error))),
+            None => self.conclude(&|_| Evidence::Healthy),
+            Some(f) => self.conclude(&|each| each.blame(f.code(), each.weigh(f, error))),
+        }
+    }
+
+    /// Keeps `code` as a cause of the breaker's opening, if the evidence counts toward that.
+    fn blame(&self, code: &str, evidence: Evidence) -> Evidence {
+        if evidence == Evidence::Unhealthy && self.on_drop != OnDrop::Nothing {
+            self.circuit.of(&self.chain).add_cause(code);
+        }
+        evidence
+    }
+
+    /// Tells the service's status of a body that was cut after a good head. A permit is all that such
+    /// a call still holds.
+    pub(crate) fn note_cut(&self, failure: &Failure) {
+        if let Some(recorder) = self.chain.events.recorder() {
+            recorder.cut(self.circuit.of(&self.chain).key.names().node, failure);
         }
     }
 
@@ -196,6 +215,9 @@ impl BreakerPermit {
         if std::mem::replace(&mut self.on_drop, OnDrop::Nothing) != OnDrop::Nothing
             && (evidence == Evidence::Unhealthy || !self.circuit.of(&self.chain).is_clean())
         {
+            if evidence == Evidence::Healthy {
+                self.circuit.of(&self.chain).forget_causes();
+            }
             self.chain.settle(
                 self.circuit.of(&self.chain),
                 self.ticket,
@@ -237,7 +259,15 @@ impl BreakerPermit {
     #[cold]
     fn abandon(&mut self) {
         self.record(match self.on_drop {
-            OnDrop::Weigh if !std::thread::panicking() => self.weigh_cut_short(),
+            OnDrop::Weigh if !std::thread::panicking() => {
+                let is_timeout = has_expired(self.deadline);
+                let code = if is_timeout {
+                    Failure::TIMEOUT
+                } else {
+                    Causes::CANCELLED
+                };
+                self.blame(code, self.weigh_cut_short())
+            }
             _ => Evidence::None,
         });
     }

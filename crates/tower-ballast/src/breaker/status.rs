@@ -21,6 +21,8 @@ pub struct Status {
     retry_after: Option<Duration>,
     /// `None` unless it is a waiting breaker.
     waiting: Option<usize>,
+    /// For how long it has not been closed, and why.
+    opening: Option<(Duration, String)>,
 }
 
 impl Status {
@@ -34,6 +36,8 @@ impl Status {
             let waiting = chain.settings.waits().then(|| circuit.waiting());
             circuit.read(|machine| Status {
                 waiting,
+                opening: (circuit.opening(machine, &chain.settings))
+                    .map(|(at, cause)| (now - at, cause)),
                 service: service.clone(),
                 kind: chain.settings.kind.word(),
                 key: circuit.key.clone(),
@@ -86,6 +90,16 @@ impl Status {
         self.retry_after
     }
 
+    /// How long ago it opened. `None` if it is closed.
+    pub fn open_for(&self) -> Option<Duration> {
+        Some(self.opening.as_ref()?.0)
+    }
+
+    /// Why it is not closed, in words such as `20 refused connections`.
+    pub fn cause(&self) -> Option<&str> {
+        Some(&self.opening.as_ref()?.1)
+    }
+
     /// How many calls are waiting for it.
     pub fn waiting(&self) -> usize {
         self.waiting.unwrap_or(0)
@@ -112,6 +126,10 @@ impl Serialize for Status {
         });
         if let Some(waiting) = self.waiting {
             status["waiting"] = waiting.into();
+        }
+        if let Some((time, cause)) = &self.opening {
+            status["open_for_ms"] = (time.as_millis() as u64).into();
+            status["cause"] = cause.as_str().into();
         }
         status.serialize(serializer)
     }

@@ -60,6 +60,9 @@ pub(crate) struct GateReading {
     pub(crate) waiting: usize,
     pub(crate) concurrency: Option<u32>,
     pub(crate) rate: Option<f64>,
+    /// The limits of the policy. Any other that is in force has been learned.
+    #[serde(skip)]
+    pub(crate) stated: (Option<u32>, Option<f64>),
 }
 
 impl State {
@@ -279,6 +282,7 @@ impl Gate {
                 operation: name.operation.to_string(),
                 side: if name.is_server { "server" } else { "client" },
                 in_flight: state.in_flight,
+                stated: (state.max_concurrency, state.max_rate),
                 waiting,
                 concurrency: state.concurrency(),
                 rate: state.rate(),

@@ -14,6 +14,7 @@ use super::{Gate, Limits, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
 use crate::policy::BudgetSettings;
 use crate::queue::Queue;
+use crate::status::Limit;
 use crate::sync::{HashState, Mutex, lock};
 
 #[derive(Debug)]
@@ -132,6 +133,32 @@ impl Nodes {
     pub(crate) fn wake_gates(&self) {
         self.gates().iter().for_each(|gate| gate.wake_front());
         self.quotas.wake();
+    }
+
+    /// The limits and quotas at one end of the calls.
+    pub(crate) fn limits_in_force(&self, is_server: bool) -> Vec<Limit> {
+        let gates = self.gates().into_iter().filter_map(|gate| gate.read());
+        let mut limits = self.quotas.in_force(is_server);
+        for gate in gates.filter(|gate| (gate.side == "server") == is_server) {
+            let concurrency = [gate.concurrency, gate.stated.0].map(|it| it.map(f64::from));
+            for (cause, [value, stated]) in [
+                ("concurrency", concurrency),
+                ("rate", [gate.rate, gate.stated.1]),
+            ] {
+                let source = if value == stated { "stated" } else { "learned" };
+                limits
+                    .extend(value.map(|value| {
+                        Limit::new(&gate.node, &gate.operation, cause, source, value)
+                    }));
+            }
+        }
+        // The tightest of a kind is the one that calls wait for.
+        limits.sort_by(|a, b| {
+            (&a.endpoint, &a.cause)
+                .cmp(&(&b.endpoint, &b.cause))
+                .then(a.value.total_cmp(&b.value))
+        });
+        limits
     }
 
     pub(crate) fn gates(&self) -> Vec<Arc<Gate>> {

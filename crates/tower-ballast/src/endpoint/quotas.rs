@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::table::Table;
 use super::{Limits, NodeId};
 use crate::quota::{Demand, Limiter, PacedAccount, Stated};
+use crate::status::Limit;
 use crate::telemetry::Events;
 
 #[derive(Debug)]
@@ -63,7 +64,13 @@ impl Quotas {
             let operation = &*limits.operation;
             let name = serde_json::json!([events.service(), side, operation, node]).to_string();
             let gauges = events.with_meters(|meters| meters.quota_gauges(side, node, operation));
-            Limiter::new(name, gauges, stated, now)
+            Limiter::new(
+                name,
+                [side, node, operation].map(String::from),
+                gauges,
+                stated,
+                now,
+            )
         };
         let found = self.limiters.find(id, now, Limiter::is_as_good_as_new);
         let limiter = found.unwrap_or_else(|| self.limiters.add(id, new));
@@ -89,6 +96,16 @@ impl Quotas {
         let account = demand.account.filter(|_| limits.paces());
         let paced = account.map(|account| self.account(node, account, now).wait(cost, now));
         stated.max(paced).unwrap_or_default()
+    }
+
+    pub(super) fn in_force(&self, is_server: bool) -> Vec<Limit> {
+        let (limiters, accounts, now) = (self.limiters.all(), self.accounts.all(), Instant::now());
+        let stated = limiters.iter().flat_map(|it| it.in_force(is_server, now));
+        let reported = accounts
+            .iter()
+            .filter(|_| !is_server)
+            .flat_map(|it| it.in_force(now));
+        stated.chain(reported).collect()
     }
 
     /// Makes the calls that wait for a stated quota look at it again.

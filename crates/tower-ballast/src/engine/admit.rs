@@ -258,6 +258,7 @@ impl CallState {
             }
             self.attempt.sent = Some(now);
         }
+        self.timeline.sent = Some(offer.now());
         self.attempt.limit = limit;
         Ok(offer)
     }

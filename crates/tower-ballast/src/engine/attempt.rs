@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
@@ -58,6 +59,8 @@ pub(super) struct Failed<Res> {
     pub(super) failure: Failure,
     /// An error, or a response that the protocol calls a failure.
     pub(super) result: Result<Res, Error>,
+    /// Where the latest attempt went.
+    pub(super) endpoint: Option<Arc<str>>,
     /// What layers further in have said of the attempt.
     pub(super) below: Account,
     /// After a throttle: the node's rate is being learned, and will pace a retry this soon.
@@ -149,10 +152,12 @@ where
         }
         let failure = state.blame_fallback(failure);
         state.refund_tokens(&failure);
+        state.record_failed_attempt(&failure, result.as_ref().err());
         let was_probe = state.attempt.is_probe;
         let paced_in = state.settle_failure(&failure, result.as_ref().err());
         let below = std::mem::take(&mut state.link.below);
         Box::new(Failed {
+            endpoint: state.timeline.failed_at.clone(),
             failure,
             result,
             below,

@@ -31,13 +31,14 @@ impl CallState {
             && (self.plan.governance.is_some() || (has_key && self.is_server()))
     }
 
-    fn is_server(&self) -> bool {
+    pub(super) fn is_server(&self) -> bool {
         self.plan.events.side() == Side::Server
     }
 
     /// Ends a call that was refused before it came to its attempts.
     #[cold]
-    pub(super) fn turn_away(&mut self, refusal: Error) -> Error {
+    pub(super) fn turn_away(&mut self, mut refusal: Error) -> Error {
+        self.record_refusal(&mut refusal);
         self.telemetry.end(Some(refusal.failure()));
         self.link
             .finish::<()>(Err(refusal))
@@ -57,6 +58,10 @@ where
         let state = &mut self.state;
         state.note_time_passed();
         state.follow_reload(Some(self.protocol.names(request).operation));
+        state
+            .timeline
+            .started
+            .get_or_insert_with(|| state.offer.now());
         if state.role != Role::Stack {
             state.deadline = context::deadline();
             return Ok(());

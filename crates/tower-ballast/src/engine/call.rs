@@ -94,7 +94,7 @@ where
                         request = next_request;
                         self.keep_for_caller(*failed);
                         if !delay.is_zero() {
-                            tokio::time::sleep(delay).await;
+                            Box::pin(self.state.sleep_before_retry(delay)).await;
                         }
                     }
                 }

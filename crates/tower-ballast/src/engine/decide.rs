@@ -11,7 +11,7 @@ use crate::context::{Offer, earliest};
 use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
 use crate::outcome::{
-    Account, CallId, Category, Error, ErrorKind, Failure, Repeat, RepeatScope, Report, Stop,
+    Account, CallId, Category, Error, ErrorKind, Failure, Origin, Repeat, RepeatScope, Report, Stop,
 };
 
 const LONGEST_DOUBT: Duration = Duration::from_secs(5);
@@ -258,6 +258,15 @@ impl RetryDecider {
             PauseDecision::Probe | PauseDecision::Overdue => Ok(None),
             PauseDecision::Starting => self.wait_for_start(now).map(Some),
             PauseDecision::Paused(pause) => self.wait_out(pause, now).map(Some),
+        }
+    }
+
+    /// What the last [`pause`](Self::pause) was for.
+    pub(super) fn cause_of_pause(&self) -> &'static str {
+        match self.standing {
+            PauseDecision::Paused(_) => "pause",
+            PauseDecision::Starting => "warmup",
+            _ => "overload",
         }
     }
 
@@ -616,6 +625,7 @@ impl RetryDecider {
     pub(super) fn give_up(
         &mut self,
         failure: Failure,
+        origin: Origin,
         stop: Stop,
         is_final: bool,
     ) -> (Account, Report) {
@@ -630,7 +640,8 @@ impl RetryDecider {
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
             _ => self.keeps_retries(self.account.may_be_applied),
         };
-        let report = self.account.report(failure, Some(stop));
+        let mut report = self.account.report(failure, Some(stop));
+        report.origin = origin;
         self.plan.events.emit(EventKind::Failed {
             report: report.clone(),
         });

@@ -29,6 +29,12 @@ where
             self.count_usage(&mut response, estimate);
         }
         let (state, protocol) = (&mut self.state, &self.protocol);
+        if let Some(served) = state.record_success() {
+            protocol.note_served(&mut response, served, Internal);
+        }
+        if let Some(report) = state.decider.as_mut().and_then(|decider| decider.succeed()) {
+            protocol.annotate(&mut response, state.locate_success(report));
+        }
         let (plan, attempt) = (&*state.plan, &mut state.attempt);
         state.progress = Progress::Ended;
         let span = state.telemetry.enter();
@@ -41,9 +47,6 @@ where
         }
         if let Some(failover) = &mut state.failover {
             failover.succeed();
-        }
-        if let Some(report) = state.decider.as_mut().and_then(|decider| decider.succeed()) {
-            protocol.annotate(&mut response, report);
         }
         if let Some(saved) = self.saved.take_if(|_| plan.settings.http.resume) {
             protocol.keep_for_resume(saved, state.deadline, &mut response, Internal);
@@ -154,6 +157,7 @@ where
         let Failed {
             mut failure,
             mut result,
+            endpoint,
             ..
         } = self.most_telling(failed);
         let state = &mut self.state;
@@ -174,7 +178,10 @@ where
         }
 
         let tried_everything = state.failover.is_some() && failure.is_backends_own();
-        let (account, report) = state.decider().give_up(failure, stop, tried_everything);
+        let origin = state.record_failure(&failure, result.as_ref().err(), endpoint);
+        let (account, report) = state
+            .decider()
+            .give_up(failure, origin, stop, tried_everything);
         state.progress = Progress::Ended;
         state.link.report(Account {
             ended_in_error: result.is_err(),
@@ -197,8 +204,18 @@ where
     pub(super) fn pass_on(&mut self, verdict: Verdict<Res>) -> Result<Res, Error> {
         let result = match verdict {
             Ok(response) => Ok(self.succeed(response)),
-            Err(failed) => {
+            Err(mut failed) => {
                 self.state.link.below = failed.below;
+                // A retry layer further in knows more of the call than this one.
+                if let Some(error) = failed
+                    .result
+                    .as_mut()
+                    .err()
+                    .filter(|it| it.stop().is_none())
+                {
+                    let (failure, at) = (&failed.failure, failed.endpoint.take());
+                    error.report_mut().origin = self.state.record_failure(failure, Some(error), at);
+                }
                 failed.result
             }
         };

@@ -103,6 +103,13 @@ where
             // The time ran out, and the work goes on. It has no ending to record yet.
             state.admission = None;
         }
+        match &mut result {
+            Err(error) if work.is_none() => {
+                error.report_mut().origin = state.origin_of_unfinished()
+            }
+            Err(error) => state.record_refusal(error),
+            Ok(_) => {}
+        }
 
         let failure = state.link.lend(|| judge(&self.protocol, &mut result));
         match (failure, &mut result) {

@@ -27,6 +27,7 @@ mod safety;
 mod service;
 mod settings;
 mod state;
+mod timeline;
 mod trail;
 mod turn;
 

@@ -140,6 +140,7 @@ impl<P> Engine<P> {
         let plan = PlanVersion::plan_of(&mut self.plans, names.operation);
         let node = plan.nodes.id(names.node);
         let mut state = CallState::new(self.role, plan, link, offer, node);
+        state.timeline.set_node(names.node);
         if self.role != Role::Limit {
             // Made here and not in the future, so that the span has the caller's as its parent.
             state.is_traced = state.plan.settings.telemetry.spans.are_wanted();

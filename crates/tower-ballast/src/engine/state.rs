@@ -12,6 +12,7 @@ use super::failover::Failover;
 use super::in_force::PlanInForce;
 use super::route::Route;
 use super::safety::Safety;
+use super::timeline::Timeline;
 use crate::breaker::Chain;
 use crate::context::{Context, Link, Offer, earliest};
 use crate::endpoint::NodeId;
@@ -19,6 +20,7 @@ use crate::event::{EventKind, Side};
 use crate::idempotency::Trail;
 use crate::outcome::{Failure, Report, Stop};
 use crate::quota::Demand;
+use crate::status::Causes;
 use crate::telemetry::CallTelemetry;
 use crate::timeout::TimeLimit;
 
@@ -43,6 +45,7 @@ pub(super) struct CallState {
     /// The attempt in hand.
     pub(super) attempt: Attempt,
     pub(super) telemetry: CallTelemetry,
+    pub(super) timeline: Timeline,
     pub(super) is_traced: bool,
     /// Set under governance.
     pub(super) admission: Option<Box<Admission>>,
@@ -90,6 +93,7 @@ impl CallState {
             has_sent: false,
             attempt: Attempt::default(),
             telemetry: CallTelemetry::default(),
+            timeline: Timeline::default(),
             is_traced: false,
             admission: None,
             route: None,
@@ -107,6 +111,7 @@ impl CallState {
         branch.safety = self.safety;
         branch.demand = self.demand;
         branch.is_traced = self.is_traced;
+        branch.timeline = self.timeline.clone();
         branch
     }
 
@@ -178,14 +183,18 @@ impl CallState {
         if self.role == Role::Limit {
             return;
         }
-        let cancelled = Failure::permanent("Cancelled");
+        let cancelled = Failure::permanent(Causes::CANCELLED);
         if self.progress == Progress::HandedOver {
-            return Context::current().note_cancelled(&Report::of(cancelled));
+            let mut report = Report::of(cancelled);
+            report.origin = self.origin_of_unfinished();
+            return Context::current().note_cancelled(&report);
         }
         let in_flight = self.progress == Progress::InFlight;
         let account = self.decider().abandon(in_flight);
         let is_heard = self.link.report(account);
-        let report = account.report(cancelled, Some(Stop::Cancelled));
+        let origin = self.record_cancellation(&cancelled, in_flight);
+        let mut report = account.report(cancelled, Some(Stop::Cancelled));
+        report.origin = origin;
         Context::current().note_cancelled(&report);
         if !is_heard && report.is_outcome_unknown() && self.plan.events.side() != Side::Server {
             let _span = self.telemetry.enter();

@@ -18,6 +18,7 @@ use crate::limit::{Answer, Asking, Waiter};
 use crate::outcome::{Error, ErrorKind, RepeatScope};
 use crate::policy::Spans;
 use crate::protocol::Names;
+use crate::status::Wait;
 use crate::timeout::Timer;
 
 /// How often a call that waits at one endpoint looks whether another could take it.
@@ -29,6 +30,8 @@ pub(super) struct Turn<'a, R> {
     names: Names<'a>,
     priority: Option<Priority>,
     waiter: Waiter,
+    /// Where the status shows the call as waiting, and for what.
+    shown: Option<((NodeId, &'static str), Option<Wait>)>,
     /// Whether the call has waited since it began these steps.
     has_queued: bool,
     /// Gives back whatever the inner service has reserved for the call.
@@ -60,6 +63,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             names,
             priority,
             waiter: Waiter::default(),
+            shown: None,
             has_queued: false,
             release,
         }
@@ -129,6 +133,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 };
                 self.begin_waiting()?;
                 let until = self.look_elsewhere(now, until)?;
+                self.show_waiting(self.waiter.cause(), now);
                 ready!(timer.as_mut().poll_until(until, cx));
             }
         })
@@ -164,6 +169,14 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         call.attempt.permits.slot = None;
         call.trace_from_now(self.names);
         Ok(())
+    }
+
+    fn show_waiting(&mut self, cause: &'static str, now: Instant) {
+        let place = (self.call.attempt_node(), cause);
+        self.shown.take_if(|(shown, _)| *shown != place);
+        if self.shown.is_none() {
+            self.shown = Some((place, self.call.record_wait(cause, now)));
+        }
     }
 
     /// Moves to another endpoint if one is free, and otherwise says when to look again.
@@ -218,6 +231,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         if group > route.furthest {
             route.furthest = group;
             call.plan.events.emit(EventKind::FellBack { group });
+            call.record_fallback();
         }
         call.decider().move_to(node);
         self.waiter.step_out();
@@ -264,6 +278,8 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(());
         };
         self.begin_waiting()?;
+        let cause = self.call.decider().cause_of_pause();
+        self.show_waiting(cause, now);
         if let Some(route) = &mut self.call.route {
             route.start_over();
         }
@@ -281,6 +297,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(Ok(()));
         };
         let account = plan.nodes.quotas.account(call.attempt_node(), account, now);
+        account.name_once(names_at(call, self.names).public_node());
         let (ask, cost) = (
             call.asking(self.priority, now, waker),
             demand.cost.unwrap_or_default(),

@@ -281,7 +281,9 @@ impl Check {
         let plan = self.plan.clone();
         let write = async move {
             let event = entry.event.clone();
-            if let Err(error) = append(&plan, entry).await {
+            if let Err(error) = append(&plan, entry).await
+                && plan.events.may_log("ledger")
+            {
                 let service = plan.events.service();
                 tracing::error!(service, event, %error, "a ledger entry may be missing");
             }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
-use axum::response::{IntoResponse, Response};
+use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
-use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
+use http::header::{
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, WWW_AUTHENTICATE,
+};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -19,11 +21,12 @@ use crate::breaker::{Breaker, BreakerState, Status};
 use crate::event::DEFAULT_BREAKER;
 use crate::protocol::Names;
 use crate::stack::{BreakerRegistry, Policies, ServicePolicy};
+use crate::status::page;
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// Makes a router that serves `/breakers`, `/healthz` and `/metrics`. It is read-only unless it is
-/// given a [`token`](Self::token).
+/// Makes a router that serves a status page at `/`, and `/status`, `/breakers`, `/limits`, `/healthz`
+/// and `/metrics`. It is read-only unless it is given a [`token`](Self::token).
 ///
 /// Reading needs no token and shows the names of nodes, so mount it where only operators reach it.
 ///
@@ -36,6 +39,7 @@ const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 /// ```
 #[derive(Clone)]
 pub struct Admin {
+    policies: Policies,
     registry: BreakerRegistry,
     metrics: Option<Arc<dyn Fn() -> String + Send + Sync>>,
     /// A digest, so that comparing takes the same time whatever the lengths.
@@ -43,9 +47,10 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// For the breakers of `policies`.
+    /// For the services of `policies`.
     pub fn new(policies: &Policies) -> Self {
         Self {
+            policies: policies.clone(),
             registry: policies.breakers(),
             metrics: None,
             token: None,
@@ -68,9 +73,11 @@ impl Admin {
         self
     }
 
-    /// The routes, to serve alone or to `nest` or `merge` into an application.
+    /// The routes, to serve alone or to `nest` in an application.
     pub fn router<S: Clone + Send + Sync + 'static>(self) -> Router<S> {
         let mut router = Router::new()
+            .route("/", get(status_page))
+            .route("/status", get(status))
             .route("/healthz", get(health))
             .route("/limits", get(limits))
             .route("/breakers", get(list))
@@ -173,6 +180,19 @@ impl Selection {
     }
 }
 
+async fn status_page(State(admin): State<Admin>) -> Response {
+    let (page, policy) = page::render(&admin.policies.status());
+    let headers = [
+        (CONTENT_SECURITY_POLICY, policy),
+        (CACHE_CONTROL, "no-store".into()),
+    ];
+    (headers, Html(page)).into_response()
+}
+
+async fn status(State(admin): State<Admin>) -> Response {
+    ([(CACHE_CONTROL, "no-store")], Json(admin.policies.status())).into_response()
+}
+
 /// Always 200: an open breaker is a backend's fault, which restarting this process would not cure.
 async fn health(State(admin): State<Admin>) -> Response {
     let summary = admin.registry.summary();
@@ -180,8 +200,11 @@ async fn health(State(admin): State<Admin>) -> Response {
         .iter()
         .filter(|s| s.state() != BreakerState::Closed)
         .count();
-    let status = if open == 0 { "ok" } else { "degraded" };
-    Json(json!({ "status": status, "breakers": summary.len(), "open": open })).into_response()
+    let troubles = admin.policies.status().troubles.len();
+    let status = if troubles == 0 { "ok" } else { "degraded" };
+    let health =
+        json!({ "status": status, "troubles": troubles, "breakers": summary.len(), "open": open });
+    Json(health).into_response()
 }
 
 async fn list(State(admin): State<Admin>, query: Selected) -> Result<Response, Refusal> {

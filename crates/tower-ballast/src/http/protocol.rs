@@ -322,6 +322,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         Unseen::of(request).redirects
     }
 
+    fn note_served(&self, response: &mut Response<Body>, served: crate::Served, _: Internal) {
+        response.extensions_mut().insert(served);
+    }
+
     fn is_download(&self, request: &Request<B>, _: Internal) -> bool {
         request.method() == Method::GET
     }

@@ -18,6 +18,8 @@ pub(super) struct Bid {
     pub(super) upstream_key: Option<String>,
     /// Where the work will go, unless that is chosen among endpoints.
     pub(super) node: Option<String>,
+    pub(super) path: Option<String>,
+    pub(super) run_id: Option<String>,
     /// Work whose outcome is unknown may run again at another node. Otherwise `claim.rerun` holds
     /// only where it was sent.
     pub(super) may_move: bool,
@@ -36,6 +38,8 @@ impl Bid {
             let mut terms = Terms::new(&self.fields);
             terms.upstream_key.clone_from(&self.upstream_key);
             terms.sent_to.clone_from(&self.node);
+            terms.path.clone_from(&self.path);
+            terms.run_id.clone_from(&self.run_id);
             terms
         };
         let (fresh, mut has_asked_hook) = (fresh(), false);
@@ -65,6 +69,7 @@ impl Bid {
                         terms.upstream_key = None;
                         terms
                     });
+                    (terms.run_id, terms.cause) = (self.run_id.clone(), None);
                 }
                 (State::Unknown, _) if !has_asked_hook && self.reconcile(&record).await? => {
                     has_asked_hook = true;

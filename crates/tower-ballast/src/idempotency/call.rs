@@ -15,7 +15,7 @@ use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
 use super::refusal::Refusal;
-use super::{Acquired, Bid, Codec, Ending, Fingerprint, KeyPlan};
+use super::{Acquired, Bid, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
@@ -208,8 +208,12 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             biased;
             ended = timeout(limit, AssertUnwindSafe(work).catch_unwind()) => match ended {
                 Ok(Ok(ended)) => ended,
-                Ok(Err(panic)) => (Answer::Panic(panic), Ending::Unknown),
+                Ok(Err(panic)) => {
+                    owner.note_cause("Panic");
+                    (Answer::Panic(panic), Ending::Unknown)
+                }
                 Err(_) => {
+                    owner.note_cause(Failure::TIMEOUT);
                     let (failure, why) = (Failure::from_code(Failure::TIMEOUT), "the keyed work ran out of time");
                     (Err(Error::new(ErrorKind::Timeout, call, failure, why)).into(), Ending::Unknown)
                 }
@@ -234,6 +238,9 @@ async fn perform<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Resul
         poll_fn(|cx| link.poll(work.as_mut(), cx)).await
     };
     let failure = link.lend(|| judge(&protocol, &mut result));
+    if let Some((failure, owner)) = failure.as_ref().zip(Owner::current()) {
+        owner.note_cause(failure.code());
+    }
     let account = link.below;
     let (result, ending) = match result {
         Ok(response) => match codec.judge(&response, keeps(failure.as_ref(), account)) {

@@ -8,6 +8,7 @@ use crate::credential::{self, Secrecy};
 use crate::outcome::Repeat;
 use crate::policy::OnUnknown;
 use crate::protocol::Protocol;
+use crate::support::clip;
 
 impl KeyPlan {
     /// The bid, all but its fingerprint, or `None` for a request that goes without a key.
@@ -50,6 +51,9 @@ impl KeyPlan {
         // A second run among endpoints might go to one that has never seen the key.
         let is_honored =
             self.policy.retry.upstream_honors_key && sends_key && stated.is_none() && !is_routed;
+        let context = Context::current();
+        // A path may name the subject, and withdrawing consent would not remove it.
+        let path = codec.path(request).filter(|_| context.subject().is_none());
         Ok(Bid {
             plan: self.clone(),
             fields,
@@ -57,11 +61,13 @@ impl KeyPlan {
             upstream_key: (has_scope && sends_key && codec.may_replace_key(request))
                 .then(|| key.for_upstream()),
             node: (!is_routed).then(|| protocol.names(request).node.to_owned()),
+            path: path.map(|path| clip(&path).to_owned()),
+            run_id: context.run_id().map(|id| clip(id).to_owned()),
             may_move,
             outer: Lease::current(),
             claim: Claim {
                 rerun: may_move || is_honored,
-                subject: Context::current().subject().map(Arc::from),
+                subject: context.subject().map(Arc::from),
                 lease: settings.lease,
                 ttl: settings.ttl,
                 max_result: settings.max_result,

@@ -30,6 +30,12 @@ pub trait Codec<Req, Res>: Clone + Send + Sync + 'static {
         Vec::new()
     }
 
+    /// What the request asks for, such as `POST /orders`. It is stored as it is, for a person who has
+    /// to resolve the key, so leave out anything secret.
+    fn path(&self, request: &Req) -> Option<String> {
+        None
+    }
+
     /// Whether the request's [`key`](crate::Protocol::key) goes to an upstream, and may be replaced by
     /// one that includes the scope.
     fn may_replace_key(&self, request: &Req) -> bool {

@@ -12,7 +12,7 @@ use super::store::ask;
 use super::terms::Terms;
 use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
 use crate::outcome::BoxError;
-use crate::support::lock;
+use crate::support::{clip, lock};
 
 /// How long a result is held for a store that is down.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
@@ -61,6 +61,19 @@ impl Owner {
         lock(&self.terms).upstream_key.clone()
     }
 
+    /// Notes why the work failed. That is stored only if its outcome is unknown.
+    pub(super) fn note_cause(&self, code: &str) {
+        lock(&self.terms).cause = Some(clip(code).to_owned());
+    }
+
+    async fn store_terms(&self, terms: Arc<str>) -> Result<bool, BoxError> {
+        let noted = Claim {
+            terms: Some(terms),
+            ..Claim::clone(&self.claim)
+        };
+        self.renew(&noted).await
+    }
+
     /// Renews the lease, and returns only if the key has passed to someone else.
     pub(super) async fn hold(&self) {
         loop {
@@ -68,11 +81,9 @@ impl Owner {
             match self.renew(&self.claim).await {
                 Ok(true) => {}
                 Ok(false) => return,
-                Err(error) => tracing::warn!(
-                    service = &*self.plan.service,
-                    error,
-                    "a lease could not be renewed"
-                ),
+                Err(error) => {
+                    (self.plan.events).note_store_error(&error, "a lease could not be renewed")
+                }
             }
         }
     }
@@ -102,17 +113,18 @@ impl Owner {
     async fn store_ending(&self, ending: Ending) {
         let Self { plan, claim, .. } = self;
         let (started, mut pause) = (Instant::now(), Duration::from_millis(50));
+        if ending == Ending::Unknown {
+            // The cause is only advice, so one try will do.
+            let terms = lock(&self.terms).to_stored();
+            let _ = self.store_terms(terms).await;
+        }
         let outcome = loop {
             let error = match ask(plan.store.settle(claim, ending.clone())).await {
                 Ok(true) => break ending.state().map_or("released", State::as_str),
                 Ok(false) => break "lost",
                 Err(error) => error,
             };
-            tracing::error!(
-                service = &*plan.service,
-                error,
-                "the end of a keyed call could not be stored"
-            );
+            (plan.events).note_store_error(&error, "the end of a keyed call could not be stored");
             let waited = started.elapsed();
             if waited >= claim.lease && (plan.tasks.is_shutting_down() || waited >= SETTLE_LIMIT) {
                 break "lost";
@@ -137,11 +149,7 @@ impl Trail for Owner {
         }
         let mut terms = lock(&self.terms).clone();
         terms.sent_to = Some(node.to_owned());
-        let noted = Claim {
-            terms: Some(terms.to_stored()),
-            ..Claim::clone(&self.claim)
-        };
-        if !self.renew(&noted).await? {
+        if !self.store_terms(terms.to_stored()).await? {
             return Err("the idempotency key has passed to another call".into());
         }
         *lock(&self.terms) = terms;

@@ -47,7 +47,8 @@ impl KeyPlan {
 
     pub(crate) fn refuse(&self, refusal: Refusal, call: CallId) -> Error {
         if let Refusal::StoreDown(error) = &refusal {
-            tracing::error!(service = &*self.service, error, "a keyed call was refused");
+            self.events
+                .note_store_error(error, "a keyed call was refused");
         }
         self.report(refusal.outcome());
         refusal.into_error(call)

@@ -315,6 +315,26 @@ impl Record {
         self.parsed_terms()?.sent_to.filter(|node| !node.is_empty())
     }
 
+    /// The request's [`path`](super::Codec::path), such as `POST /orders`. It is not kept for a call
+    /// that has a governance subject.
+    pub fn path(&self) -> Option<String> {
+        self.parsed_terms()?.path
+    }
+
+    /// The [run](crate::Context::with_run_id) that made the latest claim.
+    pub fn run_id(&self) -> Option<String> {
+        self.parsed_terms()?.run_id
+    }
+
+    /// Why the outcome is unknown: the code of the work's failure, or `NoEnding` if its process stored
+    /// none, as after a crash.
+    pub fn cause(&self) -> Option<String> {
+        let terms = self
+            .parsed_terms()
+            .filter(|_| self.state == State::Unknown)?;
+        Some(terms.cause.unwrap_or_else(|| "NoEnding".into()))
+    }
+
     fn parsed_terms(&self) -> Option<Terms> {
         Terms::parse(self.terms.as_deref()?).ok()
     }

@@ -78,6 +78,14 @@ pub(super) struct Terms {
     /// The node that the work may have reached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) sent_to: Option<String>,
+    /// This and the fields below bind nothing. They help a person to find out what became of the work.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) run_id: Option<String>,
+    /// The code of the failure that left the outcome unknown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) cause: Option<String>,
 }
 
 impl Terms {

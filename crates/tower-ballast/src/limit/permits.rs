@@ -68,6 +68,9 @@ impl Permits {
         self.load.iter_mut().for_each(|load| load.learn(None));
         let count = telemetry.end_at_head();
         StreamEnd::new(move |failure| {
+            if let (Some(failure), Some(breaker)) = (failure, &self.breaker) {
+                breaker.note_cut(failure);
+            }
             self.settle(failure, None);
             count(failure);
         })

@@ -40,6 +40,8 @@ pub(crate) struct Waiter {
     place: Option<Place>,
     /// When the wait began, and for what.
     waiting: Option<(Instant, &'static str, Option<Counted>)>,
+    /// What it has last been told to wait for.
+    cause: &'static str,
 }
 
 impl Waiter {
@@ -132,6 +134,10 @@ impl Waiter {
         })
     }
 
+    pub(crate) fn cause(&self) -> &'static str {
+        self.cause
+    }
+
     pub(crate) fn is_waiting(&self) -> bool {
         self.waiting.is_some()
     }
@@ -153,6 +159,7 @@ impl Waiter {
             Turn::Go(taken) => Ok(Ok(taken)),
             Turn::Full => Err(ask.refuse("QueueFull", "too many calls are waiting already")),
             Turn::Wait(until) => {
+                self.cause = cause;
                 let count = || {
                     ask.events
                         .with_meters(|meters| meters.count_as_waiting(cause))

@@ -258,6 +258,13 @@ impl fmt::Display for Error {
         let Inner {
             message, report, ..
         } = &*self.0;
+        match (report.service(), report.endpoint()) {
+            (Some(service), Some(endpoint)) => {
+                write!(f, "{service} at {}: ", endpoint.escape_debug())?
+            }
+            (Some(name), None) | (None, Some(name)) => write!(f, "{}: ", name.escape_debug())?,
+            (None, None) => {}
+        }
         let plural = if report.attempts == 1 { "" } else { "s" };
         write!(
             f,
@@ -269,10 +276,19 @@ impl fmt::Display for Error {
             write!(f, "; {stop}")?;
         }
         f.write_str(match report.effect {
-            Effect::NotApplied => "; not applied)",
-            Effect::Unknown if report.is_outcome_unknown() => "; outcome unknown)",
-            Effect::Unknown => ")",
+            Effect::NotApplied => "; not applied",
+            Effect::Unknown if report.is_outcome_unknown() => "; outcome unknown",
+            Effect::Unknown => "",
         })?;
+        if report.origin.is_known() {
+            write!(
+                f,
+                "; took {:.1?}, waited {:.1?}",
+                report.elapsed(),
+                report.waited()
+            )?;
+        }
+        f.write_str(")")?;
         if f.alternate() {
             let mut last = String::new();
             for cause in causes(self).skip(1).map(ToString::to_string) {

@@ -191,6 +191,11 @@ impl Failure {
         self.category == Category::Throttled && self.transient
     }
 
+    /// Whether the account's quota or credit is spent.
+    pub(crate) fn is_about_quota(&self) -> bool {
+        self.quota
+    }
+
     /// Whether a different backend might not fail this way, even where this one always would.
     pub(crate) fn is_backends_own(&self) -> bool {
         self.transient

@@ -8,6 +8,7 @@ mod category;
 mod cause;
 mod error;
 mod failure;
+mod origin;
 mod repeat;
 mod report;
 
@@ -18,6 +19,7 @@ pub use category::Category;
 pub(crate) use cause::{causes, into_cause};
 pub use error::{Error, ErrorKind};
 pub use failure::Failure;
+pub(crate) use origin::Origin;
 pub use repeat::Repeat;
 pub(crate) use repeat::{RepeatFacts, RepeatScope};
 pub use report::{Report, Stop};

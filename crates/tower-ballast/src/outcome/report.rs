@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{CallId, Effect, Failure, Repeat};
+use super::{CallId, Effect, Failure, Origin, Repeat};
 
 /// Why a failed call was not tried again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +72,7 @@ pub struct Report {
     pub(crate) stop: Option<Stop>,
     pub(crate) failure: Failure,
     pub(crate) author: Author,
+    pub(crate) origin: Origin,
 }
 
 /// The call that put a report on a response. Reports of different calls may be equal.
@@ -95,6 +96,7 @@ impl Report {
             stop: None,
             failure,
             author: Author(CallId::NONE),
+            origin: Origin::default(),
         }
     }
 
@@ -103,6 +105,33 @@ impl Report {
             author: Author(call),
             ..self
         }
+    }
+
+    /// The name of the policy, or the one that layers built by hand were [`named`](crate::named).
+    pub fn service(&self) -> Option<&str> {
+        self.origin.0.as_ref()?.service.as_deref()
+    }
+
+    /// The host and port that gave the call's result. For a call that sent nothing, it is the one that
+    /// the call was waiting for.
+    pub fn endpoint(&self) -> Option<&str> {
+        self.origin.0.as_ref()?.endpoint.as_deref()
+    }
+
+    /// The time that the whole call took, up to the head of its response.
+    pub fn elapsed(&self) -> Duration {
+        self.origin
+            .0
+            .as_ref()
+            .map_or(Duration::ZERO, |it| it.elapsed)
+    }
+
+    /// The part of that time in which no attempt was in flight: in queues, in pauses and between retries.
+    pub fn waited(&self) -> Duration {
+        self.origin
+            .0
+            .as_ref()
+            .map_or(Duration::ZERO, |it| it.waited)
     }
 
     /// How many attempts were sent, counting the first.

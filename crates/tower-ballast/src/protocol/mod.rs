@@ -7,6 +7,7 @@ mod endpoint;
 mod foreign;
 mod names;
 mod rest;
+mod served;
 mod stream;
 
 use std::any::Any;
@@ -22,6 +23,7 @@ pub use digest::{Digest, DigestFuture};
 pub use endpoint::{Endpoint, InvalidEndpoint};
 pub(crate) use foreign::{Doubt, Foreign};
 pub use names::Names;
+pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
 
 use crate::context::Priority;
@@ -207,6 +209,10 @@ pub trait Protocol<Req, Res>: Clone {
     fn may_be_redirected(&self, request: &Req, _: Internal) -> bool {
         false
     }
+
+    /// Tells the caller how a successful call was served.
+    #[doc(hidden)]
+    fn note_served(&self, response: &mut Res, served: Served, _: Internal) {}
 
     /// Whether the response to this request might be resumed.
     #[doc(hidden)]

@@ -11,6 +11,7 @@ use super::share::{RENEWAL, REQUESTS, SLOTS, TOKENS};
 use super::{Cost, Shares, Stated};
 use crate::outcome::BoxError;
 use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::status::Limit;
 use crate::support::lock;
 use crate::telemetry::QuotaGauges;
 
@@ -18,11 +19,15 @@ use crate::telemetry::QuotaGauges;
 const IDLE: Duration = Duration::from_secs(60);
 /// How long the store may take over one renewal.
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// What a call waits for when it is short of each limit.
+const CAUSES: [&str; 3] = ["rate", "tokens", "concurrency"];
 
 #[derive(Debug)]
 pub(crate) struct Limiter {
     /// The same in every process of a fleet.
     name: String,
+    /// The side, the node and the operation.
+    place: [String; 3],
     gauges: Option<QuotaGauges>,
     queue: Arc<Queue>,
     state: Mutex<State>,
@@ -40,6 +45,7 @@ struct State {
 impl Limiter {
     pub(crate) fn new(
         name: String,
+        place: [String; 3],
         gauges: Option<QuotaGauges>,
         stated: Stated,
         now: Instant,
@@ -52,6 +58,7 @@ impl Limiter {
         };
         Self {
             name,
+            place,
             gauges,
             queue: Arc::default(),
             state: Mutex::new(state),
@@ -89,7 +96,23 @@ impl Limiter {
 
     /// What the queue is waiting for: `rate`, `tokens` or `concurrency`.
     pub(crate) fn cause(&self) -> &'static str {
-        ["rate", "tokens", "concurrency"][lock(&self.state).short_of]
+        CAUSES[lock(&self.state).short_of]
+    }
+
+    /// This process's part of each limit, if they are those of this end.
+    pub(crate) fn in_force(&self, is_server: bool, now: Instant) -> Vec<Limit> {
+        let ([side, node, operation], state) = (&self.place, lock(&self.state));
+        let stated = state.allowance.stated();
+        let source = if stated.is_shared { "shared" } else { "stated" };
+        let own = |limit: usize| {
+            let size = stated.sizes()[limit].filter(|_| (side == "server") == is_server)?;
+            let part = size * state.allowance.part(limit, now);
+            Some(Limit::new(node, operation, CAUSES[limit], source, part))
+        };
+        [REQUESTS, TOKENS, SLOTS]
+            .into_iter()
+            .filter_map(own)
+            .collect()
     }
 
     /// About how long a new call would wait.

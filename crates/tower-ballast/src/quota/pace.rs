@@ -151,6 +151,16 @@ impl Pacer {
         self.gauges[unit] = Some(gauge);
     }
 
+    /// What the latest replies said of each quota that has not been refilled since, with the time to that.
+    pub(super) fn readings(&self, now: Instant) -> impl Iterator<Item = (Reading, Duration)> {
+        let gauges = self
+            .gauges
+            .iter()
+            .flatten()
+            .filter(move |gauge| gauge.resets_at > now);
+        gauges.map(move |gauge| (gauge.reading, gauge.resets_at - now))
+    }
+
     /// Whether every quota has been refilled since it was last heard of.
     pub(super) fn is_outdated(&self, now: Instant) -> bool {
         let mut gauges = self.gauges.iter().flatten();

@@ -1,6 +1,6 @@
 //! One account at one node, and the queue of the calls that its replies hold back.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -8,15 +8,39 @@ use tokio::time::Instant;
 use super::pace::{Mark, Pacer};
 use super::{Cost, Reading};
 use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::status::Limit;
 use crate::support::lock;
 
 #[derive(Debug, Default)]
 pub(crate) struct PacedAccount {
+    /// Given by the first call that passes.
+    node: OnceLock<Box<str>>,
     queue: Arc<Queue>,
     pacer: Mutex<Pacer>,
 }
 
 impl PacedAccount {
+    pub(crate) fn name_once(&self, node: &str) {
+        self.node.get_or_init(|| node.into());
+    }
+
+    /// It leaves out whose account this is, which only a credential says.
+    pub(crate) fn in_force(&self, now: Instant) -> Vec<Limit> {
+        let (Some(node), pacer) = (self.node.get(), lock(&self.pacer)) else {
+            return Vec::new();
+        };
+        let limits = pacer.readings(now).map(|(reading, reset)| {
+            let unit =
+                ["requests", "tokens", "input tokens", "output tokens"][reading.unit as usize];
+            Limit {
+                unit: Some(unit.into()),
+                resets_in_ms: Some(reset.as_millis() as u64),
+                ..Limit::new(node, "", "quota", "reported", reading.remaining)
+            }
+        });
+        limits.collect()
+    }
+
     /// A call that would have to wait until after `latest` goes at once. The provider then decides.
     pub(crate) fn poll_turn(
         self: &Arc<Self>,

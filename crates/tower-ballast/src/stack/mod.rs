@@ -15,6 +15,7 @@ mod reload;
 mod service_policy;
 mod sets;
 mod state;
+mod status;
 mod traffic;
 mod version;
 

@@ -143,7 +143,7 @@ fn plan(settings: &Settings, side: Side, state: &State) -> Plan {
     Plan {
         groups: (side == Side::Client).then(|| state.sets.groups(&settings)),
         hedge: hedge.map(|hedge| Arc::new(HedgeDelay::new(hedge.after.fixed()))),
-        keys: state.keys.plan(&settings, &state.events),
+        keys: state.keys.plan(&settings, &state.events.on_side(side)),
         ..Plan::new(settings, state.nodes.clone(), state.events.on_side(side))
     }
 }

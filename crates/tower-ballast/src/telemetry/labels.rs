@@ -27,6 +27,10 @@ impl<T> Default for ByLabel<T> {
 }
 
 impl<T: Clone> ByLabel<T> {
+    pub(super) fn is_half_empty(&self) -> bool {
+        self.known.load().len() < MAX_VALUES / 2
+    }
+
     /// The handle for `value`. `register` makes a missing one, for the label value that it is given.
     pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> T {
         let (value, known) = (clip(value), self.known.load());

@@ -413,9 +413,23 @@ impl Meters {
         counters.get(label.1, register).increment(1);
     }
 
+    /// Starts a breaker's series at zero, so that Prometheus sees its first opening. Half of the
+    /// labels are kept for nodes whose breakers do open.
+    pub(crate) fn introduce_breaker(&self, key: &BreakerKey) {
+        if self.transitions.is_half_empty() {
+            drop(self.transitions_of(key));
+        }
+    }
+
     fn count_transition(&self, key: &BreakerKey, state: BreakerState) {
+        for (each, counter) in STATES.into_iter().zip(self.transitions_of(key)) {
+            counter.increment((each == state).into());
+        }
+    }
+
+    fn transitions_of(&self, key: &BreakerKey) -> [Counter; STATES.len()] {
         let node = self.transitions.get(key.names().public_node(), Group::new);
-        let counters = node.counters.get(key.breaker(), |breaker| {
+        node.counters.get(key.breaker(), |breaker| {
             STATES.map(|state| {
                 let labels = [
                     ("breaker", &*breaker),
@@ -424,9 +438,6 @@ impl Meters {
                 ];
                 counter!(TRANSITIONS, self.labels(labels))
             })
-        });
-        for (each, counter) in STATES.into_iter().zip(counters) {
-            counter.increment((each == state).into());
-        }
+        })
     }
 }

@@ -8,7 +8,9 @@ use super::meters::{MeterCache, Meters, recorder_id};
 use super::spans;
 use super::tally::{Tallies, Tally};
 use crate::context::Context;
-use crate::event::{BreakerState, Event, EventKind, Side};
+use crate::event::{Event, EventKind, Side};
+use crate::outcome::BoxError;
+use crate::status::{Kind, Recorder};
 
 /// How many events a subscriber may fall behind before it misses the oldest.
 const BACKLOG: usize = 4096;
@@ -24,6 +26,8 @@ struct Sink {
     service: Arc<str>,
     side: Side,
     meters: Arc<MeterCache>,
+    /// The client's and the server's.
+    recorders: [Arc<Recorder>; 2],
     listeners: Arc<Listeners>,
 }
 
@@ -53,6 +57,8 @@ impl Events {
             service: service.into(),
             side: Side::Client,
             meters: Arc::default(),
+            recorders: [false, true]
+                .map(|is_server| Arc::new(Recorder::new(service.into(), is_server))),
             listeners: listeners.unwrap_or_default(),
         })))
     }
@@ -101,6 +107,34 @@ impl Events {
         self.0.as_ref().map_or("", |sink| &sink.service)
     }
 
+    pub(crate) fn shared_name(&self) -> Option<Arc<str>> {
+        Some(self.0.as_ref()?.service.clone())
+    }
+
+    /// Keeps this end's status. Layers that were built by hand with no name have none.
+    #[inline]
+    pub(crate) fn recorder(&self) -> Option<&Arc<Recorder>> {
+        let sink = self.0.as_ref()?;
+        Some(&sink.recorders[usize::from(sink.side == Side::Server)])
+    }
+
+    /// Whether to log a line that every call might cause. Each `topic` gets one a minute.
+    pub(crate) fn may_log(&self, topic: &'static str) -> bool {
+        self.recorder()
+            .is_none_or(|recorder| recorder.may_log(topic))
+    }
+
+    /// Tells of an `error` from the idempotency store, and its `effect`.
+    pub(crate) fn note_store_error(&self, error: &BoxError, effect: &'static str) {
+        if let Some(recorder) = self.recorder() {
+            recorder.note(Kind::StoreDown, "", Some(&error.to_string()));
+        }
+        match self.may_log(effect) {
+            true => tracing::error!(service = self.service(), error, "{effect}"),
+            false => tracing::debug!(service = self.service(), error, "{effect}"),
+        }
+    }
+
     #[inline]
     pub(crate) fn side(&self) -> Side {
         self.0.as_ref().map_or(Side::ByHand, |sink| sink.side)
@@ -116,7 +150,10 @@ impl Events {
     }
 
     pub(crate) fn emit(&self, kind: EventKind) {
-        log(self.service(), &kind);
+        log(self, &kind);
+        if let Some(recorder) = self.recorder() {
+            recorder.hear(&kind);
+        }
         // A reload belongs to no service, and would register the series of a nameless one.
         if !matches!(
             kind,
@@ -149,7 +186,8 @@ impl Events {
     }
 }
 
-fn log(service: &str, kind: &EventKind) {
+fn log(events: &Events, kind: &EventKind) {
+    let service = events.service();
     match kind {
         EventKind::Retrying {
             attempt,
@@ -174,14 +212,17 @@ fn log(service: &str, kind: &EventKind) {
         EventKind::Waited { cause, time } => tracing::debug!(service, cause, ?time, "waited"),
         EventKind::Hedged {} => tracing::debug!(service, "hedging"),
         EventKind::FellBack { group } => tracing::debug!(service, group, "falling back"),
-        EventKind::Injected {} => tracing::warn!(service, "injected a failure"),
+        EventKind::Injected {} if events.may_log("injected") => {
+            tracing::warn!(service, "injected a failure")
+        }
+        EventKind::Injected {} => tracing::debug!(service, "injected a failure"),
         EventKind::PolicyReloaded => tracing::info!("policies reloaded"),
         EventKind::PolicyRejected { reason } => {
             tracing::error!("keeping the old policies: {reason}")
         }
         EventKind::Key {
             outcome: outcome @ ("unknown" | "lost"),
-        } => {
+        } if events.may_log(outcome) => {
             tracing::warn!(
                 service,
                 outcome,
@@ -189,17 +230,14 @@ fn log(service: &str, kind: &EventKind) {
             );
         }
         EventKind::Key { outcome } => tracing::debug!(service, outcome, "keyed call"),
-        EventKind::Denied { code } => tracing::info!(service, code, "denied"),
+        EventKind::Denied { code } if events.may_log(code) => {
+            tracing::info!(service, code, "denied")
+        }
+        EventKind::Denied { code } => tracing::debug!(service, code, "denied"),
         EventKind::Recorded { ledger } => tracing::trace!(service, ledger, "recorded"),
         EventKind::TimedOut { after } => tracing::debug!(service, ?after, "timed out"),
-        EventKind::Breaker {
-            key,
-            state: BreakerState::Open,
-        } => {
-            tracing::warn!(service, breaker = key.breaker(), %key, "breaker open");
-        }
         EventKind::Breaker { key, state } => {
-            tracing::info!(service, breaker = key.breaker(), %key, "breaker {}", state.as_str());
+            tracing::debug!(service, breaker = key.breaker(), %key, state = state.as_str(), "breaker changed");
         }
     }
 }

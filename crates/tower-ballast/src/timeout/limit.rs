@@ -10,7 +10,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::context::{self, Context, Link, Offer, earliest, within_deadline};
 use crate::event::EventKind;
-use crate::outcome::{BoxError, Error, ErrorKind, Failure, Stop};
+use crate::outcome::{BoxError, Error, ErrorKind, Failure, Origin, Stop};
 use crate::protocol::StreamLimit;
 use crate::telemetry::Events;
 
@@ -143,6 +143,8 @@ impl TimeLimit {
         let failure = Failure::from_code(Failure::TIMEOUT);
         let message = format!("the call {whose} after {after:.1?}");
         let mut error = Error::new(ErrorKind::Timeout, link.call, failure.clone(), message);
+        let origin = Origin::new(events, None, after, Duration::ZERO);
+        error.report_mut().origin = origin.clone();
 
         let below = &mut link.below;
         below.may_be_applied = true;
@@ -150,7 +152,8 @@ impl TimeLimit {
             if below.gave_up {
                 Context::current().note_gave_up();
             }
-            let report = below.report(failure, Some(Stop::Deadline));
+            let mut report = below.report(failure, Some(Stop::Deadline));
+            report.origin = origin;
             *error.report_mut() = report.clone();
             events.emit(EventKind::Failed { report });
         }

@@ -37,10 +37,13 @@ async fn when_retries_end_the_caller_has_the_original_error_the_attempts_and_the
         .max_attempts(3)
         .layer(obedient().0);
     let error = retry.oneshot(fault(ConnectionRefused)).await.unwrap_err();
+    let slept = error.report().waited();
     assert_eq!(
         format!("{error:#}"),
-        "the service failed (ConnectionRefusedError, 3 attempts; no attempts are left; not applied): \
-         connection refused"
+        format!(
+            "the service failed (ConnectionRefusedError, 3 attempts; no attempts are left; not applied; \
+             took {slept:.1?}, waited {slept:.1?}): connection refused"
+        )
     );
     assert!(std::error::Error::source(&error).unwrap().is::<io::Error>());
     assert!(error.into_source().unwrap().downcast::<io::Error>().is_ok());

@@ -40,7 +40,8 @@ async fn the_access_log_says_how_each_request_ended_and_follows_a_rotation() {
             "service": "api", "run_id": "r\"1", "method": "PUT", "path": "/a", "status": 200, "grpc_status": null,
             "attempts": 1, "effect": null, "response_bytes": 4, "ending": ending,
             "time": line["time"].as_str().unwrap(), "caller": line["caller"].as_str().unwrap(),
-            "duration_ms": line["duration_ms"].as_f64().unwrap(),
+            "duration_ms": line["duration_ms"].as_f64().unwrap(), "waited_ms": line["waited_ms"].as_f64().unwrap(),
+            "endpoint": upstream.url.strip_prefix("http://"), "key_digest": null,
         });
         assert_eq!(line, expected);
 
@@ -77,6 +78,7 @@ async fn logs_that_nobody_reads_stop_neither_calls_nor_the_exit() {
             "--access-log",
             "-",
         ])
+        .env("RUST_LOG", "tower_ballast_proxy=debug")
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
@@ -87,7 +89,7 @@ async fn logs_that_nobody_reads_stop_neither_calls_nor_the_exit() {
         .unwrap();
     let url = format!("{}/{}", first.split(' ').nth(2).unwrap(), "x".repeat(4_000));
 
-    // Each failure is logged. This fills both pipes, and the access log's queue as well.
+    // At this level each failure is logged. This fills both pipes, and the access log's queue as well.
     let calls = async {
         for _ in 0..600 {
             send(http::Request::get(&url), full("")).await;

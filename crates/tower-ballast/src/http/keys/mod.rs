@@ -77,6 +77,20 @@ impl HttpCodec {
     }
 }
 
+impl HttpCodec {
+    /// A nested router has cut off the start of the path, which may name the account.
+    #[cfg_attr(not(feature = "axum-08"), allow(unused_variables))]
+    fn whole_uri<'a>(&self, uri: &'a http::Uri, extensions: &'a http::Extensions) -> &'a http::Uri {
+        #[cfg(feature = "axum-08")]
+        if let Some(original) = extensions.get::<axum::extract::OriginalUri>()
+            && self.is_server
+        {
+            return &original.0;
+        }
+        uri
+    }
+}
+
 impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
     fn key<'a>(&'a self, request: &'a Request<B>) -> Result<Option<Cow<'a, str>>, &'static str> {
         if request.method().is_safe() {
@@ -113,13 +127,7 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
             }
         }
         let body = B::restore(&saved).ok_or_else(|| saved.why_lost(TooLong(limit)))?;
-        let uri = &head.uri;
-        // A nested router has cut off the start of the path, which may name the account.
-        #[cfg(feature = "axum-08")]
-        let uri = match head.extensions.get::<axum::extract::OriginalUri>() {
-            Some(original) if self.is_server => &original.0,
-            _ => uri,
-        };
+        let uri = self.whole_uri(&head.uri, &head.extensions);
         let target = [
             head.method.as_str(),
             uri.path(),
@@ -136,6 +144,12 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
 
     fn fields(&self, request: &Request<B>) -> Vec<Field> {
         fields::of(request, self.is_server)
+    }
+
+    fn path(&self, request: &Request<B>) -> Option<String> {
+        let uri = self.whole_uri(request.uri(), request.extensions());
+        let path = crate::credential::path_for_logs(uri.path());
+        Some([request.method().as_str(), " ", &path].concat())
     }
 
     fn may_replace_key(&self, request: &Request<B>) -> bool {

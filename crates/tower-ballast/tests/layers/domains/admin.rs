@@ -46,12 +46,13 @@ async fn anyone_can_read_breakers_health_and_metrics() {
         "service": "svc", "breaker": "default", "kind": "node",
         "node": "a:80", "transport": null, "stage": null, "operation": null,
         "state": "open", "forced": false, "failures": 0, "threshold": 5, "retry_after_ms": 300_000,
+        "open_for_ms": 0, "cause": "5 refused connections",
     }] });
     assert_eq!(
         ask(&app, "GET", "/breakers?node=a%3A80", "").await,
         (200, listed)
     );
-    let health = json!({ "status": "degraded", "breakers": 2, "open": 1 });
+    let health = json!({ "status": "degraded", "troubles": 2, "breakers": 2, "open": 1 });
     assert_eq!(ask(&app, "GET", "/healthz", "").await, (200, health));
     assert_eq!(
         ask(&app, "GET", "/breakers/check?node=a:80", "").await.1["admitted"],

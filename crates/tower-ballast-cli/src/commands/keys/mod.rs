@@ -1,5 +1,7 @@
 //! `ballast keys`
 
+mod list;
+
 use std::fmt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -10,9 +12,9 @@ use serde::Serialize;
 use tower_ballast::idempotency::{Ending, Filter, Record, State, Store};
 use tower_ballast_store::{Decision, KeyStore};
 
+use self::list::{Line, Listing};
 use crate::output::{self, WrongCall};
 use crate::store::StoreArg;
-use crate::table;
 
 /// A result given by hand is read whole.
 const MAX_BODY: u64 = 64 << 20;
@@ -38,8 +40,11 @@ enum Action {
         #[arg(long, value_parser = state_parser())]
         state: Option<State>,
         /// The most keys to list
-        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-        limit: u32,
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u64).range(1..))]
+        limit: u64,
+        /// List every key, however many there are
+        #[arg(long, conflicts_with = "limit")]
+        all: bool,
     },
     /// Say what became of a key whose outcome is unknown
     Resolve(Resolve),
@@ -118,18 +123,17 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
             owner,
             state,
             limit,
+            all,
         } => {
             let mut filter = owner.filter();
-            (filter.state, filter.limit) = (state, limit + 1);
-            let mut records = store
-                .list(&filter)
-                .await
-                .map_err(anyhow::Error::from_boxed)?;
-            table::cut(&mut records, limit);
-            output::print_report(
-                &Listing(records.iter().map(Line::from).collect()),
+            filter.state = state;
+            list::print(
+                &store,
+                filter,
+                if all { u64::MAX } else { limit },
                 args.json,
-            )?;
+            )
+            .await?;
         }
         Action::Resolve(resolve) => {
             let line = resolve.apply(&store).await?;
@@ -208,10 +212,9 @@ fn changed(record: &Record, was_changed: bool, state: &'static str) -> anyhow::R
         was_changed,
         "the key {key:?} changed just now, and was left as it is; list it again"
     );
-    Ok(Line {
-        state,
-        ..record.into()
-    })
+    let mut line = Line::from(record);
+    line.state = state;
+    Ok(line)
 }
 
 impl Resolve {
@@ -255,72 +258,6 @@ impl Resolve {
             response = response.header(http::header::CONTENT_TYPE, &self.content_type);
         }
         Ok(Ending::response(&response.body(body)?))
-    }
-}
-
-#[derive(Serialize)]
-struct Line {
-    service: String,
-    scope: String,
-    key: String,
-    state: &'static str,
-    claimed_at: String,
-    sent_to: Option<String>,
-    upstream_key: String,
-}
-
-impl From<&Record> for Line {
-    fn from(record: &Record) -> Self {
-        Self {
-            service: record.key.service().into(),
-            scope: record.key.scope().into(),
-            key: record.key.name().into(),
-            state: record.state.as_str(),
-            claimed_at: table::time(record.claimed_at),
-            sent_to: record.sent_to(),
-            upstream_key: record.upstream_key(),
-        }
-    }
-}
-
-impl fmt::Display for Line {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "the key {:?} of {} is now {}",
-            self.key, self.service, self.state
-        )
-    }
-}
-
-#[derive(Serialize)]
-struct Listing(Vec<Line>);
-
-impl fmt::Display for Listing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rows = self.0.iter().map(|line| {
-            [
-                line.service.as_str(),
-                &line.scope,
-                &line.key,
-                line.state,
-                &line.claimed_at,
-                line.sent_to.as_deref().unwrap_or_default(),
-                if line.upstream_key == line.key {
-                    ""
-                } else {
-                    &line.upstream_key
-                },
-            ]
-        });
-        table::write(
-            f,
-            [
-                "SERVICE", "SCOPE", "KEY", "STATE", "CLAIMED", "SENT TO", "SENT AS",
-            ],
-            rows,
-            "no keys",
-        )
     }
 }
 
