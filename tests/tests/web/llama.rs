@@ -12,7 +12,7 @@ use crate::{client, policy, report, run_example};
 /// One paid retry, or one failure counted by the breaker, would fail a call under this policy.
 const STRICT: &str = "
     retry.max_attempts = 1
-    breaker.failure_threshold = 1
+    breaker = { on_open = 'refuse', failure_threshold = 1 }
     timeout = { attempt = '5m', total = '10m', idle = '2m' }
     warmup = { max = '5m', refused = true }
 ";
@@ -61,7 +61,8 @@ async fn callers_wait_for_llama_to_start_and_load() {
 #[ignore = "needs llama.cpp"]
 async fn llamas_500_for_bad_json_is_permanent_and_leaves_the_breaker_closed() {
     let llama = Llama::start();
-    let service = policy("preset = 'model'\nbreaker.failure_threshold = 1");
+    let service =
+        policy("preset = 'model'\nbreaker = { on_open = 'refuse', failure_threshold = 1 }");
     for _ in 0..2 {
         let request = client()
             .post(llama.http_url() + "/v1/chat/completions")

@@ -257,7 +257,8 @@ async fn a_refused_post_is_retried_and_its_error_keeps_no_secret() {
 
 #[tokio::test]
 async fn calls_share_one_breaker() {
-    let service = policy(&format!("{QUICK}breaker.failure_threshold = 3"));
+    let timed = "breaker = { on_open = 'refuse', failure_threshold = 3 }";
+    let service = policy(&format!("{QUICK}{timed}"));
     let url = format!("http://{}/", free_addr());
     let first = client().get(&url).send_through(&service).await.unwrap_err();
     assert_eq!(first.stop(), Some(Stop::Attempts));

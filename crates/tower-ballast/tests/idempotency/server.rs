@@ -265,7 +265,10 @@ async fn a_timeout_followed_by_an_open_breaker_does_not_charge_twice() {
 #[tokio::test(start_paused = true)]
 async fn refused_keys_never_open_the_breaker() {
     let (app, _) = server(
-        &policies(&memory(), "[breaker]\nfailure_threshold = 1"),
+        &policies(
+            &memory(),
+            "[breaker]\non_open = 'refuse'\nfailure_threshold = 1",
+        ),
         numbered,
     );
     send(&app, post("k")).await;

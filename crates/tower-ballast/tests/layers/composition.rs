@@ -140,7 +140,7 @@ async fn load_shedding_above_the_stack_sees_backpressure() {
 #[tokio::test(start_paused = true)]
 async fn waiting_for_readiness_inside_times_out_without_touching_the_breaker() {
     let toml = "timeout = { attempt = '1s', total = '3s', wait_for_ready = true }
-        breaker = { failure_threshold = 1, slow_after = '0s' }";
+        breaker = { on_open = 'refuse', failure_threshold = 1, slow_after = '0s' }";
     let (backend, log) = obedient();
     let limited = ConcurrencyLimit::new(backend, 1);
     let service = policy(toml)

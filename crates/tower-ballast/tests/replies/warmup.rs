@@ -15,7 +15,7 @@ use crate::script::{Reply, Upstream, reply, report, request, stream};
 /// One paid retry, or one failure counted by the breaker, would fail a call under this policy.
 const STRICT: &str = "
     retry = { max_attempts = 1, budget = { ratio = 0, per_second = 0, burst = 1 } }
-    breaker.failure_threshold = 1
+    breaker = { on_open = 'refuse', failure_threshold = 1 }
     timeout.total = '20m'
 ";
 

@@ -237,7 +237,7 @@ async fn an_upload_that_the_caller_abandons_never_looks_complete_and_opens_no_br
     .await;
     for args in [&[][..], &["--http2"]] {
         let proxy = Proxy::start(
-            &format!("{QUICK}breaker.failure_threshold = 1"),
+            &format!("{QUICK}breaker = {{ on_open = 'refuse', failure_threshold = 1 }}"),
             &upstream.url,
             args,
         )

@@ -193,7 +193,8 @@ async fn running_out_of_descriptors_is_not_held_against_the_upstream() {
         upstream.url.clone(),
         upstream.url.replace("127.0.0.1", "localhost"),
     ] {
-        let proxy = start(&format!("{QUICK}breaker.failure_threshold = 1"), &url, "").await;
+        let policy = format!("{QUICK}breaker = {{ on_open = 'refuse', failure_threshold = 1 }}");
+        let proxy = start(&policy, &url, "").await;
         let mut caller = proxy.open("").await;
         proxy.reaches("connections", 1).await;
         let (pid, mut limit) = (

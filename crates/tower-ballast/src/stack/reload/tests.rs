@@ -90,7 +90,7 @@ async fn a_kubernetes_symlink_swap_takes_effect() {
 async fn a_reload_keeps_an_open_breaker_open_and_a_spent_budget_spent() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("api.toml");
-    let policy = "retry.budget = { ratio = 0, per_second = 0, burst = 2 }\n";
+    let policy = "adaptive = false\nretry.budget = { ratio = 0, per_second = 0, burst = 2 }\n";
     fs::write(&file, policy).unwrap();
     let mut reloader = watching(&file);
     assert_eq!(reloader.failing_call().await.attempts(), 3);
