@@ -22,7 +22,7 @@ use super::resend::{Resend, is_numbered_retry};
 use super::transport::ConnectionWatch;
 use super::{Body, Http, Unseen, labels, unseen};
 use crate::context::{self, Link};
-use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
+use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, RepeatFacts};
 use crate::protocol::StreamLimit;
 use crate::telemetry;
 
@@ -91,8 +91,12 @@ where
                     it.timeout.idle,
                 )
             });
-        let repeat = Repeat::stated(request.extensions().get().copied(), stated)
-            .unwrap_or_else(|| self.http.repeat_by_nature(&request));
+        let facts = RepeatFacts {
+            marked: request.extensions().get().copied(),
+            by_nature: self.http.repeat_by_nature(&request),
+            has_key: false,
+        };
+        let repeat = facts.scope(stated, false).for_new_call(false);
         let rules = Rules::of(&request, repeat);
         let resend = if offer.attempt > 1 {
             (rules.has_key && honors_key).then_some(Resend::WithKey)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Bid, Claim, Codec, Field, Fingerprint, Key, KeyPlan, Lease, Refusal, Scope};
 use crate::context::Context;
 use crate::credential::{self, Secrecy};
-use crate::outcome::Repeat;
+use crate::outcome::{Repeat, RepeatFacts};
 use crate::policy::OnUnknown;
 use crate::protocol::Protocol;
 use crate::support::clip;
@@ -45,12 +45,16 @@ impl KeyPlan {
         let (has_scope, sends_key) = (!key.scope().is_empty(), protocol.key(request).is_some());
         let is_scoped_by_code = has_scope && !matches!(settings.scope, Scope::Header(_));
 
-        let stated = Repeat::stated(protocol.marked(request), self.policy.repeat.stated());
-        let repeat = stated.unwrap_or_else(|| protocol.repeat(request));
-        let may_move = repeat == Repeat::Safe || settings.on_unknown == OnUnknown::Rerun;
+        let facts = RepeatFacts {
+            marked: protocol.marked(request),
+            by_nature: protocol.repeat(request),
+            has_key: sends_key,
+        };
+        let stated = self.policy.repeat.stated();
+        let may_move = facts.is_safe(stated) || settings.on_unknown == OnUnknown::Rerun;
+        let scope = facts.scope(stated, self.policy.retry.upstream_honors_key);
         // A second run among endpoints might go to one that has never seen the key.
-        let is_honored =
-            self.policy.retry.upstream_honors_key && sends_key && stated.is_none() && !is_routed;
+        let is_honored = scope.for_new_call(is_routed) == Repeat::Safe;
         let context = Context::current();
         // A path may name the subject, and withdrawing consent would not remove it.
         let path = codec.path(request).filter(|_| context.subject().is_none());

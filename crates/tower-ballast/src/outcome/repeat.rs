@@ -40,6 +40,12 @@ pub(crate) struct RepeatFacts {
 }
 
 impl RepeatFacts {
+    /// Whether the request may be repeated anywhere, whatever key it has.
+    #[inline]
+    pub(crate) fn is_safe(self, policy: Option<Repeat>) -> bool {
+        self.scope(policy, false) == RepeatScope::Anywhere
+    }
+
     /// The one rule for what may be repeated. `policy` is the policy's `repeat`, and `honors_key`
     /// says that the backend does the work for one key only once.
     #[inline]

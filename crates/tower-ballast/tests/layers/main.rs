@@ -2,6 +2,7 @@
 
 mod below;
 mod breaker;
+mod call_options;
 mod closure;
 mod composition;
 mod domains;

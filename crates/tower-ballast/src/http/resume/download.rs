@@ -12,7 +12,7 @@ use crate::engine::Plan;
 use crate::http::headers::IDEMPOTENCY_KEY;
 use crate::http::saved::SavedRequest;
 use crate::http::{Body, labels};
-use crate::outcome::{Error, Repeat};
+use crate::outcome::{Error, Repeat, RepeatFacts};
 use crate::stack::ServicePolicy;
 
 pub(in crate::http) type Reply = BoxFuture<'static, Result<Response<Body>, Error>>;
@@ -58,13 +58,13 @@ impl Download {
     ) -> Option<Self> {
         let (request, current) = (saved.restore::<Body>()?, service.current());
         let plan = current.operation(labels::operation(&request)).resuming()?;
-        let repeat = Repeat::stated(
-            request.extensions().get().copied(),
-            plan.settings.repeat.stated(),
-        );
+        let facts = RepeatFacts {
+            marked: request.extensions().get().copied(),
+            by_nature: Repeat::Safe,
+            has_key: request.headers().contains_key(&IDEMPOTENCY_KEY),
+        };
         // Under the same key, a part of the content could be stored as the whole result.
-        let is_once =
-            repeat == Some(Repeat::Never) || request.headers().contains_key(&IDEMPOTENCY_KEY);
+        let is_once = facts.has_key || !facts.is_safe(plan.settings.repeat.stated());
         (!is_once).then(|| Self {
             request: saved,
             plan: plan.clone(),

@@ -9,5 +9,6 @@ mod limits;
 mod operators;
 mod outages;
 mod policy;
+mod repeats;
 mod rig;
 mod shedding;
