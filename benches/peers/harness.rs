@@ -14,28 +14,25 @@ const TASKS: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scenario {
-    /// The backend answers at once.
-    Ready,
-    /// The backend is pending once, so timers are armed.
-    Yield,
-    /// As `Yield`, from 64 tasks on two workers. The time is wall time for each call.
+    /// Calls from one task, on a runtime of one thread.
+    OneTask,
+    /// Calls from 64 tasks on two workers. The time is wall time for each call.
     Tasks,
 }
 
 impl Scenario {
-    pub(crate) const ALL: [Self; 3] = [Self::Ready, Self::Yield, Self::Tasks];
+    pub(crate) const ALL: [Self; 2] = [Self::OneTask, Self::Tasks];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
-            Self::Ready => "ready",
-            Self::Yield => "yield",
+            Self::OneTask => "one task",
             Self::Tasks => "64 tasks",
         }
     }
 
     pub(crate) fn runtime(self) -> Runtime {
         let mut builder = match self {
-            Self::Ready | Self::Yield => Builder::new_current_thread(),
+            Self::OneTask => Builder::new_current_thread(),
             Self::Tasks => Builder::new_multi_thread(),
         };
         let runtime = builder.worker_threads(2).enable_time().build();
@@ -47,7 +44,7 @@ impl Scenario {
 pub(crate) struct Row {
     pub(crate) name: &'static str,
     /// For each scenario, makes this many calls.
-    drivers: [Box<dyn Fn(u64)>; 3],
+    drivers: [Box<dyn Fn(u64)>; 2],
 }
 
 impl Row {
@@ -55,8 +52,7 @@ impl Row {
         let drivers = Scenario::ALL.map(|scenario| {
             // Not shared, so that one stack's timers and background tasks cannot touch another.
             let runtime = scenario.runtime();
-            let yields = scenario != Scenario::Ready;
-            let stack = runtime.block_on(async { build(Backend { yields }) });
+            let stack = runtime.block_on(async { build(Backend) });
             let tasks = if scenario == Scenario::Tasks {
                 TASKS
             } else {
@@ -79,20 +75,6 @@ impl Row {
         self.drivers[scenario as usize](calls);
         start.elapsed().as_nanos() as f64 / calls as f64
     }
-
-    /// The worse of the scenarios that run on this thread, which is the one that is counted.
-    pub(crate) fn allocations_per_call(&self, calls: u64) -> f64 {
-        let count = |scenario| allocations_per_call(&self.drivers[scenario as usize], calls);
-        count(Scenario::Ready).max(count(Scenario::Yield))
-    }
-}
-
-/// Leaves out what a run allocates however long it is, such as its task, so that zero is exact.
-pub(crate) fn allocations_per_call(make_calls: impl Fn(u64), calls: u64) -> f64 {
-    let count = |calls| allocation_counter::measure(|| make_calls(calls)).count_total;
-    make_calls(2 * calls);
-    let (short, long) = (count(calls), count(2 * calls));
-    long.saturating_sub(short) as f64 / calls as f64
 }
 
 /// A stack that the harness can drive.
@@ -113,17 +95,15 @@ where
     }
 }
 
-/// Answers each request with itself.
+/// Answers each request with itself, after being pending once.
 #[derive(Clone)]
-pub(crate) struct Backend {
-    pub(crate) yields: bool,
-}
+pub(crate) struct Backend;
 
 impl Backend {
     pub(crate) fn answer(&self, request: u64) -> Answer {
         Answer {
             request,
-            pending: self.yields,
+            pending: true,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! GETs to a service that answers from memory, and the allocations that `http_client()` adds to one.
+//! GETs to a service that answers from memory.
 
 use std::fmt::Debug;
 use std::io;
@@ -10,16 +10,13 @@ use futures_util::future::MapOk;
 use http::header::{ACCEPT, USER_AGENT};
 use http::{HeaderName, HeaderValue, Request, Response, Uri};
 use http_body_util::{BodyExt, Empty};
-use tower::{Layer, Service, ServiceExt};
+use tower::{Service, ServiceExt};
 
-use crate::harness::{Answer, Backend, Scenario, Stack, allocations_per_call};
-use crate::ours;
+use crate::harness::{Answer, Backend, Stack};
 
 type Get = Request<Empty<bytes::Bytes>>;
 
-pub(crate) type Headers = &'static [(HeaderName, HeaderValue)];
-
-pub(crate) static TWO_HEADERS: [(HeaderName, HeaderValue); 2] = [
+static TWO_HEADERS: [(HeaderName, HeaderValue); 2] = [
     (ACCEPT, HeaderValue::from_static("application/json")),
     (USER_AGENT, HeaderValue::from_static("bench/1")),
 ];
@@ -56,11 +53,11 @@ where
     B: BodyExt<Error: Debug, Data: Send> + Send + Unpin,
 {
     async fn call_each(mut self, requests: Range<u64>) {
-        get_each(&mut self.0, &TWO_HEADERS, requests).await;
+        get_each(&mut self.0, requests).await;
     }
 }
 
-async fn get_each<S, B>(client: &mut S, headers: Headers, requests: Range<u64>)
+async fn get_each<S, B>(client: &mut S, requests: Range<u64>)
 where
     S: Service<Get, Response = Response<B>, Error: Debug>,
     B: BodyExt<Error: Debug> + Unpin,
@@ -69,7 +66,7 @@ where
     for _ in requests {
         let mut request = Get::default();
         *request.uri_mut() = uri.clone();
-        request.headers_mut().extend(headers.iter().cloned());
+        request.headers_mut().extend(TWO_HEADERS.iter().cloned());
         let client = client.ready().await.expect("a ready client");
         let mut body = client.call(request).await.expect("a response").into_body();
         while body
@@ -79,23 +76,4 @@ where
             .is_some()
         {}
     }
-}
-
-/// For a call that is pending once, and whose response is read to its end.
-pub(crate) fn added_allocations(headers: Headers, calls: u64) -> f64 {
-    let plain = HttpBackend(Backend { yields: true });
-    let guarded = ours::policy("").http_client().layer(plain.clone());
-    allocations(guarded, headers, calls) - allocations(plain, headers, calls)
-}
-
-fn allocations<S, B>(client: S, headers: Headers, calls: u64) -> f64
-where
-    S: Service<Get, Response = Response<B>, Error: Debug> + Clone,
-    B: BodyExt<Error: Debug> + Unpin,
-{
-    let runtime = Scenario::Yield.runtime();
-    allocations_per_call(
-        |calls| runtime.block_on(get_each(&mut client.clone(), headers, 0..calls)),
-        calls,
-    )
 }

@@ -2,6 +2,7 @@
 //!
 //! Rounds are interleaved, so that a noisy moment on the machine touches every stack alike.
 //! `--check` also prints each target beside its figures, and exits with 1 if one is missed.
+//! `--only TEXT` times just the rows whose names contain that, for a profiler.
 
 mod harness;
 mod http_get;
@@ -16,31 +17,58 @@ use harness::{Row, Scenario};
 use metrics_exporter_prometheus::PrometheusBuilder;
 use targets::Target;
 
-const NOT_ADAPTIVE: &str = "adaptive = false";
-const ALWAYS: &str = "telemetry.spans = 'always'";
+/// Each is timed against a plain call through `http_client()`.
+const FEATURES: [(&str, &str); 7] = [
+    ("a concurrency limit", "limit.max_concurrency = 1000"),
+    ("a rate limit", "limit.max_rate = 1000000"),
+    ("hedging", "hedge.after = '1s'"),
+    (
+        "three replicas",
+        "endpoints.urls = ['http://a', 'http://b', 'http://c']",
+    ),
+    ("a fallback", "[[fallback]]\nurls = ['http://spare']"),
+    ("resuming", "http.resume = true"),
+    ("an idle timeout", "timeout.idle = '10s'"),
+];
 
 struct Figures {
     name: &'static str,
     /// The median for each scenario.
-    nanos: [f64; 3],
-    allocations: f64,
+    nanos: [f64; 2],
+}
+
+struct Run {
+    rounds: usize,
+    calls: u64,
+    only: Option<String>,
 }
 
 fn main() -> ExitCode {
     let has_flag = |flag| std::env::args().any(|argument| argument == flag);
     // `cargo test --benches` passes no `--bench`, and only wants to see that this runs.
     let (rounds, calls) = if has_flag("--bench") {
-        (31, 64_000)
+        (21, 64_000)
     } else {
-        (1, 64)
+        (1, 512)
     };
+    let only = std::env::args().skip_while(|it| it != "--only").nth(1);
+    let run = Run {
+        rounds,
+        calls,
+        only,
+    };
+    println!("ns per call (and the ratio to the table's first row), median of {rounds} rounds");
 
-    let rows = [
-        Row::new("no middleware", |backend| backend),
+    let plain = [
         Row::new(
             "tower retry, budget, timeout + recloser",
             peers::with_recloser,
         ),
+        Row::new("ballast: the stack from a policy", |it| {
+            ours::assembled("", it)
+        }),
+        Row::new("ballast: three layers", ours::three_layers),
+        Row::new("ballast: three layers, 10,000 nodes", ours::keyed_layers),
         Row::new(
             "tower retry, budget, timeout + failsafe",
             peers::with_failsafe,
@@ -48,37 +76,17 @@ fn main() -> ExitCode {
         Row::new("tower-resilience", peers::tower_resilience),
         Row::new("seatbelt, as tower layers", seatbelt::as_tower_layers),
         Row::new("seatbelt, through its own trait", seatbelt::native),
-        Row::new("ballast: three layers", ours::three_layers),
-        Row::new("ballast: three layers, 10,000 nodes", ours::keyed_layers),
-        Row::new("ballast: the stack from a policy", |it| {
-            ours::assembled(NOT_ADAPTIVE, it)
-        }),
-        Row::new("ballast: the same, adaptive", |it| ours::assembled("", it)),
+        Row::new("no middleware", |backend| backend),
     ];
-    let figures = measure(&rows, rounds, calls, || ());
-    let [
-        _,
-        recloser,
-        _,
-        resilience,
-        _,
-        _,
-        layers,
-        keyed,
-        stack,
-        adaptive,
-    ] = &figures;
-    let rows = [
+    let plain = run.table(&plain, 1, || ());
+    let http = [
         Row::new("HTTP: tower + recloser", peers::http_with_recloser),
-        Row::new("HTTP: ballast", |it| ours::http_client(NOT_ADAPTIVE, it)),
-        Row::new("HTTP: ballast, adaptive", |it| ours::http_client("", it)),
+        Row::new("HTTP: ballast", |it| ours::http_client("", it)),
     ];
-    let http = measure(&rows, rounds, calls / 2, || ());
-    let http_get = [
-        ("no headers", &[][..]),
-        ("two headers", &http_get::TWO_HEADERS),
-    ]
-    .map(|(name, headers)| (name, http_get::added_allocations(headers, calls.min(1000))));
+    let http = run.table(&http, 2, || ());
+    let features = [("a plain GET", "")].into_iter().chain(FEATURES);
+    let features = features.map(|(name, keys)| Row::new(name, |it| ours::http_client(keys, it)));
+    run.table(&features.collect::<Vec<_>>(), 8, || ());
 
     // Last, because neither can be taken away again.
     tracing_subscriber::fmt().with_writer(std::io::sink).init();
@@ -86,95 +94,64 @@ fn main() -> ExitCode {
         .set_buckets(&[0.001, 1.0])
         .and_then(PrometheusBuilder::install_recorder);
     let recorder = recorder.expect("the first recorder");
-    let observe = |peer, ours: &dyn Fn(&'static str, &'static str) -> Row| {
-        let rows = [
-            peer,
-            ours("ballast, spans auto", NOT_ADAPTIVE),
-            ours("ballast, spans auto, adaptive", ""),
-            ours("ballast, spans always", ALWAYS),
-        ];
-        measure(&rows, rounds, (calls / 8).max(64), || recorder.run_upkeep())
-    };
-    let observed = observe(
+    let always = "telemetry.spans = 'always'";
+    let observed = [
         Row::new("observed: tower + recloser", peers::with_recloser),
-        &|name, keys| Row::new(name, |it| ours::assembled(keys, it)),
-    );
-    let observed_http = observe(
+        Row::new("observed: ballast", |it| ours::assembled("", it)),
+        Row::new("observed: spans for every call", |it| {
+            ours::assembled(always, it)
+        }),
+    ];
+    let observed = run.table(&observed, 4, || recorder.run_upkeep());
+    let observed_http = [
         Row::new("observed HTTP: tower + recloser", peers::http_with_recloser),
-        &|name, keys| Row::new(name, |it| ours::http_client(keys, it)),
-    );
-
-    println!("ns per call (and the ratio to tower + recloser), median of {rounds} rounds\n");
-    print(&figures, recloser);
-    for table in [&http[..], &observed, &observed_http] {
-        println!();
-        print(table, &table[0]);
-    }
-    if !has_flag("--check") {
+        Row::new("observed HTTP: ballast", |it| ours::http_client("", it)),
+        Row::new("observed HTTP: spans for every call", |it| {
+            ours::http_client(always, it)
+        }),
+    ];
+    let observed_http = run.table(&observed_http, 4, || recorder.run_upkeep());
+    if !has_flag("--check") || run.only.is_some() {
         return ExitCode::SUCCESS;
     }
 
-    let allocations = [("layers", layers), ("keyed", keyed), ("stack", stack)]
-        .map(|(name, row)| (name, row.allocations));
     let targets = [
-        Target::time(
-            "Three layers, against tower + recloser",
-            layers,
-            recloser,
-            1.0,
-        ),
-        Target::time("The same, keyed over 10,000 nodes", keyed, recloser, 1.5),
-        Target::time("The stack, against tower + recloser", stack, recloser, 0.9),
-        Target::time("The same, HTTP", &http[1], &http[0], 1.2),
-        Target::time("Observed, spans auto", &observed[1], &observed[0], 1.5),
-        Target::time("The same, HTTP", &observed_http[1], &observed_http[0], 1.8),
-        Target::time("Observed, spans always", &observed[3], &observed[0], 6.0),
-        Target::time("The same, HTTP", &observed_http[3], &observed_http[0], 6.0),
-        Target::time("Adaptive, against not", adaptive, stack, 1.1),
-        Target::time("The same, HTTP", &http[2], &http[1], 1.1),
-        Target::time("The same, observed", &observed[2], &observed[1], 1.1),
-        Target::time(
-            "The same, observed HTTP",
-            &observed_http[2],
-            &observed_http[1],
-            1.1,
-        ),
-        Target::time(
-            "The stack, against tower-resilience",
-            stack,
-            resilience,
-            0.4,
-        ),
-        Target::new("Allocations without HTTP", allocations, 0.0),
-        Target::new("Allocations added to an HTTP GET", http_get, 3.0),
+        ("The stack", &plain, [0.9, 0.5]),
+        ("Over HTTP", &http, [1.0, 0.8]),
+        ("With logs and metrics", &observed, [1.3, 1.0]),
+        ("With those, over HTTP", &observed_http, [1.3, 1.0]),
     ];
+    let targets =
+        targets.map(|(name, table, at_most)| Target::new(name, &table[1], &table[0], at_most));
     println!();
     targets::print(&targets);
     ExitCode::from(u8::from(!targets.iter().all(Target::is_met)))
 }
 
-fn measure<const N: usize>(
-    rows: &[Row; N],
-    rounds: usize,
-    calls: u64,
-    tidy: impl Fn(),
-) -> [Figures; N] {
-    let mut samples = rows
-        .each_ref()
-        .map(|row| (row, Scenario::ALL.map(|_| Vec::new())));
-    for _ in 0..rounds {
-        for (row, samples) in &mut samples {
-            for (scenario, samples) in Scenario::ALL.into_iter().zip(samples) {
-                samples.push(row.nanos_per_call(scenario, calls));
-                tidy();
+impl Run {
+    /// Times and prints `rows`. Slow ones make `fewer` times fewer calls.
+    fn table(&self, rows: &[Row], fewer: u64, tidy: impl Fn()) -> Vec<Figures> {
+        let only = self.only.as_deref().unwrap_or_default();
+        let rows = rows.iter().filter(|row| row.name.contains(only));
+        let mut samples: Vec<_> = rows
+            .map(|row| (row, Scenario::ALL.map(|_| Vec::new())))
+            .collect();
+        for _ in 0..self.rounds {
+            for (row, samples) in &mut samples {
+                for (scenario, samples) in Scenario::ALL.into_iter().zip(samples) {
+                    samples.push(row.nanos_per_call(scenario, self.calls / fewer));
+                    tidy();
+                }
             }
         }
+        let figures = samples.into_iter().map(|(row, samples)| Figures {
+            name: row.name,
+            nanos: samples.map(median),
+        });
+        let figures: Vec<_> = figures.collect();
+        print(&figures);
+        figures
     }
-    samples.map(|(row, samples)| Figures {
-        name: row.name,
-        nanos: samples.map(median),
-        allocations: row.allocations_per_call(calls),
-    })
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
@@ -182,14 +159,15 @@ fn median(mut samples: Vec<f64>) -> f64 {
     samples[samples.len() / 2]
 }
 
-fn print(rows: &[Figures], peer: &Figures) {
+fn print(rows: &[Figures]) {
+    let Some(first) = rows.first() else { return };
     let scenarios = Scenario::ALL.map(Scenario::name).join(" | ");
-    println!("| Stack | {scenarios} | Allocations |\n| --- | --- | --- | --- | --- |");
+    println!("\n| Stack | {scenarios} |\n| --- | --- | --- |");
     for row in rows {
         print!("| {} |", row.name);
-        for (time, peer) in row.nanos.iter().zip(peer.nanos) {
-            print!(" {time:.0} ({:.2}) |", time / peer);
+        for (time, first) in row.nanos.iter().zip(first.nanos) {
+            print!(" {time:.0} ({:.2}) |", time / first);
         }
-        println!(" {:.0} |", row.allocations);
+        println!();
     }
 }

@@ -3,62 +3,49 @@
 use crate::Figures;
 use crate::harness::Scenario;
 
+/// Our time as a share of the peer's, in each scenario.
 pub(crate) struct Target {
     measure: &'static str,
-    figures: Vec<(&'static str, f64)>,
-    at_most: f64,
+    ratios: [f64; 2],
+    at_most: [f64; 2],
 }
 
 impl Target {
     pub(crate) fn new(
         measure: &'static str,
-        figures: impl IntoIterator<Item = (&'static str, f64)>,
-        at_most: f64,
+        ours: &Figures,
+        peer: &Figures,
+        at_most: [f64; 2],
     ) -> Self {
-        let figures = figures.into_iter().collect();
+        let ratios = [0, 1].map(|scenario| ours.nanos[scenario] / peer.nanos[scenario]);
         Self {
             measure,
-            figures,
+            ratios,
             at_most,
         }
     }
 
-    /// Our time as a share of the peer's, in every scenario.
-    pub(crate) fn time(
-        measure: &'static str,
-        ours: &Figures,
-        peer: &Figures,
-        at_most: f64,
-    ) -> Self {
-        let ratio = |scenario: Scenario| {
-            let index = scenario as usize;
-            (scenario.name(), ours.nanos[index] / peer.nanos[index])
-        };
-        Self::new(measure, Scenario::ALL.map(ratio), at_most)
-    }
-
     pub(crate) fn is_met(&self) -> bool {
-        self.figures
+        self.ratios
             .iter()
-            .all(|&(_, figure)| figure <= self.at_most)
+            .zip(self.at_most)
+            .all(|(ratio, at_most)| *ratio <= at_most)
     }
 }
 
 pub(crate) fn print(targets: &[Target]) {
-    println!("| Measure | Figures | At most | |\n| --- | --- | --- | --- |");
+    let scenarios = Scenario::ALL.map(Scenario::name).join(" | ");
+    println!("| Measure | {scenarios} |\n| --- | --- | --- |");
     for target in targets {
-        // Rounded up, so that a miss never reads as the target itself.
-        let show = |&(name, figure): &(&str, f64)| {
-            format!("{name} {:.2}", (figure * 100.0).ceil() / 100.0)
-        };
-        let figures: Vec<_> = target.figures.iter().map(show).collect();
-        let verdict = if target.is_met() { "met" } else { "MISSED" };
-        let Target {
-            measure, at_most, ..
-        } = target;
-        println!(
-            "| {measure} | {} | {at_most:.1} | {verdict} |",
-            figures.join(", ")
-        );
+        print!("| {} |", target.measure);
+        for (ratio, at_most) in target.ratios.into_iter().zip(target.at_most) {
+            let verdict = if ratio <= at_most { "met" } else { "MISSED" };
+            // Rounded up, so that a miss never reads as the target itself.
+            print!(
+                " {:.2}, target {at_most:.1} {verdict} |",
+                (ratio * 100.0).ceil() / 100.0
+            );
+        }
+        println!();
     }
 }

@@ -636,7 +636,7 @@ impl RetryDecider {
         self.account.gave_up = match stop {
             _ if self.plan.events.side() == Side::Server => false,
             _ if is_final || is_tied => true,
-            Stop::Permanent => self.account.attempts > 1,
+            Stop::Permanent => self.account.attempts - self.spent_before > 1,
             Stop::Exhausted | Stop::Refused | Stop::UnsafeToRepeat => true,
             _ => self.keeps_retries(self.account.may_be_applied),
         };

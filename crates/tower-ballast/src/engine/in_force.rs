@@ -7,7 +7,7 @@ use super::{CurrentPlans, Plan, Plans};
 
 /// One version of the plans, with the place where the next will appear.
 #[derive(Debug)]
-pub(super) struct PlanVersion {
+struct PlanVersion {
     plans: Arc<Plans>,
     current: CurrentPlans,
 }
@@ -19,23 +19,56 @@ pub(super) struct PlanInForce {
     operation: usize,
 }
 
+/// A service's hold on the plans.
+#[derive(Debug)]
+pub(super) struct ServicePlans {
+    version: Arc<PlanVersion>,
+    /// Since it was made or cloned, up to [`BUSY`].
+    calls: u8,
+}
+
+/// After this many calls a service takes a `PlanVersion` of its own, so that its calls do not contend
+/// with those of its clones for one reference count.
+const BUSY: u8 = 4;
+
 impl PlanVersion {
     #[cold]
-    pub(super) fn now_in_force(current: CurrentPlans) -> Arc<Self> {
-        let plans = current.get();
+    fn now_in_force(current: &CurrentPlans) -> Arc<Self> {
+        let (plans, current) = (current.get(), current.clone());
         Arc::new(Self { plans, current })
     }
 
-    /// The plan for a new call. A service's `version` is brought up to date on the way.
     #[inline]
-    pub(super) fn plan_of(version: &mut Arc<Self>, operation: &str) -> PlanInForce {
-        if version.plans.is_outdated() {
-            *version = Self::now_in_force(version.current.clone());
-        }
+    fn into_plan_of(self: Arc<Self>, operation: &str) -> PlanInForce {
         PlanInForce {
-            operation: version.plans.index_of(operation),
-            version: version.clone(),
+            operation: self.plans.index_of(operation),
+            version: self,
         }
+    }
+}
+
+impl ServicePlans {
+    pub(super) fn new(current: CurrentPlans) -> Self {
+        let version = PlanVersion::now_in_force(&current);
+        Self { version, calls: 0 }
+    }
+
+    /// The plan for a new call.
+    #[inline]
+    pub(super) fn plan_of(&mut self, operation: &str) -> PlanInForce {
+        let becomes_busy = self.calls + 1 == BUSY;
+        self.calls = BUSY.min(self.calls + 1);
+        if becomes_busy || self.version.plans.is_outdated() {
+            self.version = PlanVersion::now_in_force(&self.version.current);
+        }
+        self.version.clone().into_plan_of(operation)
+    }
+}
+
+impl Clone for ServicePlans {
+    fn clone(&self) -> Self {
+        let version = self.version.clone();
+        Self { version, calls: 0 }
     }
 }
 
@@ -47,9 +80,8 @@ impl PlanInForce {
             return false;
         }
         std::hint::cold_path();
-        let mut version = self.version.clone();
         let operation = operation.unwrap_or(self.version.plans.name_at(self.operation));
-        *self = PlanVersion::plan_of(&mut version, operation);
+        *self = PlanVersion::now_in_force(&self.version.current).into_plan_of(operation);
         true
     }
 

@@ -9,7 +9,7 @@ use tower::Service;
 
 use super::RunningCall;
 use super::failover::Failover;
-use super::in_force::PlanVersion;
+use super::in_force::ServicePlans;
 use super::plan::CurrentPlans;
 use super::state::CallState;
 use crate::context::{self, Context, Link};
@@ -47,7 +47,7 @@ impl Role {
 #[derive(Clone, Debug)]
 pub struct Engine<P> {
     protocol: P,
-    plans: Arc<PlanVersion>,
+    plans: ServicePlans,
     role: Role,
     /// The service says that it is ready at once, and each call waits for the inner one.
     waits_for_ready: bool,
@@ -57,7 +57,7 @@ impl<P> Engine<P> {
     pub(crate) fn new(role: Role, protocol: P, plans: CurrentPlans, waits_for_ready: bool) -> Self {
         Self {
             protocol,
-            plans: PlanVersion::now_in_force(plans),
+            plans: ServicePlans::new(plans),
             role,
             waits_for_ready,
         }
@@ -137,7 +137,7 @@ impl<P> Engine<P> {
     {
         let (link, offer) = Link::join::<Owner>();
         let names = self.protocol.names(request);
-        let plan = PlanVersion::plan_of(&mut self.plans, names.operation);
+        let plan = self.plans.plan_of(names.operation);
         let node = plan.nodes.id(names.node);
         let mut state = CallState::new(self.role, plan, link, offer, node);
         state.timeline.set_node(names.node);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pin_project::pin_project;
 
-use super::limit::{TimeLimit, Timer};
+use super::{TimeLimit, Timer};
 use crate::context::Link;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;

@@ -4,40 +4,13 @@ use std::pin::Pin;
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
-use pin_project::pin_project;
-use tokio::task::coop::{Unconstrained, unconstrained};
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 
 use crate::context::{self, Context, Link, Offer, earliest, within_deadline};
 use crate::event::EventKind;
 use crate::outcome::{BoxError, Error, ErrorKind, Failure, Origin, Stop};
 use crate::protocol::StreamLimit;
 use crate::telemetry::Events;
-
-/// Armed only once a future is pending, because registering a timer is most of a call's cost.
-#[pin_project]
-#[derive(Default)]
-pub(crate) struct Timer {
-    // Unconstrained, or an inner future that spends the task's budget would starve it.
-    #[pin]
-    sleep: Option<Unconstrained<Sleep>>,
-    set_for: Option<Instant>,
-}
-
-impl Timer {
-    #[inline(always)]
-    pub(crate) fn poll_until(
-        self: Pin<&mut Self>,
-        at: Instant,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<()> {
-        let mut this = self.project();
-        if this.set_for.replace(at) != Some(at) {
-            this.sleep.set(Some(unconstrained(sleep_until(at))));
-        }
-        this.sleep.as_pin_mut().expect("armed above").poll(cx)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct TimeLimit {
@@ -161,5 +134,3 @@ impl TimeLimit {
         error.with_full_timeout(had_it_all)
     }
 }
-
-crate::support::opaque_debug!(Timer);

@@ -34,7 +34,10 @@ mod future;
 mod layer;
 mod limit;
 mod service;
+mod tick;
+mod timer;
 
 pub use layer::TimeoutLayer;
-pub(crate) use limit::{TimeLimit, Timer};
+pub(crate) use limit::TimeLimit;
 pub use service::Timeout;
+pub(crate) use timer::Timer;

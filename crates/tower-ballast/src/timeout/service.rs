@@ -5,7 +5,7 @@ use std::time::Duration;
 use tower::Service;
 
 use super::future::ResponseFuture;
-use super::limit::{TimeLimit, Timer};
+use super::{TimeLimit, Timer};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Link, within_deadline};
 use crate::outcome::{BoxError, Error};

@@ -246,3 +246,23 @@ async fn a_call_that_governance_allows_after_the_deadline_is_not_sent() {
     let error = call.await.unwrap_err();
     assert_eq!((log.count(), error.effect()), (0, Effect::NotApplied));
 }
+
+/// On a real clock, because only a multi-threaded runtime's workers share a tick.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn calls_that_share_a_tick_each_end_at_their_own_limit() {
+    let call = async |limit, takes| {
+        let (service, began) = (TimeoutLayer::new(limit).layer(obedient().0), Instant::now());
+        let result = tokio::spawn(service.oneshot(status(200).after(takes))).await;
+        let result = result.unwrap().map_err(|error| error.kind());
+        assert!(began.elapsed() >= limit.min(takes));
+        result
+    };
+    let results = tokio::join!(
+        call(ms(20), FOREVER),
+        call(ms(1_300), FOREVER),
+        call(FOREVER, ms(20)),
+        call(FOREVER, ms(1_300)),
+    );
+    let timed_out = Err(ErrorKind::Timeout);
+    assert_eq!(results, (timed_out, timed_out, Ok(200), Ok(200)));
+}

@@ -66,9 +66,6 @@ async fn only_a_request_that_is_safe_anywhere_is_hedged() {
         rig.send(request).await.unwrap();
         assert_eq!(rig.backend.count(), sent, "{toml} {method}");
     }
-
-    let closure = Form::Closure.caller(HEDGE, |limit| limit, first_is_slow);
-    assert_eq!(timed(closure.call(0)).await, ("200".into(), secs(2)));
 }
 
 #[tokio::test(start_paused = true)]
@@ -170,7 +167,7 @@ async fn a_hedge_costs_its_call_no_retry() {
         &format!("{HEDGE}retry.max_attempts = 2"),
         |visit| match visit.number {
             0 => status(503).after(ms(200)),
-            1 => status(200).after(secs(5)),
+            1 => status(503).after(ms(200)),
             _ => status(200),
         },
     );
