@@ -6,7 +6,7 @@ use std::io;
 use futures_util::stream;
 use tower::discover::Change;
 use tower::{ServiceBuilder, ServiceExt};
-use tower_ballast::{BoxError, Endpoint, FnProtocol, Names, Policies, Stamp};
+use tower_ballast::{BoxError, Endpoint, FnProtocol, Names, Policies, Repeat, Stamp};
 
 #[derive(Clone, Default)]
 struct Lookup {
@@ -25,6 +25,7 @@ async fn send(lookup: Lookup) -> io::Result<String> {
 async fn main() -> Result<(), BoxError> {
     let cache = Policies::parse("cache", "")?.service("cache")?;
     let protocol = FnProtocol::<Lookup, String>::new()
+        .repeat(|_| Repeat::Safe)
         .stamp(|lookup, stamp| {
             if let Stamp::Endpoint(endpoint) = stamp {
                 lookup.node = endpoint.node().to_owned();

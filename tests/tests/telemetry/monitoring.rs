@@ -65,6 +65,7 @@ async fn emitted() -> String {
     call().operation("paced").run(succeed).await.unwrap_err();
 
     let protocol = FnProtocol::<String, ()>::new()
+        .repeat(|_| tower_ballast::Repeat::Safe)
         .names(|node| Names::new().with_node(node).with_operation("spare"))
         .stamp(|node, stamp| {
             if let Stamp::Endpoint(endpoint) = stamp {

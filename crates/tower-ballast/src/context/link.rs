@@ -188,7 +188,15 @@ impl Link {
         }
         cold_path();
         link.call = CallId::next();
-        (link, Offer::first(link.call))
+        // These say nothing about what was applied, so they hold behind any middleware.
+        let nested = Offer {
+            attempt: offer.attempt,
+            may_be_starting: offer.may_be_starting,
+            has_callers_deadline: offer.has_callers_deadline,
+            limit: offer.limit,
+            ..Offer::first(link.call)
+        };
+        (link, nested)
     }
 
     /// Lets the layers inside add to [`below`](Self::below) while `f` polls or drops their future.

@@ -3,12 +3,17 @@
 //! ```
 //! use std::io;
 //! use tower::{ServiceBuilder, ServiceExt};
-//! use tower_ballast::{FnProtocol, RetryLayer, Stop};
+//! use tower_ballast::{Effect, Failure, FnProtocol, RetryLayer, Stop};
 //!
 //! # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
-//! // This protocol does not say that its requests are safe to repeat.
+//! // A charge is not safe to repeat. But this service does nothing before it has connected.
+//! let protocol = FnProtocol::new().classify(|result| {
+//!     let kind = result.err()?.downcast_ref::<io::Error>()?.kind();
+//!     let unsent = Failure::transient("Refused").with_effect(Effect::NotApplied);
+//!     (kind == io::ErrorKind::ConnectionRefused).then_some(unsent)
+//! });
 //! let charge = ServiceBuilder::new()
-//!     .layer(RetryLayer::new(FnProtocol::new()).max_attempts(3))
+//!     .layer(RetryLayer::new(protocol).max_attempts(3))
 //!     .service_fn(|fault: io::ErrorKind| async move { Err::<(), _>(io::Error::from(fault)) });
 //!
 //! let never_sent = charge.clone().oneshot(io::ErrorKind::ConnectionRefused).await.unwrap_err();

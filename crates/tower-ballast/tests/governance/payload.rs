@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::{Declaration, Digest, DigestFuture};
-use tower_ballast::{Error, Failure, Protocol, Repeat, Stop};
+use tower_ballast::{Error, Failure, Protocol, Repeat};
 
 use crate::rig::*;
 
@@ -140,6 +140,6 @@ async fn failover_cannot_send_a_payload_that_was_masked_again() {
         protocol.clone(),
         [("first", transport.clone()), ("second", transport)],
     );
-    let error = failover.oneshot(protocol.mask()).await.unwrap_err();
-    assert_eq!((error.stop(), world.sent()), (Some(Stop::NotReplayable), 1));
+    let result = failover.oneshot(protocol.mask()).await;
+    assert_eq!((denial(result).as_str(), world.sent()), ("NotMasked", 1));
 }

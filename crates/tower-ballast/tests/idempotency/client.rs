@@ -28,7 +28,10 @@ pub(crate) fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
                 Body::new(StreamBody::new(futures_util::stream::iter(frames)))
             };
             let response = match script.get(run - 1).copied().unwrap_or("200") {
-                "refuse" => return Err(io::ErrorKind::ConnectionRefused.into()),
+                "refuse" => {
+                    let refused = io::Error::from(io::ErrorKind::ConnectionRefused);
+                    return Err(io::Error::other(tower_ballast::http::NotSent::new(refused)));
+                }
                 "hang" => std::future::pending().await,
                 "slow" => {
                     sleep(3 * SECOND).await;

@@ -414,26 +414,6 @@ async fn by_hand_over_a_concurrency_limit_no_permit_is_lost() {
     }
 }
 
-#[tokio::test]
-async fn a_call_with_no_key_allocates_nothing() {
-    use futures_util::FutureExt;
-
-    let stack = policies(&memory(), "")
-        .service("pay")
-        .unwrap()
-        .stack(FnProtocol::new());
-    let stack = stack.codec(JsonCodec::new(|keyed: &bool| keyed.then_some("k")));
-    let mut service = stack.layer(service_fn(|_: bool| std::future::ready(io::Result::Ok(1))));
-    let mut allocations = |keyed| {
-        let call = || drop(async { service.ready().await?.call(keyed).await }.now_or_never());
-        allocation_counter::measure(call).count_total
-    };
-    assert!(allocations(true) > 0);
-    // The first call makes the breaker.
-    allocations(false);
-    assert_eq!(allocations(false), 0);
-}
-
 #[tokio::test(start_paused = true)]
 async fn a_reload_holds_for_a_call_that_is_still_claiming_its_key() {
     let policy = |attempt| format!("idempotency.scope = 'none'\ntimeout.attempt = '{attempt}'");

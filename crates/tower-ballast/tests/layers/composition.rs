@@ -11,7 +11,7 @@ use tower::util::BoxCloneService;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, buffer::Buffer};
 use tower_ballast::{
     BoxError, CircuitBreakerLayer, Effect, Error, ErrorKind, FnProtocol, Repeat, RetryLayer, Stop,
-    TimeoutLayer,
+    TimeoutLayer, vouch,
 };
 
 use crate::scripted::*;
@@ -30,14 +30,14 @@ fn stacked(order: &str, inner: Boxed) -> Boxed {
     order
         .chars()
         .rev()
-        .fold(inner, |inner, initial| match initial {
-            'r' => boxed(
+        .fold(inner, |inner, initial| match (initial, vouch(inner)) {
+            ('r', inner) => boxed(
                 RetryLayer::new(asks(Repeat::Safe))
                     .backoff(ms(1), ms(1))
                     .layer(inner),
             ),
-            't' => boxed(TimeoutLayer::new(secs(5)).layer(inner)),
-            _ => boxed(CircuitBreakerLayer::new(asks(Repeat::Safe)).layer(inner)),
+            ('t', inner) => boxed(TimeoutLayer::new(secs(5)).layer(inner)),
+            (_, inner) => boxed(CircuitBreakerLayer::new(asks(Repeat::Safe)).layer(inner)),
         })
 }
 

@@ -15,8 +15,8 @@ use tower::util::BoxCloneService;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_ballast::breaker::CircuitBreaker;
 use tower_ballast::{
-    BoxError, CircuitBreakerLayer, Context, Effect, Error, ErrorKind, FnProtocol, Repeat,
-    RetryLayer, Stop, TimeoutLayer,
+    BoxError, CircuitBreakerLayer, Context, Effect, ErrorKind, FnProtocol, Repeat, RetryLayer,
+    Stop, TimeoutLayer, vouch,
 };
 
 use crate::scripted::*;
@@ -197,10 +197,10 @@ async fn a_timeout_does_not_vouch_for_a_fallback_that_hangs() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn middleware_that_changes_nothing_keeps_the_whole_account() {
+async fn middleware_that_is_vouched_for_keeps_the_whole_account() {
     let (backend, log) = obedient();
     let inner = yielding(boxed(retry(Repeat::Never).layer(backend)));
-    let service = retry(Repeat::Never).layer(TimeoutLayer::new(secs(1)).layer(inner));
+    let service = retry(Repeat::Never).layer(TimeoutLayer::new(secs(1)).layer(vouch(inner)));
     let error = service.oneshot(fault(ConnectionRefused)).await.unwrap_err();
     assert_eq!((log.count(), error.attempts()), (5, 5));
     assert_eq!(
@@ -249,7 +249,7 @@ async fn a_layer_that_sent_nothing_says_so_at_the_deadline() {
     let limited = ConcurrencyLimit::new(obedient().0, 1);
     let _holds_the_permit = limited.clone().ready_oneshot().await.unwrap();
     let waiting = boxed(retry(Repeat::Never).wait_for_ready(true).layer(limited));
-    let service = TimeoutLayer::new(LIMIT).layer(waiting);
+    let service = TimeoutLayer::new(LIMIT).layer(vouch(waiting));
     let error = service.oneshot(status(200)).await.unwrap_err();
     assert_eq!(
         (error.kind(), error.effect(), error.attempts()),
@@ -292,15 +292,34 @@ async fn a_layer_that_is_readied_during_a_call_is_somebodys_client() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn middleware_that_does_work_makes_it_known_by_wrapping_the_error() {
+async fn middleware_that_does_work_and_passes_our_error_on_runs_once() {
     let (inner, charges) = charging(boxed(TimeoutLayer::new(secs(1)).layer(obedient().0)));
-    let wrapping = inner.map_err(|error: BoxError| {
-        let ours: Box<Error> = error.downcast().unwrap();
-        anyhow::Error::new(*ours).context("after the charge")
-    });
-    let service = retry(Repeat::Never).layer(wrapping);
+    let service = retry(Repeat::Never).layer(inner);
     let error = service.oneshot(fault(ConnectionRefused)).await.unwrap_err();
     assert_eq!((charges.count(), error.effect()), (1, Effect::Unknown));
+}
+
+#[tokio::test(start_paused = true)]
+async fn vouching_for_one_layer_says_nothing_of_the_middleware_below_it() {
+    let limit = || vouch(tower::limit::ConcurrencyLimitLayer::new(1));
+    let (backend, log) = obedient();
+    let ours = TimeoutLayer::new(secs(1)).layer(backend);
+    let service = retry(Repeat::Never).layer(limit().layer(ours.clone()));
+    let error = service.oneshot(fault(ConnectionRefused)).await.unwrap_err();
+    assert_eq!((log.count(), error.effect()), (5, Effect::NotApplied));
+
+    let (inner, charges) = charging(boxed(ours));
+    let service = retry(Repeat::Never).layer(limit().layer(inner));
+    let error = service.oneshot(fault(ConnectionRefused)).await.unwrap_err();
+    assert_eq!((charges.count(), error.effect()), (1, Effect::Unknown));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_services_own_refused_connection_proves_nothing() {
+    let (backend, log) = obedient();
+    let service = RetryLayer::new(Asks::new()).layer(backend);
+    let error = service.oneshot(fault(ConnectionRefused)).await.unwrap_err();
+    assert_eq!((log.count(), error.effect()), (1, Effect::Unknown));
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,8 +10,8 @@ use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
 use tower::util::{BoxCloneService, BoxCloneSyncService};
 use tower::{Layer, service_fn};
-use tower_ballast::http::{Body, HttpClient};
-use tower_ballast::{Failure, FnProtocol, Names, Policies, Repeat, ServicePolicy};
+use tower_ballast::http::{Body, HttpClient, NotSent};
+use tower_ballast::{Error, Failure, FnProtocol, Names, Policies, Repeat, ServicePolicy};
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(1_000_000);
 
@@ -96,10 +96,29 @@ pub(crate) fn asks(repeat: Repeat) -> FnProtocol<Ask, u16> {
     FnProtocol::<Ask, u16>::new()
         .repeat(move |_| repeat)
         .names(|ask| Names::new().with_node(ask.node))
-        .classify(|result| {
-            let status = result.ok().filter(|status| **status >= 400)?;
-            Some(Failure::from_code(format!("HTTP_{status}")))
-        })
+        .classify(classify)
+}
+
+/// A status is judged as in HTTP, and the backend's own refusal means that it did nothing.
+pub(crate) fn classify(result: Result<&u16, &Error>) -> Option<Failure> {
+    match result {
+        Ok(status) => (*status >= 400).then(|| Failure::from_code(format!("HTTP_{status}"))),
+        Err(error) => {
+            let own = std::error::Error::source(error)?.downcast_ref::<io::Error>()?;
+            let is_refused = own.kind() == io::ErrorKind::ConnectionRefused;
+            is_refused.then(|| Failure::from_code("ConnectionRefusedError"))
+        }
+    }
+}
+
+/// The error of an HTTP transport, which knows that a refused connection sent nothing.
+pub(crate) fn transport_error(kind: io::ErrorKind) -> io::Error {
+    match kind {
+        io::ErrorKind::ConnectionRefused => {
+            io::Error::new(kind, NotSent::new(io::Error::from(kind)))
+        }
+        _ => kind.into(),
+    }
 }
 
 pub(crate) type Obedient = BoxCloneService<Ask, u16, io::Error>;
@@ -161,7 +180,7 @@ pub(crate) fn upstream(
                 body,
             })) {
                 Reply::Now(response) => Ok(response),
-                Reply::Fault(kind) => Err(kind.into()),
+                Reply::Fault(kind) => Err(transport_error(kind)),
                 Reply::Hang => std::future::pending::<io::Result<_>>().await,
             }
         }

@@ -28,7 +28,8 @@ fn loading() -> Reply {
 }
 
 fn refused() -> Reply {
-    Err(io::Error::from(io::ErrorKind::ConnectionRefused).into())
+    let refused = io::Error::from(io::ErrorKind::ConnectionRefused);
+    Err(tower_ballast::http::NotSent::new(refused).into())
 }
 
 fn ok() -> Reply {

@@ -6,8 +6,8 @@ use http::{Request, Response, StatusCode};
 use tokio::time::Instant;
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::http::Body;
-use tower_ballast::{BoxError, Context, Policies};
+use tower_ballast::http::{Body, NotSent};
+use tower_ballast::{BoxError, Context, Error, Failure, Policies};
 
 use crate::run::make_call;
 use crate::scenario::Millis;
@@ -74,11 +74,23 @@ pub(crate) fn backend<W: Wire>(world: &World) -> Boxed<W> {
                 throttled: true,
                 starting,
             }));
-            result
-                .map(W::response)
-                .map_err(|kind| BoxError::from(io::Error::from(kind)))
+            result.map(W::response).map_err(transport_error)
         }
     }))
+}
+
+/// A transport knows that a refused connection has sent nothing.
+pub(crate) fn transport_error(kind: io::ErrorKind) -> BoxError {
+    match kind {
+        io::ErrorKind::ConnectionRefused => NotSent::new(io::Error::from(kind)).into(),
+        _ => io::Error::from(kind).into(),
+    }
+}
+
+/// The verdict of a plain protocol on that error.
+pub(crate) fn classify_unsent(error: &Error) -> Option<Failure> {
+    let is_unsent = std::error::Error::source(error)?.is::<NotSent>();
+    is_unsent.then(|| Failure::from_code("ConnectionRefusedError"))
 }
 
 /// Does the work or not, and says what to answer and when.

@@ -57,7 +57,8 @@ fn whole_number(text: &[u8]) -> Option<u64> {
 }
 
 fn policy() -> ServicePolicy {
-    let toml = "breaker.enabled = false
+    let toml = "adaptive = false
+        breaker.enabled = false
         timeout = { attempt = '10s', total = '10s' }
         retry = { max_attempts = 2, budget = { ratio = 1 } }";
     Policies::parse("test", toml)

@@ -10,7 +10,7 @@ use tower_ballast::idempotency::Scope;
 use tower_ballast::policy::PolicySet;
 use tower_ballast::{
     BoxError, CircuitBreakerLayer, Error, Events, GovernanceLayer, IdempotencyLayer, Policies,
-    RetryLayer, TimeoutLayer,
+    RetryLayer, TimeoutLayer, vouch,
 };
 
 use crate::scenario::{Hop, Layer, Settings};
@@ -139,10 +139,10 @@ fn by_hand<W: Wire>(world: &World, hop: usize, below: Boxed<W>) -> Boxed<W> {
 
     let inside_out = shape.layers.iter().enumerate().rev();
     inside_out.fold(W::adapt(below), |inner, (place, layer)| match layer {
-        Layer::Total => boxed(timeout(settings.total).layer(inner)),
-        Layer::Attempt => boxed(timeout(settings.attempt).layer(inner)),
-        Layer::Admission => boxed(governance.admission().layer(inner)),
-        Layer::Governance => boxed(governance.layer(inner)),
+        Layer::Total => boxed(timeout(settings.total).layer(vouch(inner))),
+        Layer::Attempt => boxed(timeout(settings.attempt).layer(vouch(inner))),
+        Layer::Admission => boxed(governance.admission().layer(vouch(inner))),
+        Layer::Governance => boxed(governance.layer(vouch(inner))),
         Layer::Keys => {
             let keys = IdempotencyLayer::new(
                 "client",
@@ -151,7 +151,7 @@ fn by_hand<W: Wire>(world: &World, hop: usize, below: Boxed<W>) -> Boxed<W> {
                 protocol(),
                 W::codec(),
             );
-            boxed(keys.total(ms(settings.total)).layer(inner))
+            boxed(keys.total(ms(settings.total)).layer(vouch(inner)))
         }
         Layer::Retry => {
             let mut retry = RetryLayer::new(protocol())
@@ -168,7 +168,7 @@ fn by_hand<W: Wire>(world: &World, hop: usize, below: Boxed<W>) -> Boxed<W> {
             if shape.warmup {
                 retry = retry.warmup(ms(Settings::WARMUP));
             }
-            boxed(retry.layer(inner))
+            boxed(retry.layer(vouch(inner)))
         }
         Layer::Breaker => {
             let events = Events::new("client");
@@ -179,7 +179,7 @@ fn by_hand<W: Wire>(world: &World, hop: usize, below: Boxed<W>) -> Boxed<W> {
                 .half_open_max_calls(settings.probes)
                 .slow_after(ms(Settings::SLOW_AFTER))
                 .events(events);
-            boxed(breaker.layer(below_breaker::<W>(world, hop, inner)))
+            boxed(breaker.layer(vouch(below_breaker::<W>(world, hop, inner))))
         }
     })
 }

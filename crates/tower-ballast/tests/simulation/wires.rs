@@ -10,7 +10,7 @@ use tower_ballast::{
     BoxError, Category, Effect, Error, Failure, Names, Protocol, Repeat, Report, ServicePolicy,
 };
 
-use crate::backend::Reply;
+use crate::backend::{Reply, classify_unsent};
 use crate::scenario::{Millis, NODES};
 use crate::stacks::{Boxed, boxed};
 use crate::trace::{CallId, Job, NoteId, Outcome};
@@ -84,7 +84,11 @@ impl Protocol<Order, Receipt> for Plain {
                 .with_category(category)
                 .with_effect(Effect::NotApplied)
         };
-        Some(match result.ok()?.reply {
+        let receipt = match result {
+            Ok(receipt) => receipt,
+            Err(error) => return classify_unsent(error),
+        };
+        Some(match receipt.reply {
             Reply::Done { .. } => return None,
             Reply::Throttled { hint: None } => refusal("Throttled", Category::Throttled),
             Reply::Throttled { hint: Some(hint) } => {

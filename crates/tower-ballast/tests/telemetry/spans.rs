@@ -140,7 +140,10 @@ async fn a_dropped_call_ends_its_spans_as_cancelled() {
 async fn layers_built_by_hand_have_spans_too() {
     let by_hand = ServiceBuilder::new()
         .layer(TimeoutLayer::new(Duration::from_secs(5)))
-        .layer(RetryLayer::new(FnProtocol::new()).max_attempts(2))
+        .layer(
+            RetryLayer::new(FnProtocol::new().repeat(|_| tower_ballast::Repeat::Safe))
+                .max_attempts(2),
+        )
         .service_fn(|hangs: bool| async move {
             if hangs {
                 std::future::pending::<()>().await;

@@ -18,10 +18,9 @@ async fn reply(transport: &str) -> io::Result<u16> {
 }
 
 fn classify(result: Result<&u16, &Error>) -> Option<Failure> {
-    match result.ok()? {
-        200 => None,
-        404 => Some(Failure::permanent("Missing").with_category(Category::Client)),
-        status => Some(Failure::from_code(format!("HTTP_{status}"))),
+    match result {
+        Ok(404) => Some(Failure::permanent("Missing").with_category(Category::Client)),
+        other => crate::scripted::classify(other),
     }
 }
 

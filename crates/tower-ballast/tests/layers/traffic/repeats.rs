@@ -123,7 +123,7 @@ async fn a_limit_layer_stops_waiting_for_readiness_at_the_deadline_and_frees_its
         std::io::Result::Ok(200)
     });
     let (backend, limit) = (
-        ConcurrencyLimit::new(slow, 1),
+        ConcurrencyLimit::new(slow, 2),
         LimitLayer::new(numbers()).max_concurrency(1),
     );
     let service = limit.layer(backend.clone());
@@ -133,10 +133,11 @@ async fn a_limit_layer_stops_waiting_for_readiness_at_the_deadline_and_frees_its
         let call = service.clone().oneshot(1);
         timed(Context::current().with_timeout(secs(3)).scope(call)).await
     };
-    // It takes the backend's only permit as soon as the first call has ended, and keeps it.
+    // It takes each of the backend's permits as soon as that is free, and keeps both.
     let intruder = async {
         sleep(ms(20)).await;
-        backend.clone().ready_oneshot().await.unwrap()
+        let take = || backend.clone().ready_oneshot();
+        (take().await.unwrap(), take().await.unwrap())
     };
     let (first, (second, took), _permit) = tokio::join!(biased; first, second, intruder);
     first.unwrap();
@@ -148,11 +149,13 @@ async fn a_limit_layer_stops_waiting_for_readiness_at_the_deadline_and_frees_its
 #[tokio::test(start_paused = true)]
 async fn a_request_that_is_marked_unsafe_is_not_the_probe_while_a_safe_one_waits() {
     for by_hand in [false, true] {
-        let rig = Rig::new("retry.max_attempts = 1", |visit| match visit.at < ms(50) {
-            true => status(500),
-            false => status(200),
+        let rig = Rig::new("retry.max_attempts = 1", |visit| {
+            match visit.at <= secs(1) {
+                true => status(500),
+                false => status(200),
+            }
         });
-        let breaker = tower_ballast::CircuitBreakerLayer::new(Http::new());
+        let breaker = tower_ballast::CircuitBreakerLayer::new(Http::new()).failure_threshold(20);
         let by_hand = by_hand.then(|| {
             ServiceBuilder::new()
                 .layer(LimitLayer::new(Http::new()).waiting_breaker(breaker))
@@ -163,14 +166,13 @@ async fn a_request_that_is_marked_unsafe_is_not_the_probe_while_a_safe_one_waits
             Some(service) => service.oneshot(request).await.unwrap(),
             None => rig.send(request).await.unwrap(),
         };
-        // Until the breaker opens, and so holds a call back.
-        while timeout(ms(1), send(request("GET", "fails"))).await.is_ok() {}
-        let failed = rig.backend.count();
+        together(21, ms(50), |n| send(request("GET", n))).await;
 
         let mut marked = request("GET", "marked");
         marked.extensions_mut().insert(Repeat::Never);
-        tokio::join!(biased; send(marked), send(request("GET", "safe")));
-        assert_eq!(rig.backend.targets()[failed..], ["/safe", "/marked"]);
+        // Otherwise the newest call would be the probe.
+        tokio::join!(biased; send(request("GET", "safe")), send(marked));
+        assert_eq!(rig.backend.targets()[21..], ["/safe", "/marked"]);
     }
 }
 

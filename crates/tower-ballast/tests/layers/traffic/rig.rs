@@ -19,12 +19,11 @@ pub(super) use tower_ballast::http::Body;
 use tower_ballast::limit::LimitStatus;
 use tower_ballast::policy::PolicySet;
 use tower_ballast::{
-    Error, Failure, FnProtocol, LimitLayer, Names, Policies, Repeat, RetryLayer, ServicePolicy,
-    TimeoutLayer,
+    Error, FnProtocol, LimitLayer, Names, Policies, Repeat, RetryLayer, ServicePolicy, TimeoutLayer,
 };
 
 pub(super) use crate::scripted::{FOREVER, ms, report, secs, with_header};
-use crate::scripted::{Log, Upstream};
+use crate::scripted::{Log, Upstream, classify, transport_error};
 
 /// A request, as the backend saw it.
 #[derive(Clone, Debug)]
@@ -175,7 +174,7 @@ async fn respond(answer: Answer, number: usize, working: Working) -> io::Result<
     if !answer.head_after.is_zero() {
         sleep(answer.head_after).await;
     }
-    let mut head = Response::builder().status(answer.status?);
+    let mut head = Response::builder().status(answer.status.map_err(transport_error)?);
     if let Some(seconds) = answer.retry_after {
         head = head.header("retry-after", seconds);
     }
@@ -305,16 +304,11 @@ pub(super) fn all_forms() -> impl Iterator<Item = Form> {
 
 pub(super) type Numbers = FnProtocol<u32, u16>;
 
-fn failure(result: Result<&u16, &Error>) -> Option<Failure> {
-    let status = result.ok().filter(|status| **status >= 400)?;
-    Some(Failure::from_code(format!("HTTP_{status}")))
-}
-
 pub(super) fn numbers() -> Numbers {
     Numbers::new()
         .repeat(|_| Repeat::Safe)
         .names(|_| Names::new().with_node("node"))
-        .classify(failure)
+        .classify(classify)
 }
 
 /// Safe calls in one form, under a policy or else under the layer that says the same.
@@ -359,7 +353,7 @@ impl Caller {
             }
             Form::Closure => {
                 let call = rig.policy.call().node("node").repeat(Repeat::Safe);
-                call.classifier(failure).run(move || attempt(n)).boxed()
+                call.classifier(classify).run(move || attempt(n)).boxed()
             }
             Form::ByHand => ServiceBuilder::new()
                 .layer(self.retry.clone())

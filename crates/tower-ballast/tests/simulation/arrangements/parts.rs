@@ -1,7 +1,7 @@
 //! Builds the backend, and each part above it.
 
+use std::io;
 use std::task::{Context, Poll};
-use std::{fmt, io};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join};
@@ -12,11 +12,14 @@ use tower::buffer::Buffer;
 use tower::util::BoxCloneService;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_ballast::http::Body;
-use tower_ballast::{BoxError, CircuitBreakerLayer, Error, Policies, RetryLayer, TimeoutLayer};
+use tower_ballast::{
+    BoxError, CircuitBreakerLayer, Error, Policies, RetryLayer, TimeoutLayer, vouch,
+};
 
 use super::plan::{Backend, FAILURE_THRESHOLD, MAX_ATTEMPTS, Part, Plan};
 use super::wires::{Boxed, Job, Wire};
 use super::world::{Call, World};
+use crate::backend::transport_error;
 use crate::scenario::Millis;
 use crate::stacks::boxed;
 use crate::world::{ms, wait};
@@ -32,10 +35,11 @@ pub(super) fn assemble<W: Wire>(world: &World, plan: &Plan) -> Boxed<W> {
     let outermost = plan.parts.iter().position(|part| part.is_ours());
     let mut service = backend::<W>(world.clone(), plan.backend, plan.parts.len());
     for (place, part) in plan.parts.iter().enumerate().rev() {
-        service = if part.is_ours() {
-            ours::<W>(world, plan, *part, service)
-        } else {
-            foreign::<W>(world.clone(), plan, place, service)
+        service = match *part {
+            Part::Stack => stack::<W>(world, plan, service),
+            _ if !part.is_ours() => foreign::<W>(world.clone(), plan, place, service),
+            _ if plan.is_vouched_below(place) => layer::<W>(world, plan, *part, vouch(service)),
+            _ => layer::<W>(world, plan, *part, service),
         };
         if outermost == Some(place) {
             service = witness::<W>(world.clone(), service);
@@ -44,27 +48,35 @@ pub(super) fn assemble<W: Wire>(world: &World, plan: &Plan) -> Boxed<W> {
     service
 }
 
-fn ours<W: Wire>(world: &World, plan: &Plan, part: Part, inner: Boxed<W>) -> Boxed<W> {
-    let Plan {
-        seed,
-        wait_for_ready,
-        ..
-    } = *plan;
+/// A layer that does not retry leaves that to those above it.
+fn max_attempts(world: &World) -> u32 {
+    world.pick(&[1, MAX_ATTEMPTS, MAX_ATTEMPTS])
+}
+
+fn recovery(plan: &Plan) -> Millis {
+    match plan.backend {
+        Backend::Erratic => 20,
+        Backend::Hangs | Backend::FailsLate => 3_600_000,
+    }
+}
+
+fn layer<W: Wire>(
+    world: &World,
+    plan: &Plan,
+    part: Part,
+    inner: impl Service<W::Request, Response = W::Response, Error = BoxError, Future = Pending<W>>
+    + Clone
+    + Send
+    + 'static,
+) -> Boxed<W> {
     let protocol = W::protocol(world);
-    // A layer that does not retry leaves that to those above it.
-    let attempts = world.pick(&[1, MAX_ATTEMPTS, MAX_ATTEMPTS]);
-    let recovery = if plan.backend == Backend::Erratic {
-        20
-    } else {
-        3_600_000
-    };
     match part {
         Part::Retry => {
             let retry = RetryLayer::new(protocol)
-                .seed(seed)
-                .max_attempts(attempts)
+                .seed(plan.seed)
+                .max_attempts(max_attempts(world))
                 .backoff(ms(2), ms(10))
-                .wait_for_ready(wait_for_ready);
+                .wait_for_ready(plan.wait_for_ready);
             boxed(retry.layer(inner))
         }
         Part::Timeout => boxed(
@@ -72,28 +84,31 @@ fn ours<W: Wire>(world: &World, plan: &Plan, part: Part, inner: Boxed<W>) -> Box
                 .propagate(protocol)
                 .layer(inner),
         ),
-        Part::Breaker => {
+        _ => {
             let breaker = CircuitBreakerLayer::new(protocol)
                 .failure_threshold(FAILURE_THRESHOLD)
-                .recovery_timeout(ms(recovery))
+                .recovery_timeout(ms(recovery(plan)))
                 .slow_after(ms(HANG / 2));
             boxed(breaker.layer(inner))
-        }
-        _ => {
-            let toml = format!(
-                "retry = {{ max_attempts = {attempts}, base_delay = '2ms', max_delay = '10ms' }}
-                timeout = {{ attempt = '{LIMIT}ms', total = '1s', wait_for_ready = {wait_for_ready} }}
-                breaker = {{ failure_threshold = {FAILURE_THRESHOLD}, recovery_timeout = '{recovery}ms' }}"
-            );
-            let policies = Policies::parse("client", &toml).unwrap().with_seed(seed);
-            W::by_policy(world, &policies.service("client").unwrap(), inner)
         }
     }
 }
 
+fn stack<W: Wire>(world: &World, plan: &Plan, inner: Boxed<W>) -> Boxed<W> {
+    let (attempts, recovery) = (max_attempts(world), recovery(plan));
+    let wait_for_ready = plan.wait_for_ready;
+    let toml = format!(
+        "retry = {{ max_attempts = {attempts}, base_delay = '2ms', max_delay = '10ms' }}
+        timeout = {{ attempt = '{LIMIT}ms', total = '1s', wait_for_ready = {wait_for_ready} }}
+        breaker = {{ failure_threshold = {FAILURE_THRESHOLD}, recovery_timeout = '{recovery}ms' }}"
+    );
+    let policies = Policies::parse("client", &toml)
+        .unwrap()
+        .with_seed(plan.seed);
+    W::by_policy(world, &policies.service("client").unwrap(), inner)
+}
+
 fn foreign<W: Wire>(world: World, plan: &Plan, place: usize, mut inner: Boxed<W>) -> Boxed<W> {
-    // Between layers built by hand, middleware that does work must wrap our error.
-    let must_wrap = !plan.is_under_stack(place);
     match plan.parts[place] {
         Part::Yield => middleware::<W>(inner, move |inner, request| {
             world.tick();
@@ -134,8 +149,8 @@ fn foreign<W: Wire>(world: World, plan: &Plan, place: usize, mut inner: Boxed<W>
             let first = inner.call(half(0));
             let second: Pending<W> = Box::pin(inner.clone().oneshot(half(1)));
             Box::pin(join(first, second).map(move |(first, second)| match first {
-                Ok(response) if W::status(&response) == 200 => after_work::<W>(second, false),
-                failed => after_work::<W>(failed, must_wrap),
+                Ok(response) if W::status(&response) == 200 => after_work::<W>(second),
+                failed => after_work::<W>(failed),
             }))
         }),
         Part::Spawn => middleware::<W>(inner, |inner, request| {
@@ -143,7 +158,7 @@ fn foreign<W: Wire>(world: World, plan: &Plan, place: usize, mut inner: Boxed<W>
         }),
         Part::WorkFirst => middleware::<W>(inner, move |inner, request| {
             let job = W::job(&request);
-            work_first::<W>(world.clone(), job, place, inner.call(request), must_wrap)
+            work_first::<W>(world.clone(), job, place, inner.call(request))
         }),
         Part::Handler => BoxCloneService::new(service_fn(move |request: W::Request| {
             let job = W::job(&request);
@@ -153,49 +168,27 @@ fn foreign<W: Wire>(world: World, plan: &Plan, place: usize, mut inner: Boxed<W>
             } else {
                 Box::pin(inner.clone().oneshot(request))
             };
-            work_first::<W>(world.clone(), job, place, nested, false)
+            work_first::<W>(world.clone(), job, place, nested)
         })),
         _ => BoxCloneService::new(Buffer::new(inner, 1_000)),
     }
 }
 
-fn work_first<W: Wire>(
-    world: World,
-    job: Job,
-    place: usize,
-    inner: Pending<W>,
-    wraps: bool,
-) -> Pending<W> {
+fn work_first<W: Wire>(world: World, job: Job, place: usize, inner: Pending<W>) -> Pending<W> {
     Box::pin(async move {
         world.apply(job, place);
         world.tick();
-        after_work::<W>(inner.await, wraps)
+        after_work::<W>(inner.await)
     })
 }
 
 /// What an honest service gives once it has done work. It never passes on the backend's own
 /// refusal, which nobody could tell from the truth.
-fn after_work<W: Wire>(ending: Ending<W>, wraps: bool) -> Ending<W> {
+fn after_work<W: Wire>(ending: Ending<W>) -> Ending<W> {
     match ending {
         Ok(response) if W::status(&response) == 429 => Ok(W::response(500, Body::empty())),
         Err(error) if !error.is::<Error>() => Err(reset()),
-        Err(ours) if wraps => Err(Box::new(AfterWork(ours))),
         other => other,
-    }
-}
-
-#[derive(Debug)]
-struct AfterWork(BoxError);
-
-impl fmt::Display for AfterWork {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("failed after doing some work")
-    }
-}
-
-impl std::error::Error for AfterWork {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&*self.0)
     }
 }
 
@@ -254,7 +247,7 @@ fn backend<W: Wire>(world: World, kind: Backend, place: usize) -> Boxed<W> {
         Box::pin(async move {
             wait(if matches!(act, Hang) { HANG } else { latency }).await;
             let (status, body) = match act {
-                Refuse => return Err(io::Error::from(io::ErrorKind::ConnectionRefused).into()),
+                Refuse => return Err(transport_error(io::ErrorKind::ConnectionRefused)),
                 Reset | Hang => return Err(reset()),
                 Throttle => (429, Body::empty()),
                 Crash => (500, Body::empty()),

@@ -17,6 +17,8 @@ pub(crate) struct Plan {
     /// Outermost first. At least one is ours.
     pub(super) parts: Vec<Part>,
     pub(super) wait_for_ready: bool,
+    /// Whether boxes, and middleware that does no work, are vouched for.
+    vouches: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -73,6 +75,7 @@ impl Plan {
                 _ => guarded_parts(rng),
             },
             wait_for_ready: rng.random(),
+            vouches: rng.random(),
         }
     }
 
@@ -80,14 +83,17 @@ impl Plan {
     pub(super) fn is_in_sight(&self) -> bool {
         let first = self.parts.iter().position(|part| part.is_ours()).unwrap();
         let last = self.parts.iter().rposition(|part| part.is_ours()).unwrap();
-        // The parts are boxed, and under a stack even a box ends the call.
-        let is_clear = |part: &Part| matches!(part, Retry | Timeout | Breaker | Yield | Fallback);
-        self.parts[first..last].iter().all(is_clear)
+        // The parts are boxed, and a box that nobody vouches for ends the call.
+        let is_clear = |part: &Part| matches!(part, Retry | Timeout | Breaker | Yield);
+        self.vouches && self.parts[first..last].iter().all(is_clear)
     }
 
-    /// Whether the nearest of our parts above `place` is a stack.
-    pub(super) fn is_under_stack(&self, place: usize) -> bool {
-        self.parts[..place].iter().rfind(|part| part.is_ours()) == Some(&Stack)
+    /// Whether the user vouches for what lies between the layer at `place` and the next of ours.
+    pub(super) fn is_vouched_below(&self, place: usize) -> bool {
+        let mut between = self.parts[place + 1..]
+            .iter()
+            .take_while(|part| !part.is_ours());
+        self.vouches && between.all(|part| *part == Yield)
     }
 }
 

@@ -9,6 +9,7 @@ use tower_ballast::{
 };
 
 use super::world::World;
+use crate::backend::classify_unsent;
 use crate::stacks::boxed;
 
 pub(super) type Boxed<W> = BoxCloneService<<W as Wire>::Request, <W as Wire>::Response, BoxError>;
@@ -62,8 +63,12 @@ impl Wire for Plain {
             .stamp(move |_, _| c.tick())
             .classify(move |result| {
                 d.tick();
-                let status = result.ok().filter(|status| **status >= 400)?;
-                Some(Failure::from_code(format!("HTTP_{status}")))
+                match result {
+                    Ok(status) => {
+                        (*status >= 400).then(|| Failure::from_code(format!("HTTP_{status}")))
+                    }
+                    Err(error) => classify_unsent(error),
+                }
             })
     }
 
