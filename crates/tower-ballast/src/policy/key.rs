@@ -48,6 +48,8 @@ pub(crate) enum Kind {
     /// A failure code, or a glob over codes.
     Code,
     HeaderName,
+    /// Also one that the stack may not set, such as `Host`.
+    AnyHeaderName,
     Method,
     PathGlob,
     Scope,
@@ -94,7 +96,7 @@ impl Kind {
             ),
             Kind::Word(words) => format!("\"{}\"", words.join("\", \"")),
             Kind::Code => "a failure code or glob, such as \"HTTP_425\" or \"S3_*\"".to_owned(),
-            Kind::HeaderName => "an HTTP header name".to_owned(),
+            Kind::HeaderName | Kind::AnyHeaderName => "an HTTP header name".to_owned(),
             Kind::Method => "an HTTP method".to_owned(),
             Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
             Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),

@@ -212,8 +212,8 @@ impl Kind {
             Kind::HeaderName if RESERVED_HEADERS.contains(&lower.as_str()) => {
                 Err(refuse(raw, "is a header that HTTP itself needs"))
             }
-            Kind::HeaderName if is_token(text) => Ok(Value::Text(lower)),
-            Kind::HeaderName => Err(refuse(raw, "is not a valid header name")),
+            Kind::HeaderName | Kind::AnyHeaderName if is_token(text) => Ok(Value::Text(lower)),
+            Kind::HeaderName | Kind::AnyHeaderName => Err(refuse(raw, "is not a valid header name")),
             Kind::Method if is_token(text) && !text.contains(['*', '|']) => {
                 Ok(Value::Text(text.to_ascii_uppercase()))
             }

@@ -102,7 +102,7 @@ fn for_kind(kind: &Kind) -> Json {
         }
         Kind::Word(words) => json!({ "enum": words }),
         Kind::Code => text("^[A-Za-z0-9_.:/*-]+$"),
-        Kind::HeaderName | Kind::Method => text(&format!("^{TOKEN}$")),
+        Kind::HeaderName | Kind::AnyHeaderName | Kind::Method => text(&format!("^{TOKEN}$")),
         Kind::PathGlob => text(r"^(/|\*\*)"),
         Kind::Scope => text(&format!("^(none|code|header:{TOKEN})$")),
         Kind::File | Kind::Name | Kind::Route => json!({ "type": "string", "minLength": 1 }),

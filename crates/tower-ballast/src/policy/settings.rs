@@ -260,7 +260,7 @@ section! {
         /// Serve a repeat only if it has the first call's credentials. A scope from code implies `false`.
         same_credentials: bool = Kind::Flag => "true",
         /// Headers that a repeat may change, beside the well-known ones such as `traceparent`.
-        ignore_headers: Vec<String> = Kind::List(&Kind::HeaderName) => "",
+        ignore_headers: Vec<String> = Kind::List(&Kind::AnyHeaderName) => "",
     }
 }
 
