@@ -193,6 +193,11 @@ impl BreakerPermit {
         });
     }
 
+    /// Leaves `time` out of how long the attempt has taken.
+    pub(crate) fn excuse(&mut self, time: Duration) {
+        self.for_each(&mut |each| each.started += time);
+    }
+
     /// Makes a drop count for nothing, however late it comes.
     pub(crate) fn ignoring_drop(mut self) -> Self {
         self.for_each(&mut |each| each.on_drop = OnDrop::GiveBack);

@@ -12,11 +12,13 @@ use tower::Service;
 
 use super::RunningCall;
 use super::state::{CallState, Progress};
+use super::upload::Upload;
 use crate::context::{Offer, within_deadline};
 use crate::governance::Governed;
 use crate::limit::Permits;
 use crate::outcome::{Account, BoxError, Error, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
+use crate::support::Internal;
 use crate::telemetry::AttemptTelemetry;
 use crate::timeout::{TimeLimit, Timer};
 
@@ -35,6 +37,7 @@ pub(super) struct Attempt {
     /// Set where a rule needs it, since reading the clock is much of a call's cost.
     pub(super) sent: Option<Instant>,
     pub(super) limit: Option<TimeLimit>,
+    pub(super) upload: Option<Box<Upload>>,
 }
 
 /// The inner service's future, with the timer that ends it.
@@ -83,6 +86,11 @@ where
         if let Some(left) = limit.and_then(|limit| state.plan.time_to_stamp(&limit)) {
             self.protocol.stamp(&mut request, Stamp::TimeLeft(left));
         }
+        if let (Some(limit), Some(idle)) = (limit, state.plan.idle())
+            && let Some(progress) = self.protocol.watch_upload(&mut request, idle, Internal)
+        {
+            state.begin_upload(progress, limit);
+        }
         state.progress = Progress::InFlight;
         state.has_sent = true;
         self.is_ready = false;
@@ -114,6 +122,7 @@ where
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<Res, Error>> {
         let (state, mut this) = (&mut self.state, in_flight.project());
+        state.follow_upload();
         let _span = state.attempt.telemetry.enter();
         let Some(limit) = &state.attempt.limit else {
             let future = this.future.as_pin_mut().expect("polled after completion");

@@ -30,6 +30,7 @@ mod state;
 mod timeline;
 mod trail;
 mod turn;
+mod upload;
 
 pub(crate) use call::RunningCall;
 pub(crate) use hedge_delay::HedgeDelay;

@@ -144,6 +144,7 @@ impl<P> Engine<P> {
         if self.role != Role::Limit {
             // Made here and not in the future, so that the span has the caller's as its parent.
             state.is_traced = state.plan.settings.telemetry.spans.are_wanted();
+            let names = names.or_stage(state.plan.settings.stage.as_deref());
             state.telemetry =
                 CallTelemetry::begin(&state.plan.events, names, state.is_traced, &mut state.offer);
         }

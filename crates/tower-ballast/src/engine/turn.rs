@@ -397,6 +397,7 @@ impl CallState {
     pub(super) fn trace_from_now(&mut self, names: Names<'_>) {
         let is_auto = self.plan.settings.telemetry.spans == Spans::Auto && self.role != Role::Limit;
         if is_auto && !std::mem::replace(&mut self.is_traced, true) {
+            let names = names.or_stage(self.plan.settings.stage.as_deref());
             self.telemetry.trace_from_now(&self.plan.events, names);
         }
     }

@@ -22,7 +22,7 @@ use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{
     CountUsage, Declaration, DigestFuture, Doubt, Names, Protocol, ReadAhead, Stamp, StreamEnd,
-    StreamLimit,
+    StreamLimit, UploadProgress,
 };
 use crate::quota::{Cost, Reading};
 use crate::stack::ServicePolicy;
@@ -270,6 +270,15 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn limit_stream(&self, response: &mut Response<Body>, limit: StreamLimit) {
         response.body_mut().limit(limit);
+    }
+
+    fn watch_upload(
+        &self,
+        request: &mut Request<B>,
+        idle: Duration,
+        _: Internal,
+    ) -> Option<UploadProgress> {
+        super::body::watch_upload(request.body_mut(), idle)
     }
 
     fn is_streaming(&self, response: &Response<Body>) -> bool {

@@ -141,7 +141,7 @@ section! {
         attempt: Duration = Kind::Duration(MILLISECOND, days(30)) => "10s",
         /// The limit for a call, over all its attempts and sleeps.
         total: Duration = Kind::Duration(MILLISECOND, days(30)) => "2m",
-        /// For streams: the other limits end at the response head, and no gap in the body may be longer than this.
+        /// The longest gap in a body. The other limits then leave out a steady upload, and end at the response head.
         idle: Option<Duration> = Kind::Duration(MILLISECOND, days(30)),
         /// The request headers that tell the backend how many milliseconds are left.
         headers: Vec<String> = Kind::List(&Kind::HeaderName) => "x-request-timeout-ms",

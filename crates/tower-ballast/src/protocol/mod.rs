@@ -9,6 +9,7 @@ mod names;
 mod rest;
 mod served;
 mod stream;
+mod upload;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub(crate) use foreign::{Doubt, Foreign};
 pub use names::Names;
 pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
+pub(crate) use upload::{UploadProgress, Uploaded};
 
 use crate::context::Priority;
 use crate::idempotency::Trail;
@@ -163,6 +165,17 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Keeps `end` with a response that [is streaming](Self::is_streaming), until its stream ends.
     fn on_stream_end(&self, response: &mut Res, end: StreamEnd) {}
+
+    /// Watches the request's body as it is sent, if that may take long.
+    #[doc(hidden)]
+    fn watch_upload(
+        &self,
+        request: &mut Req,
+        idle: Duration,
+        _: Internal,
+    ) -> Option<UploadProgress> {
+        None
+    }
 
     /// Reads a body that has the call's cost or its model in it, giving up at `until`.
     #[doc(hidden)]

@@ -8,7 +8,7 @@ use pin_project::pin_project;
 use super::{TimeLimit, Timer};
 use crate::context::Link;
 use crate::outcome::{BoxError, Error};
-use crate::protocol::Protocol;
+use crate::protocol::{Protocol, UploadProgress};
 use crate::telemetry::Events;
 
 /// The future of [`Timeout`](super::Timeout).
@@ -22,6 +22,7 @@ pub struct ResponseFuture<F, P, Req> {
     pub(super) timer: Timer,
     pub(super) limit: TimeLimit,
     pub(super) idle: Option<Duration>,
+    pub(super) upload: Option<UploadProgress>,
     pub(super) link: Link,
     pub(super) events: Events,
     pub(super) protocol: P,
@@ -41,10 +42,11 @@ where
         let mut this = self.project();
         let mut result = if this.inner.is_some() {
             let timer = |at, cx: &mut task::Context<'_>| this.timer.as_mut().poll_until(at, cx);
-            ready!(
-                this.limit
-                    .poll(this.inner, this.link, timer, this.events, cx)
-            )
+            let limit = match this.upload {
+                Some(upload) => &this.limit.postponed(upload.get()),
+                None => &*this.limit,
+            };
+            ready!(limit.poll(this.inner, this.link, timer, this.events, cx))
         } else {
             Err(Error::expired(this.link.call))
         };

@@ -41,7 +41,8 @@ impl<P> TimeoutLayer<P> {
     }
 
     /// Ends the limit at the head of the response, and lets the rest stream for as long as no gap
-    /// exceeds `idle`. No deadline is then written into the request. Needs
+    /// exceeds `idle`. The limit also stands still while the request's body is moving, up to the
+    /// deadline of any layer above. No deadline is written into the request. Needs
     /// [`propagate`](Self::propagate).
     #[must_use]
     pub fn idle(mut self, idle: Duration) -> Self {

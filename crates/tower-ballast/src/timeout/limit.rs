@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::context::{self, Context, Link, Offer, earliest, within_deadline};
 use crate::event::EventKind;
 use crate::outcome::{BoxError, Error, ErrorKind, Failure, Origin, Stop};
-use crate::protocol::StreamLimit;
+use crate::protocol::{StreamLimit, Uploaded};
 use crate::telemetry::Events;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub(crate) struct TimeLimit {
     pub(crate) deadline: Option<Instant>,
     /// The deadline is this limit's own, not a caller's shorter one.
     is_own: bool,
+    callers: Option<Instant>,
 }
 
 impl TimeLimit {
@@ -46,6 +47,29 @@ impl TimeLimit {
             started,
             deadline: if is_own { end } else { callers },
             is_own,
+            callers,
+        }
+    }
+
+    pub(crate) fn is_own(&self) -> bool {
+        self.is_own
+    }
+
+    /// The same limit, for a caller whose deadline has moved.
+    pub(crate) fn under(self, callers: Option<Instant>) -> Self {
+        Self { callers, ..self }
+    }
+
+    /// The limit without the time that an upload has taken. It does not run out before the next
+    /// piece is overdue, and it never passes the caller's deadline.
+    pub(crate) fn postponed(self, upload: Uploaded) -> Self {
+        let end = self.deadline.and_then(|at| at.checked_add(upload.moving));
+        let end = end.map(|end| upload.next_due.map_or(end, |due| due.max(end)));
+        let deadline = earliest(end, self.callers);
+        Self {
+            deadline,
+            is_own: self.is_own && deadline == end,
+            ..self
         }
     }
 

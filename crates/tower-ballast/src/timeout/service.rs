@@ -10,7 +10,7 @@ use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Link, within_deadline};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Opaque, Protocol, Stamp};
-use crate::support::release_readiness;
+use crate::support::{Internal, release_readiness};
 use crate::telemetry::Events;
 
 #[derive(Clone, Debug)]
@@ -53,6 +53,7 @@ where
         let (own, idle) = (Some(self.settings.limit), self.settings.idle);
         let limit = TimeLimit::start(own, self.protocol.time_left(&request), &mut offer);
         let (events, protocol) = (self.settings.events.clone(), self.protocol.clone());
+        let upload = idle.and_then(|idle| protocol.watch_upload(&mut request, idle, Internal));
         let inner = if limit.is_over() {
             release_readiness(&mut self.inner);
             None
@@ -68,6 +69,7 @@ where
             timer: Timer::default(),
             limit,
             idle,
+            upload,
             link,
             events,
             protocol,

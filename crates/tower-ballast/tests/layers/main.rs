@@ -17,3 +17,4 @@ mod scripted;
 mod sockets;
 mod timeout;
 mod traffic;
+mod uploads;

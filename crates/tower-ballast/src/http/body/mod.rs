@@ -8,6 +8,7 @@ mod memory;
 mod replay;
 mod tap;
 mod timer;
+mod upload;
 mod watch;
 
 use std::any::Any;
@@ -26,6 +27,7 @@ pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
 pub use memory::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 pub(super) use replay::Upload;
+pub(super) use upload::watch_upload;
 use watch::{Classify, StreamWatch};
 
 use crate::outcome::{BoxError, CallId, Error};
