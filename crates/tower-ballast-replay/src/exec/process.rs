@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, getpgid, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-use super::{Attempt, Executor, Exit, leader::Leader};
+use super::{Attempt, Executor, Exit, STDERR, STDOUT, leader::Leader};
 
 /// Too short a time for process ids to come full circle.
 const BRIEF: Duration = Duration::from_millis(100);
@@ -150,10 +150,8 @@ impl Group {
     /// Whether it is certain that only the leader is left in it.
     fn is_empty(&self) -> bool {
         let recent = || self.strays.as_ref()?.recent();
-        let is_member = |id: u32| {
-            let process = i32::try_from(id).ok().and_then(Pid::from_raw);
-            getpgid(process).is_ok_and(|group| Some(group) == self.id())
-        };
+        let own = self.id();
+        let is_member = |id: u32| group_of(id) == own;
         // A member may start another and exit while we look. Its child has a later id, so ids are
         // checked in order, and count only if no new one has been given meanwhile.
         let look = || {
@@ -192,6 +190,15 @@ impl Drop for Group {
     }
 }
 
+/// Read from `/proc`, because rustix's `getpgid` does not allow for a kernel thread's group of 0.
+fn group_of(id: u32) -> Option<Pid> {
+    let stat = std::fs::read(format!("/proc/{id}/stat")).ok()?;
+    // The state, the parent and the group follow the program's name, which may hold any byte.
+    let stat = String::from_utf8_lossy(&stat);
+    let group = stat.rsplit_once(") ")?.1.split(' ').nth(2)?;
+    Pid::from_raw(group.parse::<i32>().ok().filter(|group| *group > 0)?)
+}
+
 /// The first file of this name on the step's `PATH`. It may yet fail to start.
 fn on_path(program: &str, attempt: &Attempt) -> Option<PathBuf> {
     let (_, folders) = attempt
@@ -211,7 +218,8 @@ struct Strays {
 
 impl Strays {
     fn of(command: Option<u32>, attempt: &Attempt) -> Self {
-        let logs = [attempt.stdout(), attempt.stderr()].map(|log| log.canonicalize().ok());
+        let folder = attempt.logs.canonicalize().ok();
+        let logs = [STDOUT, STDERR].map(|log| Some(folder.as_ref()?.join(log)));
         let first = command.map(|id| (id, Instant::now()));
         Self { first, logs }
     }
