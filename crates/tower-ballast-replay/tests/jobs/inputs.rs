@@ -231,6 +231,11 @@ async fn a_download_that_is_cut_starts_over_a_limited_number_of_times() {
     for (uri, cuts) in [(plain, 2), (plain, 3), ("s3://bucket/m", 2)] {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
+        // Without these, a web download cannot be resumed where it was cut.
+        let version = match uri == plain {
+            true => "",
+            false => "etag: \"1\"\r\nlast-modified: Wed, 01 May 2024 10:00:00 GMT\r\n",
+        };
         let requests = Arc::new(AtomicUsize::new(0));
         let seen = Arc::clone(&requests);
         tokio::spawn(async move {
@@ -248,8 +253,7 @@ async fn a_download_that_is_cut_starts_over_a_limited_number_of_times() {
                     "weights"
                 };
                 let reply = format!(
-                    "HTTP/1.1 200 OK\r\ncontent-length: 7\r\nconnection: close\r\netag: \"1\"\r\n\
-                     last-modified: Wed, 01 May 2024 10:00:00 GMT\r\n\r\n{body}"
+                    "HTTP/1.1 200 OK\r\ncontent-length: 7\r\nconnection: close\r\n{version}\r\n{body}"
                 );
                 lines.get_mut().write_all(reply.as_bytes()).await.unwrap();
             }

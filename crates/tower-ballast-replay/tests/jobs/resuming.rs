@@ -120,7 +120,10 @@ async fn each_retry_is_in_the_ledger_and_in_the_summary() {
     let fields = |object: &serde_json::Value| {
         std::collections::BTreeSet::from_iter(object.as_object().unwrap().keys().cloned())
     };
-    assert_eq!(fields(summary), fields(&schema["properties"]));
+    let mut expected = fields(&schema["properties"]);
+    // Only the proxy's summary has these.
+    expected.remove("runs");
+    assert_eq!(fields(summary), expected);
     for (field, value) in [
         ("pipeline_id", json!(run.run_id())),
         ("retry_attempts", json!(3)),

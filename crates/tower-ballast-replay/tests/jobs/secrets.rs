@@ -46,7 +46,7 @@ async fn an_unset_or_empty_secret_stops_the_run_before_any_step() {
 async fn a_printed_secret_is_shown_nowhere_even_to_one_who_lacks_it() {
     let site = Site::new().await;
     // In the open, encoded, across the end of a long line's first piece, and across the start of the tail.
-    let script = r#"echo "is $TOKEN"; echo tok%2Fen%22HUSH%22; printf %s "$TOKEN" | base64; \
+    let script = r#"echo "is $TOKEN"; echo tok%2Fen%22HU""SH%22; printf %s "$TOKEN" | base64; \
         printf "%065530d%s\n" 0 "$TOKEN"; printf "%s%01993d\n" "$TOKEN" 0 >&2; exit 1"#;
     let job = site.job(&format!("secrets = ['TOKEN']\n{}", step("a", script, "")));
     let heard = Arc::new(Mutex::new(String::new()));
