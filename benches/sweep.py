@@ -19,6 +19,8 @@ FAULTS = ("refusing", "503s", "partial", "hanging", "slow", "throttled", "retry-
 TOLERANCE = {"succeed": 0.005, "succeed within 5 s": 0.02, "ms median": 10}
 # Half a point is then ten calls, and both columns meet the same arrivals and luck.
 MIN_CALLS = 2_000
+# The median of a kind of which fewer than half succeed.
+NEVER_MS = 1e9
 SEEDS = (1, 2, 3)
 # The calm before the first fault, in seconds.
 LEAD = 4
@@ -154,7 +156,7 @@ def simulate(binary: str, policy: Path, scenario: Path, seed: int) -> list[dict[
 def figures(kind: dict[str, Any], is_healthy: bool) -> dict[str, float]:
     judged = {"succeed": kind["success_rate"], "succeed within 5 s": kind["success_within_5s_rate"]}
     if is_healthy:
-        judged["ms median"] = (kind["success_latency_ms"] or {"p50": 0})["p50"]
+        judged["ms median"] = kind["median_ms"] or NEVER_MS
     return judged
 
 

@@ -19,14 +19,10 @@ async fn main() -> Result<(), BoxError> {
     });
 
     let protocol = FnProtocol::new();
-    let limits = LimitLayer::new(protocol.clone())
-        .max_concurrency(2)
-        .max_rate(20.0)
-        .learn(true)
-        .waiting_breaker(CircuitBreakerLayer::new(protocol.clone()).failure_threshold(20));
     let orders = ServiceBuilder::new()
-        .layer(RetryLayer::new(protocol))
-        .layer(limits)
+        .layer(RetryLayer::new(protocol.clone()))
+        .layer(CircuitBreakerLayer::new(protocol.clone()))
+        .layer(LimitLayer::new(protocol).max_concurrency(2).max_rate(20.0))
         .layer(TimeoutLayer::new(Duration::from_secs(5)))
         .service(backend);
 

@@ -18,11 +18,12 @@ async fn main() {
             glue::print().await;
         }
         ["traffic"] => traffic::print(None).await,
-        ["traffic", only @ ("clients" | "overload" | "replicas")] => {
-            traffic::print(Some(only)).await
-        }
+        [
+            "traffic",
+            only @ ("clients" | "mixed" | "overload" | "replicas"),
+        ] => traffic::print(Some(only)).await,
         _ => {
-            eprintln!("usage: stress [traffic [clients | overload | replicas]]");
+            eprintln!("usage: stress [traffic [clients | mixed | overload | replicas]]");
             std::process::exit(2);
         }
     }

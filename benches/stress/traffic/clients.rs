@@ -9,7 +9,7 @@ use http::Response;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast_clients::reqwest::SendThrough;
 
-use super::rig::{Client, boxed, head, plain, policy, reqwest_client};
+use super::rig::{Client, Kind, boxed, head, plain, policy, reqwest_client};
 
 /// The client for a URL, and for a rate if it is stated. `None` if the crate has no use for one.
 pub(super) type Subject = fn(String, Option<u32>) -> Option<Client>;
@@ -29,7 +29,7 @@ fn our_subject(url: String, rate: Option<u32>) -> Option<Client> {
 pub(super) fn ours(url: String, more: &str) -> Client {
     let policy = policy(&format!("preset = 'http-api'\n{more}"));
     let client = reqwest_client();
-    let call = move |()| client.get(&url).send_through(&policy).into_future();
+    let call = move |kind: Kind| kind.get(&client, &url).send_through(&policy).into_future();
     boxed(service_fn(call).map_response(head))
 }
 
@@ -86,7 +86,7 @@ fn seatbelt(url: String, rate: Option<u32>) -> Option<Client> {
         .recovery_with(|result, _| hint(result).unwrap_or_else(|| if_down(result)));
     let breaker = Breaker::layer("breaker", &context)
         .recovery_with(|result, _| if_down(result))
-        .rejected_input_error(|(), _| io::Error::other("open"));
+        .rejected_input_error(|_, _| io::Error::other("open"));
     let timeout = Timeout::layer("attempt", &context)
         .timeout(Duration::from_secs(5))
         .timeout_error(|_| io::ErrorKind::TimedOut.into());

@@ -1,6 +1,7 @@
 //! Outages, rate limits, overload and bad replicas, on loopback sockets. Each subject has servers of its own.
 
 mod clients;
+mod mixed;
 mod overload;
 mod replicas;
 mod rig;
@@ -34,6 +35,9 @@ pub(crate) async fn print(only: Option<&str>) {
         println!("| A restart of 2 s, of 1,500 calls | {} |", rows.0);
         println!("| A rate limit, of 600 calls | {} |", rows.1);
         println!("| The same, with the rate stated | {} |", rows.2);
+    }
+    if is_wanted("mixed") {
+        mixed::print().await;
     }
     if is_wanted("overload") {
         overload::print().await;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep_until};
 use tower::timeout::Timeout;
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::rig::{Client, Server, boxed, millis, offer, plain, policy, unavailable};
+use super::rig::{Client, Kind, Server, boxed, millis, offer, plain, policy, unavailable};
 use crate::table::Table;
 
 const WORKERS: usize = 5;
@@ -71,7 +71,7 @@ async fn trial(subject: Subject, limit: Option<usize>) -> String {
 /// booked by the clock, so that a late timer costs no capacity.
 fn workers() -> Client {
     let free_at = Arc::new(Mutex::new([Instant::now(); WORKERS]));
-    boxed(service_fn(move |()| {
+    boxed(service_fn(move |_: Kind| {
         let mut free_at = free_at.lock().expect("nothing panics here");
         let worker = free_at.iter_mut().min().expect("there are workers");
         *worker = Instant::now().max(*worker) + millis(WORK_MILLIS);
@@ -80,7 +80,7 @@ fn workers() -> Client {
 }
 
 async fn respond(handler: Client) -> Response<String> {
-    let head = handler.oneshot(()).await;
+    let head = handler.oneshot(Kind::USUAL).await;
     head.map_or_else(|_| unavailable(), |head| head.map(|()| String::new()))
 }
 
@@ -126,7 +126,7 @@ fn seatbelt() -> Client {
             Ok(_) => RecoveryInfo::never(),
             Err(_) => RecoveryInfo::retry(),
         })
-        .rejected_input_error(|(), _| io::Error::other("open"));
+        .rejected_input_error(|_, _| io::Error::other("open"));
     let timeout = Timeout::layer("handler", &context)
         .timeout(millis(900))
         .timeout_error(|_| io::ErrorKind::TimedOut.into());

@@ -13,7 +13,7 @@ use tower::load::{CompleteOnResponse, PeakEwmaDiscover};
 use tower::{ServiceExt, service_fn};
 
 use super::clients::ours;
-use super::rig::{Client, Server, answer_after, boxed, millis, offer, plain, unavailable};
+use super::rig::{Client, Kind, Server, answer_after, boxed, millis, offer, plain, unavailable};
 use crate::table::Table;
 
 const CALLS: u32 = 1_500;
@@ -93,21 +93,21 @@ async fn trial(subject: Subject, fault: Fault) -> String {
 
 /// By peak latency, as linkerd uses it. Each attempt goes through the balancer, with no sleep.
 fn p2c(urls: [String; 3], attempts: u32) -> Client {
-    let replicas = ServiceList::new::<()>(urls.map(plain));
+    let replicas = ServiceList::new::<Kind>(urls.map(plain));
     let (first_guess, decay) = (millis(WORK_MILLIS), Duration::from_secs(10));
     let loads =
-        PeakEwmaDiscover::new::<()>(replicas, first_guess, decay, CompleteOnResponse::default());
+        PeakEwmaDiscover::new::<Kind>(replicas, first_guess, decay, CompleteOnResponse::default());
     let balancer = boxed(Buffer::new(Balance::new(loads), 1_024));
-    boxed(service_fn(move |()| {
+    boxed(service_fn(move |kind: Kind| {
         let balancer = balancer.clone();
         async move {
             for _ in 1..attempts {
-                let result = balancer.clone().oneshot(()).await;
+                let result = balancer.clone().oneshot(kind).await;
                 if result.as_ref().is_ok_and(|head| head.status().is_success()) {
                     return result;
                 }
             }
-            balancer.oneshot(()).await
+            balancer.oneshot(kind).await
         }
     }))
 }

@@ -76,12 +76,32 @@ pub(super) fn unavailable() -> Response<String> {
     response
 }
 
+/// What sets one GET apart from another.
+#[derive(Clone, Copy)]
+pub(super) struct Kind {
+    pub(super) path: &'static str,
+    pub(super) tenant: &'static str,
+}
+
+impl Kind {
+    pub(super) const USUAL: Self = Self {
+        path: "",
+        tenant: "usual",
+    };
+
+    pub(super) fn get(self, client: &reqwest::Client, url: &str) -> reqwest::RequestBuilder {
+        client
+            .get(format!("{url}{}", self.path))
+            .header("x-tenant", self.tenant)
+    }
+}
+
 /// Makes one GET, and gives the head of its response.
-pub(super) type Client = BoxCloneSyncService<(), Response<()>, io::Error>;
+pub(super) type Client = BoxCloneSyncService<Kind, Response<()>, io::Error>;
 
 pub(super) fn boxed<S>(service: S) -> Client
 where
-    S: Service<(), Response = Response<()>, Future: Send> + Clone + Send + Sync + 'static,
+    S: Service<Kind, Response = Response<()>, Future: Send> + Clone + Send + Sync + 'static,
 {
     Client::new(service.map_err(|_| io::Error::other("a layer refused, or the call failed")))
 }
@@ -97,7 +117,7 @@ pub(super) fn head(response: reqwest::Response) -> Response<()> {
 
 pub(super) fn plain(url: String) -> Client {
     let client = reqwest_client();
-    boxed(service_fn(move |()| client.get(&url).send()).map_response(head))
+    boxed(service_fn(move |kind: Kind| kind.get(&client, &url).send()).map_response(head))
 }
 
 pub(super) fn policy(toml: &str) -> tower_ballast::ServicePolicy {
@@ -107,13 +127,22 @@ pub(super) fn policy(toml: &str) -> tower_ballast::ServicePolicy {
 
 /// For each call, how long it took to succeed, from when it was due.
 pub(super) async fn offer(client: &Client, calls: u32, per_second: u32) -> Vec<Option<Duration>> {
+    offer_kind(client, Kind::USUAL, calls, per_second).await
+}
+
+pub(super) async fn offer_kind(
+    client: &Client,
+    kind: Kind,
+    calls: u32,
+    per_second: u32,
+) -> Vec<Option<Duration>> {
     let began = Instant::now();
     let calls = (0..calls).map(|number| {
         let (due, client) = (
             began + Duration::from_secs(1) * number / per_second,
             client.clone(),
         );
-        let call = sleep_until(due).then(move |()| client.oneshot(()));
+        let call = sleep_until(due).then(move |()| client.oneshot(kind));
         tokio::spawn(
             call.map(move |result| result.ok()?.status().is_success().then(|| due.elapsed())),
         )

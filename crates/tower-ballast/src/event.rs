@@ -181,6 +181,7 @@ impl BreakerKey {
             transport,
             stage,
             operation,
+            traits: None,
         }
     }
 }

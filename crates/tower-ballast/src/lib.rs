@@ -46,6 +46,7 @@ pub mod governance;
 #[cfg(feature = "http-core")]
 pub mod http;
 pub mod idempotency;
+mod learning;
 pub mod limit;
 mod local;
 #[cfg(ballast_loom)]
@@ -75,7 +76,7 @@ pub use not_send::{Local, LocalLayer};
 pub use outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat, Report, Stop};
 pub use protocol::{
     Endpoint, FnProtocol, InvalidEndpoint, Names, Opaque, Protocol, Served, Stamp, StreamEnd,
-    StreamLimit,
+    StreamLimit, Traits,
 };
 pub use retry::RetryLayer;
 pub use stack::{Policies, ServicePolicy};

@@ -40,7 +40,7 @@ pub(crate) enum Turn<T> {
     Go(T),
     /// Until a wake-up, or else until this time.
     Wait(Option<Instant>),
-    /// There was no room, or a call of higher priority has taken the place.
+    /// There was no room, or another call has taken the place.
     Full,
 }
 
@@ -51,6 +51,13 @@ pub(crate) struct Place {
 }
 
 impl Queue {
+    pub(crate) fn newest_first() -> Self {
+        Self(Mutex::new(Waiting {
+            newest_first: true,
+            ..Waiting::default()
+        }))
+    }
+
     /// Asks `try_go` if the call is first. It answers with what the call may take, or with the time
     /// at which to ask again.
     pub(crate) fn poll_turn<T>(
@@ -62,7 +69,10 @@ impl Queue {
         place.take_if(|place| !Arc::ptr_eq(&place.queue, self));
         let mut waiting = lock(&self.0);
         let key = match place {
-            Some(place) if waiting.calls.contains_key(&place.key) => place.key,
+            Some(place) if waiting.calls.contains_key(&place.key) => {
+                waiting.change_rank(&mut place.key, applicant.rank);
+                place.key
+            }
             Some(_) => return Turn::Full,
             None => (Reverse(applicant.rank), waiting.arrivals),
         };
@@ -82,7 +92,7 @@ impl Queue {
             None => None,
         };
         if place.is_none() {
-            if waiting.calls.len() >= applicant.max_waiting && !waiting.turn_out_below(key) {
+            if waiting.calls.len() >= applicant.max_waiting && !waiting.make_room_for(key) {
                 return Turn::Full;
             }
             waiting.arrivals += 1;
@@ -100,6 +110,11 @@ impl Queue {
         let mut waiting = lock(&self.0);
         waiting.newest_first = newest_first;
         waiting.wake_front()
+    }
+
+    /// Lets every call look again at how it stands.
+    pub(crate) fn wake_all(&self) {
+        lock(&self.0).calls.values().for_each(Waker::wake_by_ref);
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -122,13 +137,32 @@ impl Waiting {
             .is_some()
     }
 
-    fn turn_out_below(&mut self, key: Key) -> bool {
+    fn change_rank(&mut self, key: &mut Key, rank: Rank) {
+        if key.0 != Reverse(rank)
+            && let Some(waker) = self.calls.remove(key)
+        {
+            key.0 = Reverse(rank);
+            self.calls.insert(*key, waker);
+            self.wake_front();
+        }
+    }
+
+    /// Turns out the call that would go last, if it has a lower priority than `key`, or is an older
+    /// equal where the newest goes first.
+    fn make_room_for(&mut self, key: Key) -> bool {
+        let Some((&(mut last), _)) = self.calls.last_key_value() else {
+            return false;
+        };
+        if self.newest_first {
+            last = self
+                .calls
+                .range((last.0, 0)..)
+                .next()
+                .map_or(last, |(oldest, _)| *oldest);
+        }
         let priority = |(Reverse((priority, _)), _): Key| priority;
-        let lower = self
-            .calls
-            .last_entry()
-            .filter(|last| priority(*last.key()) < priority(key));
-        lower.map(|last| last.remove().wake()).is_some()
+        let gives_way = priority(last) < priority(key) || (self.newest_first && last.0 == key.0);
+        gives_way && self.calls.remove(&last).map(Waker::wake).is_some()
     }
 }
 

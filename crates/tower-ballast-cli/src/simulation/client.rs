@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
-use tower_ballast::{Endpoint, Error, Failure, Names, Protocol, Repeat, Stamp, StreamEnd};
+use tower_ballast::{Endpoint, Error, Failure, Names, Protocol, Repeat, Stamp, StreamEnd, Traits};
 
 use super::backend::Backend;
 use super::tally::Tally;
@@ -23,9 +23,11 @@ pub(super) struct World {
 pub(super) struct Call {
     pub(super) world: Arc<Mutex<World>>,
     pub(super) start: Instant,
+    pub(super) id: usize,
     /// `None` after the end of the run.
     pub(super) number: Option<usize>,
     pub(super) kind: usize,
+    pub(super) kind_name: String,
     pub(super) process: usize,
     pub(super) operation: String,
     pub(super) is_safe: bool,
@@ -139,6 +141,15 @@ impl Protocol<Request, Reply> for Simulated {
         Names::new()
             .with_node(request.node())
             .with_operation(&request.call.operation)
+    }
+
+    /// Each part of the kind's name is a trait, as a route and a tenant are. Like a real request, it
+    /// also has one that no other shares.
+    fn traits(&self, request: &Request, traits: &mut Traits) {
+        for (index, part) in request.call.kind_name.split('/').enumerate() {
+            traits.add(index.to_be_bytes(), part);
+        }
+        traits.add("id", request.call.id.to_be_bytes());
     }
 
     fn stamp(&self, request: &mut Request, stamp: Stamp<'_>) {

@@ -97,7 +97,7 @@ fn run(
         .build()?;
     LocalSet::new().block_on(&runtime, async {
         let start = Instant::now();
-        for at in arrivals(scenario, rng) {
+        for (id, at) in arrivals(scenario, rng).enumerate() {
             if at >= end + OVERRUN || (at >= end && !lock(&world).tally.has_open_calls()) {
                 break;
             }
@@ -108,7 +108,9 @@ fn run(
                 world: world.clone(),
                 start,
                 number: lock(&world).tally.call_arrived(start.elapsed(), index),
+                id,
                 kind: index,
+                kind_name: kind.name.clone(),
                 process: choices.random_range(0..scenario.processes),
                 operation: scenario.operation_of(kind).to_owned(),
                 is_safe: kind.safe.unwrap_or(scenario.safe),

@@ -70,6 +70,8 @@ pub(super) struct Figures {
     pub(super) success_within_5s_rate: f64,
     /// Calls whose work the backend did more than once.
     pub(super) repeated: usize,
+    /// The time within which half of all the calls had succeeded, if that many did.
+    median_ms: Option<u64>,
     pub(super) success_latency_ms: Option<Percentiles>,
     pub(super) failure_latency_ms: Option<Percentiles>,
 }
@@ -92,6 +94,8 @@ impl Figures {
                 false => failures.push(call.took),
             }
         }
+        successes.sort_unstable();
+        failures.sort_unstable();
         let calls = successes.len() + failures.len();
         let share = |count: usize| count as f64 / calls.max(1) as f64;
         Figures {
@@ -100,8 +104,9 @@ impl Figures {
             success_rate: share(successes.len()),
             success_within_5s_rate: share(successes.iter().filter(|it| **it <= PROMPT).count()),
             repeated,
-            success_latency_ms: percentiles(&mut successes),
-            failure_latency_ms: percentiles(&mut failures),
+            median_ms: successes.get(calls / 2).map(|it| it.as_millis() as u64),
+            success_latency_ms: percentiles(&successes),
+            failure_latency_ms: percentiles(&failures),
         }
     }
 }
@@ -184,9 +189,8 @@ impl Tally {
     }
 }
 
-/// By nearest rank.
-fn percentiles(latencies: &mut [Duration]) -> Option<Percentiles> {
-    latencies.sort_unstable();
+/// By nearest rank, of sorted latencies.
+fn percentiles(latencies: &[Duration]) -> Option<Percentiles> {
     let at = |percent: usize| {
         let rank = (latencies.len() * percent).div_ceil(100);
         Some(latencies[rank.checked_sub(1)?].as_millis() as u64)

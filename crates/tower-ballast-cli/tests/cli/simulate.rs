@@ -109,17 +109,8 @@ fn the_scenarios_of_too_little_capacity_lose_what_they_should() {
 
 /// The results with no middleware, and with the adaptive preset and `more`.
 fn adaptive(more: &str, scenario: &str) -> [Value; 2] {
-    let folder = folder(&[("api.toml", &format!("{HTTP_API}adaptive = true\n{more}"))]);
-    let arguments = [
-        "simulate",
-        "api.toml",
-        "--json",
-        "--no-naive",
-        "--scenario",
-        scenario,
-    ];
-    let report = ballast(&folder, &arguments).json();
-    [0, 1].map(|index| report["results"][index].clone())
+    let results = columns(&format!("{HTTP_API}{more}"), scenario, &[]);
+    results.try_into().unwrap()
 }
 
 fn success(result: &Value) -> f64 {
@@ -179,6 +170,104 @@ fn a_bad_replica_costs_next_to_nothing_and_hedging_cuts_the_tail() {
         );
         assert!(load(&ours, until) <= 1.1, "{name}");
     }
+}
+
+/// The results with no middleware, with any column that `flags` add, and with the policy.
+fn columns(policy: &str, scenario: &str, flags: &[&str]) -> Vec<Value> {
+    let folder = folder(&[("api.toml", policy), ("own.scenario.toml", scenario)]);
+    let scenario = if scenario.contains('\n') {
+        "own.scenario.toml"
+    } else {
+        scenario
+    };
+    let arguments = [
+        "simulate",
+        "api.toml",
+        "--json",
+        "--no-naive",
+        "--scenario",
+        scenario,
+    ];
+    let report = ballast(&folder, &[&arguments, flags].concat()).json();
+    report["results"].as_array().unwrap().clone()
+}
+
+fn prompt(result: &Value) -> f64 {
+    result["success_within_5s_rate"].as_f64().unwrap()
+}
+
+#[test]
+fn layers_by_hand_do_as_well_as_an_empty_policy_in_every_built_in_scenario() {
+    let refusal = ballast(
+        folder(&[("api.toml", "")]),
+        &["simulate", "api.toml", "--scenario", "?"],
+    );
+    let (_, names) = refusal.stderr.trim().split_once("one of: ").unwrap();
+    for name in names.split(", ") {
+        let [plain, by_hand, policy] = &columns("", name, &["--by-hand"])[..] else {
+            panic!("three columns");
+        };
+        // Only a policy chooses among replicas, so there the layers need only do no harm.
+        let goal = if name.starts_with("replica") {
+            plain
+        } else {
+            policy
+        };
+        for figure in [success, prompt] {
+            let (got, goal) = (figure(by_hand), figure(goal));
+            assert!(got >= goal - 0.01, "{name}: {got} against {goal}");
+        }
+        let load = |result: &Value| result["load"].as_f64().unwrap();
+        assert!(
+            load(by_hand) <= load(policy) + 0.05,
+            "{name}: {}",
+            load(by_hand)
+        );
+    }
+}
+
+#[test]
+fn no_kind_of_call_does_worse_than_with_no_middleware() {
+    let bimodal = "duration = '3m'\n[[faults]]\nfrom = '5s'\nuntil = '3m'\nlatency = '3500ms'\nslow_share = 0.95";
+    let random = "duration = '1m'\n[[faults]]\nfrom = '5s'\nuntil = '1m'\nerror_rate = 0.6\ncode = 'HTTP_429'";
+    for scenario in [
+        "throttled",
+        "rate-limited",
+        "noisy-tenant",
+        "failing-route",
+        bimodal,
+        random,
+    ] {
+        let results = columns(HTTP_API, scenario, &[]);
+        let [plain, ours] = [0, 1].map(|at| results[at]["kinds"].as_array().unwrap());
+        for (plain, ours) in plain.iter().zip(ours) {
+            assert!(success(ours) >= success(plain), "{scenario}: {ours}");
+            assert!(prompt(ours) >= prompt(plain) - 0.02, "{scenario}: {ours}");
+            if success(plain) == 1.0 {
+                assert_eq!(ours["success_latency_ms"], plain["success_latency_ms"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn random_errors_are_mended_at_any_rate() {
+    for (rate, seconds) in [(5, 2_000), (40, 250), (1_000, 20)] {
+        let faults = format!("[[faults]]\nfrom = '0s'\nuntil = '{seconds}s'\nerror_rate = 0.3");
+        let scenario = format!("rate = {rate}\nduration = '{seconds}s'\n{faults}");
+        let share = success(&columns("", &scenario, &[])[1]);
+        assert!(share >= 0.995, "{share} at {rate} a second");
+    }
+}
+
+#[test]
+fn the_calls_that_waited_do_not_flood_a_backend_that_has_recovered() {
+    let scenario =
+        "rate = 100\nduration = '130s'\n[[faults]]\nfrom = '5s'\nuntil = '65s'\nerror_rate = 1";
+    let results = columns("preset = 'model'", scenario, &[]);
+    let [plain, ours] = [0, 1].map(|at| results[at]["peak_requests_per_second"].as_u64().unwrap());
+    assert!(ours <= 4 * plain, "{ours} against {plain}");
+    assert!(success(&results[1]) > 0.99);
 }
 
 #[test]

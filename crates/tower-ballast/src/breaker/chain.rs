@@ -9,9 +9,10 @@ use super::circuit::Circuit;
 use super::machine::{Evidence, LONGEST_PROBE_GAP, Machine, Ticket};
 use super::open_nodes::{FollowsNodes, OpenNodeCount, OpenNodes};
 use super::{BreakerSettings, Table};
+use crate::context::earliest;
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::outcome::{CallId, Error, ErrorKind};
-use crate::protocol::Names;
+use crate::protocol::{Names, Traits};
 use crate::queue::{Applicant, Place, Queue, Turn};
 use crate::telemetry::Events;
 
@@ -101,28 +102,46 @@ impl Chain {
         circuit: &Circuit,
         ticket: Ticket,
         evidence: Evidence,
+        call: Option<&Traits>,
         sent: Instant,
     ) {
         // A brake follows the share of open nodes, and not the results of calls.
         let evidence = self.settings.cluster.map_or(evidence, |_| Evidence::None);
         let (threshold, now) = (self.threshold(), Instant::now());
+        let was_open = circuit.admit_if_closed().is_none();
         self.change(circuit, |machine| {
-            machine.settle(ticket, evidence, &self.settings, threshold, (sent, now))
+            machine.settle(
+                ticket,
+                evidence,
+                call,
+                &self.settings,
+                threshold,
+                (sent, now),
+            )
         });
+        if was_open && circuit.admit_if_closed().is_some() {
+            // The calls that would have made good probes lose their lead.
+            circuit
+                .queue
+                .get()
+                .into_iter()
+                .for_each(|queue| queue.wake_all());
+        }
         self.wake_waiting(circuit);
     }
 
-    /// Old calls have the least time left, so while the breaker is open the newest goes first.
     pub(super) fn wake_waiting(&self, circuit: &Circuit) {
-        let is_open = circuit.admit_if_closed().is_none();
-        if self.settings.waits()
-            && !circuit
-                .queue
-                .get()
-                .is_some_and(|queue| queue.wake_front(is_open))
-        {
-            self.change(circuit, Machine::forget_backlog);
+        let has_waiters = circuit
+            .queue
+            .get()
+            .is_some_and(|queue| queue.wake_front(true));
+        if self.settings.waits() && !has_waiters {
+            self.change(circuit, Machine::forget_outage_if_over);
         }
+    }
+
+    pub(super) fn spares(&self, circuit: &Circuit, names: Names<'_>, now: Instant) -> bool {
+        circuit.read(|machine| machine.spares(&self.settings, names.traits(), now))
     }
 
     /// Takes a call's turn at a waiting breaker: `Go(true)` as its probe. Also says whether the
@@ -131,8 +150,8 @@ impl Chain {
         &self,
         names: Names<'_>,
         place: &mut Option<Place>,
-        applicant: Applicant<'_>,
-        now: Instant,
+        mut applicant: Applicant<'_>,
+        (came, now): (Instant, Instant),
     ) -> (Turn<bool>, bool) {
         // An operator's order is a refusal, which the permit gives.
         let circuit = self
@@ -145,15 +164,27 @@ impl Chain {
             *place = None;
             return (Turn::Go(false), false);
         };
-        let queue = circuit.queue.get_or_init(|| {
-            let queue = Arc::<Queue>::default();
-            queue.wake_front(true);
-            queue
-        });
+        let evidence_ends = circuit
+            .read(|machine| machine.evidence_ends(came))
+            .filter(|_| is_open);
+        if evidence_ends.is_some_and(|end| end <= now)
+            || (place.is_none() && self.spares(&circuit, names, now))
+        {
+            return (Turn::Go(true), true);
+        }
+        if place.is_none() {
+            self.change(&circuit, |machine| machine.note_waiter(now));
+        }
+        applicant.rank.1 &= is_open;
+        // New calls can still be prompt, and old ones have the least time left.
+        let queue = circuit
+            .queue
+            .get_or_init(|| Arc::new(Queue::newest_first()));
         let release = || self.change(&circuit, |machine| machine.release(&self.settings, now));
-        let turn = queue.poll_turn(place, applicant, || {
-            release().map_err(|wait| now.checked_add(wait))
-        });
+        let turn = match queue.poll_turn(place, applicant, release) {
+            Turn::Wait(until) => Turn::Wait(earliest(until, evidence_ends)),
+            turn => turn,
+        };
         (turn, is_open)
     }
 
@@ -202,7 +233,9 @@ impl Chain {
     pub(crate) fn check(&self, names: Names<'_>, call: CallId, now: Instant) -> Result<(), Error> {
         let refusals =
             std::iter::successors(Some(self), |chain| chain.next.as_deref()).filter_map(|chain| {
-                let circuit = chain.find(names)?;
+                let circuit = chain
+                    .find(names)
+                    .filter(|it| !chain.spares(it, names, now))?;
                 let wait = circuit.read(|machine| machine.refusal(&chain.settings, now))?;
                 Some((circuit, wait))
             });

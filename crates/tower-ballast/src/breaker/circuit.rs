@@ -1,5 +1,6 @@
 //! One breaker, shared between threads.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Once, OnceLock};
 
 use tokio::time::Instant;
@@ -30,6 +31,7 @@ pub(super) struct Circuit {
     counted: Mutex<Option<Counted>>,
     story: std::sync::Mutex<Story>,
     introduced: Once,
+    announcements: Mutex<Announcements>,
     /// Made when a call first waits for this breaker.
     pub(super) queue: OnceLock<Arc<Queue>>,
 }
@@ -43,6 +45,26 @@ struct Story {
     causes: Causes,
 }
 
+/// Changes of state that listeners have yet to hear of. They are queued under the machine's lock and
+/// emitted outside it, by one thread at a time, so they come in order and a listener may use the breaker.
+#[derive(Debug, Default)]
+struct Announcements {
+    /// Each with the [opening](Circuit::opening) that it starts or ends.
+    pending: VecDeque<(BreakerState, Option<(Instant, String)>)>,
+    has_announcer: bool,
+}
+
+/// Hands over the announcing if a listener panics.
+struct Announcer<'a>(&'a Mutex<Announcements>);
+
+impl Drop for Announcer<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            lock(self.0).has_announcer = false;
+        }
+    }
+}
+
 impl Circuit {
     pub(super) fn new(key: BreakerKey, seed: u64, entry: Option<OpenNodesEntry>) -> Self {
         Self {
@@ -53,6 +75,7 @@ impl Circuit {
             counted: Mutex::default(),
             story: Default::default(),
             introduced: Once::new(),
+            announcements: Mutex::default(),
             queue: OnceLock::new(),
         }
     }
@@ -165,16 +188,32 @@ impl Circuit {
                 *support::lock(&self.story) = Story::default();
             }
         }
-        drop(machine);
+        let mut announcements = lock(&self.announcements);
+        announcements.pending.push_back((state, opening));
+        let is_announcer = !std::mem::replace(&mut announcements.has_announcer, true);
+        drop((announcements, machine));
 
-        events.emit(EventKind::Breaker {
-            key: self.key.clone(),
-            state,
-        });
-        self.log(opening, closed, events);
+        if is_announcer {
+            self.announce(events);
+        }
         if let Some(entry) = &self.entry {
             entry.open_nodes.review();
         }
         result
+    }
+
+    fn announce(&self, events: &Events) {
+        let _announcer = Announcer(&self.announcements);
+        loop {
+            let mut announcements = lock(&self.announcements);
+            let Some((state, opening)) = announcements.pending.pop_front() else {
+                announcements.has_announcer = false;
+                return;
+            };
+            drop(announcements);
+            let key = self.key.clone();
+            events.emit(EventKind::Breaker { key, state });
+            self.log(opening, state == BreakerState::Closed, events);
+        }
     }
 }

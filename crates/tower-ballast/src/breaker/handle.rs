@@ -17,9 +17,11 @@ use crate::protocol::Names;
 /// [`CircuitBreakerLayer::breaker`](super::CircuitBreakerLayer::breaker).
 ///
 /// ```
+/// use std::time::Duration;
 /// use tower_ballast::{CircuitBreakerLayer, Failure, Names, Opaque};
 ///
-/// let breaker = CircuitBreakerLayer::new(Opaque).failure_threshold(1).breaker();
+/// let timed = CircuitBreakerLayer::new(Opaque).recovery_timeout(Duration::from_secs(30));
+/// let breaker = timed.failure_threshold(1).breaker();
 /// let disk = Names::new().with_node("disk-1");
 ///
 /// let permit = breaker.acquire(disk)?;

@@ -5,29 +5,42 @@ use tower::Layer;
 
 use super::{Breaker, BreakerSettings, Chain, CircuitBreaker, KeyPart, Table};
 use crate::bounds::IsClone;
-use crate::policy::OnOpen;
+use crate::endpoint::Nodes;
+use crate::engine::{CurrentPlans, Engine, Plan, Role};
+use crate::not_send::{HasEngine, LocalLayer};
+use crate::policy::{OnOpen, Settings};
 use crate::telemetry::Events;
 
 /// Stops calling a backend that keeps failing. See the [module](crate::breaker).
+///
+/// With no settings it is a *waiting* breaker: it holds its callers for up to 11 s, and probes often.
+/// Any setting for recovery, such as [`recovery_timeout`](Self::recovery_timeout), makes it a *timed*
+/// breaker, which refuses every call for a fixed time.
 ///
 /// A count of zero is taken as one.
 #[derive(Clone, Debug)]
 pub struct CircuitBreakerLayer<P> {
     protocol: P,
     settings: BreakerSettings,
+    /// As stated. Its default depends on whether the breaker waits.
+    failure_threshold: Option<u32>,
+    is_timed: bool,
     table: Arc<Table>,
+    nodes: Arc<Nodes>,
     events: Events,
 }
 
 impl<P> CircuitBreakerLayer<P> {
     /// A breaker for each node that `protocol` names, with the defaults given below.
     pub fn new(protocol: P) -> Self {
-        let (table, events) = Default::default();
         Self {
             protocol,
             settings: BreakerSettings::timed(),
-            table,
-            events,
+            failure_threshold: None,
+            is_timed: false,
+            table: Arc::default(),
+            nodes: Arc::new(Nodes::new(None)),
+            events: Events::default(),
         }
     }
 
@@ -38,10 +51,11 @@ impl<P> CircuitBreakerLayer<P> {
         self
     }
 
-    /// Opens after this many failures in a row. Default: 5.
+    /// Opens after this many failures in a row, which for a waiting breaker must span a second.
+    /// Default: 20, or 5 for a timed breaker.
     #[must_use]
     pub fn failure_threshold(mut self, failures: u32) -> Self {
-        self.settings.failure_threshold = failures.max(1);
+        self.failure_threshold = Some(failures.max(1));
         self
     }
 
@@ -54,35 +68,40 @@ impl<P> CircuitBreakerLayer<P> {
         self
     }
 
-    /// How long an open breaker refuses calls before it lets probes through. Default: 300 s.
+    /// Makes a timed breaker, which refuses calls for this long before it lets probes through. With
+    /// only the other settings for recovery, it is 300 s.
     #[must_use]
     pub fn recovery_timeout(mut self, wait: Duration) -> Self {
         self.settings.recovery_timeout = wait;
+        self.is_timed = true;
         self
     }
 
-    /// Lengthens each recovery timeout by a random part of this share of it, so that nodes which died
-    /// together do not probe together. It is kept between 0 and 1. Default: 0.
+    /// Lengthens each wait of a timed breaker by a random part of this share of it, so that nodes which
+    /// died together do not probe together. It is kept between 0 and 1. Default: 0.
     #[must_use]
     pub fn recovery_jitter(mut self, share: f64) -> Self {
         self.settings.recovery_jitter = if share > 0.0 { share.min(1.0) } else { 0.0 };
+        self.is_timed = true;
         self
     }
 
-    /// How many probes may run at once. Default: 3.
+    /// How many probes of a timed breaker may run at once. Default: 3.
     ///
     /// A probe that hangs gives up its slot after the recovery timeout, or after twice
     /// [`slow_after`](Self::slow_after) if that is longer.
     #[must_use]
     pub fn half_open_max_calls(mut self, probes: u32) -> Self {
         self.settings.half_open_max_calls = probes.max(1);
+        self.is_timed = true;
         self
     }
 
-    /// Closes after this many probes have succeeded. Default: 2.
+    /// Closes a timed breaker after this many probes have succeeded. Default: 2.
     #[must_use]
     pub fn success_threshold(mut self, successes: u32) -> Self {
         self.settings.success_threshold = successes.max(1);
+        self.is_timed = true;
         self
     }
 
@@ -114,15 +133,48 @@ impl<P> CircuitBreakerLayer<P> {
         Breaker::of(self.chain())
     }
 
+    /// This layer, for a service that is not `Send`.
+    pub fn local(self) -> LocalLayer<Self> {
+        LocalLayer(self)
+    }
+
     /// The same breakers, for [`LimitLayer::waiting_breaker`](crate::LimitLayer::waiting_breaker).
     pub(crate) fn waiting(mut self) -> Self {
-        self.settings.on_open = OnOpen::Wait;
+        self.is_timed = false;
         self
     }
 
     pub(crate) fn chain(&self) -> Arc<Chain> {
-        let (settings, table) = (self.settings.clone(), self.table.clone());
-        Arc::new(Chain::new(settings, table, self.events.or_named()))
+        let mut settings = self.settings.clone();
+        if !self.is_timed {
+            settings.on_open = OnOpen::Wait;
+            settings.failure_threshold = Settings::default().breaker.failure_threshold;
+        }
+        settings.failure_threshold = self.failure_threshold.unwrap_or(settings.failure_threshold);
+        Arc::new(Chain::new(
+            settings,
+            self.table.clone(),
+            self.events.or_named(),
+        ))
+    }
+}
+
+impl<P: Clone> HasEngine for CircuitBreakerLayer<P> {
+    type Protocol = P;
+
+    fn engine(&self) -> Engine<P> {
+        let mut settings = Settings::default();
+        settings.limit.enabled = false;
+        let plan = Plan {
+            breakers: Some(self.chain()),
+            ..Plan::new(settings, self.nodes.clone(), self.events.or_named())
+        };
+        Engine::new(
+            Role::Limit,
+            self.protocol.clone(),
+            CurrentPlans::fixed(plan),
+            false,
+        )
     }
 }
 
@@ -130,10 +182,7 @@ impl<S: IsClone, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CircuitBreaker {
-            inner,
-            protocol: self.protocol.clone(),
-            chain: self.chain(),
-        }
+        let engine = self.engine();
+        CircuitBreaker { inner, engine }
     }
 }

@@ -8,7 +8,9 @@ use tokio::time::Instant;
 
 use super::BreakerSettings;
 use super::counts::FailureCounts;
+use super::outage::Outage;
 use crate::event::BreakerState;
+use crate::protocol::Traits;
 
 /// What a caller is told to wait while all the probe slots are taken.
 const PROBES_BUSY_WAIT: Duration = Duration::from_secs(1);
@@ -68,11 +70,10 @@ pub(super) struct Machine {
     forced: bool,
     /// With the epoch, it decides the jitter of each opening.
     seed: u64,
-    /// When a waiting breaker last sent a probe, or let a waiting call go unasked.
-    last_release: Option<Instant>,
-    /// Set while calls that waited are left: how many may go. Each success earns one, so that a
-    /// backend which has just come back is not flooded with all of them.
-    backlog: Option<u32>,
+    /// When a waiting breaker last sent a probe.
+    last_probe: Option<Instant>,
+    /// Only a waiting breaker keeps this.
+    outage: Option<Box<Outage>>,
 }
 
 impl Machine {
@@ -82,8 +83,8 @@ impl Machine {
             epoch: 0,
             forced: false,
             seed,
-            last_release: None,
-            backlog: None,
+            last_probe: None,
+            outage: None,
         }
     }
 
@@ -97,7 +98,7 @@ impl Machine {
             return Err(wait);
         }
         if let Some(probe) = self.admit_probe(settings) {
-            self.last_release = Some(now);
+            self.last_probe = Some(now);
             return Ok(probe);
         }
         if let Phase::Open { .. } = self.phase {
@@ -131,40 +132,65 @@ impl Machine {
         })
     }
 
-    /// Lets a call that waits go, and says whether as a probe. Or else says how long to wait.
+    /// Whether an open, waiting breaker has no evidence against `call`, which then goes as a probe.
+    pub(super) fn spares(
+        &self,
+        settings: &BreakerSettings,
+        call: Option<&Traits>,
+        now: Instant,
+    ) -> bool {
+        let is_unlike = || self.outage.as_ref().is_some_and(|it| !it.is_about(call));
+        self.admit_probe(settings).is_some()
+            && (self.evidence_ends(now).is_some_and(|end| end <= now) || is_unlike())
+    }
+
+    /// See [`Outage::evidence_ends`].
+    pub(super) fn evidence_ends(&self, came: Instant) -> Option<Instant> {
+        self.outage.as_ref()?.evidence_ends(came, self.probe_gap())
+    }
+
+    pub(super) fn note_waiter(&mut self, now: Instant) {
+        self.outage.iter_mut().for_each(|it| it.note_waiter(now));
+    }
+
+    /// Lets a call that waits go, and says whether as a probe. Or else says when to ask again.
     pub(super) fn release(
         &mut self,
         settings: &BreakerSettings,
         now: Instant,
-    ) -> Result<bool, Duration> {
+    ) -> Result<bool, Option<Instant>> {
         if let Some(wait) = self.refusal(settings, now) {
-            return Err(wait);
+            return Err(now.checked_add(wait));
         }
         let is_probe = self.admit_probe(settings).is_some();
-        if let (false, earned @ 1..) = (is_probe, self.backlog.get_or_insert(0)) {
-            *earned -= 1;
-            return Ok(false);
+        match &mut self.outage {
+            _ if is_probe => self.last_probe = Some(now),
+            Some(outage) => outage.release(now).map_err(Some)?,
+            None => {}
         }
-        if let Some(wait) = self.gap_left(LEAST_PROBE_GAP, now) {
-            return Err(wait);
-        }
-        self.last_release = Some(now);
         Ok(is_probe)
     }
 
-    pub(super) fn forget_backlog(&mut self) {
-        self.backlog = None;
+    /// Called while no call waits.
+    pub(super) fn forget_outage_if_over(&mut self) {
+        if matches!(&self.phase, Phase::Closed(counts) if counts.in_a_row() == 0) {
+            self.outage = None;
+        }
     }
 
-    fn gap_left(&self, gap: Duration, now: Instant) -> Option<Duration> {
-        gap.checked_sub(now - self.last_release?)
-            .filter(|left| !left.is_zero())
+    fn probe_gap(&self) -> Duration {
+        let age = match (&self.phase, self.last_probe) {
+            (Phase::Open { since }, Some(last)) => last - *since,
+            _ => Duration::ZERO,
+        };
+        (age / 10).clamp(LEAST_PROBE_GAP, LONGEST_PROBE_GAP)
     }
 
     pub(super) fn settle(
         &mut self,
         ticket: Ticket,
         evidence: Evidence,
+        call: Option<&Traits>,
         settings: &BreakerSettings,
         threshold: u32,
         (sent, now): (Instant, Instant),
@@ -172,12 +198,23 @@ impl Machine {
         if self.forced {
             return;
         }
+        match (evidence, &mut self.outage) {
+            (Evidence::Unhealthy, outage) if settings.waits() => {
+                let outage = outage.get_or_insert_with(|| Box::new(Outage::new(now)));
+                outage.note_failure(call, (sent, now));
+            }
+            (Evidence::Healthy, Some(outage)) => outage.note_success(now - sent),
+            _ => {}
+        }
         // Any request that was sent during the outage is as good as a probe.
         if matches!(self.phase, Phase::Open { since } if settings.waits() && sent >= since && evidence == Evidence::Healthy)
         {
             let mut counts = FailureCounts::default();
             counts.succeed(settings, (sent, now));
-            self.backlog = Some(1);
+
+            self.outage
+                .iter_mut()
+                .for_each(|it| it.end(now - sent, now));
             return self.enter(Phase::Closed(counts));
         }
         if ticket.epoch != self.epoch {
@@ -187,7 +224,6 @@ impl Machine {
         match (&mut self.phase, evidence) {
             (Phase::Closed(counts), Evidence::Healthy) => {
                 counts.succeed(settings, (sent, now));
-                self.backlog = self.backlog.map(|earned| earned.saturating_add(1));
             }
             (Phase::Closed(counts), Evidence::Unhealthy) => {
                 if counts.fail(settings, threshold, (sent, now)) {
@@ -196,7 +232,7 @@ impl Machine {
                         .filter(|_| settings.waits())
                         .unwrap_or(now);
                     self.enter(Phase::Open { since });
-                    (self.last_release, self.backlog) = (Some(sent), None);
+                    self.last_probe = Some(sent);
                 }
             }
             (Phase::HalfOpen { .. }, Evidence::Unhealthy) => self.enter(open),
@@ -228,6 +264,7 @@ impl Machine {
 
     pub(super) fn obey(&mut self, command: Command, now: Instant) {
         self.forced = command != Command::Reset;
+        self.outage = None;
         self.enter(match command {
             Command::ForceOpen => Phase::Open { since: now },
             Command::ForceClosed | Command::Reset => Phase::Closed(FailureCounts::default()),
@@ -241,9 +278,9 @@ impl Machine {
             Phase::Open { .. } if self.forced || settings.only_signals() => {
                 Some(settings.recovery_timeout)
             }
-            Phase::Open { since } if settings.waits() => {
-                let age = self.last_release? - *since;
-                self.gap_left((age / 10).clamp(LEAST_PROBE_GAP, LONGEST_PROBE_GAP), now)
+            Phase::Open { .. } if settings.waits() => {
+                let wait = self.probe_gap().saturating_sub(now - self.last_probe?);
+                (!wait.is_zero()).then_some(wait)
             }
             Phase::Open { since } => {
                 let wait = self.recovery(settings).saturating_sub(now - *since);
@@ -298,7 +335,7 @@ impl Machine {
 
     /// Closed, and remembering no failure: as good as new.
     pub(super) fn is_clean(&self) -> bool {
-        self.backlog.is_none() && matches!(&self.phase, Phase::Closed(counts) if counts.is_clean())
+        self.outage.is_none() && matches!(&self.phase, Phase::Closed(counts) if counts.is_clean())
     }
 
     fn enter(&mut self, phase: Phase) {

@@ -2,12 +2,14 @@
 //!
 //! ```
 //! use std::io;
+//! use std::time::Duration;
 //! use tower::{ServiceBuilder, ServiceExt};
 //! use tower_ballast::{CircuitBreakerLayer, ErrorKind, Opaque};
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() {
+//! let timed = CircuitBreakerLayer::new(Opaque).recovery_timeout(Duration::from_secs(30));
 //! let service = ServiceBuilder::new()
-//!     .layer(CircuitBreakerLayer::new(Opaque).failure_threshold(2))
+//!     .layer(timed.failure_threshold(2))
 //!     .service_fn(|()| async { Err::<(), _>(io::Error::from(io::ErrorKind::ConnectionRefused)) });
 //!
 //! for expected in [ErrorKind::Service, ErrorKind::Service, ErrorKind::BreakerOpen] {
@@ -15,6 +17,10 @@
 //! }
 //! # }
 //! ```
+//!
+//! That is a *timed* breaker, which refuses calls while it is open. With no setting for recovery the
+//! layer is a *waiting* breaker, which most services need. It holds calls through a short outage, sends
+//! one of them as a probe at least once a second, and closes at the first success.
 //!
 //! There is one breaker for each key, by default for each node. Every service made from one layer,
 //! or from its clones, shares them.
@@ -30,7 +36,7 @@
 //! # Place in the stack
 //!
 //! Below the retry layer, so that it sees every attempt. A [`TimeoutLayer`](crate::TimeoutLayer) is
-//! counted whether it is above or below.
+//! counted whether it is above or below. Put it below, so that waiting uses none of an attempt's time.
 //!
 //! # Beyond one layer
 //!
@@ -41,7 +47,7 @@
 mod chain;
 mod circuit;
 mod counts;
-mod future;
+
 mod handle;
 mod layer;
 mod machine;
@@ -49,6 +55,7 @@ mod machine;
 #[path = "../../../../tests/loom/breaker.rs"]
 mod models;
 mod open_nodes;
+mod outage;
 mod permit;
 mod service;
 mod settings;
@@ -60,7 +67,7 @@ pub(crate) use chain::Chain;
 pub use handle::{Breaker, Permit};
 pub use layer::CircuitBreakerLayer;
 pub(crate) use open_nodes::OpenNodes;
-pub(crate) use permit::{BreakerPass, BreakerPermit};
+pub(crate) use permit::BreakerPermit;
 pub use service::CircuitBreaker;
 pub use settings::KeyPart;
 

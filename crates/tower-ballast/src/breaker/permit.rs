@@ -10,7 +10,7 @@ use super::circuit::Circuit;
 use super::machine::{Evidence, Ticket};
 use crate::context::{Offer, has_expired};
 use crate::outcome::{Category, Error, ErrorKind, Failure};
-use crate::protocol::Names;
+use crate::protocol::{Names, Traits};
 use crate::status::Causes;
 
 /// Settles when dropped, so that a cancelled or panicking probe frees its slot.
@@ -18,6 +18,7 @@ pub(crate) struct BreakerPermit {
     chain: Arc<Chain>,
     circuit: HeldCircuit,
     ticket: Ticket,
+    traits: Option<Arc<Traits>>,
     may_be_starting: bool,
     started: Instant,
     deadline: Option<Instant>,
@@ -46,14 +47,32 @@ enum OnDrop {
     Nothing,
 }
 
-/// Admission by a closed breaker, which holds nothing back from other calls. It needs to become a
-/// [`BreakerPermit`] only if there is something to record.
-pub(crate) struct BreakerPass(HeldCircuit, Ticket);
+impl BreakerPermit {
+    #[inline]
+    fn new(
+        chain: &Arc<Chain>,
+        (circuit, ticket): (HeldCircuit, Ticket),
+        names: Names<'_>,
+        offer: &mut Offer,
+        deadline: Option<Instant>,
+    ) -> Self {
+        Self {
+            started: offer.now(),
+            chain: chain.clone(),
+            circuit,
+            ticket,
+            traits: names.traits.cloned(),
+            may_be_starting: offer.may_be_starting,
+            deadline,
+            limit: offer.limit,
+            on_drop: OnDrop::Weigh,
+            next: None,
+        }
+    }
 
-impl BreakerPass {
-    /// `None` unless `chain` is one breaker, and that is closed.
-    #[inline(always)]
-    pub(crate) fn take(chain: &Chain, names: Names<'_>) -> Option<Self> {
+    /// Admission that takes no lock. `None` unless `chain` is one breaker, and that is closed.
+    #[inline]
+    fn pass(chain: &Chain, names: Names<'_>) -> Option<(HeldCircuit, Ticket)> {
         let circuit = HeldCircuit(match chain.next() {
             Some(_) => return None,
             None if names.is_empty() && chain.stage.is_none() => {
@@ -62,32 +81,14 @@ impl BreakerPass {
             None => Some(chain.find(names)?),
         });
         let ticket = circuit.of(chain).admit_if_closed()?;
-        Some(Self(circuit, ticket))
+        Some((circuit, ticket))
     }
 
-    #[inline(always)]
-    pub(crate) fn into_permit(
-        self,
-        chain: Arc<Chain>,
-        started: Instant,
-        offer: &Offer,
-        deadline: Option<Instant>,
-    ) -> BreakerPermit {
-        BreakerPermit {
-            started,
-            chain,
-            circuit: self.0,
-            ticket: self.1,
-            may_be_starting: offer.may_be_starting,
-            deadline,
-            limit: offer.limit,
-            on_drop: OnDrop::Weigh,
-            next: None,
-        }
+    /// For an attempt whose traits were not known when it was admitted.
+    pub(crate) fn set_traits(&mut self, traits: &Arc<Traits>) {
+        self.traits = Some(traits.clone());
     }
-}
 
-impl BreakerPermit {
     /// Admits an attempt by every breaker of a chain, or by none. `Ok(None)` is an attempt that no
     /// breaker guards.
     #[inline(always)]
@@ -98,19 +99,14 @@ impl BreakerPermit {
         deadline: Option<Instant>,
     ) -> Result<Option<Self>, Error> {
         let Some(chain) = chain else { return Ok(None) };
-        if let Some(pass) = BreakerPass::take(chain, names) {
-            return Ok(Some(pass.into_permit(
-                chain.clone(),
-                offer.now(),
-                offer,
-                deadline,
-            )));
+        if let Some(pass) = Self::pass(chain, names) {
+            return Ok(Some(Self::new(chain, pass, names, offer, deadline)));
         }
         Ok(Self::acquire_each(Some(chain), names, *offer, deadline)?.map(|permit| *permit))
     }
 
     #[cold]
-    pub(super) fn acquire_each(
+    fn acquire_each(
         chain: Option<&Arc<Chain>>,
         names: Names<'_>,
         mut offer: Offer,
@@ -125,7 +121,7 @@ impl BreakerPermit {
         let as_probe = || circuit.read(|machine| machine.admit_probe(&chain.settings));
         let ticket = match circuit
             .admit_if_closed()
-            .or_else(|| offer.is_probe.then(as_probe)?)
+            .or_else(|| (offer.is_probe || chain.spares(&circuit, names, now)).then(as_probe)?)
         {
             Some(ticket) => ticket,
             None => {
@@ -135,12 +131,8 @@ impl BreakerPermit {
                 probe.map_err(|wait| refusal(&circuit.key, wait, offer.call))?
             }
         };
-        let mut permit = Box::new(BreakerPass(HeldCircuit(Some(circuit)), ticket).into_permit(
-            chain.clone(),
-            now,
-            &offer,
-            deadline,
-        ));
+        let pass = (HeldCircuit(Some(circuit)), ticket);
+        let mut permit = Box::new(Self::new(chain, pass, names, &mut offer, deadline));
         // If a later breaker refuses, the ticket goes back unused.
         permit.on_drop = OnDrop::GiveBack;
         permit.next = Self::acquire_each(chain.next(), names, offer, deadline)?;
@@ -227,6 +219,7 @@ impl BreakerPermit {
                 self.circuit.of(&self.chain),
                 self.ticket,
                 evidence,
+                self.traits.as_deref(),
                 self.started,
             );
         }

@@ -49,6 +49,7 @@ impl BreakerSettings {
             transport: keep(KeyPart::Transport, names.transport),
             stage: keep(KeyPart::Stage, names.stage),
             operation: keep(KeyPart::Operation, names.operation),
+            traits: None,
         }
     }
 

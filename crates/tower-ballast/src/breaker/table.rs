@@ -211,6 +211,7 @@ fn shorten(key: Names<'_>) -> Names<'_> {
         transport,
         stage,
         operation,
+        traits: None,
     }
 }
 
@@ -249,6 +250,7 @@ mod tests {
                 &circuit,
                 chain.admit(&circuit, now).unwrap(),
                 Evidence::Unhealthy,
+                None,
                 now,
             );
         }

@@ -50,6 +50,8 @@ pub(crate) struct Offer {
     pub(crate) may_be_starting: bool,
     /// A waiting breaker has chosen this attempt as its probe.
     pub(crate) is_probe: bool,
+    /// It is a retry of a call that can no longer be prompt.
+    pub(crate) is_late: bool,
     /// The deadline is a caller's, shorter than the limit of the timeout above.
     pub(crate) has_callers_deadline: bool,
     /// The own limit of the timeout that will end this attempt.
@@ -70,6 +72,7 @@ impl Offer {
             attempt: 1,
             may_be_starting: false,
             is_probe: false,
+            is_late: false,
             has_callers_deadline: false,
             limit: None,
             begin_by: None,
@@ -285,6 +288,7 @@ impl Link {
             // two may have done anything.
             account.attempts = 0;
             account.repeat = None;
+            account.is_paced = false;
             account.may_be_applied = true;
         }
         let is_lent = cells(|cells| {

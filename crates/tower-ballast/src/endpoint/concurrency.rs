@@ -1,19 +1,24 @@
 //! Learns how many attempts at once a node can answer in time. It reads no clock.
 //!
 //! A limit is set only when three things show that the node is overloaded, and not merely slow: attempts
-//! are timing out, it has been seen to answer quickly, and now not even its quickest replies are quick.
-//! The cut leaves it no queue. If it is slow even then, load was not the cause, and the limit is lifted.
+//! time out in the order in which they were sent, as at the end of a queue; it has been seen to answer
+//! quickly; and now not even its quickest replies are quick.
+//!
+//! The cut leaves it only a short queue. If it is slow even then, load was not the cause. The limit is lifted,
+//! and is not tried again for a while.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Fewer timeouts than this may be a few slow requests, or callers who changed their minds.
-const LEAST_TIMEOUTS: u32 = 5;
+use super::retry_room::RetryRoom;
+use crate::learning::{REST, Suspects};
+use crate::protocol::Traits;
+
+/// Fewer timeouts in a row may be a few slow requests, or callers who changed their minds.
+const LEAST_TIMEOUTS: u32 = 12;
 /// Fewer replies than this may all be slow by chance.
 const LEAST_REPLIES: u32 = 8;
-/// Timeouts that are retried before any quick reply has shown that the node has room. Each of those earns one more.
-const FIRST_RETRIES: u32 = 2;
 const LEAST_CALM: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -21,9 +26,20 @@ pub(super) struct LearnedConcurrency {
     limit: Option<u32>,
     /// How long callers wait for a reply, as their timeouts show.
     timeout: Duration,
+    has_timed_out: bool,
+    /// Set by a run of timeouts, when going without a limit yields nothing. It is cleared by a timeout
+    /// that was overtaken, which no request in a queue would be.
+    has_collapsed: bool,
+    /// In a row.
     timeouts: u32,
-    /// The time of a reply with no queue before it, as far as is known.
+    /// When the latest success that had time to spare was sent.
+    overtaker: Option<Instant>,
+    suspects: Suspects,
+    rests_until: Instant,
+    /// The quickest reply.
     best: Duration,
+    /// The mean time of replies with no queue before them, where a cut has shown that to be long.
+    usual: Duration,
     troubled_until: Instant,
     window: Window,
     /// The last window that had a success.
@@ -31,9 +47,7 @@ pub(super) struct LearnedConcurrency {
     cut: Option<Cut>,
     /// When the limit last grew without a quick reply.
     crept: Instant,
-    first_retries: u32,
-    /// The retries that quick replies have earned, and when the last of those came.
-    earned_retries: (u32, Instant),
+    pub(super) retry_room: RetryRoom,
 }
 
 #[derive(Debug)]
@@ -42,6 +56,7 @@ struct Window {
     replies: u32,
     successes: u32,
     quickest: Duration,
+    total_time: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +72,8 @@ struct Cut {
     at: Instant,
     /// When the first attempt sent after it succeeded, and so the node's old queue was gone.
     drained: Option<Instant>,
+    /// What the node was serving before it.
+    per_second: f64,
 }
 
 impl Window {
@@ -66,6 +83,7 @@ impl Window {
             replies: 0,
             successes: 0,
             quickest: Duration::MAX,
+            total_time: Duration::ZERO,
         }
     }
 }
@@ -75,20 +93,29 @@ impl LearnedConcurrency {
         Self {
             limit: None,
             timeout: LEAST_CALM,
+            has_timed_out: false,
+            has_collapsed: false,
+            usual: Duration::ZERO,
             timeouts: 0,
+            overtaker: None,
+            suspects: Suspects::default(),
+            rests_until: now,
             best: Duration::MAX,
             troubled_until: now,
             window: Window::new(now),
             last_served: None,
             cut: None,
             crept: now,
-            first_retries: FIRST_RETRIES,
-            earned_retries: (0, now),
+            retry_room: RetryRoom::new(now),
         }
     }
 
     pub(super) fn limit(&self) -> Option<u32> {
         self.limit
+    }
+
+    pub(super) fn limit_for(&self, call: Option<&Traits>) -> Option<u32> {
+        self.limit.filter(|_| self.suspects.include(call))
     }
 
     /// Lifts a limit that has lost its reason, and says whether the node has lately been in trouble.
@@ -98,9 +125,17 @@ impl LearnedConcurrency {
         // to rest it instead, and its old queue may take any time to drain.
         let is_vain = |cut: &Cut| cut.drained.is_none() && now - cut.at > self.timeout * 3;
         if !is_troubled || (!is_server && self.cut.as_ref().is_some_and(is_vain)) {
-            (self.limit, self.cut, self.timeouts) = (None, None, 0);
+            self.lift();
         }
-        is_troubled
+        is_troubled || !self.retry_room.is_as_good_as_new(now)
+    }
+
+    fn lift(&mut self) {
+        self.limit = None;
+        self.cut = None;
+        self.timeouts = 0;
+        self.has_collapsed = false;
+        self.usual = Duration::ZERO;
     }
 
     /// A call found the limit reached.
@@ -108,27 +143,42 @@ impl LearnedConcurrency {
         self.troubled_until = now + (self.timeout * 2).max(LEAST_CALM);
     }
 
-    pub(super) fn note_timeout(&mut self, sent: Instant, now: Instant, in_flight: u32) {
+    pub(super) fn note_timeout(
+        &mut self,
+        call: Option<&Traits>,
+        (sent, now): (Instant, Instant),
+        in_flight: u32,
+    ) {
         let took = now - sent;
-        self.timeout = if self.timeouts == 0 {
-            took
-        } else {
-            (self.timeout * 3 + took) / 4
+        self.suspects.blame(call, took, now);
+        self.timeout = match std::mem::replace(&mut self.has_timed_out, true) {
+            true => (self.timeout * 3 + took) / 4,
+            false => took,
         };
         self.timeouts = self.timeouts.saturating_add(1);
+        self.has_collapsed |= self.timeouts >= LEAST_TIMEOUTS;
+        if self.overtaker > Some(sent) {
+            self.timeouts = 0;
+            self.has_collapsed = false;
+        }
+        self.retry_room.note_timeout(now);
         self.note_trouble(now);
         if self
             .cut
             .as_ref()
             .is_none_or(|cut| cut.drained.is_some_and(|drained| sent >= drained))
         {
-            self.count_reply(now, in_flight);
+            self.count_reply(took, now, in_flight);
         }
     }
 
     pub(super) fn note_success(&mut self, sent: Instant, now: Instant, in_flight: u32) {
         let took = now - sent;
         self.best = self.best.min(took);
+        self.timeouts = 0;
+        if took < self.timeout * 3 / 4 {
+            self.overtaker = self.overtaker.max(Some(sent));
+        }
         if took <= self.part_way(4) {
             // Replies tell of the past, so growing until they are slow would go twice too far.
             let keeps_up = |served: Served| served.per_second * self.part_way(4).as_secs_f64();
@@ -137,7 +187,7 @@ impl LearnedConcurrency {
             // A slow node has few round trips in which to catch up.
             let step = 1.0 + (8.0 * self.best.div_duration_f64(self.timeout)).min(2.0);
             self.grow(step.min(room) as u32, in_flight);
-            self.earned_retries = (self.retries_left(now).saturating_add(1), now);
+            self.retry_room.note_quick_reply(self.timeout / 4, now);
         }
         match &mut self.cut {
             Some(cut) if sent < cut.drained.unwrap_or(cut.at) => {}
@@ -148,34 +198,15 @@ impl LearnedConcurrency {
             _ => {
                 self.window.successes += 1;
                 self.window.quickest = self.window.quickest.min(took);
-                self.count_reply(now, in_flight);
+                self.count_reply(took, now, in_flight);
             }
-        }
-    }
-
-    /// A node that is overloaded still works on what has timed out, so a retry would add to its queue.
-    pub(super) fn take_retry(&mut self, now: Instant) -> bool {
-        self.earned_retries.0 = self.retries_left(now);
-        let mut saved = [&mut self.earned_retries.0, &mut self.first_retries].into_iter();
-        saved
-            .find(|count| **count > 0)
-            .map(|count| *count -= 1)
-            .is_some()
-    }
-
-    fn retries_left(&self, now: Instant) -> u32 {
-        let (count, at) = self.earned_retries;
-        if now - at <= self.timeout / 4 {
-            count
-        } else {
-            0
         }
     }
 
     /// The time that lies one of so many `parts` of the way from the best reply to the timeout.
     fn part_way(&self, parts: u32) -> Duration {
-        self.best
-            .saturating_add(self.timeout.saturating_sub(self.best) / parts)
+        let base = self.best.max(self.usual);
+        base.saturating_add(self.timeout.saturating_sub(base) / parts)
     }
 
     fn grow(&mut self, by: u32, in_flight: u32) {
@@ -184,7 +215,8 @@ impl LearnedConcurrency {
         }
     }
 
-    fn count_reply(&mut self, now: Instant, in_flight: u32) {
+    fn count_reply(&mut self, took: Duration, now: Instant, in_flight: u32) {
+        self.window.total_time += took;
         self.window.replies += 1;
         let (span, on_trial) = (
             now - self.window.since,
@@ -196,8 +228,10 @@ impl LearnedConcurrency {
             return;
         }
         let Window {
+            replies,
             successes,
             quickest,
+            total_time,
             ..
         } = std::mem::replace(&mut self.window, Window::new(now));
         if successes > 0 {
@@ -210,14 +244,25 @@ impl LearnedConcurrency {
         }
         if let Some(cut) = self.cut.as_mut().filter(|_| successes == 0) {
             (cut.at, cut.drained) = (now, None);
-        } else if self.cut.take().is_some() {
-            self.best = quickest;
-            self.limit.take_if(|_| quickest > self.timeout / 2);
+        } else if let Some(cut) = self.cut.take() {
+            self.conclude(cut, total_time / replies, now);
         } else if let Some(served) = self
             .last_served
             .filter(|served| now - served.until <= self.timeout)
         {
             self.judge(served, now, in_flight);
+        }
+    }
+
+    /// Ends the trial of a cut, under which replies took `mean`.
+    fn conclude(&mut self, cut: Cut, mean: Duration, now: Instant) {
+        if mean > self.timeout / 2 {
+            self.lift();
+            self.rests_until = now + REST;
+        } else if mean > self.timeout / 3 {
+            // The work itself takes that long, so the node needs more at once to serve as many.
+            self.usual = mean;
+            self.limit = self.limit.max(Some(in_flight_for(cut.per_second, mean)));
         }
     }
 
@@ -230,18 +275,24 @@ impl LearnedConcurrency {
             }
             return;
         }
-        if self.limit.is_some() || (self.timeouts >= LEAST_TIMEOUTS && self.best < self.timeout / 3)
-        {
-            // Little's law: what it serves at once when nothing is queued.
-            let unqueued = served.per_second * self.best.max(self.timeout / 20).as_secs_f64();
-            self.limit = Some((unqueued.ceil() as u32).max(1));
+        let has_queue = self.has_collapsed && self.best < self.timeout / 3;
+        if self.limit.is_some() || (has_queue && now >= self.rests_until) {
+            let latency = self.best.max(self.usual).max(self.timeout / 5);
+            self.limit = Some(in_flight_for(served.per_second, latency));
+
             (self.cut, self.last_served) = (
                 Some(Cut {
                     at: now,
                     drained: None,
+                    per_second: served.per_second,
                 }),
                 None,
             );
         }
     }
+}
+
+/// Little's law.
+fn in_flight_for(per_second: f64, latency: Duration) -> u32 {
+    ((per_second * latency.as_secs_f64()).ceil() as u32).max(1)
 }

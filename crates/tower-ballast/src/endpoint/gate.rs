@@ -1,4 +1,4 @@
-//! One node's concurrency and rate limits, stated and learned, with the queue before them.
+//! One node's concurrency and rate limits, stated and learned, with the queues before them.
 
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -7,10 +7,10 @@ use tokio::time::Instant;
 
 use super::Limits;
 use super::concurrency::LearnedConcurrency;
-use super::rate::LearnedRate;
+use super::rate::{LearnedRate, Urgency};
 use crate::context::earliest;
 use crate::outcome::{Category, Failure};
-use crate::protocol::Names;
+use crate::protocol::{Names, Traits};
 use crate::queue::{Applicant, Place, Queue, Turn};
 use crate::support::lock;
 use crate::telemetry::{Events, LimitGauges};
@@ -20,12 +20,26 @@ const TIMER_SLACK: Duration = Duration::from_millis(5);
 /// How long an idle server remembers how quickly it can answer.
 const SERVER_MEMORY: Duration = Duration::from_secs(600);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Gate {
     /// Given by the first call that passes.
     name: OnceLock<Name>,
+    /// The calls that wait for the learned rate. Calls of other kinds pass them.
+    backlog: Arc<Queue>,
+    /// The calls that wait for any other limit.
     queue: Arc<Queue>,
     state: Mutex<State>,
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        Self {
+            name: OnceLock::new(),
+            backlog: Arc::new(Queue::newest_first()),
+            queue: Arc::default(),
+            state: Mutex::default(),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -39,13 +53,16 @@ struct Name {
 #[derive(Debug, Default)]
 struct State {
     in_flight: u32,
-    /// When the rate allows the next attempt.
+    /// Those of them whose heads have not come. A learned limit counts only these, since an open
+    /// stream is in no queue.
+    unanswered: u32,
+    /// When the stated rate allows the next attempt.
     next_at: Option<Instant>,
     last_used: Option<Instant>,
     /// The stated limits, as the last call had them.
     max_concurrency: Option<u32>,
     max_rate: Option<f64>,
-    attempt: Duration,
+
     rate: Option<LearnedRate>,
     concurrency: Option<LearnedConcurrency>,
 }
@@ -81,7 +98,7 @@ impl State {
             self.next_at = self.last_used.zip(gap).map(|(at, gap)| at + gap);
         }
         (self.max_concurrency, self.max_rate) = (limits.max_concurrency, limits.max_rate);
-        self.attempt = limits.attempt();
+
         if !limits.learn {
             (self.rate, self.concurrency) = (None, None);
         } else if limits.is_server {
@@ -99,35 +116,41 @@ impl State {
         earliest(self.max_concurrency, self.learned_concurrency())
     }
 
-    fn rate(&self) -> Option<f64> {
-        let learned = self.rate.as_ref().and_then(LearnedRate::rate);
+    fn rate(&self, has_backlog: bool) -> Option<f64> {
+        let learned = self.rate.as_ref().and_then(|rate| rate.rate(has_backlog));
         self.max_rate.into_iter().chain(learned).reduce(f64::min)
     }
 
-    fn is_full(&self) -> bool {
-        self.concurrency()
+    fn rate_for(&mut self, call: Option<&Traits>) -> Option<&mut LearnedRate> {
+        self.rate.as_mut().filter(|rate| rate.applies_to(call))
+    }
+
+    fn is_full(&self, call: Option<&Traits>) -> bool {
+        let learned = self.concurrency.as_ref().and_then(|it| it.limit_for(call));
+        self.max_concurrency
             .is_some_and(|limit| self.in_flight >= limit)
+            || learned.is_some_and(|limit| self.unanswered >= limit)
     }
 
     fn too_soon(&self, now: Instant) -> Option<Instant> {
-        self.next_at.filter(|at| *at > now && self.rate().is_some())
+        self.next_at
+            .filter(|at| *at > now && self.max_rate.is_some())
     }
 
-    /// Takes a slot and the rate's token together, so that neither is held while waiting for the other.
-    /// Gives the time that the token stands for.
-    fn enter(&mut self, now: Instant) -> Result<Duration, Option<Instant>> {
-        if self.is_full() {
+    /// Takes a slot and the stated rate's token together, so that neither is held while waiting for the
+    /// other. Gives the time that the token stands for.
+    fn enter(&mut self, call: Option<&Traits>, now: Instant) -> Result<Duration, Option<Instant>> {
+        if self.is_full(call) {
             if let Some(learned) = self.concurrency.as_mut().filter(|it| it.limit().is_some()) {
                 learned.note_trouble(now);
             }
             return Err(None);
         }
         if let Some(at) = self.too_soon(now) {
-            self.rate.iter_mut().for_each(|rate| rate.note_wait(now));
             return Err(Some(at));
         }
         let gap = self
-            .rate()
+            .max_rate
             .map_or(Duration::ZERO, |rate| Duration::from_secs_f64(rate.recip()));
         self.next_at = Some(
             self.next_at
@@ -135,8 +158,9 @@ impl State {
                 .unwrap_or(now)
                 + gap,
         );
-        self.rate.iter_mut().for_each(|rate| rate.note_sent(1.0));
-        (self.in_flight, self.last_used) = (self.in_flight + 1, Some(now));
+        self.in_flight += 1;
+        self.unanswered += 1;
+        self.last_used = Some(now);
         Ok(gap)
     }
 
@@ -144,34 +168,33 @@ impl State {
     fn learn(
         &mut self,
         failure: Option<&Failure>,
+        call: Option<&Traits>,
         is_server: bool,
-        sent: Instant,
-        now: Instant,
-    ) -> Option<Duration> {
-        if let Some(rate) = &mut self.rate
-            && failure.is_none_or(|failure| failure.category() == Category::Timeout)
-        {
-            rate.note_reply(failure.is_none(), now - sent, self.attempt);
-        }
+        (sent, now): (Instant, Instant),
+    ) -> bool {
         match failure {
-            None => self
-                .concurrency
-                .as_mut()?
-                .note_success(sent, now, self.in_flight),
+            None => {
+                if let Some(rate) = self.rate_for(call) {
+                    rate.note_success(now - sent);
+                }
+                if let Some(learned) = &mut self.concurrency {
+                    learned.note_success(sent, now, self.unanswered);
+                }
+            }
             // A handler's throttle is about one caller, and must not slow the others.
             Some(failure) if failure.is_throttle() && !is_server => {
                 let rate = self.rate.get_or_insert_with(|| LearnedRate::new(now));
-                return Some(rate.note_throttle(failure.hint().unwrap_or_default(), now));
+                return rate.note_throttle(call, failure.hint().unwrap_or_default(), (sent, now));
             }
             Some(failure) if failure.category() == Category::Timeout => {
                 let learned = self
                     .concurrency
                     .get_or_insert_with(|| LearnedConcurrency::new(now));
-                learned.note_timeout(sent, now, self.in_flight);
+                learned.note_timeout(call, (sent, now), self.unanswered);
             }
             Some(_) => {}
         }
-        None
+        false
     }
 }
 
@@ -194,31 +217,81 @@ impl Gate {
         });
     }
 
+    /// Waits for the learned rate. The call has waited `since`, or has just come.
+    pub(crate) fn poll_rate(
+        &self,
+        call: Option<&Traits>,
+        mut urgency: Urgency,
+        place: &mut Option<Place>,
+        mut applicant: Applicant<'_>,
+        (since, now): (Instant, Instant),
+    ) -> Turn<()> {
+        let mut state = lock(&self.state);
+        state.advance(self.is_server(), now);
+        if place.is_none()
+            && state
+                .rate_for(call)
+                .is_none_or(|rate| rate.arrive(urgency, now))
+        {
+            return Turn::Go(());
+        }
+        let can_rescue = state
+            .rate
+            .as_ref()
+            .is_some_and(|rate| rate.can_rescue(since, now));
+        drop(state);
+        if urgency == Urgency::Overdue && !can_rescue {
+            urgency = Urgency::Late;
+        }
+        applicant.rank.1 = urgency == Urgency::Overdue;
+        self.backlog.poll_turn(place, applicant, || {
+            let rate = &mut lock(&self.state).rate;
+            rate.as_mut()
+                .map_or(Ok(()), |rate| rate.take_turn(urgency, now).map_err(Some))
+        })
+    }
+
+    /// Waits for the other limits.
     pub(crate) fn poll_turn(
         self: &Arc<Self>,
         limits: &Limits,
+        names: Names<'_>,
         place: &mut Option<Place>,
         applicant: Applicant<'_>,
         now: Instant,
     ) -> Turn<Slot> {
+        let has_backlog = self.backlog.len() > 0;
         self.queue.poll_turn(place, applicant, || {
             let mut state = lock(&self.state);
             state.adopt(limits, now);
-            let token = state.enter(now);
-            self.show(&state);
+            let token = state.enter(names.traits(), now);
+            self.show(&state, has_backlog);
             Ok(Slot {
-                gate: self.clone(),
                 token: token?,
+                gate: self.clone(),
+                traits: names.traits.cloned(),
                 learns: limits.learn,
                 progress: Progress::Unsent,
             })
         })
     }
 
-    /// Whether a call would pass at once.
-    pub(crate) fn has_room(&self, now: Instant) -> bool {
-        let is_free = |state: &State| !state.is_full() && state.too_soon(now).is_none();
-        self.queue.len() == 0 && is_free(&lock(&self.state))
+    /// Whether a new call would pass at once.
+    pub(crate) fn has_room(&self, call: Option<&Traits>, now: Instant) -> bool {
+        let has_waiters = self.queue.len() > 0;
+        let mut state = lock(&self.state);
+        state.advance(self.is_server(), now);
+        // Under a learned concurrency limit the newest call goes first.
+        (!has_waiters || state.learned_concurrency().is_some())
+            && !state.is_full(call)
+            && state.too_soon(now).is_none()
+            && state.rate_for(call).is_none_or(|rate| rate.has_room(now))
+    }
+
+    /// Whether the node's throttles have all been of calls unlike this one.
+    pub(crate) fn throttles_only_others(&self, call: Option<&Traits>) -> bool {
+        let rate = &lock(&self.state).rate;
+        rate.as_ref().is_some_and(|rate| !rate.applies_to(call))
     }
 
     /// About how long a new call would wait, if nothing but the stated rate holds it back.
@@ -227,7 +300,7 @@ impl Gate {
         let state = lock(&self.state);
         let rate = state
             .max_rate
-            .filter(|rate| !state.is_full() && state.rate() == Some(*rate))?;
+            .filter(|rate| !state.is_full(None) && state.rate(false) == Some(*rate))?;
         let own = state.too_soon(now).map_or(Duration::ZERO, |at| at - now);
         Some(own + Duration::from_secs_f64(waiting / rate))
     }
@@ -247,23 +320,31 @@ impl Gate {
         lock(&self.state)
             .concurrency
             .as_mut()
-            .is_none_or(|learned| learned.take_retry(now))
+            .is_none_or(|learned| learned.retry_room.take(now))
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        lock(&self.state).is_full()
+    pub(crate) fn is_full(&self, call: Option<&Traits>) -> bool {
+        lock(&self.state).is_full(call)
     }
 
-    pub(super) fn wake(&self, failure: &Failure, sent: Instant, now: Instant) -> Option<Duration> {
-        self.change(now, |state| state.learn(Some(failure), false, sent, now))
+    pub(super) fn wake(
+        &self,
+        failure: &Failure,
+        call: Option<&Traits>,
+        (sent, now): (Instant, Instant),
+    ) -> bool {
+        self.change(now, |state| {
+            state.learn(Some(failure), call, false, (sent, now))
+        })
     }
 
     pub(super) fn wake_front(&self) {
         self.change(Instant::now(), |_| ());
+        self.backlog.wake_front(true);
     }
 
     pub(super) fn is_as_good_as_new(&self, now: Instant) -> bool {
-        let is_empty = self.queue.len() == 0;
+        let is_empty = self.queue.len() + self.backlog.len() == 0;
         let mut state = lock(&self.state);
         state.advance(self.is_server(), now);
         let is_forgotten =
@@ -275,7 +356,8 @@ impl Gate {
     }
 
     pub(crate) fn read(&self) -> Option<GateReading> {
-        let (name, waiting) = (self.name.get()?, self.queue.len());
+        let (name, backlog) = (self.name.get()?, self.backlog.len());
+        let waiting = self.queue.len() + backlog;
         self.change(Instant::now(), |state| {
             Some(GateReading {
                 node: name.node.clone(),
@@ -285,7 +367,7 @@ impl Gate {
                 stated: (state.max_concurrency, state.max_rate),
                 waiting,
                 concurrency: state.concurrency(),
-                rate: state.rate(),
+                rate: state.rate(backlog > 0),
             })
         })
     }
@@ -295,20 +377,21 @@ impl Gate {
     }
 
     fn change<R>(&self, now: Instant, f: impl FnOnce(&mut State) -> R) -> R {
+        let has_backlog = self.backlog.len() > 0;
         let mut state = lock(&self.state);
         state.advance(self.is_server(), now);
         let result = f(&mut state);
         // Old calls have the least time left, so under overload the newest goes first.
         let is_overloaded = state.learned_concurrency().is_some();
-        self.show(&state);
+        self.show(&state, has_backlog);
         drop(state);
         self.queue.wake_front(is_overloaded);
         result
     }
 
-    fn show(&self, state: &State) {
+    fn show(&self, state: &State, has_backlog: bool) {
         if let Some(gauges) = self.name.get().and_then(|name| name.gauges.as_ref()) {
-            gauges.set(state.concurrency(), state.rate());
+            gauges.set(state.concurrency(), state.rate(has_backlog));
         }
     }
 }
@@ -318,6 +401,7 @@ impl Gate {
 pub(crate) struct Slot {
     gate: Arc<Gate>,
     token: Duration,
+    traits: Option<Arc<Traits>>,
     learns: bool,
     progress: Progress,
 }
@@ -334,15 +418,23 @@ impl Slot {
         self.progress = Progress::Sent(now);
     }
 
-    /// Learns from the attempt's head. After a throttle, says how soon a retry will be paced.
-    pub(crate) fn learn(&mut self, failure: Option<&Failure>) -> Option<Duration> {
-        let Progress::Sent(sent) = self.progress else {
-            return None;
+    /// For an attempt whose traits were not known when it was admitted.
+    pub(crate) fn set_traits(&mut self, traits: &Arc<Traits>) {
+        self.traits = Some(traits.clone());
+    }
+
+    /// Learns from the attempt's head, and says whether a learned rate will pace its retry.
+    pub(crate) fn learn(&mut self, failure: Option<&Failure>) -> bool {
+        let (Progress::Sent(sent), true) = (&self.progress, self.learns) else {
+            return false;
         };
+        let (times, is_server) = ((*sent, Instant::now()), self.gate.is_server());
         self.progress = Progress::Answered;
-        let (now, is_server) = (self.learns.then(Instant::now)?, self.gate.is_server());
-        self.gate
-            .change(now, |state| state.learn(failure, is_server, sent, now))
+        self.gate.change(times.1, |state| {
+            let is_paced = state.learn(failure, self.traits.as_deref(), is_server, times);
+            state.unanswered -= 1;
+            is_paced
+        })
     }
 }
 
@@ -354,9 +446,9 @@ impl Drop for Slot {
         }
         self.gate.change(Instant::now(), |state| {
             state.in_flight -= 1;
+            state.unanswered -= u32::from(!matches!(self.progress, Progress::Answered));
             if let Progress::Unsent = self.progress {
                 state.next_at = state.next_at.and_then(|at| at.checked_sub(self.token));
-                state.rate.iter_mut().for_each(|rate| rate.note_sent(-1.0));
             }
         });
     }

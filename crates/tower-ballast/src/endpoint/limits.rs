@@ -53,6 +53,11 @@ impl Limits {
         self.settings.retry.max_hint
     }
 
+    /// How long a whole call may take, or else a usual time.
+    pub(crate) fn total(&self) -> Duration {
+        self.settings.timeout.total
+    }
+
     /// That of a call which states none.
     pub(crate) fn priority(&self) -> Priority {
         self.settings.priority

@@ -2,7 +2,6 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -10,9 +9,11 @@ use tokio::time::Instant;
 
 use super::quotas::Quotas;
 use super::table::Table;
+use super::watch::Watch;
 use super::{Gate, Limits, NodeId, NodeRecord};
 use crate::outcome::{Category, Failure};
 use crate::policy::BudgetSettings;
+use crate::protocol::Traits;
 use crate::queue::Queue;
 use crate::status::Limit;
 use crate::sync::{HashState, Mutex, lock};
@@ -27,6 +28,7 @@ pub(crate) struct Nodes {
     pub(crate) quotas: Quotas,
     /// The calls that wait for a set to have any endpoint.
     pub(crate) unaddressed: Arc<Queue>,
+    pub(crate) watch: Watch,
     rng: Mutex<SmallRng>,
 }
 
@@ -38,6 +40,7 @@ impl Nodes {
             gates: Table::new(),
             quotas: Quotas::new(),
             unaddressed: Arc::default(),
+            watch: Watch::default(),
             rng: Mutex::new(SmallRng::seed_from_u64(seed.unwrap_or_else(rand::random))),
         }
     }
@@ -117,16 +120,17 @@ impl Nodes {
         id: NodeId,
         limits: &Limits,
         failure: &Failure,
+        call: Option<&Traits>,
         sent: Instant,
-    ) -> Option<Duration> {
+    ) -> bool {
         if !limits.learn || !(failure.is_throttle() || failure.category() == Category::Timeout) {
-            return None;
+            return false;
         }
         let add = || self.gates.add(self.gate_id(id, limits), Gate::default);
         let now = Instant::now();
         self.gate(id, limits, now)
             .unwrap_or_else(add)
-            .wake(failure, sent, now)
+            .wake(failure, call, (sent, now))
     }
 
     /// Makes the calls that wait for a limit look at it again.

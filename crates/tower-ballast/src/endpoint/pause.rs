@@ -58,10 +58,12 @@ impl Pause {
         }
     }
 
-    pub(crate) fn is_avoided(&mut self, now: Instant) -> bool {
+    /// `is_spared` says that the throttles were of other kinds of call.
+    pub(crate) fn is_avoided(&mut self, is_spared: bool, now: Instant) -> bool {
         self.forget_the_past(now);
         let has_probe = |starting: &Starting| now - starting.last_probe < PROBE_INTERVAL;
-        self.paused_until.or(self.avoided_until).is_some()
+        self.paused_until.is_some()
+            || (self.avoided_until.is_some() && !is_spared)
             || self.starting.as_ref().is_some_and(has_probe)
     }
 

@@ -123,8 +123,12 @@ impl EndpointSet {
         let from = |start| (start..start + count).map(|at| at % count);
         let first = from(start).find(|at| is_fit(&members[*at].endpoint))?;
         let second = from(first + stride).find(|at| *at != first && is_fit(&members[*at].endpoint));
-        let better =
-            second.filter(|second| members[*second].load.is_below(&members[first].load, now));
+        // An endpoint that rejects its requests gets no more than the draws in which it comes first.
+        let better = second.filter(|second| {
+            let (first, second) = (&members[first].load, &members[*second].load);
+            second.is_below(first, now) && !second.rejects_more_than(first)
+        });
+
         Some(members[better.unwrap_or(first)].clone())
     }
 

@@ -4,6 +4,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::event::EventKind;
 use crate::governance::{Governed, Position};
 use crate::idempotency::check_may_begin;
 use crate::outcome::{BoxError, Error, ErrorKind};
-use crate::protocol::{Names, Protocol, Stamp};
+use crate::protocol::{Names, Protocol, Stamp, Traits};
 use crate::support::release_readiness;
 use crate::telemetry::AttemptTelemetry;
 use crate::timeout::{TimeLimit, Timer};
@@ -36,6 +37,9 @@ where
             self.state.pass_cascade(self.protocol.names(request))?;
         }
         loop {
+            if self.state.plan.nodes.watch.is_on() {
+                self.find_traits(request);
+            }
             if self.state.may_have_to_queue() {
                 Box::pin(self.wait_for_turn(request)).await?;
             }
@@ -64,6 +68,20 @@ where
                 Err(refusal) => self.turn_back(request, refusal)?,
             }
         }
+    }
+
+    /// Works out what kind of call this is, once. A server's callers could choose their own traits, so
+    /// its limits hold for all of them alike.
+    #[cold]
+    pub(super) fn find_traits(&mut self, request: &Req) {
+        if self.state.traits.is_some() || self.state.is_server() {
+            return;
+        }
+        let (names, mut traits) = (self.protocol.names(request), Traits::new());
+        traits.add(":operation", names.operation);
+        traits.add(":stage", names.stage);
+        self.protocol.traits(request, &mut traits);
+        self.state.traits = Some(Arc::new(traits));
     }
 
     /// While a call queues, it holds nothing of the inner service's.
@@ -239,7 +257,7 @@ impl CallState {
             .then(|| TimeLimit::within(self.deadline, self.plan.attempt(), &mut offer));
         if self.role != Role::Retry {
             offer.is_probe = self.attempt.is_probe;
-            let names = names.on(self.transport());
+            let names = names.on(self.transport()).with_traits(self.traits.as_ref());
             let permit = BreakerPermit::acquire(self.breakers(), names, &mut offer, self.deadline)?;
             offer.is_probe = false;
             let (now, permits) = (offer.now(), &mut self.attempt.permits);
@@ -254,7 +272,7 @@ impl CallState {
                 slot.note_sent(now);
             }
             if let Some(member) = self.route.as_ref().and_then(|route| route.member()) {
-                permits.load = Some(Box::new(member.load.begin(now, self.plan.limits.attempt())));
+                permits.load = Some(Box::new(member.load.begin(now)));
             }
             self.attempt.sent = Some(now);
         }

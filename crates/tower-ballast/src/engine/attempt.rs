@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
-use std::time::Duration;
 
 use pin_project::pin_project;
 use tokio::time::Instant;
@@ -66,9 +65,6 @@ pub(super) struct Failed<Res> {
     pub(super) endpoint: Option<Arc<str>>,
     /// What layers further in have said of the attempt.
     pub(super) below: Account,
-    /// After a throttle: the node's rate is being learned, and will pace a retry this soon.
-    pub(super) paced_in: Option<Duration>,
-    pub(super) was_probe: bool,
 }
 
 impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
@@ -153,6 +149,7 @@ where
 
     #[cold]
     fn fail(&mut self, mut failure: Failure, result: Result<Res, Error>) -> Box<Failed<Res>> {
+        self.find_traits_of_failure(&failure);
         let state = &mut self.state;
         if let (Ok(response), Some(_)) = (&result, state.link.below.repeat) {
             // A retry layer further in has put its report on the reply, which is no nested call's.
@@ -163,37 +160,57 @@ where
         state.refund_tokens(&failure);
         state.record_failed_attempt(&failure, result.as_ref().err());
         let was_probe = state.attempt.is_probe;
-        let paced_in = state.settle_failure(&failure, result.as_ref().err());
-        let below = std::mem::take(&mut state.link.below);
+        let is_paced = state.settle_failure(&failure, result.as_ref().err());
+        let mut below = std::mem::take(&mut state.link.below);
+        below.is_paced |= is_paced || was_probe;
         Box::new(Failed {
             endpoint: state.timeline.failed_at.clone(),
             failure,
             result,
             below,
-            paced_in,
-            was_probe,
         })
+    }
+
+    /// Starts the watch on kinds of call. The first failures were sent before it, so their traits
+    /// come from the saved request, if there is one.
+    fn find_traits_of_failure(&mut self, failure: &Failure) {
+        let is_trouble = failure.counts_against_backend() || failure.is_throttle();
+        let Some(sent) = self.state.attempt.sent.filter(|_| is_trouble) else {
+            return;
+        };
+        self.state
+            .plan
+            .nodes
+            .watch
+            .renew(sent.elapsed(), Instant::now());
+        let saved = self.saved.as_ref().filter(|_| self.state.traits.is_none());
+        if let Some(request) = saved.and_then(|saved| self.protocol.duplicate(saved)) {
+            self.find_traits(&request);
+        }
+        if let Some(traits) = &self.state.traits {
+            self.state.attempt.permits.set_traits(traits);
+        }
     }
 }
 
 impl CallState {
-    /// Tells all that learn from a failure. After a throttle, says how soon a retry will be paced.
-    fn settle_failure(&mut self, failure: &Failure, error: Option<&Error>) -> Option<Duration> {
+    /// Tells all that learn from a failure. Says whether a learned rate will pace the retry.
+    fn settle_failure(&mut self, failure: &Failure, error: Option<&Error>) -> bool {
         let (mut attempt, plan) = (std::mem::take(&mut self.attempt), &self.plan);
         let span = attempt.telemetry.enter();
-        let mut paced_in = None;
+        let mut is_paced = attempt.is_paced;
         if attempt.is_paced {
             // The throttle is about one account, and there is no rate to learn for the node.
             attempt.permits.slot = None;
-            paced_in = Some(Duration::ZERO);
         } else if let (Some(sent), None) = (attempt.sent, &attempt.permits.slot) {
-            paced_in = plan
+            let (node, call) = (self.attempt_node(), self.traits.as_deref());
+            is_paced = plan
                 .nodes
-                .wake_limits(self.attempt_node(), &plan.limits, failure, sent);
+                .wake_limits(node, &plan.limits, failure, call, sent);
         }
         // An attempt that was refused here was not sent, and gives its permits back.
         if attempt.sent.is_some() {
-            paced_in = attempt.permits.settle(Some(failure), error).or(paced_in);
+            is_paced |= attempt.permits.settle(Some(failure), error);
         }
         drop(span);
         if let Some(governed) = &mut attempt.governed {
@@ -201,6 +218,6 @@ impl CallState {
         }
         let is_transient = plan.settings.retry.is_transient(failure);
         attempt.telemetry.fail(&plan.events, failure, is_transient);
-        paced_in
+        is_paced
     }
 }

@@ -10,6 +10,7 @@ use super::{Plan, backoff};
 use crate::context::{Offer, earliest};
 use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
+use crate::learning::PROMPT;
 use crate::outcome::{
     Account, CallId, Category, Error, ErrorKind, Failure, Origin, Repeat, RepeatScope, Report, Stop,
 };
@@ -26,10 +27,8 @@ pub(super) struct Alternatives {
     pub(super) fallback: bool,
     /// Nowhere: the work may have happened at an endpoint that cannot be found again.
     pub(super) is_stranded: bool,
-    /// The node's rate is being learned, and will pace attempts this soon.
-    pub(super) paced_in: Option<Duration>,
-    /// The last was a waiting breaker's probe, and so was likely to fail.
-    pub(super) was_probe: bool,
+    /// See [`Account::is_paced`].
+    pub(super) is_paced: bool,
     /// The last went to a fallback.
     pub(super) was_at_fallback: bool,
 }
@@ -64,6 +63,7 @@ pub(super) struct RetryDecider {
     first_group: Option<(Failure, Alternatives, Instant)>,
     /// The failure that the attempt in hand follows.
     pub(super) last_failure: Option<Failure>,
+    first_failed_at: Option<Instant>,
     /// Set when a reload has forbidden the attempt in hand.
     ban: Option<Stop>,
     /// How the node stood for the attempt in hand.
@@ -108,6 +108,7 @@ impl RetryDecider {
             fallback_attempts: 0,
             first_group: None,
             last_failure: None,
+            first_failed_at: None,
             ban: None,
             standing: PauseDecision::Open,
             waiting_since: None,
@@ -123,6 +124,9 @@ impl RetryDecider {
         offer.attempt = self.account.attempts.saturating_add(1);
         offer.has_callers_deadline = self.has_callers_deadline;
         offer.begin_by = self.begin_by;
+        offer.is_late = self
+            .first_failed_at
+            .is_some_and(|at| at.elapsed() >= PROMPT);
         offer.may_be_starting =
             self.plan.settings.refusal_means_starting() && self.standing != PauseDecision::Overdue;
     }
@@ -313,6 +317,8 @@ impl RetryDecider {
 
     /// Takes a success into account, and gives the report if the call had failed before.
     pub(super) fn succeed(&mut self) -> Option<Report> {
+        // Only retries that fail add to a backend's trouble, so one that succeeds is free.
+        self.refund();
         self.note_answered();
         let failure = self
             .last_failure
@@ -332,6 +338,7 @@ impl RetryDecider {
         now: Instant,
     ) -> Result<Retry, Stop> {
         let sent = self.account.add(failure, below);
+        self.first_failed_at.get_or_insert(now);
         if sent == 0 {
             self.refund();
         }
@@ -459,34 +466,17 @@ impl RetryDecider {
         }
         let retries_made = attempts.saturating_sub(1);
         let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
-        let retry = match alternatives {
-            Alternatives {
-                elsewhere: true, ..
-            } if self.latest_start().is_none_or(|at| now < at) => Retry::Elsewhere,
-            // The pace bounds the load, so the budget need not.
-            Alternatives {
-                paced_in: Some(soonest),
-                ..
-            } => {
-                return Ok(Retry::After(
-                    self.delay(failure.hint(), ceiling, now)?
-                        .max(self.within_half(soonest, now)),
-                ));
-            }
-            _ => Retry::After(self.delay(failure.hint(), ceiling, now)?),
+        let retry = match alternatives.elsewhere && self.latest_start().is_none_or(|at| now < at) {
+            true => Retry::Elsewhere,
+            false => Retry::After(self.delay(failure.hint(), ceiling, now)?),
         };
-        // A refused connection was no load on the set, and a breaker paces its probes.
+        // A refused connection was no load on the set, and a pace bounds the load by itself.
         let was_no_load =
             matches!(retry, Retry::Elsewhere) && failure.code() == Failure::CONNECTION_REFUSED;
-        if !(was_no_load || alternatives.was_probe) {
+        if !(was_no_load || alternatives.is_paced) {
             self.paid_by = Some(self.withdraw(now).ok_or(Stop::Budget)?);
         }
         Ok(retry)
-    }
-
-    fn within_half(&self, time: Duration, now: Instant) -> Duration {
-        self.latest_start()
-            .map_or(time, |deadline| time.min((deadline - now) / 2))
     }
 
     fn withdraw(&self, now: Instant) -> Option<Arc<NodeRecord>> {

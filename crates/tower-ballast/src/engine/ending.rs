@@ -250,8 +250,7 @@ impl CallState {
                 && route
                     .and_then(Route::member)
                     .is_some_and(|it| it.is_unresolved),
-            paced_in: failed.paced_in,
-            was_probe: failed.was_probe,
+            is_paced: failed.below.is_paced,
             was_at_fallback: route.is_some_and(|route| route.group() > 0),
         };
 

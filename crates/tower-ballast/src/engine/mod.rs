@@ -35,4 +35,6 @@ mod upload;
 pub(crate) use call::RunningCall;
 pub(crate) use hedge_delay::HedgeDelay;
 pub(crate) use plan::{CurrentPlans, Groups, Plan, Plans};
+#[cfg(feature = "http-core")]
+pub(crate) use resume::Headway;
 pub(crate) use service::{Engine, ResponseFuture, Role};

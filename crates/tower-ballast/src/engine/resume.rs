@@ -7,14 +7,24 @@ use tokio::time::Instant;
 use super::{Plan, backoff};
 use crate::outcome::Failure;
 
+/// What a body had done when it was cut.
+#[derive(Clone, Copy)]
+pub(crate) enum Headway {
+    /// Enough to be worth its request, so the resume is free.
+    Real,
+    /// A few bytes, for so many cuts in a row.
+    Trickle(u32),
+    /// None. The resume is a retry that follows so many attempts.
+    None(u32),
+}
+
 impl Plan {
-    /// The sleep before a resume, or `None` to give up. After progress a resume is free, and `spent`
-    /// is `None`. Otherwise it is a retry that follows so many attempts, and the budget pays for it.
+    /// The sleep before a resume, or `None` to give up. Without real headway, the budget pays for it.
     pub(crate) fn allow_resume(
         &self,
         node: &str,
         cut: &Failure,
-        spent: Option<u32>,
+        headway: Headway,
         deadline: Option<Instant>,
         now: Instant,
     ) -> Option<Duration> {
@@ -23,15 +33,17 @@ impl Plan {
         if !retry.is_transient(cut) || !fits(Duration::ZERO) {
             return None;
         }
-        let Some(spent) = spent else {
-            return Some(Duration::ZERO);
+        let tries = match headway {
+            Headway::Real => return Some(Duration::ZERO),
+            Headway::None(spent) if spent >= retry.max_attempts => return None,
+            Headway::Trickle(tries) | Headway::None(tries) => tries,
         };
-        let ceiling = backoff::ceiling(retry.base_delay, retry.max_delay, spent.saturating_sub(1));
+        let ceiling = backoff::ceiling(retry.base_delay, retry.max_delay, tries.saturating_sub(1));
         let delay = nodes.draw(|rng| backoff::jitter(rng, ceiling));
         let pay = || {
             let node = nodes.list(nodes.id(node), &retry.budget, now);
             node.bucket.withdraw(retry.budget, now)
         };
-        (spent < retry.max_attempts && fits(delay) && pay()).then_some(delay)
+        (fits(delay) && pay()).then_some(delay)
     }
 }

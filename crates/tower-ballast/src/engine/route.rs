@@ -9,7 +9,7 @@ use super::Plan;
 use crate::breaker::Chain;
 use crate::endpoint::{Member, NodeId};
 use crate::outcome::CallId;
-use crate::protocol::{Doubt, Endpoint, Names, Protocol};
+use crate::protocol::{Doubt, Endpoint, Names, Protocol, Traits};
 use crate::quota::Demand;
 use crate::support::Internal;
 
@@ -56,6 +56,7 @@ pub(super) struct Candidates<'a> {
     pub(super) plan: &'a Plan,
     pub(super) breakers: Option<&'a Arc<Chain>>,
     pub(super) demand: Demand,
+    pub(super) traits: Option<&'a Arc<Traits>>,
     pub(super) now: Instant,
 }
 
@@ -75,11 +76,19 @@ impl Candidates<'_> {
         let record = nodes
             .find(node, &settings.retry.budget, now)
             .filter(|record| record.may_be_paused());
+        let (names, gate) = (
+            names.with_traits(self.traits),
+            nodes.gate(node, limits, now),
+        );
+        let is_spared = gate
+            .as_ref()
+            .is_some_and(|gate| gate.throttles_only_others(names.traits()));
         self.breakers
             .is_none_or(|chain| chain.check(names, CallId::NONE, now).is_ok())
-            && !record.is_some_and(|record| record.with_pause(|pause| pause.is_avoided(now)))
-            && nodes.gate(node, limits, now).is_none_or(|gate| {
-                gate.has_room(now)
+            && !record
+                .is_some_and(|record| record.with_pause(|pause| pause.is_avoided(is_spared, now)))
+            && gate.is_none_or(|gate| {
+                gate.has_room(names.traits(), now)
                     || gate
                         .wait_for_stated_rate(now)
                         .is_some_and(|wait| wait < patience)
@@ -168,6 +177,7 @@ impl Route {
             transport,
             stage,
             operation,
+            traits: None,
         }
     }
 

@@ -32,7 +32,7 @@ pub(crate) enum Role {
     Hedge,
     /// `RetryLayer`: it counts attempts and decides, and leaves time limits to other layers.
     Retry,
-    /// `LimitLayer` or a waiting breaker: it holds one attempt back, and decides nothing.
+    /// `LimitLayer` or `CircuitBreakerLayer`: it holds one attempt back, and decides nothing.
     Limit,
 }
 

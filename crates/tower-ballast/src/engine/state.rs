@@ -19,6 +19,7 @@ use crate::endpoint::NodeId;
 use crate::event::{EventKind, Side};
 use crate::idempotency::Trail;
 use crate::outcome::{Failure, Report, Stop};
+use crate::protocol::Traits;
 use crate::quota::Demand;
 use crate::status::Causes;
 use crate::telemetry::CallTelemetry;
@@ -37,6 +38,8 @@ pub(super) struct CallState {
     pub(super) deadline: Option<Instant>,
     /// The node that the request itself names.
     pub(super) node: NodeId,
+    /// What kind of call this is. It is worked out only while a node is in trouble.
+    pub(super) traits: Option<Arc<Traits>>,
     pub(super) safety: Safety,
     pub(super) demand: Demand,
     pub(super) progress: Progress,
@@ -87,6 +90,7 @@ impl CallState {
             total: None,
             deadline: None,
             node,
+            traits: None,
             safety: Safety::UNSETTLED,
             demand: Demand::default(),
             progress: Progress::NotBegun,
@@ -110,6 +114,7 @@ impl CallState {
         branch.deadline = self.deadline;
         branch.safety = self.safety;
         branch.demand = self.demand;
+        branch.traits = self.traits.clone();
         branch.is_traced = self.is_traced;
         branch.timeline = self.timeline.clone();
         branch
@@ -181,6 +186,10 @@ impl CallState {
             return self.attempt.permits.withdraw();
         }
         if self.role == Role::Limit {
+            // A timeout further out ends an attempt like this, and the breaker may count it.
+            if let Some(sent) = self.attempt.sent {
+                self.plan.nodes.watch.renew(sent.elapsed(), Instant::now());
+            }
             return;
         }
         let cancelled = Failure::permanent(Causes::CANCELLED);

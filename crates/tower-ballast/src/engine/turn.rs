@@ -12,7 +12,7 @@ use super::route::{BRIEF_WAIT, Candidates};
 use super::state::CallState;
 use super::trail::sent_elsewhere;
 use crate::context::{Priority, earliest};
-use crate::endpoint::NodeId;
+use crate::endpoint::{NodeId, Urgency};
 use crate::event::EventKind;
 use crate::limit::{Answer, Asking, Waiter};
 use crate::outcome::{Error, ErrorKind, RepeatScope};
@@ -97,8 +97,10 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         // Before the limits, so that nobody queues for a backend that is down.
         self.queue(Self::ask_breaker).await?;
         self.wait_out_pause().await?;
-        // Before the stated limits, because the calls that this holds back may leave it together.
+        // Before the stated limits, because the calls that these two hold back may leave together.
+        self.queue(Self::ask_learned_rate).await?;
         self.queue(Self::ask_account).await?;
+
         self.queue(Self::ask_quota).await?;
         self.queue(Self::ask_limits).await?;
         let has_queued = std::mem::take(&mut self.has_queued);
@@ -165,6 +167,10 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         }
         self.has_queued = true;
         (self.release)();
+        call.plan
+            .nodes
+            .watch
+            .renew(Duration::ZERO, call.offer.now());
         // A slot that a server took before the key would be stale after this wait.
         call.attempt.permits.slot = None;
         call.trace_from_now(self.names);
@@ -326,6 +332,27 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         Ok(permit.map(|permit| self.call.attempt.permits.quota = Some(Box::new(permit))))
     }
 
+    /// Waits for the rate that throttles of calls like this one have taught.
+    fn ask_learned_rate(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+        let call = &*self.call;
+        let (plan, ask) = (&call.plan, call.asking(self.priority, now, waker));
+        let gate = plan
+            .limits
+            .learn
+            .then(|| plan.nodes.gate(call.attempt_node(), &plan.limits, now));
+        let Some(gate) = gate.flatten() else {
+            self.waiter.step_out();
+            return Ok(Ok(()));
+        };
+        let urgency = match call.offer.attempt {
+            _ if call.offer.is_late => Urgency::Late,
+            1 => Urgency::New,
+            _ => Urgency::Prompt,
+        };
+        self.waiter
+            .poll_rate(ask, &gate, names_at(call, self.names), urgency)
+    }
+
     /// Takes a concurrency slot and a turn of the rate limit together.
     fn ask_limits(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
         let call = &*self.call;
@@ -356,7 +383,8 @@ impl<'a, R: FnMut()> Turn<'a, R> {
 
 /// The names of the attempt in hand: those of its endpoint, or else the request's `own`.
 fn names_at<'a>(call: &'a CallState, own: Names<'a>) -> Names<'a> {
-    call.route.as_ref().map_or(own, |route| route.names())
+    let names = call.route.as_ref().map_or(own, |route| route.names());
+    names.with_traits(call.traits.as_ref())
 }
 
 impl CallState {
@@ -372,6 +400,7 @@ impl CallState {
             plan: &self.plan,
             demand: self.demand,
             breakers: self.breakers(),
+            traits: self.traits.as_ref(),
             now,
         }
     }

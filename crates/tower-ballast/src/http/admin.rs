@@ -168,6 +168,7 @@ impl Selection {
             transport,
             stage,
             operation,
+            traits: None,
         }
     }
 

@@ -104,5 +104,6 @@ pub(super) fn names<B>(request: &Request<B>) -> Names<'_> {
             .get::<Stage>()
             .map_or("", |stage| &stage.0),
         operation: operation(request),
+        traits: None,
     }
 }

@@ -51,6 +51,7 @@ mod resend;
 mod resume;
 mod saved;
 mod server;
+mod traits;
 mod transport;
 mod unseen;
 

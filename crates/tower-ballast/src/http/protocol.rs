@@ -22,7 +22,7 @@ use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{
     CountUsage, Declaration, DigestFuture, Doubt, Names, Protocol, ReadAhead, Stamp, StreamEnd,
-    StreamLimit, UploadProgress,
+    StreamLimit, Traits, UploadProgress,
 };
 use crate::quota::{Cost, Reading};
 use crate::stack::ServicePolicy;
@@ -192,6 +192,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
 
     fn names<'a>(&'a self, request: &'a Request<B>) -> Names<'a> {
         labels::names(request)
+    }
+
+    fn traits(&self, request: &Request<B>, traits: &mut Traits) {
+        super::traits::add(request, traits);
     }
 
     fn key<'a>(&'a self, request: &'a Request<B>) -> Option<&'a str> {

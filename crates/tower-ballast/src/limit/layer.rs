@@ -26,7 +26,7 @@ pub struct LimitLayer<P> {
 }
 
 impl<P> LimitLayer<P> {
-    /// Limits nothing yet, for each node that `protocol` names.
+    /// Learns the limits of each node that `protocol` names, and states none.
     pub fn new(protocol: P) -> Self {
         Self {
             protocol,
@@ -65,7 +65,7 @@ impl<P> LimitLayer<P> {
         self
     }
 
-    /// Learns a rate from throttles, and a concurrency from the timeouts of a layer below. Default: off.
+    /// Learns a rate from throttles, and a concurrency from the timeouts of a layer below. Default: on.
     #[must_use]
     pub fn learn(mut self, learn: bool) -> Self {
         self.settings.limit.learn = learn;
@@ -87,8 +87,9 @@ impl<P> LimitLayer<P> {
         self
     }
 
-    /// Adds `breaker`, which then probes often and holds its callers instead of refusing them. Its
-    /// failures in a row must span a second, and its settings for recovery do not apply.
+    /// Adds `breaker` as a waiting breaker, whose callers then wait by this layer's
+    /// [`max_wait`](Self::max_wait) and [`max_waiting`](Self::max_waiting). Its settings for recovery
+    /// do not apply.
     #[must_use]
     pub fn waiting_breaker(mut self, breaker: CircuitBreakerLayer<P>) -> Self {
         self.breaker = Some(breaker.waiting());

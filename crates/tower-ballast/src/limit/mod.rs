@@ -1,7 +1,8 @@
 //! Holds calls back until their node has room for them.
 //!
 //! Under a policy, `[limit]` does this within the stack. [`LimitLayer`] does it
-//! for layers that are built by hand. Put it below the retry layer, and above the attempt's timeout.
+//! for layers that are built by hand. Put it below the retry layer and the breaker, and above
+//! the attempt's timeout.
 //!
 //! ```
 //! use std::time::Duration;
@@ -11,10 +12,10 @@
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), tower_ballast::BoxError> {
 //! let protocol = FnProtocol::new();
-//! let breaker = CircuitBreakerLayer::new(protocol.clone()).failure_threshold(20);
 //! let service = ServiceBuilder::new()
 //!     .layer(RetryLayer::new(protocol.clone()))
-//!     .layer(LimitLayer::new(protocol).max_concurrency(8).learn(true).waiting_breaker(breaker))
+//!     .layer(CircuitBreakerLayer::new(protocol.clone()))
+//!     .layer(LimitLayer::new(protocol).max_concurrency(8))
 //!     .layer(TimeoutLayer::new(Duration::from_secs(5)))
 //!     .service_fn(|n: u32| async move { std::io::Result::Ok(n + 1) });
 //!

@@ -1,11 +1,11 @@
 //! What an attempt holds from its admission until its body has ended.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use crate::breaker::BreakerPermit;
 use crate::endpoint::{LoadGuard, Slot};
 use crate::outcome::{Error, Failure};
-use crate::protocol::{Protocol, StreamEnd};
+use crate::protocol::{Protocol, StreamEnd, Traits};
 use crate::quota::{PacePermit, QuotaPermit};
 use crate::telemetry::CallTelemetry;
 
@@ -20,13 +20,15 @@ pub(crate) struct Permits {
 }
 
 impl Permits {
-    /// Ends the attempt. After a throttle, says how soon a retry will be paced.
+    /// For an attempt whose traits were not known when it was admitted.
+    pub(crate) fn set_traits(&mut self, traits: &Arc<Traits>) {
+        self.breaker.iter_mut().for_each(|it| it.set_traits(traits));
+        self.slot.iter_mut().for_each(|it| it.set_traits(traits));
+    }
+
+    /// Ends the attempt, and says whether a learned rate will pace its retry.
     #[inline]
-    pub(crate) fn settle(
-        &mut self,
-        failure: Option<&Failure>,
-        error: Option<&Error>,
-    ) -> Option<Duration> {
+    pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) -> bool {
         if let Some(breaker) = &mut self.breaker {
             breaker.settle(failure, error);
         }
@@ -34,7 +36,7 @@ impl Permits {
         if let Some(mut load) = self.load.take() {
             load.learn(failure);
         }
-        self.slot.take()?.learn(failure)
+        self.slot.take().is_some_and(|mut slot| slot.learn(failure))
     }
 
     /// Ends a call whose head is good: now, or with its body if that is still to come.
@@ -64,7 +66,9 @@ impl Permits {
             .iter_mut()
             .for_each(BreakerPermit::settle_probes);
         // Latency is measured to the head.
-        self.slot.as_mut().and_then(|slot| slot.learn(None));
+        if let Some(slot) = &mut self.slot {
+            slot.learn(None);
+        }
         self.load.iter_mut().for_each(|load| load.learn(None));
         let count = telemetry.end_at_head();
         StreamEnd::new(move |failure| {

@@ -8,8 +8,9 @@ use tokio::time::Instant;
 
 use crate::breaker::{Chain, LONGEST_PROBE_GAP};
 use crate::context::{Context, Priority, earliest};
-use crate::endpoint::{Gate, Limits, Slot};
+use crate::endpoint::{Gate, Limits, Slot, Urgency};
 use crate::event::EventKind;
+use crate::learning::PROMPT;
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
 use crate::queue::{Applicant, Place, Queue, Turn};
@@ -55,13 +56,55 @@ impl Waiter {
     ) -> Answer<bool> {
         // A probe is likely to fail, which only a call that may retry can get over.
         let (applicant, was_elsewhere) = (ask.applicant(may_retry), self.place.is_none());
-        let (turn, is_open) = chain.poll_turn(names, &mut self.place, applicant, ask.now);
+        let times = (self.since(ask.now), ask.now);
+        let (turn, is_open) = chain.poll_turn(names, &mut self.place, applicant, times);
         // A call that comes from another node's queue keeps the time that it has waited there.
         if was_elsewhere && matches!(turn, Turn::Go(false)) {
             return Ok(Ok(false));
         }
         self.answer(ask, turn, "breaker", is_open, || {
             chain.still_open(names, ask.call)
+        })
+    }
+
+    /// Waits for a learned rate. `urgency` is how the call stood when it came.
+    pub(crate) fn poll_rate(
+        &mut self,
+        mut ask: Asking<'_>,
+        gate: &Gate,
+        names: Names<'_>,
+        urgency: Urgency,
+    ) -> Answer<()> {
+        gate.name_once(names, ask.limits, ask.events);
+        let since = self.since(ask.now);
+        // The newest call goes first, so one with no deadline could wait for ever.
+        ask.deadline = ask.deadline.or(since.checked_add(ask.limits.total()));
+        let allowed = earliest(ask.deadline.map(|at| at - since), ask.limits.max_wait);
+        let overdue_at = since + allowed.unwrap_or_default() * 2 / 5;
+        let was_elsewhere = self.place.is_none();
+        let urgency = match urgency {
+            _ if was_elsewhere => urgency,
+            _ if ask.now >= overdue_at => Urgency::Overdue,
+            Urgency::New | Urgency::Prompt if ask.now - since < PROMPT => Urgency::Prompt,
+            _ => Urgency::Late,
+        };
+        let applicant = ask.applicant(false);
+        let turn = match gate.poll_rate(
+            names.traits(),
+            urgency,
+            &mut self.place,
+            applicant,
+            (since, ask.now),
+        ) {
+            Turn::Go(()) if was_elsewhere => return Ok(Ok(())),
+            Turn::Wait(until) if ask.now < overdue_at => {
+                Turn::Wait(earliest(until, Some(overdue_at)))
+            }
+            Turn::Wait(until) => Turn::Wait(earliest(until, Some(ask.now + SOON))),
+            turn => turn,
+        };
+        self.answer(ask, turn, "rate", false, || {
+            ask.refuse("RateLimit", "the rate limit had no room in time")
         })
     }
 
@@ -72,9 +115,15 @@ impl Waiter {
         names: Names<'_>,
     ) -> Answer<Box<Slot>> {
         gate.name_once(names, ask.limits, ask.events);
-        let turn = gate.poll_turn(ask.limits, &mut self.place, ask.applicant(false), ask.now);
+        let turn = gate.poll_turn(
+            ask.limits,
+            names,
+            &mut self.place,
+            ask.applicant(false),
+            ask.now,
+        );
         let is_waiting = !matches!(turn, Turn::Go(_));
-        let (cause, code, message) = match is_waiting && gate.is_full() {
+        let (cause, code, message) = match is_waiting && gate.is_full(names.traits()) {
             true => (
                 "concurrency",
                 "ConcurrencyLimit",
@@ -136,6 +185,10 @@ impl Waiter {
 
     pub(crate) fn cause(&self) -> &'static str {
         self.cause
+    }
+
+    fn since(&self, now: Instant) -> Instant {
+        self.waiting.as_ref().map_or(now, |(since, ..)| *since)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {

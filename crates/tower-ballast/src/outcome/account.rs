@@ -12,6 +12,8 @@ pub(crate) struct Account {
     pub(crate) gave_up: bool,
     /// The layer that gives this account ended in an error.
     pub(crate) ended_in_error: bool,
+    /// A breaker or a learned rate will pace the next attempt, so the retry budget need not.
+    pub(crate) is_paced: bool,
 }
 
 impl Account {
@@ -21,6 +23,7 @@ impl Account {
         may_be_applied: false,
         gave_up: false,
         ended_in_error: false,
+        is_paced: false,
     };
 
     /// Two accounts of the same attempts, as one.
@@ -31,6 +34,7 @@ impl Account {
             may_be_applied: self.may_be_applied || other.may_be_applied,
             gave_up: self.gave_up || other.gave_up,
             ended_in_error: self.ended_in_error || other.ended_in_error,
+            is_paced: self.is_paced || other.is_paced,
         }
     }
 

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Declaration, Digest, DigestFuture, Names, Protocol, Stamp};
+use super::{Declaration, Digest, DigestFuture, Names, Protocol, Stamp, Traits};
 use crate::outcome::{Error, Failure, Repeat};
 use crate::quota::Cost;
 
@@ -9,6 +9,7 @@ type Classify<Res> = dyn Fn(Result<&Res, &Error>) -> Option<Failure> + Send + Sy
 type Repeats<Req> = dyn Fn(&Req) -> Repeat + Send + Sync;
 type Costs<Req> = dyn Fn(&Req) -> Cost + Send + Sync;
 type Name<Req> = dyn Fn(&Req) -> Names<'_> + Send + Sync;
+type AddsTraits<Req> = dyn Fn(&Req, &mut Traits) + Send + Sync;
 type Declares<Req> = dyn Fn(&Req) -> &Declaration + Send + Sync;
 type Digests<Req> = dyn Fn(&Req) -> Digest + Send + Sync;
 type Stamps<Req> = dyn Fn(&mut Req, Stamp<'_>) + Send + Sync;
@@ -33,6 +34,7 @@ struct Parts<Req, Res> {
     repeat: Option<Arc<Repeats<Req>>>,
     names: Option<Arc<Name<Req>>>,
     cost: Option<Arc<Costs<Req>>>,
+    traits: Option<Arc<AddsTraits<Req>>>,
     declaration: Option<Arc<Declares<Req>>>,
     digest: Option<Arc<Digests<Req>>>,
     stamp: Option<Arc<Stamps<Req>>>,
@@ -46,6 +48,7 @@ impl<Req, Res> FnProtocol<Req, Res> {
             repeat: None,
             names: None,
             cost: None,
+            traits: None,
             declaration: None,
             digest: None,
             stamp: None,
@@ -80,6 +83,13 @@ impl<Req, Res> FnProtocol<Req, Res> {
     #[must_use]
     pub fn cost(mut self, f: impl Fn(&Req) -> Cost + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.0).cost = Some(Arc::new(f));
+        self
+    }
+
+    /// Sets [`Protocol::traits`].
+    #[must_use]
+    pub fn traits(mut self, f: impl Fn(&Req, &mut Traits) + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).traits = Some(Arc::new(f));
         self
     }
 
@@ -139,6 +149,12 @@ impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
         Some(self.0.cost.as_ref()?(request))
     }
 
+    fn traits(&self, request: &Req, traits: &mut Traits) {
+        if let Some(f) = &self.0.traits {
+            f(request, traits);
+        }
+    }
+
     fn declaration<'a>(&'a self, request: &'a Req) -> Option<&'a Declaration> {
         Some(self.0.declaration.as_ref()?(request))
     }
@@ -173,6 +189,7 @@ impl<Req, Res> Clone for Parts<Req, Res> {
             repeat: self.repeat.clone(),
             names: self.names.clone(),
             cost: self.cost.clone(),
+            traits: self.traits.clone(),
             declaration: self.declaration.clone(),
             digest: self.digest.clone(),
             stamp: self.stamp.clone(),

@@ -9,6 +9,7 @@ mod names;
 mod rest;
 mod served;
 mod stream;
+mod traits;
 mod upload;
 
 use std::any::Any;
@@ -26,6 +27,8 @@ pub(crate) use foreign::{Doubt, Foreign};
 pub use names::Names;
 pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
+pub(crate) use traits::MAX_TRAITS;
+pub use traits::Traits;
 pub(crate) use upload::{UploadProgress, Uploaded};
 
 use crate::context::Priority;
@@ -111,6 +114,10 @@ pub trait Protocol<Req, Res>: Clone {
     fn names<'a>(&'a self, request: &'a Req) -> Names<'a> {
         Names::new()
     }
+
+    /// Adds what may set this request apart from others to its node, such as its tenant. The operation
+    /// and the stage are there already. It is asked only while a node is in trouble.
+    fn traits(&self, request: &Req, traits: &mut Traits) {}
 
     /// The idempotency key that the request carries.
     fn key<'a>(&'a self, request: &'a Req) -> Option<&'a str> {

@@ -1,5 +1,7 @@
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
+use super::Traits;
 use crate::support::{OTHER, clip};
 
 /// Where a request goes and what it does. Breakers and budgets are keyed by these names, and the
@@ -10,6 +12,8 @@ pub struct Names<'a> {
     pub(crate) transport: &'a str,
     pub(crate) stage: &'a str,
     pub(crate) operation: &'a str,
+    /// The engine adds these while a node is in trouble. They are no part of any key.
+    pub(crate) traits: Option<&'a Arc<Traits>>,
 }
 
 impl Hash for Names<'_> {
@@ -77,8 +81,17 @@ impl<'a> Names<'a> {
 
     /// These names on a failover's `transport`, if the call has one.
     #[inline]
-    pub(crate) fn on(self, transport: Option<&'a std::sync::Arc<str>>) -> Self {
+    pub(crate) fn on(self, transport: Option<&'a Arc<str>>) -> Self {
         transport.map_or(self, |name| self.with_transport(name))
+    }
+
+    #[inline]
+    pub(crate) fn with_traits(self, traits: Option<&'a Arc<Traits>>) -> Self {
+        Self { traits, ..self }
+    }
+
+    pub(crate) fn traits(&self) -> Option<&'a Traits> {
+        self.traits.map(|traits| &**traits)
     }
 
     #[inline]

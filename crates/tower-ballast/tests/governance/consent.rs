@@ -141,7 +141,12 @@ async fn denials_spend_no_budget_and_count_no_failure() {
                 .budget_burst(1)
                 .local(),
         )
-        .layer(CircuitBreakerLayer::new(protocol.clone()).failure_threshold(3))
+        .layer(
+            CircuitBreakerLayer::new(protocol.clone())
+                .failure_threshold(3)
+                .recovery_timeout(std::time::Duration::from_secs(300))
+                .local(),
+        )
         .layer(GovernanceLayer::new(protocol).require_consent(world.clone(), "api"))
         .service_fn(move |()| backend.send(2));
     let mut ask = async |subject| {

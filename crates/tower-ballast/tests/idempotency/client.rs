@@ -197,7 +197,11 @@ async fn below_retry_timeout_and_breaker_a_retry_finds_the_first_attempts_result
     let client = ServiceBuilder::new()
         .layer(RetryLayer::new(http.clone()).upstream_honors_key(true))
         .layer(TimeoutLayer::new(SECOND).propagate(http.clone()))
-        .layer(CircuitBreakerLayer::new(http.clone()).failure_threshold(2))
+        .layer(
+            CircuitBreakerLayer::new(http.clone())
+                .failure_threshold(2)
+                .recovery_timeout(std::time::Duration::from_secs(300)),
+        )
         .layer(IdempotencyLayer::new(
             "pay",
             Scope::None,

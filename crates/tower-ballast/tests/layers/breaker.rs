@@ -13,7 +13,7 @@ use crate::scripted::*;
 type Asks = FnProtocol<Ask, u16>;
 
 fn layer() -> CircuitBreakerLayer<Asks> {
-    CircuitBreakerLayer::new(asks(Repeat::Safe))
+    CircuitBreakerLayer::new(asks(Repeat::Safe)).recovery_timeout(secs(300))
 }
 
 async fn admits<S>(service: &S, ask: Ask) -> bool
@@ -101,6 +101,7 @@ async fn breakers_are_told_apart_by_the_chosen_names_only() {
     for (keyed, part) in parts.into_iter().enumerate() {
         let layer = CircuitBreakerLayer::new(protocol.clone())
             .key([part])
+            .recovery_timeout(secs(300))
             .failure_threshold(1);
         let service = layer.layer(service_fn(|_| async {
             Err(io::Error::from(ConnectionReset))
@@ -228,4 +229,54 @@ async fn a_full_timeout_counts_however_short_it_is() {
         assert!(admits(&below, status(200).after(FOREVER)).await);
     }
     assert!(!admits(&above, status(200)).await && !admits(&below, status(200)).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_settings_it_holds_calls_through_a_short_outage() {
+    let began = tokio::time::Instant::now();
+    let backend = service_fn(move |()| async move {
+        match began.elapsed() < secs(3) {
+            true => Err(io::Error::from(ConnectionReset)),
+            false => Ok(()),
+        }
+    });
+    let service = CircuitBreakerLayer::new(FnProtocol::new()).layer(backend);
+    let mut calls = Vec::new();
+    for _ in 0..160 {
+        calls.push(tokio::spawn(service.clone().oneshot(())));
+        sleep(ms(25)).await;
+    }
+    let results = futures_util::future::try_join_all(calls).await.unwrap();
+    let lost = Vec::from_iter(results.into_iter().filter_map(Result::err));
+
+    // The first second opens it, and then only its probes are lost.
+    assert!((41..65).contains(&lost.len()), "{}", lost.len());
+    assert!(lost.iter().all(|it| it.kind() == ErrorKind::Service));
+}
+
+#[test]
+fn changes_from_several_threads_are_heard_in_the_order_that_they_were_made() {
+    let events = Events::new("test");
+    let mut heard = events.subscribe();
+    let breaker = layer().events(events).breaker();
+    let node = Names::new().with_node("node");
+    std::thread::scope(|threads| {
+        for _ in 0..4 {
+            threads.spawn(|| {
+                for _ in 0..100 {
+                    breaker.force_open(node);
+                    breaker.reset(node);
+                }
+            });
+        }
+    });
+    let states = std::iter::from_fn(|| heard.try_recv()).filter_map(|event| match event.kind() {
+        EventKind::Breaker { state, .. } => Some(*state),
+        _ => None,
+    });
+    let states = Vec::from_iter(states);
+    assert!(!states.is_empty());
+    for pair in states.chunks(2) {
+        assert_eq!(pair, [BreakerState::Open, BreakerState::Closed]);
+    }
 }

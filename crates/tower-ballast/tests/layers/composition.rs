@@ -37,7 +37,11 @@ fn stacked(order: &str, inner: Boxed) -> Boxed {
                     .layer(inner),
             ),
             ('t', inner) => boxed(TimeoutLayer::new(secs(5)).layer(inner)),
-            (_, inner) => boxed(CircuitBreakerLayer::new(asks(Repeat::Safe)).layer(inner)),
+            (_, inner) => boxed(
+                CircuitBreakerLayer::new(asks(Repeat::Safe))
+                    .recovery_timeout(secs(300))
+                    .layer(inner),
+            ),
         })
 }
 
@@ -90,7 +94,9 @@ async fn a_refusal_gives_back_the_permit_that_readiness_took() {
             .is_ok()
     };
 
-    let layer = CircuitBreakerLayer::new(asks(Repeat::Safe)).failure_threshold(1);
+    let layer = CircuitBreakerLayer::new(asks(Repeat::Safe))
+        .failure_threshold(1)
+        .recovery_timeout(secs(300));
     let mut breaker = layer.layer(limited.clone());
     breaker
         .ready()
@@ -166,7 +172,7 @@ async fn waiting_for_readiness_inside_times_out_without_touching_the_breaker() {
 #[tokio::test(start_paused = true)]
 async fn one_layer_applied_eight_times_has_one_breaker_and_one_budget() {
     let (backend, log) = obedient();
-    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe));
+    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe)).recovery_timeout(secs(300));
     for _ in 0..8 {
         let _ = breaker
             .clone()
@@ -254,7 +260,7 @@ async fn a_service_that_is_not_send_works_on_a_local_set() {
     let counter = calls.clone();
     let service = ServiceBuilder::new()
         .layer(RetryLayer::new(FnProtocol::new().repeat(|_| Repeat::Safe)).local())
-        .layer(CircuitBreakerLayer::new(FnProtocol::new()))
+        .layer(CircuitBreakerLayer::new(FnProtocol::new()).local())
         .layer(TimeoutLayer::new(secs(1)))
         .service_fn(move |request: Rc<str>| {
             let first = counter.replace(counter.get() + 1) == 0;

@@ -38,7 +38,9 @@ fn retry(repeat: Repeat) -> RetryLayer<Asks> {
 }
 
 async fn open_breaker() -> CircuitBreaker<Obedient, Asks> {
-    let layer = CircuitBreakerLayer::new(asks(Repeat::Never)).failure_threshold(1);
+    let layer = CircuitBreakerLayer::new(asks(Repeat::Never))
+        .failure_threshold(1)
+        .recovery_timeout(secs(300));
     let breaker = layer.layer(obedient().0);
     breaker.clone().oneshot(status(500)).await.unwrap();
     breaker
@@ -109,7 +111,9 @@ async fn under_a_stack_a_nested_refusal_says_nothing_of_the_work_before_it() {
 async fn sent_to_a_hung_backend(queued: Duration, slow_after: Duration, caller: Duration) -> usize {
     let (backend, log) = obedient();
     let limited = ConcurrencyLimit::new(backend, 1);
-    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe)).slow_after(slow_after);
+    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe))
+        .slow_after(slow_after)
+        .recovery_timeout(secs(300));
     let retry = retry(Repeat::Safe).wait_for_ready(true);
     let mut service = TimeoutLayer::new(LIMIT).layer(retry.layer(breaker.layer(limited.clone())));
     for _ in 0..8 {
@@ -154,7 +158,9 @@ async fn an_attempt_that_had_little_of_the_limit_is_no_evidence() {
 #[tokio::test(start_paused = true)]
 async fn hanging_up_just_before_the_deadline_is_no_timeout() {
     let (backend, log) = obedient();
-    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe)).slow_after(secs(10));
+    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe))
+        .slow_after(secs(10))
+        .recovery_timeout(secs(300));
     let service = TimeoutLayer::new(LIMIT).layer(breaker.layer(backend));
     for _ in 0..8 {
         let call = service.clone().oneshot(status(200).after(FOREVER));
@@ -228,7 +234,11 @@ async fn a_changed_ending_is_unknown_however_harmless_it_looks() {
         let primaries = [
             boxed(retry(Repeat::Never).max_attempts(1).layer(obedient().0)),
             boxed(TimeoutLayer::new(secs(1)).layer(obedient().0)),
-            boxed(CircuitBreakerLayer::new(asks(Repeat::Never)).layer(obedient().0)),
+            boxed(
+                CircuitBreakerLayer::new(asks(Repeat::Never))
+                    .recovery_timeout(secs(300))
+                    .layer(obedient().0),
+            ),
         ];
         for (index, primary) in primaries.into_iter().enumerate() {
             // The primary may have done the work, and only the second backend's refusal comes up.

@@ -489,3 +489,42 @@ async fn with_one_attempt_a_download_is_saved_and_an_upload_is_not() {
     let upload = Request::put("http://store/big").body(Unsaved).unwrap();
     assert_eq!(client.oneshot(upload).await.unwrap().status(), 200);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_download_that_trickles_backs_off() {
+    const SIZE: usize = 10_000_000;
+    let requests = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let counter = requests.clone();
+    let backend = tower::service_fn(move |_: Request<Body>| {
+        let first = 100 * counter.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        let mut head = Response::builder()
+            .header(TAG.0, TAG.1)
+            .header("content-length", SIZE - first);
+        if first > 0 {
+            head = head.status(206).header(
+                "content-range",
+                format!("bytes {first}-{}/{SIZE}", SIZE - 1),
+            );
+        }
+        let piece = vec![
+            Ok(Bytes::from(vec![0; 100])),
+            Err(ErrorKind::ConnectionReset.into()),
+        ];
+        std::future::ready(io::Result::Ok(head.body(drip(piece, ms(1))).unwrap()))
+    });
+    let policies = Policies::parse("files", "timeout = { attempt = '2s', total = '5s' }").unwrap();
+    let client = policies
+        .with_seed(7)
+        .service("files")
+        .unwrap()
+        .http_client()
+        .layer(backend);
+    let request = Request::get("http://node/file")
+        .body(Body::empty())
+        .unwrap();
+
+    let (read, error) = read_all(client.oneshot(request).await.unwrap()).await;
+    let requests = requests.load(std::sync::atomic::Ordering::SeqCst);
+    assert!(error.is_some() && (3..12).contains(&requests), "{requests}");
+    assert_eq!(read.len(), 100 * requests);
+}

@@ -149,7 +149,9 @@ async fn a_breaker_refusal_is_not_retried_and_spends_no_budget() {
         .budget_ratio(0.0)
         .budget_per_second(0.0)
         .budget_burst(4);
-    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe)).failure_threshold(1);
+    let breaker = CircuitBreakerLayer::new(asks(Repeat::Safe))
+        .failure_threshold(1)
+        .recovery_timeout(secs(300));
     let service = retry.layer(breaker.layer(backend.clone()));
 
     // The first call's own failure opens the breaker, which refuses its retry.

@@ -3,6 +3,7 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
+use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use http::Request;
@@ -12,9 +13,16 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::content::{Content, Piece};
 use super::download::{Download, Reply};
+use crate::engine::Headway;
 use crate::event::EventKind;
 use crate::http::{Body, labels, transport};
 use crate::outcome::{CallId, Error, Report};
+
+/// A piece has made real headway if it brought this many bytes, or this part of the content, or any
+/// bytes over this long. So free resumes are few, or slow, or worth their cost.
+const REAL_BYTES: u64 = 1 << 20;
+const REAL_PART: u64 = 100;
+const REAL_TIME: Duration = Duration::from_secs(1);
 
 /// Gives `response` a body that resumes, if its head allows that. Only then is `download` made.
 pub(in crate::http) fn watch(
@@ -46,6 +54,9 @@ struct Resuming {
     last_cut: Option<u64>,
     /// The attempts that count against `retry.max_attempts`.
     spent: u32,
+    /// The pieces in a row that brought only a few bytes.
+    trickles: u32,
+    piece_began: Instant,
     resume: Option<Resume>,
 }
 
@@ -69,6 +80,8 @@ impl Resuming {
             body,
             last_cut: None,
             spent,
+            trickles: 0,
+            piece_began: Instant::now(),
             resume: None,
         }
     }
@@ -77,12 +90,29 @@ impl Resuming {
         self.content.len() - self.delivered
     }
 
+    /// Takes account of a piece that was cut after it had brought `gained` bytes.
+    fn headway(&mut self, gained: u64, now: Instant) -> Headway {
+        if gained == 0 {
+            let spent = self.spent;
+            self.spent = spent.saturating_add(1);
+            return Headway::None(spent);
+        }
+        if gained >= REAL_BYTES.min(self.content.len() / REAL_PART)
+            || now - self.piece_began >= REAL_TIME
+        {
+            self.trickles = 0;
+            return Headway::Real;
+        }
+        self.trickles = self.trickles.saturating_add(1);
+        Headway::Trickle(self.trickles)
+    }
+
     /// Asks for the rest, if the policy allows another request.
     fn ask(&mut self, cut: &Error) -> Option<Reply> {
-        let (download, now) = (&mut self.download, Instant::now());
-        let last_cut = self.last_cut.replace(self.delivered);
-        let made_progress = self.delivered > last_cut.unwrap_or(0);
-        if made_progress || last_cut.is_none() {
+        let (last_cut, now) = (self.last_cut.replace(self.delivered), Instant::now());
+        let headway = self.headway(self.delivered - last_cut.unwrap_or(0), now);
+        let download = &mut self.download;
+        if matches!(headway, Headway::Real) || last_cut.is_none() {
             download.renew_deadline(now);
         }
         let mut request: Request<Body> = download.request.restore()?;
@@ -90,10 +120,9 @@ impl Resuming {
 
         let failure = transport::classify(cut).unwrap_or_else(|| cut.failure().clone());
         let (node, deadline) = (labels::names(&request).node, download.context.deadline());
-        let spent = (!made_progress).then_some(self.spent);
+
         let plan = &download.plan;
-        let delay = plan.allow_resume(node, &failure, spent, deadline, now)?;
-        self.spent = self.spent.saturating_add((!made_progress).into());
+        let delay = plan.allow_resume(node, &failure, headway, deadline, now)?;
 
         let call = (download.send)(request)?;
         let delivered = self.delivered;
@@ -137,6 +166,7 @@ impl Resuming {
         self.spent = self.spent.saturating_add(retries);
         self.piece = piece;
         self.body = response.into_body();
+        self.piece_began = Instant::now();
         Poll::Ready(Ok(()))
     }
 

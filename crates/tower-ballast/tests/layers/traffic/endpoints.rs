@@ -392,3 +392,29 @@ async fn calls_that_wait_for_an_endpoint_are_not_sent_there_once_it_has_left() {
     assert_eq!(outcomes, ["200"; 4]);
     assert_eq!(rig.backend.nodes(), ["a", "b", "b", "b"]);
 }
+
+const TWO: &str = "timeout.idle = '1h'\nendpoints.urls = ['http://a', 'http://b']\n";
+
+#[tokio::test(start_paused = true)]
+async fn long_streams_are_shared_with_an_endpoint_whose_heads_come_later() {
+    for later in [ms(300), secs(1)] {
+        let rig = Rig::new(TWO, move |visit| {
+            let head = if visit.node == "a" { later } else { ms(1) };
+            status(200).after(head).body_after(secs(600))
+        });
+        together(40, ms(500), |n| rig.get(n)).await;
+        let count = rig.backend.count_at("a");
+        assert!((16..=20).contains(&count), "{count} of 40");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_endpoint_that_rejects_quickly_draws_no_more_than_its_share() {
+    let rig = Rig::new(TWO, |visit| match &*visit.node {
+        "a" => status(404),
+        _ => status(200).after(ms(300)),
+    });
+    together(400, ms(50), |n| rig.get(n)).await;
+    let count = rig.backend.count_at("a");
+    assert!(count <= 230, "{count} of 400");
+}

@@ -99,6 +99,73 @@ async fn throttles_that_come_at_random_lose_no_calls() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_few_stray_throttles_do_not_hold_a_later_burst() {
+    for (strays, later) in [(1, secs(4)), (10, secs(2)), (10, secs(8))] {
+        let rig = Rig::new("", move |visit| {
+            status(if visit.number < strays { 429 } else { 200 })
+        });
+        together(strays as u32, ms(0), |n| rig.get(n)).await;
+        sleep(later).await;
+        let (outcomes, took) = timed(together(100, ms(0), |n| rig.get(n))).await;
+        assert_eq!((count(&outcomes, "200"), took), (100, ms(0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_a_learned_rate_the_quota_goes_to_calls_that_are_still_prompt() {
+    for form in CLIENTS {
+        let caller = form.caller("", |limit| limit, allowing(20));
+        let ended = together(1_200, ms(25), |n| timed(caller.call(n))).await;
+        let prompt = ended
+            .iter()
+            .filter(|(outcome, took)| outcome == "200" && *took < secs(3));
+        let prompt = prompt.count();
+        assert!(prompt >= 570, "{form:?}: {prompt} of a possible 600");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_a_learned_rate_no_worker_of_a_fixed_pool_starves() {
+    let rig = Rig::new("timeout.total = '40s'", allowing(20));
+    let began = Instant::now();
+    let worker = async |_| {
+        let mut outcomes = Vec::new();
+        while began.elapsed() < secs(120) {
+            outcomes.push(rig.get("item").await);
+        }
+        outcomes
+    };
+    let outcomes = together(60, ms(10), worker).await;
+    let fewest = outcomes.iter().map(|it| count(it, "200")).min();
+    let outcomes = outcomes.concat();
+    let served = count(&outcomes, "200");
+    assert!(served >= 2_200 && fewest >= Some(3), "{served}, {fewest:?}");
+    assert!(
+        outcomes.len() - served <= 5,
+        "{served} of {}",
+        outcomes.len()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn open_streams_do_not_fill_a_learned_concurrency() {
+    let worker = one_worker();
+    let rig = Rig::new(
+        "timeout = { attempt = '1s', idle = '1h' }",
+        move |visit| match &*visit.target {
+            "/events" => worker(visit).body_after(secs(600)),
+            _ => worker(visit),
+        },
+    );
+    served_at_the_end(|n| rig.get(n)).await;
+    assert!(rig.policy.limits()[0].concurrency() < Some(40));
+
+    let streams = together(40, ms(20), |_| rig.send(request("GET", "events"))).await;
+    assert!(streams.iter().all(Result::is_ok));
+    assert_eq!(timed(rig.get(0)).await, ("200".to_owned(), ms(20)));
+}
+
 /// Sends twice what [`one_worker`] can serve, for 30 s. Gives the successes among the last 10 s of calls.
 async fn served_at_the_end<F: Future<Output = String>>(call: impl Fn(u32) -> F) -> usize {
     count(&together(3_000, ms(10), call).await[2_000..], "200")

@@ -4,6 +4,7 @@ mod endpoints;
 mod fallbacks;
 mod hedges;
 mod injection;
+mod kinds;
 mod learning;
 mod limits;
 mod operators;

@@ -1,14 +1,14 @@
 //! The waiting breaker.
 
 use tower_ballast::breaker::{BreakerState, Status};
-use tower_ballast::{CircuitBreakerLayer, Effect, ErrorKind, Names};
+use tower_ballast::{CircuitBreakerLayer, Effect, ErrorKind, Names, Repeat};
 
 use super::rig::*;
 
 const ONCE: &str = "adaptive = true\nretry.enabled = false\n";
 
 fn adaptive(form: Form, script: impl Script) -> Caller {
-    let breaker = CircuitBreakerLayer::new(numbers()).failure_threshold(20);
+    let breaker = CircuitBreakerLayer::new(numbers());
     form.caller(
         "adaptive = true",
         |limit| limit.waiting_breaker(breaker),
@@ -25,6 +25,13 @@ fn down_until(end: Duration) -> impl Script {
 
 fn breaker(rig: &Rig) -> Status {
     rig.policies.breakers().summary().remove(0)
+}
+
+/// Like the GETs that opened the breaker, but not safe to repeat.
+fn unsafe_get(target: &str) -> Request<Body> {
+    let mut request = request("GET", target);
+    request.extensions_mut().insert(Repeat::Never);
+    request
 }
 
 /// Fails calls for a second, which opens the breaker.
@@ -108,9 +115,9 @@ async fn a_caller_waits_for_one_attempts_time_and_a_second_and_is_then_refused_u
     ] {
         let rig = Rig::new(&format!("{ONCE}{more}"), |_| status(500));
         open(&rig).await;
-        // Safe calls are the probes, so the POST is never sent.
+        // Safe calls are the probes, so the unsafe one is never sent.
         let probes = together(300, ms(20), |n| rig.get(n));
-        let (_, (result, took)) = tokio::join!(probes, timed(rig.send(request("POST", "pay"))));
+        let (_, (result, took)) = tokio::join!(probes, timed(rig.send(unsafe_get("pay"))));
 
         let error = result.unwrap_err();
         assert_eq!((error.kind(), took), (ErrorKind::BreakerOpen, patience));
@@ -139,7 +146,7 @@ async fn a_call_that_has_failed_and_then_waits_in_vain_gets_that_failure() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_newest_call_probes_and_the_backlog_follows_one_success_at_a_time() {
+async fn the_newest_call_probes_and_the_backlog_follows_at_a_bounded_rate() {
     let rig = Rig::new(ONCE, down_until(ms(1_001)));
     open(&rig).await;
     let outcomes = together(50, ms(1), |n| rig.get(format!("waited-{n}"))).await;
@@ -152,6 +159,18 @@ async fn the_newest_call_probes_and_the_backlog_follows_one_success_at_a_time() 
         rig.backend.most_at_work()
     );
     assert_eq!(breaker(&rig).state(), BreakerState::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_calls_do_not_wait_for_the_slow_reply_to_a_probe() {
+    let rig = Rig::new(ONCE, |visit| match visit.at < secs(20) {
+        true => refused(),
+        false => status(200).after(secs(3)),
+    });
+    let ended = together(1_000, ms(25), |n| timed(rig.get(n))).await;
+    let longest = ended[800..].iter().map(|(_, took)| *took).max();
+    assert!(longest < Some(ms(4_200)), "{longest:?}");
+    assert!(ended[850..].iter().all(|it| *it == ("200".into(), secs(3))));
 }
 
 #[tokio::test(start_paused = true)]
@@ -175,9 +194,11 @@ async fn a_call_is_not_lost_for_having_been_a_probe() {
 async fn its_queue_is_bounded_and_dropped_calls_leave_it() {
     let rig = Rig::new(&format!("{ONCE}limit.max_waiting = 3"), |_| refused());
     open(&rig).await;
-    let waiting = [0, 1, 2].map(|n| tokio::spawn(rig.get(n)));
-    sleep(ms(1)).await;
-    assert_eq!(timed(rig.get(3)).await, ("QueueFull".into(), ms(0)));
+    let [oldest, waiting @ ..] = [0, 1, 2, 3].map(|n| tokio::spawn(rig.get(n)));
+    assert_eq!(
+        timed(async { oldest.await.unwrap() }).await,
+        ("QueueFull".into(), ms(0))
+    );
     assert_eq!(breaker(&rig).waiting(), 3);
 
     waiting.iter().for_each(|call| call.abort());
@@ -244,5 +265,6 @@ async fn a_safe_call_does_not_take_an_unsafe_ones_place_in_a_full_queue() {
         down_until(ms(1_001)),
     );
     open(&rig).await;
-    assert_eq!(tokio::join!(biased; rig.post(0), rig.get(1)).0, "200");
+    let (result, safe) = tokio::join!(biased; rig.send(unsafe_get("pay")), rig.get(1));
+    assert_eq!([outcome(result).await, safe], ["200", "QueueFull"]);
 }

@@ -331,8 +331,7 @@ impl Form {
             rig: Rig::new(toml, script),
             form: self,
             limit: by_hand(LimitLayer::new(numbers())),
-            // By hand, a retry that is paced still spends the budget.
-            retry: RetryLayer::new(numbers()).budget_burst(1_000).seed(7),
+            retry: RetryLayer::new(numbers()).seed(7),
         }
     }
 }
