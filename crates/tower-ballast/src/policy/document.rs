@@ -72,8 +72,16 @@ impl Lines {
     }
 }
 
+/// Drops a byte order mark, and ends every line with `\n`. Otherwise a script in a multi-line string
+/// that was saved on Windows would have a `\r` at the end of each command.
+fn normalize(text: &str) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(text.as_bytes());
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// Reports each line that has a syntax error, and returns what could be read around them.
 pub(super) fn parse_toml(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
+    let text = &normalize(text);
     let (table, errors) = DeTable::parse_recoverable(text);
     let lines = Lines::of(text);
     let mut broken = Vec::new();
@@ -139,6 +147,7 @@ fn toml_raw(value: &DeValue<'_>, lines: &Lines, broken: &[Option<usize>]) -> Raw
 }
 
 pub(crate) fn parse_json(path: &Path, text: &str, problems: &mut Problems) -> Vec<Member> {
+    let text = &normalize(text);
     let root =
         serde_json::from_str(text).and_then(|root| json_raw(root, text, &Lines::of(text), 0));
     let (message, line) = match root {

@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use encoding_rs::UTF_8;
-
 use super::document::{self, Member, Raw};
 use super::field::{Field, read_members};
 use super::files::{self, has_suffix};
@@ -35,11 +33,6 @@ pub(crate) struct OperationOverlay {
 impl Overlay {
     /// `text` is JSON if the file's name says so, and otherwise TOML.
     pub(crate) fn parse(path: &Path, text: &str, problems: &mut Problems) -> Overlay {
-        let text = &UTF_8
-            .decode(text.as_bytes())
-            .0
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
         let parse = if has_suffix(path, ".json") {
             document::parse_json
         } else {

@@ -100,3 +100,18 @@ fn the_flat_json_template_is_a_policy() {
         parse(toml).base
     );
 }
+
+#[test]
+fn a_multi_line_string_is_the_same_however_its_lines_end() {
+    use crate::policy::reading::{Problems, read_toml};
+
+    for end in ["\n", "\r\n", "\r"] {
+        let text = ["\u{feff}# A job", "run = '''", "one", "two'''"].join(end);
+        let mut problems = Problems::default();
+        let run = read_toml("a.job.toml".as_ref(), &text, &mut problems, |top| {
+            top.get("run")?.word()
+        });
+        assert_eq!(run.as_deref(), Some("one\ntwo"), "{end:?}");
+        assert_eq!(problems.finish(), Ok(Vec::new()));
+    }
+}
