@@ -81,7 +81,11 @@ fn each_kind_of_mistake_is_found() {
             "name = 'a'\n[steps.b]\nrun = ['true']\nafter = ['ghost']",
             "ghost",
         ),
-        ("toml scenario", "rat = 20", "rat"),
+        (
+            "toml scenario",
+            "rat = 20\nfaults = [{ from = '1s', until = '2s', error_rate = 1 }]",
+            "did you mean `rate`?",
+        ),
         (
             "toml cargo",
             "[dependencies]\ntower-ballast = { features = ['axum'] }",
