@@ -7,7 +7,7 @@ use ballast_tests::{Minio, ballast, installed, repo_root};
 fn run(test: &str, args: &[&str]) {
     let dir = tempfile::tempdir().unwrap();
     let output = Command::new(installed("python-clients", "venv/bin/python"))
-        .arg(repo_root().join("tests/tests/web/clients.py"))
+        .arg(repo_root().join("tests/integration/web/clients.py"))
         .arg(ballast().get_program())
         .arg(test)
         .args(args)

@@ -29,7 +29,7 @@ const YEAR: Duration = Duration::from_hours(365 * 24);
 #[ignore = "needs PostgreSQL, Slurm, and the right to create /srv/ballast-fixture"]
 async fn write_the_fixture_of_this_version() {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("fixtures")
+        .join("../fixtures")
         .join(VERSION);
     fs::create_dir(&fixture).expect("a fixture is never written twice");
 

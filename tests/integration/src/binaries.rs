@@ -11,8 +11,9 @@ use serde_json::Value;
 /// The root of the checkout.
 pub fn repo_root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
-        .parent()
-        .expect("tests/ has a parent")
+        .ancestors()
+        .nth(2)
+        .expect("this package is tests/integration")
 }
 
 /// The `ballast` command: the one that `BALLAST_BIN` names, or else freshly built.

@@ -248,7 +248,7 @@ async fn a_pruned_ledger_verifies_from_its_marker(fixture: Fixture) {
         .await;
     let rows = concat!(
         env!("CARGO_MANIFEST_DIR"),
-        "/fixtures/0.2.0/pruned-ledger.sql"
+        "/../fixtures/0.2.0/pruned-ledger.sql"
     );
     fixture.sql(&std::fs::read_to_string(rows).unwrap()).await;
 

@@ -31,7 +31,7 @@ impl Fixture {
         let folder = tempfile::tempdir().unwrap();
         copy(
             &Path::new(env!("CARGO_MANIFEST_DIR"))
-                .join("fixtures")
+                .join("../fixtures")
                 .join(release),
             folder.path(),
         );

@@ -164,7 +164,11 @@ fn promtool_accepts_the_metrics_and_the_rules_and_sees_alerts_fire() {
     promtool_check_metrics(&emitted());
     for args in [
         ["check", "rules", "monitoring/alerts.yml"],
-        ["test", "rules", "tests/tests/telemetry/alerts.test.yml"],
+        [
+            "test",
+            "rules",
+            "tests/integration/telemetry/alerts.test.yml",
+        ],
     ] {
         let output = Prometheus::promtool()
             .args(args)
