@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::policy::{Environment, Policy, PolicySet, Settings};
 use tower_ballast::{CircuitBreakerLayer, Error, LimitLayer, Policies, RetryLayer, TimeoutLayer};
 
@@ -68,8 +69,11 @@ pub(super) fn policy(
     name: &str,
     seed: u64,
 ) -> anyhow::Result<Strategy> {
+    // For `limit.shared`. It keeps no keys, since `[idempotency]` is left out.
+    let store = MemoryStore::new(0, 0);
     in_each_process(scenario, seed, |seed| {
-        let service = Policies::from(set.clone()).with_seed(seed).service(name)?;
+        let policies = Policies::from(set.clone()).with_store(store.clone());
+        let service = policies.with_seed(seed).service(name)?;
         if scenario.backend.replicas > 1 {
             let replicas = (0..scenario.backend.replicas).map(|n| replica_url(n).parse());
             service.set_endpoints(replicas.collect::<Result<Vec<_>, _>>()?);

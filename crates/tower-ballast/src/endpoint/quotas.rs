@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::table::Table;
-use super::{Limits, NodeId};
+use super::{GateReading, Limits, NodeId};
 use crate::quota::{Demand, Limiter, PacedAccount, Stated};
 use crate::status::Limit;
 use crate::telemetry::Events;
@@ -106,6 +106,26 @@ impl Quotas {
             .filter(|_| !is_server)
             .flat_map(|it| it.in_force(now));
         stated.chain(reported).collect()
+    }
+
+    /// Each stated quota, in the form of a gate.
+    pub(crate) fn readings(&self) -> Vec<GateReading> {
+        let read = |limiter: &Arc<Limiter>| {
+            let [side, node, operation] = limiter.place().clone();
+            let (in_flight, waiting, [rate, _, slots]) = limiter.read();
+            let concurrency = slots.map(|slots| slots.round() as u32);
+            GateReading {
+                side: if side == "server" { "server" } else { "client" },
+                node,
+                operation,
+                in_flight,
+                waiting,
+                concurrency,
+                rate,
+                stated: (concurrency, rate),
+            }
+        };
+        self.limiters.all().iter().map(read).collect()
     }
 
     /// Makes the calls that wait for a stated quota look at it again.

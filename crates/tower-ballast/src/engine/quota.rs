@@ -6,7 +6,7 @@ use super::RunningCall;
 use crate::context::earliest;
 use crate::outcome::{BoxError, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, ReadAhead};
-use crate::quota::{Cost, Demand};
+use crate::quota::{Cost, Demand, PacePermit};
 use crate::support::Internal;
 
 impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
@@ -25,8 +25,10 @@ where
         }
         let deadline = self.state.latest_start();
         let until = || {
-            let attempt = tokio::time::Instant::now().checked_add(plan.limits.attempt());
-            earliest(deadline, attempt)
+            // A slow upload must still have time to be sent.
+            let now = tokio::time::Instant::now();
+            let halfway = deadline.map(|deadline| now + (deadline - now) / 2);
+            earliest(halfway, now.checked_add(plan.limits.attempt()))
         };
         self.protocol
             .read_ahead(request, changes_model, &until, Internal)
@@ -55,21 +57,35 @@ where
     /// Learns what a reply says is left of its account's quota. After a throttle, says whether that
     /// explains it, so that the retry will be paced.
     #[inline]
-    pub(super) fn note_quota_left(&self, response: &Res, failure: Option<&Failure>) -> bool {
-        let (state, plan) = (&self.state, &*self.state.plan);
-        if !plan.limits.paces() {
+    pub(super) fn note_quota_left(&mut self, response: &Res, failure: Option<&Failure>) -> bool {
+        if !self.state.plan.limits.paces() {
             return false;
         }
         let readings = self.protocol.quota_left(response, Internal);
         if readings.is_empty() {
             return false;
         }
-        let Some(permit) = &state.attempt.permits.pace else {
-            plan.nodes.quotas.start_pacing(state.node);
+        let permit = self.state.attempt.permits.pace.take();
+        let Some(permit) = permit.or_else(|| self.start_pacing()) else {
             return false;
         };
         let is_throttled = failure.is_some_and(Failure::is_throttle);
         permit.note_reply(readings, is_throttled) && is_throttled
+    }
+
+    /// Finds the account of an attempt that was sent before its node was known to have a quota.
+    #[cold]
+    fn start_pacing(&mut self) -> Option<Box<PacePermit>> {
+        let state = &mut self.state;
+        state.plan.nodes.quotas.start_pacing(state.node);
+        let request = self.protocol.duplicate(self.saved.as_ref()?)?;
+        state.demand.account = self.protocol.account(&request, Internal);
+        let (account, sent) = (state.demand.account?, state.attempt.sent?);
+        let quotas = &state.plan.nodes.quotas;
+        let account = quotas.account(state.attempt_node(), account, sent);
+        let mut permit = account.let_go(state.demand.cost.unwrap_or_default(), sent);
+        permit.note_sent(sent);
+        Some(Box::new(permit))
     }
 
     /// Counts the tokens that the call has used, once its reply has said how many those were.
@@ -117,11 +133,13 @@ impl super::state::CallState {
         ))
     }
 
-    /// Gives back the tokens of an attempt that the backend turned away.
+    /// Gives back the tokens of an attempt that the backend turned away. A throttled one keeps
+    /// paying: the backend's own bucket is short, and a refund would send the next call into it.
     pub(super) fn refund_tokens(&self, failure: &Failure) {
         let did_nothing = failure.effect() == Effect::NotApplied || failure.is_rejection();
         if let Some(permit) = &self.attempt.permits.quota
             && did_nothing
+            && !failure.is_throttle()
             && self.attempt.sent.is_some()
         {
             permit.corrector()(0);

@@ -16,6 +16,7 @@ impl LimitStatus {
             .gates()
             .iter()
             .filter_map(|gate| gate.read())
+            .chain(nodes.quotas.readings())
             .collect();
         gates.sort_by_cached_key(|gate| (gate.side, gate.node.clone(), gate.operation.clone()));
         gates

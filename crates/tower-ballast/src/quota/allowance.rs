@@ -140,6 +140,12 @@ impl Allowance {
         }
     }
 
+    /// How much of each stated limit that is.
+    pub(super) fn own(&self, now: Instant) -> [Option<f64>; 3] {
+        let sizes = self.stated.sizes();
+        [REQUESTS, TOKENS, SLOTS].map(|limit| Some(sizes[limit]? * self.part(limit, now)))
+    }
+
     fn bucket(&mut self, limit: usize, now: Instant) -> Option<(&mut Bucket, Flow)> {
         let flow = self.flow(limit, now)?;
         Some((self.buckets[limit].as_mut()?, flow))
@@ -204,6 +210,10 @@ impl Allowance {
         self.in_flight += 1;
         self.demand.used[SLOTS] = self.demand.used[SLOTS].max(self.in_flight.into());
         Ok(())
+    }
+
+    pub(super) fn in_flight(&self) -> u32 {
+        self.in_flight
     }
 
     pub(super) fn release_slot(&mut self) {

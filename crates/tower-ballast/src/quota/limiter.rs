@@ -105,14 +105,30 @@ impl Limiter {
         let stated = state.allowance.stated();
         let source = if stated.is_shared { "shared" } else { "stated" };
         let own = |limit: usize| {
-            let size = stated.sizes()[limit].filter(|_| (side == "server") == is_server)?;
-            let part = size * state.allowance.part(limit, now);
+            let part =
+                state.allowance.own(now)[limit].filter(|_| (side == "server") == is_server)?;
             Some(Limit::new(node, operation, CAUSES[limit], source, part))
         };
         [REQUESTS, TOKENS, SLOTS]
             .into_iter()
             .filter_map(own)
             .collect()
+    }
+
+    /// The side, the node and the operation.
+    pub(crate) fn place(&self) -> &[String; 3] {
+        &self.place
+    }
+
+    /// The attempts in flight, the calls waiting, and this process's rate, tokens and slots.
+    pub(crate) fn read(&self) -> (u32, usize, [Option<f64>; 3]) {
+        let waiting = self.queue.len();
+        let state = lock(&self.state);
+        (
+            state.allowance.in_flight(),
+            waiting,
+            state.allowance.own(Instant::now()),
+        )
     }
 
     /// About how long a new call would wait.
@@ -189,9 +205,7 @@ impl Limiter {
 
     fn show(&self, state: &State, now: Instant) {
         if let Some(gauges) = &self.gauges {
-            let sizes = state.allowance.stated().sizes();
-            let own = |limit: usize| sizes[limit].unwrap_or(0.0) * state.allowance.part(limit, now);
-            gauges.set([REQUESTS, TOKENS, SLOTS].map(own));
+            gauges.set(state.allowance.own(now).map(Option::unwrap_or_default));
         }
     }
 

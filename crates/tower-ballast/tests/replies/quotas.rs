@@ -287,6 +287,17 @@ async fn processes_on_one_store_keep_one_rate_and_take_over_an_idle_ones_share()
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_quota_is_listed_among_the_limits() {
+    let api = service("limit = { max_rate = 5, max_concurrency = 2, burst = 3 }");
+    let during = || async { std::io::Result::Ok(api.limits()) };
+    let [limit] = api.call().run(during).await.unwrap().try_into().unwrap();
+    assert_eq!(
+        (limit.in_flight(), limit.concurrency(), limit.rate()),
+        (1, Some(2), Some(5.0))
+    );
+}
+
 #[test]
 fn a_shared_limit_needs_a_store() {
     let policies = Policies::parse("api", "limit = { max_rate = 30, shared = true }").unwrap();
