@@ -40,7 +40,7 @@ async fn relay_with(
     // In a task, because a relay's `stop` cannot use the database.
     let settled = tokio::spawn(async move {
         while outbox
-            .list(None, false, 1)
+            .list(None, 1)
             .await
             .unwrap()
             .iter()
@@ -63,7 +63,7 @@ async fn with_one_message(path: &str) -> (Database, Outbox, i64) {
     let database = Database::open(path).await.unwrap();
     send(&database, [Message::new("pay", "ann", "5")]).await;
     let outbox = Outbox::new(&database);
-    let id = outbox.list(None, false, 1).await.unwrap()[0].id;
+    let id = outbox.list(None, 1).await.unwrap()[0].id;
     (database, outbox, id)
 }
 
@@ -87,7 +87,7 @@ async fn a_message_stays_with_its_receiver_through_retries_and_later_deliveries(
             tried
         );
     }
-    let dead = outbox.list(None, true, 1).await.unwrap().remove(0);
+    let dead = outbox.list_dead(None, 1).await.unwrap().remove(0);
     let (node, why) = (dead.sent_to.unwrap(), dead.last_error.unwrap());
     assert!(
         node.starts_with('b') && why.contains(&format!("at {node}")),
