@@ -35,11 +35,12 @@
 //! Futures have no public names, so that they can change: write `<S as Service<Req>>::Future`. In
 //! bounds, `IsClone` is `Clone`, and `<Req as SentTo<S>>::Response` is `S::Response`.
 
+mod admission;
+mod balance;
 mod bounds;
 pub mod breaker;
 mod context;
 pub mod credential;
-mod endpoint;
 mod engine;
 mod event;
 pub mod governance;
@@ -52,6 +53,7 @@ mod local;
 #[cfg(ballast_loom)]
 #[path = "../../../tests/loom/explore.rs"]
 mod models;
+mod node;
 mod not_send;
 mod outcome;
 pub mod policy;

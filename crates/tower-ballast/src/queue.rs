@@ -30,7 +30,7 @@ struct Waiting {
 
 /// A call's request for its turn.
 #[derive(Clone, Copy)]
-pub(crate) struct Applicant<'a> {
+pub(crate) struct QueueRequest<'a> {
     pub(crate) rank: Rank,
     pub(crate) max_waiting: usize,
     pub(crate) waker: &'a Waker,
@@ -63,18 +63,18 @@ impl Queue {
     pub(crate) fn poll_turn<T>(
         self: &Arc<Self>,
         place: &mut Option<Place>,
-        applicant: Applicant<'_>,
+        queue_request: QueueRequest<'_>,
         try_go: impl FnOnce() -> Result<T, Option<Instant>>,
     ) -> Turn<T> {
         place.take_if(|place| !Arc::ptr_eq(&place.queue, self));
         let mut waiting = lock(&self.0);
         let key = match place {
             Some(place) if waiting.calls.contains_key(&place.key) => {
-                waiting.change_rank(&mut place.key, applicant.rank);
+                waiting.change_rank(&mut place.key, queue_request.rank);
                 place.key
             }
             Some(_) => return Turn::Full,
-            None => (Reverse(applicant.rank), waiting.arrivals),
+            None => (Reverse(queue_request.rank), waiting.arrivals),
         };
         let is_first = waiting
             .front()
@@ -92,7 +92,7 @@ impl Queue {
             None => None,
         };
         if place.is_none() {
-            if waiting.calls.len() >= applicant.max_waiting && !waiting.make_room_for(key) {
+            if waiting.calls.len() >= queue_request.max_waiting && !waiting.make_room_for(key) {
                 return Turn::Full;
             }
             waiting.arrivals += 1;
@@ -101,7 +101,7 @@ impl Queue {
                 key,
             });
         }
-        waiting.calls.insert(key, applicant.waker.clone());
+        waiting.calls.insert(key, queue_request.waker.clone());
         Turn::Wait(until)
     }
 

@@ -16,7 +16,7 @@ use super::backend::Backend;
 use super::client::{Call, Reply, Request, World};
 use super::report::Report;
 use super::scenario::{Kind, Scenario};
-use super::strategy::{self, Borrowed, Strategy};
+use super::strategy::{self, Baseline, Strategy};
 use super::tally::{Outcome, Tally};
 use crate::policy_file;
 use crate::sync::lock;
@@ -39,7 +39,7 @@ pub(crate) fn simulate(
     columns: Columns,
 ) -> anyhow::Result<Report> {
     let (set, policy) = policy_file::load(file)?;
-    let numbers_of = |kind| Borrowed::from(&policy, scenario.operation_of(kind));
+    let numbers_of = |kind| Baseline::from(&policy, scenario.operation_of(kind));
     let numbers = scenario.kinds.iter().map(numbers_of);
     let numbers = numbers.collect::<anyhow::Result<Vec<_>>>()?;
     let (set, left_out) = strategy::simulated_part(file, set, &policy, &scenario)?;

@@ -23,7 +23,7 @@ type Client = BoxCloneService<Request, Reply, Error>;
 
 /// The loop that people write by hand: any failure, a fixed sleep, no budget and no breaker. Each kind
 /// of call has its own `numbers`.
-pub(super) fn naive(numbers: &[Borrowed], retries: bool) -> Strategy {
+pub(super) fn naive(numbers: &[Baseline], retries: bool) -> Strategy {
     let numbers = numbers.to_vec();
     Box::new(move |request| {
         let numbers = numbers[request.call.kind];
@@ -48,7 +48,7 @@ pub(super) fn naive(numbers: &[Borrowed], retries: bool) -> Strategy {
 /// The layers with no settings but the timeout, which has no default.
 pub(super) fn by_hand(
     scenario: &Scenario,
-    numbers: Borrowed,
+    numbers: Baseline,
     seed: u64,
 ) -> anyhow::Result<Strategy> {
     in_each_process(scenario, seed, |seed| {
@@ -146,14 +146,14 @@ pub(super) fn simulated_part(
 
 /// The policy's own numbers, which the other strategies use too, so that the comparison is fair.
 #[derive(Clone, Copy)]
-pub(super) struct Borrowed {
+pub(super) struct Baseline {
     attempts: u32,
     sleep: Duration,
     attempt_limit: Option<Duration>,
     pub(super) recovery: Duration,
 }
 
-impl Borrowed {
+impl Baseline {
     pub(super) fn from(policy: &Policy, operation: &str) -> anyhow::Result<Self> {
         let settings = match policy.operations().find(|(name, _)| *name == operation) {
             Some((_, settings)) => settings,
@@ -164,7 +164,7 @@ impl Borrowed {
                 );
             }
         };
-        Ok(Borrowed {
+        Ok(Baseline {
             attempts: settings.retry.max_attempts,
             sleep: settings.retry.base_delay,
             attempt_limit: settings.timeout.enabled.then_some(settings.timeout.attempt),

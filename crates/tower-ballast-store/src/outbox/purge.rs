@@ -13,14 +13,14 @@ const PAGE: u32 = 200;
 
 /// A message to delete. They sort in the order in which every transaction locks partitions.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Doomed {
+struct Deletion {
     topic: String,
     partition: String,
     id: i64,
     token: Option<i64>,
 }
 
-impl Doomed {
+impl Deletion {
     fn from_row(row: &Row, token: Option<i64>) -> Result<Self> {
         Ok(Self {
             topic: row.get("topic")?,
@@ -31,10 +31,10 @@ impl Doomed {
     }
 }
 
-async fn remove_all(conn: &mut Conn, mut messages: Vec<Doomed>) -> Result<u64> {
+async fn remove_all(conn: &mut Conn, mut messages: Vec<Deletion>) -> Result<u64> {
     messages.sort();
     let mut removed = 0;
-    for Doomed {
+    for Deletion {
         topic,
         partition,
         id,
@@ -52,7 +52,7 @@ pub(crate) async fn purge(
     subject: &str,
     is_withdrawn: impl Fn(Option<&str>) -> bool,
 ) -> Result<u64> {
-    let (mut doomed, mut after) = (Vec::new(), 0_i64);
+    let (mut deletions, mut after) = (Vec::new(), 0_i64);
     loop {
         let page = sql("SELECT id, topic, part, metadata FROM ballast_outbox
              WHERE subject = $1 AND id > $2 ORDER BY id LIMIT $3");
@@ -66,11 +66,11 @@ pub(crate) async fn purge(
                 .and_then(|text| serde_json::from_str(text).ok());
             let metadata: BTreeMap<String, String> = metadata.unwrap_or_default();
             if is_withdrawn(metadata.get("purpose").map(String::as_str)) {
-                doomed.push(Doomed::from_row(row, None)?);
+                deletions.push(Deletion::from_row(row, None)?);
             }
         }
         if rows.len() < PAGE as usize {
-            return remove_all(conn, doomed).await;
+            return remove_all(conn, deletions).await;
         }
     }
 }
@@ -97,14 +97,14 @@ impl Outbox {
                  ORDER BY id LIMIT $5");
             let old = old.bind(topic).bind(only_dead).bind(millis(age));
             let rows = old.bind(after).bind(PAGE).all(&mut conn).await?;
-            let mut doomed = Vec::new();
+            let mut deletions = Vec::new();
             for row in &rows {
                 after = row.get("id")?;
                 // The token spares a dead message that someone has just had sent again.
                 let token = only_dead.then(|| row.get("token")).transpose()?;
-                doomed.push(Doomed::from_row(row, token)?);
+                deletions.push(Deletion::from_row(row, token)?);
             }
-            pruned += remove_all(&mut conn, doomed).await?;
+            pruned += remove_all(&mut conn, deletions).await?;
             conn.commit().await?;
             if rows.len() < PAGE as usize {
                 return self.database.erase_deleted().await.map(|()| pruned);

@@ -13,7 +13,7 @@ use crate::context::earliest;
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::{Names, Traits};
-use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::queue::{Place, Queue, QueueRequest, Turn};
 use crate::telemetry::Events;
 
 /// All that a call needs, behind one reference count. The table outlives a change of settings.
@@ -150,7 +150,7 @@ impl Chain {
         &self,
         names: Names<'_>,
         place: &mut Option<Place>,
-        mut applicant: Applicant<'_>,
+        mut queue_request: QueueRequest<'_>,
         (came, now): (Instant, Instant),
     ) -> (Turn<bool>, bool) {
         // An operator's order is a refusal, which the permit gives.
@@ -175,13 +175,13 @@ impl Chain {
         if place.is_none() {
             self.change(&circuit, |machine| machine.note_waiter(now));
         }
-        applicant.rank.1 &= is_open;
+        queue_request.rank.1 &= is_open;
         // New calls can still be prompt, and old ones have the least time left.
         let queue = circuit
             .queue
             .get_or_init(|| Arc::new(Queue::newest_first()));
         let release = || self.change(&circuit, |machine| machine.release(&self.settings, now));
-        let turn = match queue.poll_turn(place, applicant, release) {
+        let turn = match queue.poll_turn(place, queue_request, release) {
             Turn::Wait(until) => Turn::Wait(earliest(until, evidence_ends)),
             turn => turn,
         };
@@ -213,10 +213,12 @@ impl Chain {
     }
 
     /// Whether every breaker is closed, with no call waiting.
-    pub(crate) fn is_at_ease(&self, names: Names<'_>) -> bool {
+    pub(crate) fn is_closed_with_no_queue(&self, names: Names<'_>) -> bool {
         self.find(names)
             .is_none_or(|circuit| circuit.admit_if_closed().is_some() && circuit.waiting() == 0)
-            && self.next().is_none_or(|next| next.is_at_ease(names))
+            && self
+                .next()
+                .is_none_or(|next| next.is_closed_with_no_queue(names))
     }
 
     /// The failures in a row that open the breaker now.

@@ -5,8 +5,8 @@ use tower::Layer;
 
 use super::{Breaker, BreakerSettings, Chain, CircuitBreaker, KeyPart, Table};
 use crate::bounds::IsClone;
-use crate::endpoint::Nodes;
 use crate::engine::{CurrentPlans, Engine, Plan, Role};
+use crate::node::Nodes;
 use crate::not_send::{HasEngine, LocalLayer};
 use crate::policy::{OnOpen, Settings};
 use crate::telemetry::Events;

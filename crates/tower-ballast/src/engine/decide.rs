@@ -8,9 +8,9 @@ use tokio::time::Instant;
 use super::safety::Safety;
 use super::{Plan, backoff};
 use crate::context::{Offer, earliest};
-use crate::endpoint::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::event::{EventKind, Side};
 use crate::learning::PROMPT;
+use crate::node::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::outcome::{
     Account, CallId, Category, Error, ErrorKind, Failure, Origin, Repeat, RepeatScope, Report, Stop,
 };

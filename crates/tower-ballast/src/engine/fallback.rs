@@ -9,7 +9,7 @@ use super::RunningCall;
 use super::attempt::Failed;
 use super::state::CallState;
 use crate::outcome::{BoxError, Error, ErrorKind, Failure, Stop};
-use crate::protocol::{Foreign, Protocol};
+use crate::protocol::{FallbackGroup, Protocol};
 
 /// How long a call that a fallback has rejected waits for the first group's open breaker.
 const SECOND_OPINION: Duration = Duration::from_secs(5);
@@ -68,9 +68,9 @@ where
 
 impl CallState {
     /// The fallback that the attempt in hand goes to, and its URL.
-    fn fallback(&self) -> Option<(&Foreign, &str)> {
+    fn fallback(&self) -> Option<(&FallbackGroup, &str)> {
         let endpoint = &self.route.as_ref()?.member()?.endpoint;
-        Some((endpoint.foreign()?, endpoint.url()))
+        Some((endpoint.fallback_group()?, endpoint.url()))
     }
 
     /// Renames a failure that is the fault of a fallback's own set-up, and rests that fallback.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::endpoint::Bucket;
+use crate::node::Bucket;
 use crate::policy::BudgetSettings;
 use crate::support::lock;
 

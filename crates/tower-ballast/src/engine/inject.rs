@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 
-use crate::endpoint::Nodes;
+use crate::node::Nodes;
 use crate::outcome::{CallId, Effect, Error, ErrorKind, Failure};
 use crate::policy::InjectSettings;
 

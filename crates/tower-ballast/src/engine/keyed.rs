@@ -9,9 +9,9 @@ use tower::Service;
 
 use super::state::Progress;
 use super::{Role, RunningCall};
+use crate::admission::Permits;
 use crate::context::Context;
 use crate::idempotency::{Codec, KeyedCall, Refusal};
-use crate::limit::Permits;
 use crate::outcome::{BoxError, Error};
 use crate::protocol::{Protocol, judge};
 use crate::support::take_readied;

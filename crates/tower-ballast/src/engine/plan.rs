@@ -7,11 +7,13 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 
 use super::HedgeDelay;
+use crate::balance::EndpointSet;
 use crate::breaker::Chain;
-use crate::endpoint::{EndpointSet, Limits, Nodes};
 use crate::event::Side;
 use crate::governance::GovernancePlan;
 use crate::idempotency::KeyPlan;
+use crate::limit::Limits;
+use crate::node::Nodes;
 use crate::policy::Settings;
 use crate::telemetry::Events;
 use crate::timeout::TimeLimit;

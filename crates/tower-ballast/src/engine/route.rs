@@ -6,10 +6,11 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Plan;
+use crate::balance::Member;
 use crate::breaker::Chain;
-use crate::endpoint::{Member, NodeId};
+use crate::node::NodeId;
 use crate::outcome::CallId;
-use crate::protocol::{Doubt, Endpoint, Names, Protocol, Traits};
+use crate::protocol::{Endpoint, Names, PossibleCredential, Protocol, Traits};
 use crate::quota::Demand;
 use crate::support::Internal;
 
@@ -21,7 +22,7 @@ pub(super) struct Route {
     /// The request's own, kept because a choice is made while it is away.
     names: [String; 4],
     /// What may be a credential in the request. It skips a fallback that does not say which it is.
-    doubts: Vec<Doubt>,
+    possible_credentials: Vec<PossibleCredential>,
     /// Where the attempt in hand goes, once that is settled.
     pub(super) choice: Option<Choice>,
     /// Since the last sleep.
@@ -105,7 +106,9 @@ impl Candidates<'_> {
     pub(super) fn has_spare_room(self, names: Names<'_>, group: usize) -> bool {
         let Plan { nodes, limits, .. } = self.plan;
         self.can_admit(names, group, Duration::ZERO)
-            && self.breakers.is_none_or(|chain| chain.is_at_ease(names))
+            && self
+                .breakers
+                .is_none_or(|chain| chain.is_closed_with_no_queue(names))
             && !nodes
                 .gate(nodes.id(names.node), limits, self.now)
                 .is_some_and(|gate| gate.is_in_trouble())
@@ -120,12 +123,15 @@ impl Route {
         transport: Option<&Arc<str>>,
     ) -> Self {
         let fallbacks = plan.groups.as_ref().map_or(&[][..], |sets| &sets.fallbacks);
-        let doubts = match fallbacks {
+        let possible_credentials = match fallbacks {
             [] => Vec::new(),
-            _ => protocol.doubts(request, Internal),
+            _ => protocol.possible_credentials(request, Internal),
         };
-        for set in fallbacks.iter().filter(|_| !doubts.is_empty()) {
-            set.log_unsettled(&doubts, plan.events.service());
+        for set in fallbacks
+            .iter()
+            .filter(|_| !possible_credentials.is_empty())
+        {
+            set.log_unsettled(&possible_credentials, plan.events.service());
         }
         let (choice, tried, furthest, is_pinned) = Default::default();
         Self {
@@ -134,7 +140,7 @@ impl Route {
                 .on(transport)
                 .parts()
                 .map(str::to_owned),
-            doubts,
+            possible_credentials,
             choice,
             tried,
             furthest,
@@ -257,7 +263,7 @@ impl Route {
         };
         let set = plan.groups.as_ref().and_then(|sets| sets.at(*group));
         let current = set.and_then(|set| set.member(member.endpoint.url()));
-        match current.filter(|current| current.endpoint.settles(&self.doubts)) {
+        match current.filter(|current| current.endpoint.settles(&self.possible_credentials)) {
             Some(current) => member.endpoint = current.endpoint,
             None if self.is_pinned => {}
             None => self.choice = None,
@@ -284,9 +290,11 @@ impl Route {
                 let member = match sets.at(group) {
                     Some(set) => Some(set.pick(&plan.nodes, now, |it| {
                         let rests = it
-                            .foreign()
+                            .fallback_group()
                             .is_some_and(|group| group.rests.cover(demand.account, now));
-                        !rests && it.settles(&self.doubts) && is_fit(self.names_at(Some(it)))
+                        !rests
+                            && it.settles(&self.possible_credentials)
+                            && is_fit(self.names_at(Some(it)))
                     })?),
                     None => is_fit(self.names_at(None)).then_some(None)?,
                 };

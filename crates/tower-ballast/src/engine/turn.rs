@@ -11,10 +11,11 @@ use super::Role;
 use super::route::{BRIEF_WAIT, Candidates};
 use super::state::CallState;
 use super::trail::sent_elsewhere;
+use crate::admission::{Decision, WaitContext, Waiter};
 use crate::context::{Priority, earliest};
-use crate::endpoint::{NodeId, Urgency};
 use crate::event::EventKind;
-use crate::limit::{Answer, Asking, Waiter};
+use crate::limit::Urgency;
+use crate::node::NodeId;
 use crate::outcome::{Error, ErrorKind, RepeatScope};
 use crate::policy::Spans;
 use crate::protocol::Names;
@@ -120,7 +121,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     /// Repeats `ask` until it lets the call go on, sleeping as it says in between.
     async fn queue<T>(
         &mut self,
-        ask: fn(&mut Self, Instant, &Waker) -> Answer<T>,
+        ask: fn(&mut Self, Instant, &Waker) -> Result<Decision<T>, Error>,
     ) -> Result<T, Interruption> {
         let mut timer = pin!(Timer::default());
         poll_fn(|cx| {
@@ -130,8 +131,8 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 let now = self.call.offer.now();
                 self.follow_changes()?;
                 let until = match ask(self, now, cx.waker())? {
-                    Ok(taken) => return Poll::Ready(Ok(taken)),
-                    Err(until) => until,
+                    Decision::Go(taken) => return Poll::Ready(Ok(taken)),
+                    Decision::WaitUntil(until) => until,
                 };
                 self.begin_waiting()?;
                 let until = self.look_elsewhere(now, until)?;
@@ -210,10 +211,10 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     /// Chooses an endpoint that has not been tried, in the first group that has one free.
-    fn pick_endpoint(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn pick_endpoint(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let call = &mut *self.call;
         let Some(route) = &call.route else {
-            return Ok(Ok(()));
+            return Ok(Decision::Go(()));
         };
         let candidates = call.candidates(now);
         let is_new_choice = route.choice.is_none();
@@ -224,7 +225,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Err(sent_elsewhere(call.link.call, node));
         }
         let (Some(choice), Some(route)) = (choice, &mut call.route) else {
-            let ask = call.asking(self.priority, now, waker);
+            let ask = call.wait_context(self.priority, now, waker);
             return self
                 .waiter
                 .poll_no_endpoint(ask, &call.plan.nodes.unaddressed);
@@ -241,30 +242,30 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         }
         call.decider().move_to(node);
         self.waiter.step_out();
-        Ok(Ok(()))
+        Ok(Decision::Go(()))
     }
 
     /// Waits while a waiting breaker is open. It takes no permit yet.
-    fn ask_breaker(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn ask_breaker(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let call = &*self.call;
         let turn = match call.waiting_breaker() {
-            None => Ok(false),
+            None => Decision::Go(false),
             Some(chain) => {
                 let is_last = call.decider.as_ref().is_some_and(|it| it.is_last_retry());
                 let may_retry = call.safety.scope != RepeatScope::Nowhere && !is_last;
                 let (ask, names) = (
-                    call.asking(self.priority, now, waker),
+                    call.wait_context(self.priority, now, waker),
                     names_at(call, self.names),
                 );
                 let answer_by = call.route.as_ref().and_then(|route| route.answer_by);
-                let ask = Asking {
+                let ask = WaitContext {
                     deadline: earliest(ask.deadline, answer_by),
                     ..ask
                 };
                 self.waiter.poll_breaker(ask, chain, names, may_retry)?
             }
         };
-        self.call.attempt.is_probe = turn == Ok(true);
+        self.call.attempt.is_probe = matches!(turn, Decision::Go(true));
         Ok(turn.map(drop))
     }
 
@@ -294,18 +295,18 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     /// Waits while the replies to this account say that its quota is nearly spent.
-    fn ask_account(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn ask_account(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let (call, plan) = (&*self.call, &*self.call.plan);
         let demand = call
             .demand
             .at_group(call.route.as_ref().map_or(0, |it| it.group()));
         let Some(account) = demand.account.filter(|_| plan.limits.paces()) else {
-            return Ok(Ok(()));
+            return Ok(Decision::Go(()));
         };
         let account = plan.nodes.quotas.account(call.attempt_node(), account, now);
         account.name_once(names_at(call, self.names).public_node());
         let (ask, cost) = (
-            call.asking(self.priority, now, waker),
+            call.wait_context(self.priority, now, waker),
             demand.cost.unwrap_or_default(),
         );
         let permit = self.waiter.poll_pace(ask, &account, cost);
@@ -313,10 +314,10 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     /// Takes a slot, a request and the call's tokens together from a stated quota.
-    fn ask_quota(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn ask_quota(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let (call, plan) = (&*self.call, &*self.call.plan);
         let Some(stated) = plan.limits.quota else {
-            return Ok(Ok(()));
+            return Ok(Decision::Go(()));
         };
         let id = plan.nodes.gate_id(call.attempt_node(), &plan.limits);
         let node = names_at(call, self.names).public_node();
@@ -325,7 +326,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             .quotas
             .limiter(id, node, stated, &plan.limits, &plan.events, now);
         let (ask, cost) = (
-            call.asking(self.priority, now, waker),
+            call.wait_context(self.priority, now, waker),
             call.demand.cost.unwrap_or_default(),
         );
         let permit = self.waiter.poll_limiter(ask, &limiter, stated, cost)?;
@@ -333,16 +334,16 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     /// Waits for the rate that throttles of calls like this one have taught.
-    fn ask_learned_rate(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn ask_learned_rate(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let call = &*self.call;
-        let (plan, ask) = (&call.plan, call.asking(self.priority, now, waker));
+        let (plan, ask) = (&call.plan, call.wait_context(self.priority, now, waker));
         let gate = plan
             .limits
             .learn
             .then(|| plan.nodes.gate(call.attempt_node(), &plan.limits, now));
         let Some(gate) = gate.flatten() else {
             self.waiter.step_out();
-            return Ok(Ok(()));
+            return Ok(Decision::Go(()));
         };
         let urgency = match call.offer.attempt {
             _ if call.offer.is_late => Urgency::Late,
@@ -354,9 +355,9 @@ impl<'a, R: FnMut()> Turn<'a, R> {
     }
 
     /// Takes a concurrency slot and a turn of the rate limit together.
-    fn ask_limits(&mut self, now: Instant, waker: &Waker) -> Answer<()> {
+    fn ask_limits(&mut self, now: Instant, waker: &Waker) -> Result<Decision<()>, Error> {
         let call = &*self.call;
-        let (plan, ask) = (&call.plan, call.asking(self.priority, now, waker));
+        let (plan, ask) = (&call.plan, call.wait_context(self.priority, now, waker));
         let has_slot = call.attempt.permits.slot.is_some();
         let gate = (!has_slot).then(|| plan.nodes.gate(call.attempt_node(), &plan.limits, now));
         let slot = match gate.flatten() {
@@ -365,15 +366,15 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 .waiter
                 .poll_gate(ask, &gate, names_at(call, self.names))?
             {
-                Ok(slot) => Some(slot),
-                Err(until) => return Ok(Err(until)),
+                Decision::Go(slot) => Some(slot),
+                Decision::WaitUntil(until) => return Ok(Decision::WaitUntil(until)),
             },
         };
         self.waiter.end(ask);
         if slot.is_some() {
             self.call.attempt.permits.slot = slot;
         }
-        Ok(Ok(()))
+        Ok(Decision::Go(()))
     }
 
     fn names(&self) -> Names<'_> {
@@ -405,13 +406,13 @@ impl CallState {
         }
     }
 
-    fn asking<'a>(
+    fn wait_context<'a>(
         &'a self,
         priority: Option<Priority>,
         now: Instant,
         waker: &'a Waker,
-    ) -> Asking<'a> {
-        Asking {
+    ) -> WaitContext<'a> {
+        WaitContext {
             limits: &self.plan.limits,
             events: &self.plan.events,
             call: self.link.call,

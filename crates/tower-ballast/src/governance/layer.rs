@@ -5,7 +5,7 @@ use tower::Layer;
 
 use super::{Consents, Gate, Governance, GovernancePlan, Ledger, Position};
 use crate::bounds::IsClone;
-use crate::policy::{Audit, Requirement, Route};
+use crate::policy::{Audit, Requirement, Restriction};
 use crate::telemetry::Events;
 
 /// Checks each attempt before it is sent, and records it. See the [module](crate::governance).
@@ -71,7 +71,7 @@ impl<P> GovernanceLayer<P> {
         self.plan
             .settings
             .restricted
-            .extend(listed.chain([None]).map(|destination| Route {
+            .extend(listed.chain([None]).map(|destination| Restriction {
                 dataset: dataset.to_owned(),
                 destination,
             }));

@@ -90,11 +90,11 @@ impl GovernancePlan {
     fn may_go(&self, dataset: &str, destination: &str) -> bool {
         let routes = self.settings.restricted.iter();
         let mut routes = routes
-            .filter(|route| route.dataset.eq_ignore_ascii_case(dataset))
+            .filter(|restriction| restriction.dataset.eq_ignore_ascii_case(dataset))
             .peekable();
         routes.peek().is_none()
             || routes
-                .filter_map(|route| route.destination.as_deref())
+                .filter_map(|restriction| restriction.destination.as_deref())
                 .any(|to| to.eq_ignore_ascii_case(destination))
     }
 

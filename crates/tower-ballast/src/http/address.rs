@@ -19,13 +19,13 @@ pub(super) struct Fallback {
 /// A request that cannot be addressed is left with no host, and the engine then refuses it.
 pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoint) {
     // The engine has checked this, unless a reload added the fallback after the call began.
-    let is_settled =
-        endpoint.foreign().is_none() || endpoint.settles(&credentials::doubts(request));
+    let is_settled = endpoint.fallback_group().is_none()
+        || endpoint.settles(&credentials::possible_credentials(request));
     // A request for a response may name an earlier one.
     let names_only_a_model = is_inference(request) && !request.uri().path().contains("/responses");
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
-    let target = match endpoint.foreign() {
+    let target = match endpoint.fallback_group() {
         Some(group) => &with_query(
             credentials::strip_target(target, group),
             group.query.as_deref(),
@@ -42,7 +42,7 @@ pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoi
     };
     *request.uri_mut() = uri;
     request.extensions_mut().insert(endpoint.clone());
-    if let Some(group) = endpoint.foreign() {
+    if let Some(group) = endpoint.fallback_group() {
         let endpoint = endpoint.clone();
         request.extensions_mut().insert(Fallback {
             endpoint,
@@ -53,7 +53,7 @@ pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoi
         }
     }
     let headers = request.headers_mut();
-    if let Some(group) = endpoint.foreign() {
+    if let Some(group) = endpoint.fallback_group() {
         headers.remove(HOST);
         credentials::strip_headers(headers, group);
     } else if let Some(Ok(name)) = endpoint.dns_name().map(HeaderValue::from_str)

@@ -4,13 +4,13 @@ use http::{HeaderMap, Request};
 
 use super::Unseen;
 use crate::credential::{self, Secrecy};
-use crate::protocol::{Doubt, Foreign};
+use crate::protocol::{FallbackGroup, PossibleCredential};
 
 /// The parts of `request` that a fallback must have a ruling on.
-pub(super) fn doubts<B>(request: &Request<B>) -> Vec<Doubt> {
+pub(super) fn possible_credentials<B>(request: &Request<B>) -> Vec<PossibleCredential> {
     let headers = (request.headers().iter())
         .filter(|(name, value)| credential::header_field(name, value) == Secrecy::Unclear)
-        .map(|(name, _)| Doubt::Header(name.to_string()));
+        .map(|(name, _)| PossibleCredential::Header(name.to_string()));
     // Few servers read a path's parameters, and to the others they are part of a name.
     let in_path = (request.uri().path().split('/'))
         .flat_map(|segment| segment.split(';').skip(1))
@@ -21,13 +21,15 @@ pub(super) fn doubts<B>(request: &Request<B>) -> Vec<Doubt> {
         .flat_map(|query| query.split('&').map(credential::query_pair))
         .chain(in_path)
         .filter(|(_, secrecy)| *secrecy == Secrecy::Unclear)
-        .map(|(name, _)| Doubt::Parameter(name.into_owned()));
-    let unseen = Unseen::of(request).headers.then_some(Doubt::UnseenHeaders);
+        .map(|(name, _)| PossibleCredential::Parameter(name.into_owned()));
+    let unseen = Unseen::of(request)
+        .headers
+        .then_some(PossibleCredential::UnseenHeaders);
     headers.chain(parameters).chain(unseen).collect()
 }
 
 /// `target` with only the parameters that `group` may have.
-pub(super) fn strip_target(target: &str, group: &Foreign) -> String {
+pub(super) fn strip_target(target: &str, group: &FallbackGroup) -> String {
     let is_kept = |pair: &str| {
         let (name, secrecy) = credential::query_pair(pair);
         group.secrecy(&name, secrecy) == Secrecy::Ordinary
@@ -42,7 +44,7 @@ pub(super) fn strip_target(target: &str, group: &Foreign) -> String {
 }
 
 /// Leaves only the headers that `group` may have.
-pub(super) fn strip_headers(headers: &mut HeaderMap, group: &Foreign) {
+pub(super) fn strip_headers(headers: &mut HeaderMap, group: &FallbackGroup) {
     let secret = headers.iter().filter(|(name, value)| {
         group.secrecy(name.as_str(), credential::header_field(name, value)) != Secrecy::Ordinary
     });

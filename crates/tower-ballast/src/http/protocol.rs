@@ -21,8 +21,8 @@ use crate::idempotency::Trail;
 use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{
-    CountUsage, Declaration, DigestFuture, Doubt, Names, Protocol, ReadAhead, Stamp, StreamEnd,
-    StreamLimit, Traits, UploadProgress,
+    CountUsage, Declaration, DigestFuture, Names, PossibleCredential, Protocol, ReadAhead, Stamp,
+    StreamEnd, StreamLimit, Traits, UploadProgress,
 };
 use crate::quota::{Cost, Reading};
 use crate::stack::ServicePolicy;
@@ -327,8 +327,8 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         model::usage::watch(response, estimate, count);
     }
 
-    fn doubts(&self, request: &Request<B>, _: Internal) -> Vec<Doubt> {
-        credentials::doubts(request)
+    fn possible_credentials(&self, request: &Request<B>, _: Internal) -> Vec<PossibleCredential> {
+        credentials::possible_credentials(request)
     }
 
     fn may_be_redirected(&self, request: &Request<B>, _: Internal) -> bool {

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
 use super::refusal::Refusal;
-use super::{Acquired, Bid, Codec, Ending, Fingerprint, KeyPlan, Owner};
+use super::{Acquired, ClaimRequest, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
@@ -24,19 +24,19 @@ use crate::protocol::{Protocol, Stamp, judge};
 const GRACE: Duration = Duration::from_millis(100);
 
 pub(crate) struct KeyedCall<P, C> {
-    bid: Bid,
+    claim_request: ClaimRequest,
     protocol: P,
     codec: C,
 }
 
 /// What the task sends to its caller.
-enum Answer<Res> {
+enum TaskResult<Res> {
     /// With what the layers further in have said of their attempts.
     Result(Result<Res, Error>, Account),
     Panic(Box<dyn Any + Send>),
 }
 
-impl<Res> From<Result<Res, Error>> for Answer<Res> {
+impl<Res> From<Result<Res, Error>> for TaskResult<Res> {
     fn from(result: Result<Res, Error>) -> Self {
         Self::Result(result, Account::EMPTY)
     }
@@ -55,9 +55,9 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        let bid = plan.bid(protocol, codec, request, is_routed)?;
-        Some(bid.map(|bid| Self {
-            bid,
+        let claim_request = plan.claim_request(protocol, codec, request, is_routed)?;
+        Some(claim_request.map(|claim_request| Self {
+            claim_request,
             protocol: protocol.clone(),
             codec: codec.clone(),
         }))
@@ -121,12 +121,12 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        let plan = self.bid.plan.clone();
+        let plan = self.claim_request.plan.clone();
         let refuse = |refusal| plan.refuse(refusal, call);
         let read = self.codec.fingerprint(request).await;
         let (request, fingerprint) = read.map_err(|cause| refuse(Refusal::Unreadable(cause)))?;
         // Consent is checked for the caller's subject, so another's result must not be served.
-        let claim = &mut self.bid.claim;
+        let claim = &mut self.claim_request.claim;
         let subject = claim.subject.as_deref().unwrap_or_default();
         claim.fingerprint = Fingerprint::of([fingerprint.as_bytes(), subject.as_bytes()]);
 
@@ -139,11 +139,11 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             .scope(task)
             .map(|()| drop(admitted));
         let result = answer.map(move |answer| match answer {
-            Ok(Answer::Result(result, account)) => {
+            Ok(TaskResult::Result(result, account)) => {
                 Link::new(call).report(account);
                 result
             }
-            Ok(Answer::Panic(panic)) => resume_unwind(panic),
+            Ok(TaskResult::Panic(panic)) => resume_unwind(panic),
             Err(_) => Err(plan.refuse(Refusal::Lost, call)),
         });
         Ok((task, result))
@@ -155,16 +155,16 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         mut request: Req,
         work: impl FnOnce(Req) -> F,
         call: CallId,
-        reply: oneshot::Sender<Answer<Res>>,
+        reply: oneshot::Sender<TaskResult<Res>>,
     ) where
         P: Protocol<Req, Res>,
         C: Codec<Req, Res>,
     {
-        let plan = self.bid.plan.clone();
+        let plan = self.claim_request.plan.clone();
         // The caller may have gone. Its retry will find the result.
         let send = move |answer| drop(reply.send(answer));
-        let refused = |refusal| Answer::from(Err(plan.refuse(refusal, call)));
-        let owner = match self.bid.acquire().await {
+        let refused = |refusal| TaskResult::from(Err(plan.refuse(refusal, call)));
+        let owner = match self.claim_request.acquire().await {
             Ok(Acquired::Key(owner)) => Arc::new(owner),
             Ok(Acquired::Result(stored)) => {
                 drop(work);
@@ -181,7 +181,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
                 let store_failed = matches!(refusal, Refusal::StoreDown(_));
                 send(refused(refusal));
                 if store_failed {
-                    self.bid.withdraw().await;
+                    self.claim_request.withdraw().await;
                 }
                 return;
             }
@@ -210,7 +210,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
                 Ok(Ok(ended)) => ended,
                 Ok(Err(panic)) => {
                     owner.note_cause("Panic");
-                    (Answer::Panic(panic), Ending::Unknown)
+                    (TaskResult::Panic(panic), Ending::Unknown)
                 }
                 Err(_) => {
                     owner.note_cause(Failure::TIMEOUT);
@@ -231,7 +231,7 @@ async fn perform<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Resul
     codec: impl Codec<Req, Res>,
     limit: usize,
     call: CallId,
-) -> (Answer<Res>, Ending) {
+) -> (TaskResult<Res>, Ending) {
     let mut link = Link::new(call);
     let mut result = {
         let mut work = pin!(work());
@@ -255,7 +255,7 @@ async fn perform<Req, Res, E: Into<BoxError> + 'static, F: Future<Output = Resul
             (Err(error), ending)
         }
     };
-    (Answer::Result(result, account), ending)
+    (TaskResult::Result(result, account), ending)
 }
 
 /// Whether a response is the work's result. A plain rejection, such as a declined card, is one.

@@ -1,8 +1,8 @@
-//! From a request to the bid that it makes.
+//! From a caller's request to the claim that it asks for.
 
 use std::sync::Arc;
 
-use super::{Bid, Claim, Codec, Field, Fingerprint, Key, KeyPlan, Lease, Refusal, Scope};
+use super::{Claim, ClaimRequest, Codec, Field, Fingerprint, Key, KeyPlan, Lease, Refusal, Scope};
 use crate::context::Context;
 use crate::credential::{self, Secrecy};
 use crate::outcome::{Repeat, RepeatFacts};
@@ -11,14 +11,14 @@ use crate::protocol::Protocol;
 use crate::support::clip;
 
 impl KeyPlan {
-    /// The bid, all but its fingerprint, or `None` for a request that goes without a key.
-    pub(super) fn bid<Req, Res>(
+    /// The claim to ask for, all but its fingerprint, or `None` for a request that goes without a key.
+    pub(super) fn claim_request<Req, Res>(
         self: &Arc<Self>,
         protocol: &impl Protocol<Req, Res>,
         codec: &impl Codec<Req, Res>,
         request: &Req,
         is_routed: bool,
-    ) -> Option<Result<Bid, Refusal>> {
+    ) -> Option<Result<ClaimRequest, Refusal>> {
         Some(match codec.key(request) {
             Ok(Some(name)) => self.bid_for(&name, protocol, codec, request, is_routed),
             Ok(None) if self.needs_key(protocol, request) => Err(Refusal::Missing),
@@ -34,7 +34,7 @@ impl KeyPlan {
         codec: &impl Codec<Req, Res>,
         request: &Req,
         is_routed: bool,
-    ) -> Result<Bid, Refusal> {
+    ) -> Result<ClaimRequest, Refusal> {
         check(name).map_err(Refusal::Malformed)?;
         let (settings, fields) = (&self.settings, codec.fields(request));
         let key = Key::new(
@@ -58,7 +58,7 @@ impl KeyPlan {
         let context = Context::current();
         // A path may name the subject, and withdrawing consent would not remove it.
         let path = codec.path(request).filter(|_| context.subject().is_none());
-        Ok(Bid {
+        Ok(ClaimRequest {
             plan: self.clone(),
             fields,
             compares_credentials: settings.same_credentials && !is_scoped_by_code,

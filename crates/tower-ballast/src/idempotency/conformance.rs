@@ -118,11 +118,11 @@ impl Suite {
 
     async fn one_of_many_claims_wins(&self) {
         let race = async |claim: &Claim| {
-            let bids = (0..50).map(|_| (self.store.clone(), again(claim)));
-            let bids: JoinSet<_> = bids
+            let claims = (0..50).map(|_| (self.store.clone(), again(claim)));
+            let claims: JoinSet<_> = claims
                 .map(|(store, claim)| async move { store.claim(&claim).await })
                 .collect();
-            let answers = bids
+            let answers = claims
                 .join_all()
                 .await
                 .into_iter()

@@ -32,8 +32,8 @@
 //!
 //! A [`MemoryStore`] forgets on restart. `tower-ballast-store` has SQLite and PostgreSQL.
 
-mod bid;
 mod call;
+mod claim_request;
 mod claiming;
 mod codec;
 #[cfg(any(test, feature = "conformance"))]
@@ -54,8 +54,8 @@ mod tasks;
 mod terms;
 mod trail;
 
-use bid::{Acquired, Bid};
 pub(crate) use call::KeyedCall;
+use claim_request::{Acquired, ClaimRequest};
 pub(crate) use codec::after_format;
 pub use codec::{Codec, NoCodec};
 pub use json::JsonCodec;

@@ -115,7 +115,7 @@ impl From<[u8; 32]> for Fingerprint {
     }
 }
 
-/// One bid to do a key's work.
+/// One claim to do a key's work.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Claim {

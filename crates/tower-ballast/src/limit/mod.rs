@@ -27,14 +27,19 @@
 //! its [`Priority`](crate::Priority), and holds its slot until its response's body has ended. A call
 //! that waits in vain gets [`ErrorKind::Overloaded`](crate::ErrorKind), and was not applied.
 
+mod concurrency;
+mod contention;
+mod gate;
 mod layer;
-mod permits;
+mod limits;
+mod rate;
+mod retry_room;
 mod service;
 mod status;
-mod waiter;
 
+pub(crate) use gate::{Gate, GateReading, Slot};
 pub use layer::LimitLayer;
-pub(crate) use permits::Permits;
+pub(crate) use limits::Limits;
+pub(crate) use rate::Urgency;
 pub use service::Limit;
 pub use status::LimitStatus;
-pub(crate) use waiter::{Answer, Asking, Waiter};

@@ -1,6 +1,7 @@
 use serde::Serialize;
 
-use crate::endpoint::{GateReading, Nodes};
+use super::GateReading;
+use crate::node::Nodes;
 
 /// One node's limits at one moment. It serializes as the admin router lists it.
 #[derive(Clone, Debug, PartialEq, Serialize)]

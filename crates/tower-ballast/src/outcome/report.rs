@@ -71,16 +71,16 @@ pub struct Report {
     pub(crate) repeat: Repeat,
     pub(crate) stop: Option<Stop>,
     pub(crate) failure: Failure,
-    pub(crate) author: Author,
+    pub(crate) author: ReportedBy,
     pub(crate) origin: Origin,
 }
 
 /// The call that put a report on a response. Reports of different calls may be equal.
 #[derive(Clone, Copy, Debug, Eq)]
 #[cfg_attr(not(feature = "http-core"), allow(dead_code))]
-pub(crate) struct Author(pub(crate) CallId);
+pub(crate) struct ReportedBy(pub(crate) CallId);
 
-impl PartialEq for Author {
+impl PartialEq for ReportedBy {
     fn eq(&self, _: &Self) -> bool {
         true
     }
@@ -95,14 +95,14 @@ impl Report {
             repeat: Repeat::Never,
             stop: None,
             failure,
-            author: Author(CallId::NONE),
+            author: ReportedBy(CallId::NONE),
             origin: Origin::default(),
         }
     }
 
     pub(crate) fn by(self, call: CallId) -> Self {
         Self {
-            author: Author(call),
+            author: ReportedBy(call),
             ..self
         }
     }

@@ -1,6 +1,6 @@
 //! The lists of rules that a later source adds to, so that it cannot drop a rule by naming another.
 
-use super::route::Route;
+use super::restriction::Restriction;
 use super::values::{FromValue, Value, Values};
 
 pub(super) const KEYS: [&str; 3] = [
@@ -29,6 +29,6 @@ pub(super) fn apply(values: &mut Values, later: &Values) {
 /// A source that names a dataset gives all of its destinations. Adding them up would let an
 /// operation that allows one destination send to the service's others too.
 fn restates(path: &str, old: &Value, new: &Value) -> bool {
-    let dataset = |item| Route::from_value(item).map(|route| route.dataset);
+    let dataset = |item| Restriction::from_value(item).map(|restriction| restriction.dataset);
     old == new || (path == "governance.restricted" && dataset(old) == dataset(new))
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde_json::json;
 
 use super::document::Raw;
-use crate::protocol::{Endpoint, Foreign};
+use crate::protocol::{Endpoint, FallbackGroup};
 
 pub(super) const MAX_FALLBACKS: usize = 32;
 
@@ -100,19 +100,19 @@ impl Fallback {
             };
             headers.push((name.clone(), value));
         }
-        let foreign = Foreign {
+        let fallback_group = FallbackGroup {
             headers,
             gets_credentials: self.forward_credentials,
             query: self.query.clone().map(|query| query.0),
             model: self.model.clone(),
             keep: self.keep.clone(),
             remove: self.remove.clone().unwrap_or_default(),
-            ..Foreign::default()
+            ..FallbackGroup::default()
         };
         Ok(self
             .urls
             .iter()
-            .map(|url| url.clone().into_fallback(foreign.clone()))
+            .map(|url| url.clone().into_fallback(fallback_group.clone()))
             .collect())
     }
 }

@@ -56,7 +56,7 @@ pub(crate) enum Kind {
     /// Any text that is not empty.
     Name,
     /// `DATASET -> DESTINATION`
-    Route,
+    Restriction,
     /// A path, which is resolved against the file that gives it.
     File,
     List(&'static Kind),
@@ -101,7 +101,7 @@ impl Kind {
             Kind::PathGlob => "a path such as \"/users/*/files/**\"".to_owned(),
             Kind::Scope => "\"none\", \"header:NAME\" or \"code\"".to_owned(),
             Kind::Name => "a name".to_owned(),
-            Kind::Route => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
+            Kind::Restriction => "\"DATASET -> HOST[:PORT]\", or \"DATASET\" for nowhere".to_owned(),
             Kind::File => "the path of a file".to_owned(),
             Kind::Breakers => "[breakers.NAME] for each breaker".to_owned(),
             Kind::List(item) => format!("a list, each item being {}", item.allowed()),

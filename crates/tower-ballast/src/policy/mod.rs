@@ -31,18 +31,18 @@ mod files;
 mod into_setting;
 mod key;
 mod matcher;
-mod origin;
 mod overlay;
 mod parse;
 mod presets;
 mod problem;
 mod quantity;
 mod resolve;
-mod route;
+mod restriction;
 mod safeguards;
 mod schema;
 mod set;
 pub mod settings;
+mod snapshot;
 mod source;
 mod suggest;
 mod table;
@@ -58,7 +58,6 @@ pub use explain::Explanation;
 #[cfg(feature = "cedar")]
 pub(crate) use files::read as read_file;
 pub use into_setting::IntoSetting;
-pub(crate) use origin::Snapshot;
 pub(crate) use problem::Problems;
 pub use problem::{PolicyError, Problem, Severity};
 pub use resolve::Policy;
@@ -67,6 +66,7 @@ pub(crate) use set::Origin;
 pub use set::PolicySet;
 pub use settings::Settings;
 pub(crate) use settings::*;
+pub(crate) use snapshot::Snapshot;
 
 /// Not public API: for our own crates, which read jobs, scenarios and flags as policies are read.
 #[doc(hidden)]

@@ -8,7 +8,7 @@ use super::fallback::{Fallback, Fallbacks, HeaderSource, MAX_FALLBACKS, Query};
 use super::key::{Key, Kind, MAX_LIST_ITEMS, MAX_SIZE, days};
 use super::problem::{PolicyError, Problem, Problems};
 use super::quantity::{self, QuantityError};
-use super::route::Route;
+use super::restriction::Restriction;
 use super::source::Source;
 use super::suggest::{self, did_you_mean};
 use super::values::{FromValue, Value, Values};
@@ -231,8 +231,8 @@ impl Kind {
             },
             Kind::Name | Kind::File if !text.is_empty() => Ok(Value::Text(text.to_owned())),
             Kind::Name => Err(refuse(raw, "is not a name")),
-            Kind::Route if Route::parse(text).is_some() => Ok(Value::Text(text.to_owned())),
-            Kind::Route => Err(refuse(raw, "is not a dataset and one destination")
+            Kind::Restriction if Restriction::parse(text).is_some() => Ok(Value::Text(text.to_owned())),
+            Kind::Restriction => Err(refuse(raw, "is not a dataset and one destination")
                 .suggest("give each destination its own item, with no scheme, path or wildcard".to_owned())),
             Kind::File => Err(refuse(raw, "names no file")),
             Kind::List(_) | Kind::Section(_) | Kind::OptionalSection(_) | Kind::Breakers | Kind::Fallbacks => {

@@ -4,7 +4,7 @@ use super::fallback;
 use super::key::join;
 use super::problem::{PolicyError, Problem};
 use super::resolve::Policy;
-use super::route::Route;
+use super::restriction::Restriction;
 use super::set::PolicySet;
 use super::settings::{Audit, OnUnknown, RepeatSetting, Requirement, Settings};
 use super::source::Source;
@@ -51,7 +51,7 @@ pub(super) fn lost_governance(old: &Settings, new: &Settings) -> Vec<&'static st
         Audit::All => 2,
     };
     let asked_consent = old.require.contains(&Requirement::Consent) && !old.erasure;
-    let goes_further = |was: &Route| {
+    let goes_further = |was: &Restriction| {
         let mut routes = new
             .restricted
             .iter()

@@ -105,7 +105,7 @@ fn for_kind(kind: &Kind) -> Json {
         Kind::HeaderName | Kind::AnyHeaderName | Kind::Method => text(&format!("^{TOKEN}$")),
         Kind::PathGlob => text(r"^(/|\*\*)"),
         Kind::Scope => text(&format!("^(none|code|header:{TOKEN})$")),
-        Kind::File | Kind::Name | Kind::Route => json!({ "type": "string", "minLength": 1 }),
+        Kind::File | Kind::Name | Kind::Restriction => json!({ "type": "string", "minLength": 1 }),
         Kind::Breakers => {
             json!({ "type": "object", "additionalProperties": for_kind(&breakers::section().kind) })
         }

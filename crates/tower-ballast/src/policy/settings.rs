@@ -19,7 +19,7 @@ use super::into_setting::spelled;
 use super::key::{DAY, Kind, MILLISECOND, SECOND, days, section, words};
 use super::presets;
 use super::quantity::format_duration;
-pub use super::route::Route;
+pub use super::restriction::Restriction;
 use super::values::{FromValue, Value};
 use crate::context::Priority;
 use crate::idempotency::Scope;
@@ -280,7 +280,7 @@ section! {
         /// The dataset that these calls carry.
         dataset: Option<String> = Kind::Name,
         /// Where restricted datasets may go, each as `DATASET -> DESTINATION`. `DATASET` alone may go nowhere. It adds to an earlier list, which only `[]` lifts.
-        restricted: Vec<Route> = Kind::List(&Kind::Route) => "",
+        restricted: Vec<Restriction> = Kind::List(&Kind::Restriction) => "",
         /// How long a gate, the consent records or the ledger may take before the attempt is denied.
         timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
         /// A file of Cedar rules, relative to the file that names it.

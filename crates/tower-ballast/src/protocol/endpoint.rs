@@ -3,7 +3,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::{Doubt, Foreign};
+use super::{FallbackGroup, PossibleCredential};
 
 /// One of the addresses that a service's calls can go to: `scheme://host[:port][/base]`.
 ///
@@ -25,7 +25,7 @@ struct Parts {
     /// The DNS name that the node is an address of.
     name: Option<String>,
     /// Set for a fallback, which is somebody else's service.
-    foreign: Option<Foreign>,
+    fallback_group: Option<FallbackGroup>,
 }
 
 /// Why a text is not an [`Endpoint`]. It leaves the text out, which may hold a password.
@@ -68,7 +68,7 @@ impl FromStr for Endpoint {
                 url,
                 node: (start, start + node.len()),
                 name: None,
-                foreign: None,
+                fallback_group: None,
             })));
         };
         Err(InvalidEndpoint(why))
@@ -88,16 +88,20 @@ impl Endpoint {
 
     /// The headers that the policy gives a fallback. They may be secrets.
     pub fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
-        let headers = self.0.foreign.iter().flat_map(|foreign| &foreign.headers);
+        let headers = self
+            .0
+            .fallback_group
+            .iter()
+            .flat_map(|fallback_group| &fallback_group.headers);
         headers.map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
     /// Whether the caller's own credentials may be sent there.
     pub fn gets_credentials(&self) -> bool {
         self.0
-            .foreign
+            .fallback_group
             .as_ref()
-            .is_none_or(|foreign| foreign.gets_credentials)
+            .is_none_or(|fallback_group| fallback_group.gets_credentials)
     }
 
     /// The scheme, in lower case.
@@ -115,18 +119,21 @@ impl Endpoint {
         self.0.name.as_deref()
     }
 
-    pub(crate) fn foreign(&self) -> Option<&Foreign> {
-        self.0.foreign.as_ref()
+    pub(crate) fn fallback_group(&self) -> Option<&FallbackGroup> {
+        self.0.fallback_group.as_ref()
     }
 
-    /// Whether a request with these doubts may be sent there.
-    pub(crate) fn settles(&self, doubts: &[Doubt]) -> bool {
-        self.foreign()
-            .is_none_or(|group| doubts.iter().all(|doubt| group.settles(doubt)))
+    /// Whether a request with these possible credentials may be sent there.
+    pub(crate) fn settles(&self, possible_credentials: &[PossibleCredential]) -> bool {
+        self.fallback_group().is_none_or(|group| {
+            possible_credentials
+                .iter()
+                .all(|credential| group.settles(credential))
+        })
     }
 
-    pub(crate) fn into_fallback(mut self, foreign: Foreign) -> Self {
-        Arc::make_mut(&mut self.0).foreign = Some(foreign);
+    pub(crate) fn into_fallback(mut self, fallback_group: FallbackGroup) -> Self {
+        Arc::make_mut(&mut self.0).fallback_group = Some(fallback_group);
         self
     }
 

@@ -4,7 +4,7 @@ mod closures;
 mod declaration;
 mod digest;
 mod endpoint;
-mod foreign;
+mod fallback;
 mod names;
 mod rest;
 mod served;
@@ -23,7 +23,7 @@ pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
 pub use endpoint::{Endpoint, InvalidEndpoint};
-pub(crate) use foreign::{Doubt, Foreign};
+pub(crate) use fallback::{FallbackGroup, PossibleCredential};
 pub use names::Names;
 pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
@@ -220,7 +220,7 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// The parts of the request that may or may not be credentials.
     #[doc(hidden)]
-    fn doubts(&self, request: &Req, _: Internal) -> Vec<Doubt> {
+    fn possible_credentials(&self, request: &Req, _: Internal) -> Vec<PossibleCredential> {
         Vec::new()
     }
 

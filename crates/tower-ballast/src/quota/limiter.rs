@@ -10,7 +10,7 @@ use super::allowance::Allowance;
 use super::share::{RENEWAL, REQUESTS, SLOTS, TOKENS};
 use super::{Cost, Shares, Stated};
 use crate::outcome::BoxError;
-use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::queue::{Place, Queue, QueueRequest, Turn};
 use crate::status::Limit;
 use crate::support::lock;
 use crate::telemetry::QuotaGauges;
@@ -71,11 +71,11 @@ impl Limiter {
         stated: Stated,
         cost: Cost,
         place: &mut Option<Place>,
-        applicant: Applicant<'_>,
+        queue_request: QueueRequest<'_>,
         now: Instant,
     ) -> Turn<QuotaPermit> {
         let tokens = stated.tokens_for(cost);
-        self.queue.poll_turn(place, applicant, || {
+        self.queue.poll_turn(place, queue_request, || {
             let mut state = lock(&self.state);
             // Threads may read the clock in one order and come here in another.
             let now = now.max(Instant::now());

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::pace::{Mark, Pacer};
 use super::{Cost, Reading};
-use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::queue::{Place, Queue, QueueRequest, Turn};
 use crate::status::Limit;
 use crate::support::lock;
 
@@ -47,10 +47,10 @@ impl PacedAccount {
         cost: Cost,
         latest: Instant,
         place: &mut Option<Place>,
-        applicant: Applicant<'_>,
+        queue_request: QueueRequest<'_>,
         now: Instant,
     ) -> Turn<PacePermit> {
-        self.queue.poll_turn(place, applicant, || {
+        self.queue.poll_turn(place, queue_request, || {
             let wait = self.wait(cost, now);
             match wait.is_zero() || wait > latest - now {
                 true => Ok(self.let_go(cost, now)),

@@ -6,6 +6,7 @@
 mod assembly;
 mod breakers;
 mod call;
+mod endpoints;
 mod failover;
 mod governance;
 mod keys;
@@ -13,10 +14,8 @@ mod policies;
 mod registry;
 mod reload;
 mod service_policy;
-mod sets;
 mod state;
 mod status;
-mod traffic;
 mod version;
 
 pub use assembly::{Stack, StackLayer};

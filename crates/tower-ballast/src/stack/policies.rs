@@ -4,14 +4,14 @@ use std::sync::{Arc, Mutex};
 
 use super::ServicePolicy;
 use super::breakers::Tables;
+use super::endpoints::{self, Sets};
 use super::governance::Backends;
 use super::keys::Keys;
-use super::sets::{self, Sets};
 use super::state::State;
-use crate::endpoint::Nodes;
 use crate::event::EventKind;
 use crate::governance::{Consents, Gate, Ledger};
 use crate::idempotency::{Ending, Record, Store};
+use crate::node::Nodes;
 use crate::outcome::BoxError;
 use crate::policy::{Config, PolicyError, PolicySet};
 use crate::support::lock;
@@ -106,7 +106,7 @@ impl Policies {
             return Ok(service.clone());
         }
         self.keys.check(registry.set.get(name)?)?;
-        sets::check(registry.set.get(name)?)?;
+        endpoints::check(registry.set.get(name)?)?;
         let state = State {
             keys: self.keys.clone(),
             events: self.events.for_service(name),
@@ -135,7 +135,7 @@ impl Policies {
         let mut governance = Vec::new();
         for (_, policy) in &updates {
             self.keys.check(policy)?;
-            sets::check(policy)?;
+            endpoints::check(policy)?;
             let events = self.events.for_service(policy.name());
             governance.push(registry.governance.rules(policy, &events)?);
         }

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
 use super::breakers::Tables;
+use super::endpoints::Sets;
 use super::keys::Keys;
-use super::sets::Sets;
-use crate::endpoint::Nodes;
+use crate::node::Nodes;
 use crate::telemetry::Events;
 
 /// What a service's calls share. It is kept apart from the settings, so that reloading keeps it.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use tokio::time::Instant;
 
-use crate::endpoint::NodeId;
+use crate::node::NodeId;
 
 /// A thread with more lanes than this starts afresh. The books keep their counts.
 const MAX_LANES: usize = 4096;

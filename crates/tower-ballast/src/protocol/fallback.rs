@@ -11,7 +11,7 @@ const MAX_LOGGED: usize = 64;
 
 /// What a policy says of one fallback group, which is somebody else's service.
 #[derive(Clone, Default, PartialEq, Eq)]
-pub(crate) struct Foreign {
+pub(crate) struct FallbackGroup {
     pub(crate) headers: Vec<(String, String)>,
     pub(crate) gets_credentials: bool,
     pub(crate) query: Option<String>,
@@ -20,21 +20,21 @@ pub(crate) struct Foreign {
     pub(crate) keep: Vec<String>,
     /// Those that it calls credentials.
     pub(crate) remove: Vec<String>,
-    pub(crate) logged: LoggedDoubts,
+    pub(crate) logged: LoggedCredentials,
     pub(crate) rests: Rests,
 }
 
 /// A part of a request that may or may not be a credential.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(not(feature = "http-core"), allow(dead_code))]
-pub enum Doubt {
+pub enum PossibleCredential {
     Header(String),
     Parameter(String),
     /// The client adds headers of its own, below the stack.
     UnseenHeaders,
 }
 
-impl Foreign {
+impl FallbackGroup {
     /// What a header or a parameter is to this group, given what it is in general.
     pub(crate) fn secrecy(&self, name: &str, general: Secrecy) -> Secrecy {
         let lists = |list: &[String]| list.iter().any(|it| it.eq_ignore_ascii_case(name));
@@ -47,25 +47,34 @@ impl Foreign {
         }
     }
 
-    /// Whether the group says what to do about `doubt`. If not, the request must not go there.
-    pub(crate) fn settles(&self, doubt: &Doubt) -> bool {
-        match doubt {
-            Doubt::Header(name) if self.headers.iter().any(|(own, _)| own == name) => true,
-            Doubt::Header(name) | Doubt::Parameter(name) => {
+    /// Whether the group says what to do about `credential`. If not, the request must not go there.
+    pub(crate) fn settles(&self, credential: &PossibleCredential) -> bool {
+        match credential {
+            PossibleCredential::Header(name) if self.headers.iter().any(|(own, _)| own == name) => {
+                true
+            }
+            PossibleCredential::Header(name) | PossibleCredential::Parameter(name) => {
                 self.secrecy(name, Secrecy::Unclear) != Secrecy::Unclear
             }
-            Doubt::UnseenHeaders => self.gets_credentials && self.remove.is_empty(),
+            PossibleCredential::UnseenHeaders => self.gets_credentials && self.remove.is_empty(),
         }
     }
 
-    /// Says what to write, once for each doubt that is not settled, so that it is known before an outage.
-    pub(crate) fn log_unsettled(&self, doubts: &[Doubt], service: &str, fallback: &str) {
-        let unsettled = doubts.iter().filter(|doubt| !self.settles(doubt));
-        for doubt in unsettled.filter(|doubt| self.logged.is_new(doubt)) {
-            let (part, name) = match doubt {
-                Doubt::Header(name) => ("header", clip(name)),
-                Doubt::Parameter(name) => ("parameter", clip(name)),
-                Doubt::UnseenHeaders => {
+    /// Says what to write, once for each possible credential that is not settled, so that it is known before an outage.
+    pub(crate) fn log_unsettled(
+        &self,
+        possible_credentials: &[PossibleCredential],
+        service: &str,
+        fallback: &str,
+    ) {
+        let unsettled = possible_credentials
+            .iter()
+            .filter(|credential| !self.settles(credential));
+        for credential in unsettled.filter(|credential| self.logged.is_new(credential)) {
+            let (part, name) = match credential {
+                PossibleCredential::Header(name) => ("header", clip(name)),
+                PossibleCredential::Parameter(name) => ("parameter", clip(name)),
+                PossibleCredential::UnseenHeaders => {
                     tracing::warn!(
                         service,
                         fallback,
@@ -88,21 +97,21 @@ impl Foreign {
 
 /// Shared by the endpoints of a group. It is no part of what the group is, so any two are equal.
 #[derive(Clone, Default)]
-pub(crate) struct LoggedDoubts(Arc<Mutex<Vec<Doubt>>>);
+pub(crate) struct LoggedCredentials(Arc<Mutex<Vec<PossibleCredential>>>);
 
-impl LoggedDoubts {
-    fn is_new(&self, doubt: &Doubt) -> bool {
+impl LoggedCredentials {
+    fn is_new(&self, credential: &PossibleCredential) -> bool {
         let mut logged = lock(&self.0);
-        let is_new = logged.len() < MAX_LOGGED && !logged.contains(doubt);
-        logged.extend(is_new.then(|| doubt.clone()));
+        let is_new = logged.len() < MAX_LOGGED && !logged.contains(credential);
+        logged.extend(is_new.then(|| credential.clone()));
         is_new
     }
 }
 
-impl PartialEq for LoggedDoubts {
+impl PartialEq for LoggedCredentials {
     fn eq(&self, _: &Self) -> bool {
         true
     }
 }
 
-impl Eq for LoggedDoubts {}
+impl Eq for LoggedCredentials {}

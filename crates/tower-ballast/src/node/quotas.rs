@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::NodeId;
 use super::table::Table;
-use super::{GateReading, Limits, NodeId};
+use crate::limit::{GateReading, Limits};
 use crate::quota::{Demand, Limiter, PacedAccount, Stated};
 use crate::status::Limit;
 use crate::telemetry::Events;

@@ -22,10 +22,10 @@ const LEAST_STREAM: f64 = 0.25;
 const PENALTY: f64 = 100.0;
 
 #[derive(Debug, Default)]
-pub(crate) struct Load(Mutex<Seen>);
+pub(crate) struct Load(Mutex<LoadState>);
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Seen {
+struct LoadState {
     in_flight: u32,
     /// Those of them whose heads have come.
     streams: u32,
@@ -42,7 +42,7 @@ fn weight(age: Duration) -> f64 {
     (-age.div_duration_f64(FADE)).exp()
 }
 
-impl Seen {
+impl LoadState {
     fn latency(&self, now: Instant) -> Option<f64> {
         self.latency.map(|(latency, at)| latency * weight(now - at))
     }

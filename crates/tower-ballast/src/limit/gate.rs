@@ -11,7 +11,7 @@ use super::rate::{LearnedRate, Urgency};
 use crate::context::earliest;
 use crate::outcome::{Category, Failure};
 use crate::protocol::{Names, Traits};
-use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::queue::{Place, Queue, QueueRequest, Turn};
 use crate::support::lock;
 use crate::telemetry::{Events, LimitGauges};
 
@@ -223,7 +223,7 @@ impl Gate {
         call: Option<&Traits>,
         mut urgency: Urgency,
         place: &mut Option<Place>,
-        mut applicant: Applicant<'_>,
+        mut queue_request: QueueRequest<'_>,
         (since, now): (Instant, Instant),
     ) -> Turn<()> {
         let mut state = lock(&self.state);
@@ -243,8 +243,8 @@ impl Gate {
         if urgency == Urgency::Overdue && !can_rescue {
             urgency = Urgency::Late;
         }
-        applicant.rank.1 = urgency == Urgency::Overdue;
-        self.backlog.poll_turn(place, applicant, || {
+        queue_request.rank.1 = urgency == Urgency::Overdue;
+        self.backlog.poll_turn(place, queue_request, || {
             let rate = &mut lock(&self.state).rate;
             rate.as_mut()
                 .map_or(Ok(()), |rate| rate.take_turn(urgency, now).map_err(Some))
@@ -257,11 +257,11 @@ impl Gate {
         limits: &Limits,
         names: Names<'_>,
         place: &mut Option<Place>,
-        applicant: Applicant<'_>,
+        queue_request: QueueRequest<'_>,
         now: Instant,
     ) -> Turn<Slot> {
         let has_backlog = self.backlog.len() > 0;
-        self.queue.poll_turn(place, applicant, || {
+        self.queue.poll_turn(place, queue_request, || {
             let mut state = lock(&self.state);
             state.adopt(limits, now);
             let token = state.enter(names.traits(), now);
@@ -327,7 +327,7 @@ impl Gate {
         lock(&self.state).is_full(call)
     }
 
-    pub(super) fn wake(
+    pub(crate) fn wake(
         &self,
         failure: &Failure,
         call: Option<&Traits>,
@@ -338,12 +338,12 @@ impl Gate {
         })
     }
 
-    pub(super) fn wake_front(&self) {
+    pub(crate) fn wake_front(&self) {
         self.change(Instant::now(), |_| ());
         self.backlog.wake_front(true);
     }
 
-    pub(super) fn is_as_good_as_new(&self, now: Instant) -> bool {
+    pub(crate) fn is_as_good_as_new(&self, now: Instant) -> bool {
         let is_empty = self.queue.len() + self.backlog.len() == 0;
         let mut state = lock(&self.state);
         state.advance(self.is_server(), now);

@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use super::quotas::Quotas;
 use super::table::Table;
 use super::watch::Watch;
-use super::{Gate, Limits, NodeId, NodeRecord};
+use super::{NodeId, NodeRecord};
+use crate::limit::{Gate, Limits};
 use crate::outcome::{Category, Failure};
 use crate::policy::BudgetSettings;
 use crate::protocol::Traits;
@@ -114,7 +115,7 @@ impl Nodes {
         })
     }
 
-    /// Takes note of the failure of an attempt that passed no gate. See [`Slot::learn`](super::Slot::learn).
+    /// Takes note of the failure of an attempt that passed no gate. See [`Slot::learn`](crate::limit::Slot::learn).
     pub(crate) fn wake_limits(
         &self,
         id: NodeId,

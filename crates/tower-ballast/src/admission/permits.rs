@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::balance::LoadGuard;
 use crate::breaker::BreakerPermit;
-use crate::endpoint::{LoadGuard, Slot};
+use crate::limit::Slot;
 use crate::outcome::{Error, Failure};
 use crate::protocol::{Protocol, StreamEnd, Traits};
 use crate::quota::{PacePermit, QuotaPermit};

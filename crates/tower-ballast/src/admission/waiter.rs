@@ -8,24 +8,37 @@ use tokio::time::Instant;
 
 use crate::breaker::{Chain, LONGEST_PROBE_GAP};
 use crate::context::{Context, Priority, earliest};
-use crate::endpoint::{Gate, Limits, Slot, Urgency};
 use crate::event::EventKind;
 use crate::learning::PROMPT;
+use crate::limit::{Gate, Limits, Slot, Urgency};
 use crate::outcome::{CallId, Error, ErrorKind};
 use crate::protocol::Names;
-use crate::queue::{Applicant, Place, Queue, Turn};
+use crate::queue::{Place, Queue, QueueRequest, Turn};
 use crate::quota::{Cost, Limiter, PacePermit, PacedAccount, QuotaPermit, Stated};
 use crate::telemetry::{Counted, Events};
 
 /// What a refused caller is told to wait, and how often an overdue one looks whether trouble has begun.
 const SOON: Duration = Duration::from_secs(1);
 
-/// `Ok(Err(at))` is a wait: until a wake-up, or else until `at`.
-pub(crate) type Answer<T> = Result<Result<T, Instant>, Error>;
+/// What a step before an attempt decides, unless it refuses the call.
+pub(crate) enum Decision<T> {
+    Go(T),
+    /// Ask again at a wake-up, or else at this time.
+    WaitUntil(Instant),
+}
 
-/// The facts of the call that is asking.
+impl<T> Decision<T> {
+    pub(crate) fn map<U>(self, change: impl FnOnce(T) -> U) -> Decision<U> {
+        match self {
+            Self::Go(taken) => Decision::Go(change(taken)),
+            Self::WaitUntil(at) => Decision::WaitUntil(at),
+        }
+    }
+}
+
+/// What the queues need to know of the call that waits.
 #[derive(Clone, Copy)]
-pub(crate) struct Asking<'a> {
+pub(crate) struct WaitContext<'a> {
     pub(crate) limits: &'a Limits,
     pub(crate) events: &'a Events,
     pub(crate) call: CallId,
@@ -49,18 +62,18 @@ impl Waiter {
     /// Waits for a waiting breaker, and says whether the call is its probe.
     pub(crate) fn poll_breaker(
         &mut self,
-        ask: Asking<'_>,
+        ask: WaitContext<'_>,
         chain: &Chain,
         names: Names<'_>,
         may_retry: bool,
-    ) -> Answer<bool> {
+    ) -> Result<Decision<bool>, Error> {
         // A probe is likely to fail, which only a call that may retry can get over.
-        let (applicant, was_elsewhere) = (ask.applicant(may_retry), self.place.is_none());
+        let (queue_request, was_elsewhere) = (ask.queue_request(may_retry), self.place.is_none());
         let times = (self.since(ask.now), ask.now);
-        let (turn, is_open) = chain.poll_turn(names, &mut self.place, applicant, times);
+        let (turn, is_open) = chain.poll_turn(names, &mut self.place, queue_request, times);
         // A call that comes from another node's queue keeps the time that it has waited there.
         if was_elsewhere && matches!(turn, Turn::Go(false)) {
-            return Ok(Ok(false));
+            return Ok(Decision::Go(false));
         }
         self.answer(ask, turn, "breaker", is_open, || {
             chain.still_open(names, ask.call)
@@ -70,11 +83,11 @@ impl Waiter {
     /// Waits for a learned rate. `urgency` is how the call stood when it came.
     pub(crate) fn poll_rate(
         &mut self,
-        mut ask: Asking<'_>,
+        mut ask: WaitContext<'_>,
         gate: &Gate,
         names: Names<'_>,
         urgency: Urgency,
-    ) -> Answer<()> {
+    ) -> Result<Decision<()>, Error> {
         gate.name_once(names, ask.limits, ask.events);
         let since = self.since(ask.now);
         // The newest call goes first, so one with no deadline could wait for ever.
@@ -88,15 +101,15 @@ impl Waiter {
             Urgency::New | Urgency::Prompt if ask.now - since < PROMPT => Urgency::Prompt,
             _ => Urgency::Late,
         };
-        let applicant = ask.applicant(false);
+        let queue_request = ask.queue_request(false);
         let turn = match gate.poll_rate(
             names.traits(),
             urgency,
             &mut self.place,
-            applicant,
+            queue_request,
             (since, ask.now),
         ) {
-            Turn::Go(()) if was_elsewhere => return Ok(Ok(())),
+            Turn::Go(()) if was_elsewhere => return Ok(Decision::Go(())),
             Turn::Wait(until) if ask.now < overdue_at => {
                 Turn::Wait(earliest(until, Some(overdue_at)))
             }
@@ -110,16 +123,16 @@ impl Waiter {
 
     pub(crate) fn poll_gate(
         &mut self,
-        ask: Asking<'_>,
+        ask: WaitContext<'_>,
         gate: &Arc<Gate>,
         names: Names<'_>,
-    ) -> Answer<Box<Slot>> {
+    ) -> Result<Decision<Box<Slot>>, Error> {
         gate.name_once(names, ask.limits, ask.events);
         let turn = gate.poll_turn(
             ask.limits,
             names,
             &mut self.place,
-            ask.applicant(false),
+            ask.queue_request(false),
             ask.now,
         );
         let is_waiting = !matches!(turn, Turn::Go(_));
@@ -141,29 +154,41 @@ impl Waiter {
     /// call which cannot wait is sent and not refused.
     pub(crate) fn poll_pace(
         &mut self,
-        ask: Asking<'_>,
+        ask: WaitContext<'_>,
         account: &Arc<PacedAccount>,
         cost: Cost,
-    ) -> Result<PacePermit, Instant> {
+    ) -> Decision<PacePermit> {
         let longest = ask.now + ask.limits.max_hint();
         let latest = ask
             .deadline
             .map_or(longest, |deadline| deadline.min(longest));
-        let turn = account.poll_turn(cost, latest, &mut self.place, ask.applicant(false), ask.now);
+        let turn = account.poll_turn(
+            cost,
+            latest,
+            &mut self.place,
+            ask.queue_request(false),
+            ask.now,
+        );
         let in_vain = || ask.refuse("RateLimit", "the account's quota had no room in time");
         let answer = self.answer(ask, turn, "quota", false, in_vain);
-        answer.unwrap_or_else(|_| Ok(account.let_go(cost, ask.now)))
+        answer.unwrap_or_else(|_| Decision::Go(account.let_go(cost, ask.now)))
     }
 
     /// Waits for a stated quota.
     pub(crate) fn poll_limiter(
         &mut self,
-        ask: Asking<'_>,
+        ask: WaitContext<'_>,
         limiter: &Arc<Limiter>,
         stated: Stated,
         cost: Cost,
-    ) -> Answer<QuotaPermit> {
-        let turn = limiter.poll_turn(stated, cost, &mut self.place, ask.applicant(false), ask.now);
+    ) -> Result<Decision<QuotaPermit>, Error> {
+        let turn = limiter.poll_turn(
+            stated,
+            cost,
+            &mut self.place,
+            ask.queue_request(false),
+            ask.now,
+        );
         let cause = limiter.cause();
         self.answer(ask, turn, cause, false, || match cause {
             "concurrency" => ask.refuse(
@@ -176,8 +201,12 @@ impl Waiter {
     }
 
     /// Waits for a set to have an endpoint. The caller looks again by itself.
-    pub(crate) fn poll_no_endpoint(&mut self, ask: Asking<'_>, queue: &Arc<Queue>) -> Answer<()> {
-        let turn = queue.poll_turn(&mut self.place, ask.applicant(false), || Err(None));
+    pub(crate) fn poll_no_endpoint(
+        &mut self,
+        ask: WaitContext<'_>,
+        queue: &Arc<Queue>,
+    ) -> Result<Decision<()>, Error> {
+        let turn = queue.poll_turn(&mut self.place, ask.queue_request(false), || Err(None));
         self.answer(ask, turn, "endpoint", true, || {
             ask.refuse("NoEndpoint", "the service has no endpoint")
         })
@@ -202,14 +231,14 @@ impl Waiter {
 
     fn answer<T>(
         &mut self,
-        ask: Asking<'_>,
+        ask: WaitContext<'_>,
         turn: Turn<T>,
         cause: &'static str,
         is_trouble: bool,
         in_vain: impl FnOnce() -> Error,
-    ) -> Answer<T> {
+    ) -> Result<Decision<T>, Error> {
         let ending = match turn {
-            Turn::Go(taken) => Ok(Ok(taken)),
+            Turn::Go(taken) => Ok(Decision::Go(taken)),
             Turn::Full => Err(ask.refuse("QueueFull", "too many calls are waiting already")),
             Turn::Wait(until) => {
                 self.cause = cause;
@@ -221,7 +250,11 @@ impl Waiter {
                     .waiting
                     .get_or_insert_with(|| (ask.now, cause, count()));
                 match ask.next_look(*since, is_trouble) {
-                    Some(look) => return Ok(Err(until.map_or(look, |until| until.min(look)))),
+                    Some(look) => {
+                        return Ok(Decision::WaitUntil(
+                            until.map_or(look, |until| until.min(look)),
+                        ));
+                    }
                     None => Err(in_vain()),
                 }
             }
@@ -230,7 +263,7 @@ impl Waiter {
         ending
     }
 
-    pub(crate) fn end(&mut self, ask: Asking<'_>) {
+    pub(crate) fn end(&mut self, ask: WaitContext<'_>) {
         self.place = None;
         if let Some((since, cause, _)) = self.waiting.take() {
             ask.events.emit(EventKind::Waited {
@@ -241,13 +274,13 @@ impl Waiter {
     }
 }
 
-impl<'a> Asking<'a> {
-    fn applicant(&self, is_preferred: bool) -> Applicant<'a> {
+impl<'a> WaitContext<'a> {
+    fn queue_request(&self, is_preferred: bool) -> QueueRequest<'a> {
         let priority = Context::current()
             .priority()
             .or(self.priority)
             .unwrap_or(self.limits.priority());
-        Applicant {
+        QueueRequest {
             rank: (priority, is_preferred),
             max_waiting: self.limits.max_waiting,
             waker: self.waker,

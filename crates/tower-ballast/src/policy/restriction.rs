@@ -6,14 +6,14 @@ use super::values::{FromValue, Value};
 /// A restricted dataset, and one place where it may go.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Route {
+pub struct Restriction {
     /// The dataset's name.
     pub dataset: String,
     /// A host, with or without a port. `None` adds no place.
     pub destination: Option<String>,
 }
 
-impl Route {
+impl Restriction {
     /// Strict, because a mistyped arrow must not become the name of a dataset that nobody sends.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let word = |text: &str, marks: &str| {
@@ -34,11 +34,11 @@ impl Route {
     }
 }
 
-impl FromValue for Route {
+impl FromValue for Restriction {
     fn from_value(value: &Value) -> Option<Self> {
         Self::parse(value.as_text()?)
     }
 }
 
-spelled!(&str as Route: |route| route);
-spelled!(String as Route: |route| route);
+spelled!(&str as Restriction: |restriction| restriction);
+spelled!(String as Restriction: |restriction| restriction);

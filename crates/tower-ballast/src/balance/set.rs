@@ -10,8 +10,9 @@ use arc_swap::ArcSwap;
 use rand::RngExt;
 use tokio::time::Instant;
 
-use super::{Load, Nodes};
-use crate::protocol::{Doubt, Endpoint};
+use super::Load;
+use crate::node::Nodes;
+use crate::protocol::{Endpoint, PossibleCredential};
 use crate::support::lock;
 
 /// Further endpoints of one set are left out.
@@ -95,12 +96,12 @@ impl EndpointSet {
             .cloned()
     }
 
-    /// Logs why a request with these doubts cannot come to this set, if it is a fallback's.
-    pub(crate) fn log_unsettled(&self, doubts: &[Doubt], service: &str) {
+    /// Logs why a request with these possible credentials cannot come to this set, if it is a fallback's.
+    pub(crate) fn log_unsettled(&self, possible_credentials: &[PossibleCredential], service: &str) {
         if let Some(Member { endpoint, .. }) = self.members.load().first()
-            && let Some(group) = endpoint.foreign()
+            && let Some(group) = endpoint.fallback_group()
         {
-            group.log_unsettled(doubts, service, endpoint.url());
+            group.log_unsettled(possible_credentials, service, endpoint.url());
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use crate::endpoint::EndpointSet;
+use crate::balance::EndpointSet;
 use crate::engine::Groups;
 use crate::policy::{self, Policy, PolicyError, Problem};
 use crate::protocol::Endpoint;

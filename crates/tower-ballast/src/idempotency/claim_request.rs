@@ -1,4 +1,4 @@
-//! A bid for a key: it wins the key, gets the stored result, or is refused.
+//! A request to claim a key: it gets the key, gets the stored result, or is refused.
 
 use std::sync::{Arc, Mutex};
 
@@ -9,7 +9,7 @@ use super::store::{ANSWER_LIMIT, ask};
 use super::terms::{Comparison, Terms};
 use super::{Claim, Claimed, Ending, Field, KeyPlan, Lease, Owner, Record, Refusal, State};
 
-pub(super) struct Bid {
+pub(super) struct ClaimRequest {
     pub(super) plan: Arc<KeyPlan>,
     pub(super) claim: Claim,
     pub(super) fields: Vec<Field>,
@@ -23,7 +23,7 @@ pub(super) struct Bid {
     /// Work whose outcome is unknown may run again at another node. Otherwise `claim.rerun` holds
     /// only where it was sent.
     pub(super) may_move: bool,
-    /// The lease of the keyed work that makes this bid.
+    /// The lease of the keyed work that makes this claim.
     pub(super) outer: Option<Lease>,
 }
 
@@ -32,7 +32,7 @@ pub(super) enum Acquired {
     Result(Vec<u8>),
 }
 
-impl Bid {
+impl ClaimRequest {
     pub(super) async fn acquire(&mut self) -> Result<Acquired, Refusal> {
         let fresh = || {
             let mut terms = Terms::new(&self.fields);
