@@ -2,64 +2,45 @@ use std::io;
 
 use http::{Request, Response, request::Builder};
 use http_body_util::{BodyExt, StreamBody};
-use tokio::time::sleep;
-use tower::util::BoxCloneService;
-use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower::{Layer, ServiceBuilder, ServiceExt};
 use tower_ballast::http::{Body, Http, HttpClient};
 use tower_ballast::idempotency::{MemoryStore, Scope};
 use tower_ballast::{CircuitBreakerLayer, IdempotencyLayer, RetryLayer, TimeoutLayer};
 
-use crate::{Runs, SECOND, memory, policies, post, states, summary};
-
-type Upstream = BoxCloneService<Request<Body>, Response<Body>, io::Error>;
+use crate::backend::{self, Log, Upstream, Visit, reply};
+use crate::{SECOND, memory, policies, post, states, summary};
 
 /// An upstream that gives these answers in turn, and then 200.
-pub(crate) fn upstream(script: &'static [&'static str]) -> (Upstream, Runs) {
-    let runs = Runs::default();
-    let counted = runs.clone();
-    let answer = move |_| {
-        let run = counted.add();
-        async move {
-            let (head, body) = (Response::builder(), Body::from(format!("run {run}")));
-            let pieces = |pieces: Vec<io::Result<bytes::Bytes>>| {
-                let frames = pieces
-                    .into_iter()
-                    .map(|piece| piece.map(http_body::Frame::data));
-                Body::new(StreamBody::new(futures_util::stream::iter(frames)))
-            };
-            let response = match script.get(run - 1).copied().unwrap_or("200") {
-                "refuse" => {
-                    let refused = io::Error::from(io::ErrorKind::ConnectionRefused);
-                    return Err(io::Error::other(tower_ballast::http::NotSent::new(refused)));
-                }
-                "hang" => std::future::pending().await,
-                "slow" => {
-                    sleep(3 * SECOND).await;
-                    head.body(body)
-                }
-                "cut" => head.body(pieces(vec![
-                    Ok("half".into()),
-                    Err(io::ErrorKind::UnexpectedEof.into()),
-                ])),
-                "32MiB" => head.body(pieces(
-                    (0..128).map(|n| Ok(vec![n; 256 << 10].into())).collect(),
-                )),
-                "503 later" => head.status(503).header("retry-after", "1").body(body),
-                "500 quota" => head
-                    .status(500)
-                    .body(r#"{"code":"insufficient_quota"}"#.into()),
-                status => head.status(status).body(body),
-            };
-            Ok(response.unwrap())
+pub(crate) fn upstream(script: &'static [&'static str]) -> (Upstream, Log<Visit>) {
+    backend::upstream(move |number| {
+        let body = format!("run {}", number + 1);
+        let pieces = |pieces: Vec<io::Result<bytes::Bytes>>| {
+            let frames = pieces
+                .into_iter()
+                .map(|piece| piece.map(http_body::Frame::data));
+            let body = StreamBody::new(futures_util::stream::iter(frames));
+            reply(200, &[], Body::new(body))
+        };
+        match script.get(number).copied().unwrap_or("200") {
+            "refuse" => backend::refused(),
+            "hang" => backend::hang(),
+            "slow" => reply(200, &[], body).after(3 * SECOND),
+            "cut" => pieces(vec![
+                Ok("half".into()),
+                Err(io::ErrorKind::UnexpectedEof.into()),
+            ]),
+            "32MiB" => pieces((0..128).map(|n| Ok(vec![n; 256 << 10].into())).collect()),
+            "503 later" => reply(503, &[], body).retry_after(1),
+            "500 quota" => reply(500, &[], r#"{"code":"insufficient_quota"}"#),
+            status => reply(status.parse().unwrap(), &[], body),
         }
-    };
-    (service_fn(answer).boxed_clone(), runs)
+    })
 }
 
 fn client(
     policy: &str,
     script: &'static [&'static str],
-) -> (HttpClient<Upstream>, Runs, MemoryStore) {
+) -> (HttpClient<Upstream>, Log<Visit>, MemoryStore) {
     let (store, (upstream, runs)) = (memory(), upstream(script));
     (
         policies(&store, policy)

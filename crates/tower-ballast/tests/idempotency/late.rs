@@ -55,7 +55,7 @@ async fn work_that_was_turned_away_is_not_retried_after_its_callers_deadline() {
     for form in FORMS {
         for (seconds, expected) in [(0.5, (1, "")), (30.0, (2, "done"))] {
             let (store, (upstream, runs)) = (memory(), upstream(&["503 later"]));
-            pay_within(client(form, store.clone(), upstream), seconds).await;
+            pay_within(client(form, store.clone(), upstream.boxed_clone()), seconds).await;
             assert_eq!((runs.count(), &*states(&store).await), expected, "{form}");
         }
     }

@@ -1,5 +1,7 @@
 //! The idempotency layer's promises, on paused time.
 
+#[path = "../backend/mod.rs"]
+mod backend;
 mod client;
 mod closures;
 mod failover;

@@ -7,6 +7,7 @@ use tower::{Layer, ServiceExt};
 use tower_ballast::http::{Body, HttpClient};
 use tower_ballast::{Context, Effect, Stop};
 
+use crate::backend;
 use crate::scripted::*;
 
 /// `app` as its callers see it, with nothing between them but what a socket would carry.
@@ -74,7 +75,7 @@ async fn a_hop_that_does_not_retry_leaves_that_to_its_caller() {
 async fn a_relayed_refusal_does_not_make_the_handler_run_again() {
     let refusals: [fn(usize) -> Reply; 2] = [
         |_| reply(503, &[("retry-after", "1")], ""),
-        |_| Reply::Fault(std::io::ErrorKind::ConnectionRefused),
+        |_| backend::fault(std::io::ErrorKind::ConnectionRefused),
     ];
     for (toml, refusal) in ["", "retry.enabled = false"]
         .into_iter()
@@ -101,7 +102,7 @@ async fn a_relayed_refusal_does_not_make_the_handler_run_again() {
 #[tokio::test(start_paused = true)]
 async fn a_hop_that_retries_a_hung_backend_says_so_before_its_caller_times_out() {
     let toml = "timeout.attempt = '300ms'\nretry.base_delay = '0s'\nlimit.learn = false";
-    let (backend, log) = client(toml, |_| Reply::Hang);
+    let (backend, log) = client(toml, |_| backend::hang());
     let app = Router::new().route("/", any(move || backend.oneshot(get())));
     let slow_wire = wire(app).map_future(|served| async {
         let response = served.await;
@@ -118,7 +119,7 @@ async fn a_hop_that_retries_a_hung_backend_says_so_before_its_caller_times_out()
 #[tokio::test(start_paused = true)]
 async fn retries_that_end_on_a_permanent_fault_are_not_multiplied() {
     let (backend, log) = client("", |index| match index % 4 {
-        3 => Reply::Fault(std::io::ErrorKind::InvalidData),
+        3 => backend::fault(std::io::ErrorKind::InvalidData),
         _ => reply(503, &[], ""),
     });
     let app = Router::new().route("/", any(move || backend.oneshot(get())));

@@ -11,6 +11,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::http::{Body, ReplayBody};
 use tower_ballast::{BoxError, ErrorKind, Stop};
 
+use crate::backend;
 use crate::scripted::*;
 
 const SMALL_LIMIT: &str = "http.replay_limit = '100KiB'";
@@ -160,7 +161,7 @@ async fn a_failure_after_the_first_chunk_revokes_that_reader_and_retries_the_who
 #[tokio::test(start_paused = true)]
 async fn a_stalled_upload_opens_no_breaker_but_a_backend_that_hangs_after_one_does() {
     let timed = "breaker = { on_open = 'refuse', failure_threshold = 1 }";
-    let (client, _) = client(timed, |_| Reply::Hang);
+    let (client, _) = client(timed, |_| backend::hang());
     for (gap, kind) in [
         (FOREVER, ErrorKind::Timeout),
         (FOREVER, ErrorKind::Timeout),

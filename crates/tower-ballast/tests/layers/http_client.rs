@@ -11,17 +11,18 @@ use tower::ServiceExt;
 use tower_ballast::http::{Body, Operation};
 use tower_ballast::{Effect, Repeat, Stop};
 
+use crate::backend;
 use crate::scripted::*;
 
 #[tokio::test(start_paused = true)]
 async fn a_keyless_post_that_may_have_been_applied_is_sent_once() {
-    let (stalls, log) = client("", |_| Reply::Hang);
+    let (stalls, log) = client("", |_| backend::hang());
     let error = stalls.oneshot(post("charge")).await.unwrap_err();
     assert_eq!((log.count(), error.is_outcome_unknown()), (1, true));
 
     let (refuses_once, log) = client("", |n| {
         if n == 0 {
-            Reply::Fault(ConnectionRefused)
+            backend::fault(ConnectionRefused)
         } else {
             reply(201, &[], "")
         }
@@ -83,7 +84,7 @@ async fn the_method_says_what_is_safe_unless_the_request_is_marked() {
             .body(Body::empty())
             .unwrap();
         mark.map(|mark| request.extensions_mut().insert(mark));
-        let (client, log) = client("", |_| Reply::Fault(ConnectionReset));
+        let (client, log) = client("", |_| backend::fault(ConnectionReset));
         client.oneshot(request).await.unwrap_err();
         assert_eq!(log.count(), attempts, "{method} {mark:?}");
     }
@@ -104,7 +105,7 @@ async fn wait_after(toml: &str, headers: Vec<(&'static str, String)>) -> Result<
         assert_eq!((response.status().as_u16(), start.elapsed()), (429, ms(0)));
         return Err(stop);
     }
-    Ok(log.all()[1].at - start)
+    Ok(log.all()[1].at)
 }
 
 #[tokio::test(start_paused = true)]
@@ -159,7 +160,7 @@ async fn a_keyed_post_rides_out_a_timeout_and_a_key_in_use() {
     let in_use = r#"{"error":{"type":"idempotency_error","code":"idempotency_key_in_use"}}"#;
     for own_key in [None, Some("order-17")] {
         let (client, log) = client("retry.upstream_honors_key = true", move |n| match n {
-            0 => Reply::Hang,
+            0 => backend::hang(),
             1 => reply(409, &[("content-type", "application/json")], in_use),
             _ => reply(200, &[], ""),
         });
@@ -229,7 +230,7 @@ async fn only_an_upstream_that_got_nothing_is_called_unreachable() {
         (std::io::ErrorKind::ConnectionRefused, true),
         (ConnectionReset, false),
     ] {
-        let (client, _) = client("", move |_| Reply::Fault(fault));
+        let (client, _) = client("", move |_| backend::fault(fault));
         let error = client.oneshot(post("charge")).await.unwrap_err();
         let problem = error.to_response().into_body().bytes(1_000).await.unwrap();
         let problem = String::from_utf8_lossy(&problem);
@@ -301,7 +302,7 @@ async fn a_key_is_sent_even_when_the_policy_calls_the_request_safe() {
 #[tokio::test(start_paused = true)]
 async fn a_key_that_the_caller_never_saw_does_not_make_its_rerun_safe() {
     let toml = "retry.upstream_honors_key = true\nlimit.learn = false";
-    let hangs = || client(toml, |_| Reply::Hang).0;
+    let hangs = || client(toml, |_| backend::hang()).0;
     let generated = hangs().oneshot(post("charge")).await.unwrap_err();
     assert_eq!(
         (generated.attempts(), generated.is_outcome_unknown()),
@@ -327,11 +328,7 @@ async fn callers_gathered_by_a_run_of_pauses_do_not_return_in_one_burst() {
         sleep(ms(50)).await;
     }
     calls.join_all().await;
-    let seconds: Vec<_> = log
-        .all()
-        .iter()
-        .map(|seen| (seen.at - start).as_secs())
-        .collect();
+    let seconds: Vec<_> = log.all().iter().map(|seen| seen.at.as_secs()).collect();
     let peak = seconds
         .chunk_by(|a, b| a == b)
         .map(<[_]>::len)

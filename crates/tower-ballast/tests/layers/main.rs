@@ -1,5 +1,7 @@
 //! The promises of the retry, timeout and breaker layers, alone and assembled.
 
+#[path = "../backend/mod.rs"]
+mod backend;
 mod below;
 mod breaker;
 mod call_options;

@@ -13,6 +13,7 @@ use tower::{Layer, ServiceExt};
 use tower_ballast::http::{Body, ReplayBody, SavedBody};
 use tower_ballast::{Context, Error, EventKind, Policies, Repeat};
 
+use crate::backend;
 use crate::scripted::*;
 
 const OBJECT: &[u8] = b"0123456789";
@@ -49,21 +50,18 @@ fn stalling(bytes: Range<usize>) -> Body {
     Body::new(http_body_util::StreamBody::new(frames))
 }
 
-fn changed(reply: Reply, name: &'static str, value: Option<&str>) -> Reply {
-    let Reply::Now(mut response) = reply else {
-        unreachable!("only a response has headers")
-    };
+fn changed(mut reply: Reply, name: &'static str, value: Option<&str>) -> Reply {
     match value {
-        Some(value) => response.headers_mut().insert(name, value.parse().unwrap()),
-        None => response.headers_mut().remove(name),
+        Some(value) => reply.headers_mut().insert(name, value.parse().unwrap()),
+        None => reply.headers_mut().remove(name),
     };
-    Reply::Now(response)
+    reply
 }
 
 struct Outcome {
     read: Vec<u8>,
     error: Option<Error>,
-    seen: Vec<Seen>,
+    seen: Vec<Visit>,
     took: Duration,
 }
 
@@ -213,7 +211,7 @@ async fn only_the_next_bytes_of_the_same_version_are_accepted() {
         || part(5..10, 10),
         || part(0..4, 4),
         || reply(416, &[TAG], ""),
-        || Reply::Fault(ErrorKind::PermissionDenied),
+        || backend::fault(ErrorKind::PermissionDenied),
         || {
             changed(
                 part_with(4..10, "456789".into()),
@@ -403,7 +401,7 @@ async fn under_an_idle_limit_the_total_runs_from_the_last_progress() {
     outcome.assert_read(OBJECT);
     assert_eq!(outcome.took, secs(9 * 2 + 1));
 
-    let hangs = |n| if n == 0 { whole(8) } else { Reply::Hang };
+    let hangs = |n| if n == 0 { whole(8) } else { backend::hang() };
     let outcome = download(&toml, get(), hangs).await;
     outcome.assert_cut("01234567", 3);
     assert_eq!(outcome.took, secs(9 + 5));
@@ -424,7 +422,7 @@ async fn a_resume_passes_the_breaker_and_a_dropped_body_sends_none() {
 async fn replicas_share_a_download_and_a_fallback_only_finishes_its_own() {
     let replicas = "endpoints.urls = ['http://a', 'http://b']";
     let fallback = "[[fallback]]\nurls = ['http://other']";
-    let down = || Reply::Fault(ErrorKind::ConnectionRefused);
+    let down = || backend::fault(ErrorKind::ConnectionRefused);
     let moves_away = move |n| match n {
         0 => whole(4),
         1 => down(),

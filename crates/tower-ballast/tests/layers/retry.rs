@@ -7,6 +7,7 @@ use tower_ballast::{
     Stop,
 };
 
+use crate::backend;
 use crate::scripted::*;
 
 #[tokio::test(start_paused = true)]
@@ -52,7 +53,7 @@ async fn when_retries_end_the_caller_has_the_original_error_the_attempts_and_the
 #[tokio::test(start_paused = true)]
 async fn once_an_attempt_is_unknown_the_call_is() {
     let (client, _) = client("", |n| {
-        Reply::Fault(if n == 0 {
+        backend::fault(if n == 0 {
             BrokenPipe
         } else {
             ConnectionRefused

@@ -1,17 +1,17 @@
-//! Backends that follow a script, for tests on paused time.
+//! Requests, bodies and clients for the scripted backend, and a plain service for tests without HTTP.
 
 use std::io;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response};
-use http_body_util::BodyExt;
+use http::{Request, Response};
 use tokio::time::{Instant, sleep};
-use tower::util::{BoxCloneService, BoxCloneSyncService};
+use tower::util::BoxCloneService;
 use tower::{Layer, service_fn};
-use tower_ballast::http::{Body, HttpClient, NotSent};
+use tower_ballast::http::{Body, HttpClient};
 use tower_ballast::{Error, Failure, FnProtocol, Names, Policies, Repeat, ServicePolicy};
+
+pub(crate) use crate::backend::{Log, Reply, Upstream, Visit, reply, upstream};
 
 pub(crate) const FOREVER: Duration = Duration::from_secs(1_000_000);
 
@@ -26,36 +26,6 @@ pub(crate) fn secs(count: u64) -> Duration {
 pub(crate) fn policy(toml: &str) -> ServicePolicy {
     let policies = Policies::parse("test", toml).unwrap().with_seed(7);
     policies.service("test").unwrap()
-}
-
-/// What a backend has been sent, shared with the test.
-pub(crate) struct Log<T>(Arc<Mutex<Vec<T>>>);
-
-impl<T: Clone> Log<T> {
-    pub(crate) fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    /// Adds an entry, and gives its index.
-    pub(crate) fn push(&self, entry: T) -> usize {
-        let mut entries = self.0.lock().unwrap();
-        entries.push(entry);
-        entries.len() - 1
-    }
-
-    pub(crate) fn all(&self) -> Vec<T> {
-        self.0.lock().unwrap().clone()
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.0.lock().unwrap().len()
-    }
-}
-
-impl<T> Clone for Log<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
 }
 
 /// A request that tells the backend how to answer it.
@@ -111,16 +81,6 @@ pub(crate) fn classify(result: Result<&u16, &Error>) -> Option<Failure> {
     }
 }
 
-/// The error of an HTTP transport, which knows that a refused connection sent nothing.
-pub(crate) fn transport_error(kind: io::ErrorKind) -> io::Error {
-    match kind {
-        io::ErrorKind::ConnectionRefused => {
-            io::Error::new(kind, NotSent::new(io::Error::from(kind)))
-        }
-        _ => kind.into(),
-    }
-}
-
 pub(crate) type Obedient = BoxCloneService<Ask, u16, io::Error>;
 
 /// Does as each request says, and logs when it came.
@@ -139,59 +99,10 @@ pub(crate) fn obedient() -> (Obedient, Log<Instant>) {
     (BoxCloneService::new(service), log)
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Seen {
-    pub(crate) at: Instant,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
-}
-
-#[allow(clippy::large_enum_variant)]
-pub(crate) enum Reply {
-    Now(Response<Body>),
-    Fault(io::ErrorKind),
-    Hang,
-}
-
-pub(crate) fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Body>) -> Reply {
-    let headers = headers.iter();
-    let head = headers.fold(Response::builder(), |head, (name, value)| {
-        head.header(*name, *value)
-    });
-    Reply::Now(head.status(status).body(body.into()).unwrap())
-}
-
-pub(crate) type Upstream = BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>;
-
-/// Reads each request whole, then answers as `script` says for its index.
-pub(crate) fn upstream(
-    script: impl Fn(usize) -> Reply + Send + Sync + 'static,
-) -> (Upstream, Log<Seen>) {
-    let (log, script) = (Log::new(), Arc::new(script));
-    let seen = log.clone();
-    let service = service_fn(move |request: Request<Body>| {
-        let (seen, script) = (seen.clone(), script.clone());
-        async move {
-            let (head, body) = request.into_parts();
-            let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
-            match script(seen.push(Seen {
-                at: Instant::now(),
-                headers: head.headers,
-                body,
-            })) {
-                Reply::Now(response) => Ok(response),
-                Reply::Fault(kind) => Err(transport_error(kind)),
-                Reply::Hang => std::future::pending::<io::Result<_>>().await,
-            }
-        }
-    });
-    (BoxCloneSyncService::new(service), log)
-}
-
 pub(crate) fn client(
     toml: &str,
     script: impl Fn(usize) -> Reply + Send + Sync + 'static,
-) -> (HttpClient<Upstream>, Log<Seen>) {
+) -> (HttpClient<Upstream>, Log<Visit>) {
     let (upstream, log) = upstream(script);
     (policy(toml).http_client().layer(upstream), log)
 }

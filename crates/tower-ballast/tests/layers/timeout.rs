@@ -2,6 +2,7 @@ use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::{BoxError, Context, Effect, ErrorKind, Repeat, RetryLayer, Stop, TimeoutLayer};
 
+use crate::backend;
 use crate::scripted::*;
 
 #[tokio::test(start_paused = true)]
@@ -112,7 +113,7 @@ async fn each_attempt_tells_the_backend_the_time_that_it_has() {
         ("text/plain", "x-request-timeout-ms", ["100", "100", "50"]),
         ("application/grpc", "grpc-timeout", ["100m", "100m", "50m"]),
     ] {
-        let (client, log) = client(toml, |_| Reply::Hang);
+        let (client, log) = client(toml, |_| backend::hang());
         let mut request = with_header(get(), "content-type", content_type);
         request.extensions_mut().insert(Repeat::Safe);
         let error = client.oneshot(request).await.unwrap_err();
@@ -129,7 +130,7 @@ async fn each_attempt_tells_the_backend_the_time_that_it_has() {
 #[tokio::test(start_paused = true)]
 async fn a_deadline_on_the_request_is_obeyed_and_kept_up_to_date() {
     let toml = "timeout = { attempt = '100ms', headers = ['x-budget'] }\nretry.base_delay = '0s'";
-    let (client, log) = client(toml, |_| Reply::Hang);
+    let (client, log) = client(toml, |_| backend::hang());
     client
         .oneshot(with_header(get(), "connect-timeout-ms", "130"))
         .await

@@ -1,5 +1,7 @@
 //! What the HTTP stack makes of the replies of particular backends.
 
+#[path = "../backend/mod.rs"]
+mod backend;
 mod error_bodies;
 mod grpc;
 mod models;

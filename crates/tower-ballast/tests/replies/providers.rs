@@ -1,17 +1,17 @@
 //! A second provider: it has a model of its own, and never loses a call that the first would serve.
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::{Request, Response};
 use tokio::time::{Instant, sleep};
 use tower::util::BoxCloneService;
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, ServiceExt};
 use tower_ballast::Error;
 use tower_ballast::http::Body;
 
+use crate::backend::{Backend, Visit};
 use crate::quotas::{chat, post};
 use crate::script::{Reply, reply, request, service, stream};
 
@@ -25,36 +25,25 @@ const NO_CREDIT: &str = r#"{"error":{"code":"insufficient_quota"}}"#;
 
 struct Providers {
     client: BoxCloneService<Request<Body>, Response<Body>, Error>,
-    /// The target and the body of each request to the fallback.
-    at_other: Arc<Mutex<Vec<(String, String)>>>,
+    backend: Backend,
 }
 
 impl Providers {
     /// `first` is given the number of its request, from 0.
     fn new(policy: &str, first: fn(usize) -> Reply, other: (u16, &'static str)) -> Self {
-        let (at_first, at_other) = (
-            Arc::new(AtomicUsize::new(0)),
-            Arc::<Mutex<Vec<_>>>::default(),
-        );
-        let log = at_other.clone();
-        let both = service_fn(move |request: Request<Body>| {
-            let (at_first, log) = (at_first.clone(), log.clone());
-            async move {
-                let (head, body) = request.into_parts();
-                let body = String::from_utf8(body.bytes(999).await?.to_vec())?;
-                if let Some(length) = head.headers.get("content-length") {
-                    assert_eq!(length, &body.len().to_string());
-                }
-                if head.uri.host() != Some("other.test") {
-                    return first(at_first.fetch_add(1, SeqCst));
-                }
-                log.lock().unwrap().push((head.uri.to_string(), body));
-                reply(other.0, &[], other.1)
+        let at_first = AtomicUsize::new(0);
+        let backend = Backend::new(move |visit| {
+            if let Some(length) = visit.headers.get("content-length") {
+                assert_eq!(length, &visit.body.len().to_string());
+            }
+            match &*visit.node {
+                "other.test" => reply(other.0, &[], other.1),
+                _ => first(at_first.fetch_add(1, SeqCst)),
             }
         });
         let layer = service(&format!("preset = 'model'\n{policy}{OTHER}")).http_client();
-        let client = BoxCloneService::new(layer.layer(both));
-        Self { client, at_other }
+        let client = BoxCloneService::new(layer.layer(backend.service.clone()));
+        Self { client, backend }
     }
 
     async fn status(&self, request: Request<Body>) -> u16 {
@@ -65,8 +54,17 @@ impl Providers {
             .as_u16()
     }
 
+    /// The URL and the body of each request to the fallback.
     fn at_other(&self) -> Vec<(String, String)> {
-        self.at_other.lock().unwrap().clone()
+        let visits = self.backend.visits().into_iter();
+        let describe = |visit: Visit| {
+            let url = format!("http://{}{}", visit.node, visit.target);
+            (url, String::from_utf8(visit.body.to_vec()).unwrap())
+        };
+        visits
+            .filter(|visit| visit.node == "other.test")
+            .map(describe)
+            .collect()
     }
 }
 

@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::http::Body;
 use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::quota::Cost;
-use tower_ballast::{Context, FnProtocol, LimitLayer, Policies};
+use tower_ballast::{BoxError, Context, FnProtocol, LimitLayer, Policies};
 
 use crate::script::{Reply, Upstream, reply, request, service, stream};
 
@@ -144,9 +144,11 @@ async fn a_body_that_cannot_be_read_goes_unchanged_at_a_thousand_tokens() {
         slow,
     ];
     for pieces in bodies {
-        let echo = service_fn(async |request: Request<Body>| -> Reply {
-            Ok(Response::new(request.into_body().bytes(999).await?.into()))
-        });
+        let echo = service_fn(
+            async |request: Request<Body>| -> Result<Response<Body>, BoxError> {
+                Ok(Response::new(request.into_body().bytes(999).await?.into()))
+            },
+        );
         let client = service(&policy).http_client().layer(echo);
         let sent: String = pieces.iter().filter_map(|(_, piece)| *piece).collect();
         let call = client

@@ -1,22 +1,20 @@
-//! A scripted upstream under the assembled client stack.
+//! The scripted backend under the assembled client stack.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::{Request, Response};
-use tokio::time::Instant;
 use tower::util::BoxCloneService;
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, ServiceExt};
 use tower_ballast::http::Body;
 use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::{BoxError, Error, Policies, Report, ServicePolicy};
 
-pub(crate) type Reply = Result<Response<Body>, BoxError>;
-type Client = BoxCloneService<Request<Body>, Response<Body>, Error>;
+use crate::backend::{Backend, Script};
+pub(crate) use crate::backend::{Reply, reply};
 
 pub(crate) struct Upstream {
-    client: Client,
-    arrivals: Arc<Mutex<Vec<Duration>>>,
+    client: BoxCloneService<Request<Body>, Response<Body>, Error>,
+    backend: Backend,
 }
 
 impl Upstream {
@@ -25,43 +23,18 @@ impl Upstream {
         policy: &str,
         script: impl Fn(usize, Duration) -> Reply + Send + Sync + 'static,
     ) -> Self {
-        Self::slow(policy, move |n, at| (Duration::ZERO, script(n, at)))
+        Self::by_request(policy, move |visit| script(visit.number, visit.at))
     }
 
-    /// `script` also says how long its reply takes.
-    pub(crate) fn slow(
-        policy: &str,
-        script: impl Fn(usize, Duration) -> (Duration, Reply) + Send + Sync + 'static,
-    ) -> Self {
-        Self::build(policy, move |n, at, _| script(n, at))
-    }
-
-    pub(crate) fn by_request(policy: &str, script: fn(&Request<Body>) -> Reply) -> Self {
-        Self::build(policy, move |_, _, request| {
-            (Duration::ZERO, script(request))
-        })
-    }
-
-    fn build(
-        policy: &str,
-        script: impl Fn(usize, Duration, &Request<Body>) -> (Duration, Reply) + Send + Sync + 'static,
-    ) -> Self {
-        let arrivals = Arc::<Mutex<Vec<Duration>>>::default();
-        let (start, script, log) = (Instant::now(), Arc::new(script), arrivals.clone());
-        let upstream = service_fn(move |request: Request<Body>| {
-            let mut log = log.lock().unwrap();
-            let (delay, reply) = script(log.len(), start.elapsed(), &request);
-            log.push(start.elapsed());
-            async move {
-                // Calls that start together are all sent before any is answered.
-                tokio::task::yield_now().await;
-                tokio::time::sleep(delay).await;
-                reply
-            }
+    pub(crate) fn by_request(policy: &str, script: impl Script) -> Self {
+        let backend = Backend::new(script);
+        // Calls that start together are all sent before any is answered.
+        let upstream = backend.service.clone().then(|result| async {
+            tokio::task::yield_now().await;
+            result
         });
-        let layer = service(policy).http_client();
-        let client = BoxCloneService::new(layer.layer(upstream));
-        Self { client, arrivals }
+        let client = BoxCloneService::new(service(policy).http_client().layer(upstream));
+        Self { client, backend }
     }
 
     pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Error> {
@@ -70,7 +43,7 @@ impl Upstream {
 
     /// When each request arrived.
     pub(crate) fn arrivals(&self) -> Vec<Duration> {
-        self.arrivals.lock().unwrap().clone()
+        self.backend.visits().iter().map(|visit| visit.at).collect()
     }
 }
 
@@ -89,14 +62,6 @@ pub(crate) fn request(line: &str, headers: &[(&str, &str)]) -> Request<Body> {
         request = request.header(*name, *value);
     }
     request.body(Body::empty()).unwrap()
-}
-
-pub(crate) fn reply(status: u16, headers: &[(&str, &str)], body: impl Into<Body>) -> Reply {
-    let mut response = Response::builder().status(status);
-    for (name, value) in headers {
-        response = response.header(*name, *value);
-    }
-    Ok(response.body(body.into())?)
 }
 
 pub(crate) fn report(response: &Response<Body>) -> &Report {

@@ -1,11 +1,10 @@
 //! What a reply proves, how long it asks to wait, and who retries it.
 
-use std::time::Duration;
-
 use http::Response;
 use tower_ballast::Effect::{NotApplied, Unknown};
 use tower_ballast::http::Body;
 
+use crate::backend;
 use crate::script::{Upstream, reply, report, request};
 
 type Headers = &'static [(&'static str, &'static str)];
@@ -162,7 +161,7 @@ async fn a_generated_key_is_quoted_on_request_and_the_callers_own_never() {
             reply(
                 200,
                 &[],
-                request.headers()["idempotency-key"].as_bytes().to_vec(),
+                request.headers["idempotency-key"].as_bytes().to_vec(),
             )
         });
         let response = upstream.send(request("POST /", headers)).await.unwrap();
@@ -212,13 +211,10 @@ async fn a_callers_numbered_retry_is_sent_once_however_it_fails() {
     ] {
         for fault in ["503", "reset", "hang"] {
             for (number, attempts) in [(first, 5), (second, 1)] {
-                let upstream = Upstream::slow(UNPACED, move |_, _| match fault {
-                    "503" => (Duration::ZERO, reply(503, &[], "")),
-                    "hang" => (Duration::from_secs(99), reply(200, &[], "")),
-                    _ => {
-                        let reset = std::io::Error::from(std::io::ErrorKind::ConnectionReset);
-                        (Duration::ZERO, Err(reset.into()))
-                    }
+                let upstream = Upstream::new(UNPACED, move |_, _| match fault {
+                    "503" => reply(503, &[], ""),
+                    "hang" => backend::hang(),
+                    _ => backend::fault(std::io::ErrorKind::ConnectionReset),
                 });
                 let _ = upstream.send(request("GET /", &[(name, number)])).await;
                 assert_eq!(

@@ -1,6 +1,5 @@
 //! Model servers: warm-up, pauses and token streams.
 
-use std::io;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -10,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use tower_ballast::http::Body;
 use tower_ballast::{Effect, Error, ErrorKind, Report, Stop};
 
+use crate::backend::refused;
 use crate::script::{Reply, Upstream, reply, report, request, stream};
 
 /// One paid retry, or one failure counted by the breaker, would fail a call under this policy.
@@ -25,11 +25,6 @@ fn seconds(count: u64) -> Duration {
 
 fn loading() -> Reply {
     reply(503, &[], r#"{"error":{"message":"Loading model"}}"#)
-}
-
-fn refused() -> Reply {
-    let refused = io::Error::from(io::ErrorKind::ConnectionRefused);
-    Err(tower_ballast::http::NotSent::new(refused).into())
 }
 
 fn ok() -> Reply {
@@ -151,7 +146,7 @@ async fn a_node_that_never_comes_up_opens_the_breaker_after_max() {
 #[tokio::test(start_paused = true)]
 async fn max_holds_while_the_node_answers_for_its_other_models() {
     let upstream = Upstream::by_request(&format!("{STRICT}\nwarmup.max = '1m'"), |request| {
-        if request.uri().path() == "/other" {
+        if request.target == "/other" {
             ok()
         } else {
             loading()
@@ -210,10 +205,10 @@ async fn a_short_deadline_ends_only_its_own_wait() {
 #[tokio::test(start_paused = true)]
 async fn a_probe_that_hangs_does_not_hold_the_others() {
     let policy = "warmup.max = '5m'\ntimeout.attempt = '90s'";
-    let upstream = Upstream::slow(policy, |n, _| match n {
-        0..10 => (seconds(0), loading()),
-        10 => (seconds(80), ok()),
-        _ => (seconds(0), ok()),
+    let upstream = Upstream::new(policy, |n, _| match n {
+        0..10 => loading(),
+        10 => ok().after(seconds(80)),
+        _ => ok(),
     });
     assert!(crowd(&upstream, 10).await.iter().all(succeeded));
     assert!(upstream.arrivals().iter().all(|at| *at < seconds(6)));

@@ -94,7 +94,7 @@ impl Exchange {
 }
 
 /// The same breaker and limit in each form, over a backend that plays `script` and is then well.
-fn clients(script: &[Exchange]) -> [(&'static str, Client, Log<Seen>); 3] {
+fn clients(script: &[Exchange]) -> [(&'static str, Client, Log<Visit>); 3] {
     let backend = || {
         let script = script.to_vec();
         upstream(move |n| script.get(n).unwrap_or(&Whole).reply())

@@ -17,9 +17,9 @@ fn endpoint(node: &str) -> Endpoint {
     format!("http://{node}").parse().unwrap()
 }
 
-fn a_is(bad: Answer) -> impl Script {
+fn a_is(bad: Reply) -> impl Script {
     move |visit: &Visit| match &*visit.node {
-        "a" => bad,
+        "a" => bad.clone(),
         _ => status(200).after(ms(10)),
     }
 }
@@ -107,7 +107,7 @@ async fn a_post_moves_on_only_while_nothing_has_happened() {
         (fault(ConnectionReset), 1),
         (status(200).after(FOREVER), 1),
     ] {
-        let rig = Rig::new(THREE, move |_| answer);
+        let rig = Rig::new(THREE, move |_| answer.clone());
         rig.post(0).await;
         assert_eq!(BTreeSet::from_iter(rig.backend.nodes()).len(), reaches);
     }
@@ -268,7 +268,10 @@ fn a_key_does_not_let_a_post_be_repeated_at_a_name_that_is_not_resolved_yet() {
         ("GET", fault(ConnectionReset), 2),
     ] {
         let nodes = runtime.block_on(async {
-            let rig = Rig::new(toml, move |visit| [first, status(200)][visit.number]);
+            let rig = Rig::new(toml, move |visit| match visit.number {
+                0 => first.clone(),
+                _ => status(200),
+            });
             outcome(rig.send(request(method, 0)).await).await;
             rig.backend.nodes()
         });
@@ -325,7 +328,8 @@ async fn a_key_does_not_let_a_layer_further_out_take_a_post_to_another_endpoint(
         for (stated, sent) in [("", 2), (THREE, 1)] {
             let toml =
                 format!("{stated}retry = {{ upstream_honors_key = true, max_attempts = 1 }}");
-            let rig = Rig::new(&toml, move |_| answer);
+            let answer = answer.clone();
+            let rig = Rig::new(&toml, move |_| answer.clone());
             let outer = RetryLayer::new(Http::new()).upstream_honors_key(true);
             let client = tower::ServiceBuilder::new()
                 .layer(outer.max_attempts(2))

@@ -14,12 +14,12 @@ const TWO_GROUPS: &str = "
     forward_credentials = true
 ";
 
-fn only(node: &'static str, others: Answer) -> impl Script {
+fn only(node: &'static str, others: Reply) -> impl Script {
     move |visit: &Visit| {
         if visit.node == node {
             status(200)
         } else {
-            others
+            others.clone()
         }
     }
 }

@@ -6,7 +6,7 @@ use super::rig::*;
 
 const HEDGE: &str = "hedge.after = '100ms'\n";
 
-fn first_is_slow(visit: &Visit) -> Answer {
+fn first_is_slow(visit: &Visit) -> Reply {
     status(200).after(if visit.number == 0 { secs(2) } else { ms(10) })
 }
 
@@ -35,7 +35,7 @@ async fn the_first_attempt_may_still_win_and_a_hedge_that_fails_is_ignored() {
     ] {
         let rig = Rig::new(HEDGE, move |visit| match visit.number {
             0 => status(200).after(secs(1)),
-            _ => hedge,
+            _ => hedge.clone(),
         });
         let response = rig.send(request("GET", 0)).await.unwrap();
         assert_eq!(response.into_body().bytes(10).await.unwrap(), "0");

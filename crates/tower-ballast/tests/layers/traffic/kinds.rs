@@ -11,11 +11,11 @@ use super::rig::*;
 const LATENCY: Duration = Duration::from_millis(20);
 
 /// Fails each request that has `bad` in its target or in a header.
-fn bad_ones_get(failure: Answer) -> impl Script {
+fn bad_ones_get(failure: Reply) -> impl Script {
     move |visit: &Visit| {
         let is_bad = format!("{} {:?}", visit.target, visit.headers).contains("bad");
         if is_bad {
-            failure
+            failure.clone()
         } else {
             status(200).after(LATENCY)
         }
@@ -39,7 +39,10 @@ async fn a_healthy_kind_is_served_at_once_beside_two_that_are_throttled_failing_
         status(500),
         status(200).after(FOREVER),
     ];
-    for (fault, make) in faults.into_iter().flat_map(|it| WAYS.map(|way| (it, way))) {
+    for (fault, make) in faults
+        .into_iter()
+        .flat_map(|it| WAYS.map(|way| (it.clone(), way)))
+    {
         let rig = Rig::new(
             "timeout = { attempt = '1s', total = '5s' }",
             bad_ones_get(fault),

@@ -7,7 +7,7 @@ use super::rig::*;
 
 const ONE_SLOT: &str = "[limit]\nmax_concurrency = 1\nmax_wait = '1m'\n";
 
-fn takes_a_second(_: &Visit) -> Answer {
+fn takes_a_second(_: &Visit) -> Reply {
     status(200).after(secs(1))
 }
 
@@ -169,7 +169,7 @@ async fn a_retry_that_waits_in_vain_leaves_the_real_failure() {
     let toml = "limit = { max_rate = '1/h', max_wait = '1s' }";
     for form in [Form::HttpClient, Form::PlainService, Form::Closure] {
         for (answer, real) in [(status(502), "502"), (refused(), "ConnectionRefusedError")] {
-            let caller = form.caller(toml, |limit| limit, move |_| answer);
+            let caller = form.caller(toml, |limit| limit, move |_| answer.clone());
             assert_eq!(caller.call(0).await, real, "{form:?}");
             assert_eq!(caller.backend().count(), 1);
         }

@@ -89,7 +89,7 @@ async fn a_dead_backend_gets_a_probe_a_second_and_its_return_is_seen_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_burst_of_failures_a_flaky_backend_and_throttles_leave_it_closed() {
-    type Case = (Duration, fn(&Visit) -> Answer);
+    type Case = (Duration, fn(&Visit) -> Reply);
     let cases: [Case; 3] = [
         (ms(4), |_| status(500)),
         (ms(50), |visit| {

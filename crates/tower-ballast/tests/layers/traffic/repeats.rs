@@ -12,7 +12,8 @@ use tower_ballast::{
 };
 
 use super::rig::*;
-use crate::scripted::{self, Reply, drip, joined, pieces, post, reply};
+use crate::backend;
+use crate::scripted::{self, drip, joined, pieces, post, reply};
 
 const TWO_REPLICAS: &str = "endpoints.urls = ['http://a', 'http://b']\n";
 
@@ -107,7 +108,7 @@ async fn a_call_that_was_hedged_counts_both_attempts_whichever_wins() {
 async fn a_hedge_sends_the_whole_of_a_recorded_body() {
     let toml = "repeat = 'safe'\nhedge.after = '200ms'";
     let (client, log) = scripted::client(toml, |index| match index {
-        0 => Reply::Hang,
+        0 => backend::hang(),
         _ => reply(200, &[], ""),
     });
     let body = drip(pieces(4, 10_000), ms(1));

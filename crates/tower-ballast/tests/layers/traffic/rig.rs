@@ -1,18 +1,11 @@
-//! One scripted backend, and every way of putting the stack before it.
+//! Every way of putting the stack before the scripted backend.
 
-use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 pub(super) use std::time::Duration;
 
-use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use futures_util::{FutureExt, stream};
-use http::HeaderMap;
 pub(super) use http::{Request, Response};
-use http_body_util::StreamBody;
 pub(super) use tokio::time::{Instant, sleep, timeout};
-use tower::util::BoxCloneSyncService;
 pub(super) use tower::{Layer, Service, ServiceExt};
 use tower::{ServiceBuilder, service_fn};
 pub(super) use tower_ballast::http::Body;
@@ -22,173 +15,9 @@ use tower_ballast::{
     Error, FnProtocol, LimitLayer, Names, Policies, Repeat, RetryLayer, ServicePolicy, TimeoutLayer,
 };
 
+pub(super) use crate::backend::{Backend, Reply, Script, Visit, fault, refused, status};
+use crate::scripted::classify;
 pub(super) use crate::scripted::{FOREVER, ms, report, secs, with_header};
-use crate::scripted::{Log, Upstream, classify, transport_error};
-
-/// A request, as the backend saw it.
-#[derive(Clone, Debug)]
-pub(super) struct Visit {
-    /// How many came before it.
-    pub(super) number: usize,
-    /// Since the backend was made.
-    pub(super) at: Duration,
-    pub(super) node: String,
-    pub(super) target: String,
-    pub(super) headers: HeaderMap,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Answer {
-    status: Result<u16, io::ErrorKind>,
-    head_after: Duration,
-    body_after: Duration,
-    retry_after: Option<u32>,
-}
-
-pub(super) fn status(status: u16) -> Answer {
-    Answer {
-        status: Ok(status),
-        head_after: Duration::ZERO,
-        body_after: Duration::ZERO,
-        retry_after: None,
-    }
-}
-
-pub(super) fn fault(kind: io::ErrorKind) -> Answer {
-    Answer {
-        status: Err(kind),
-        ..status(200)
-    }
-}
-
-pub(super) fn refused() -> Answer {
-    fault(io::ErrorKind::ConnectionRefused)
-}
-
-impl Answer {
-    pub(super) fn after(self, head_after: Duration) -> Self {
-        Self { head_after, ..self }
-    }
-
-    pub(super) fn body_after(self, body_after: Duration) -> Self {
-        Self { body_after, ..self }
-    }
-
-    pub(super) fn retry_after(mut self, seconds: u32) -> Self {
-        self.retry_after = Some(seconds);
-        self
-    }
-}
-
-pub(super) trait Script: Fn(&Visit) -> Answer + Send + Sync + 'static {}
-
-impl<F: Fn(&Visit) -> Answer + Send + Sync + 'static> Script for F {}
-
-#[derive(Default)]
-struct Busy {
-    now: AtomicUsize,
-    most: AtomicUsize,
-}
-
-struct Working(Arc<Busy>);
-
-impl Working {
-    fn begin(busy: &Arc<Busy>) -> Self {
-        busy.most
-            .fetch_max(busy.now.fetch_add(1, SeqCst) + 1, SeqCst);
-        Self(busy.clone())
-    }
-}
-
-impl Drop for Working {
-    fn drop(&mut self) {
-        self.0.now.fetch_sub(1, SeqCst);
-    }
-}
-
-/// Stands for every node. A response's body is the number of its visit.
-#[derive(Clone)]
-pub(super) struct Backend {
-    pub(super) service: Upstream,
-    visits: Log<Visit>,
-    busy: Arc<Busy>,
-}
-
-impl Backend {
-    pub(super) fn new(script: impl Script) -> Self {
-        let (visits, busy, began) = (Log::new(), Arc::<Busy>::default(), Instant::now());
-        let (log, gauge, script) = (visits.clone(), busy.clone(), Arc::new(script));
-        let service = service_fn(move |request: Request<Body>| {
-            let uri = request.uri();
-            let visit = Visit {
-                number: log.count(),
-                at: began.elapsed(),
-                node: uri.authority().map(ToString::to_string).unwrap_or_default(),
-                target: uri.path_and_query().unwrap().to_string(),
-                headers: request.headers().clone(),
-            };
-            respond(script(&visit), log.push(visit), Working::begin(&gauge))
-        });
-        Self {
-            service: BoxCloneSyncService::new(service),
-            visits,
-            busy,
-        }
-    }
-
-    pub(super) fn visits(&self) -> Vec<Visit> {
-        self.visits.all()
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.visits.count()
-    }
-
-    pub(super) fn count_at(&self, node: &str) -> usize {
-        self.visits().iter().filter(|it| it.node == node).count()
-    }
-
-    pub(super) fn nodes(&self) -> Vec<String> {
-        self.visits().into_iter().map(|it| it.node).collect()
-    }
-
-    pub(super) fn targets(&self) -> Vec<String> {
-        self.visits().into_iter().map(|it| it.target).collect()
-    }
-
-    pub(super) fn millis(&self) -> Vec<u128> {
-        self.visits().iter().map(|it| it.at.as_millis()).collect()
-    }
-
-    pub(super) fn at_work(&self) -> usize {
-        self.busy.now.load(SeqCst)
-    }
-
-    /// The most requests that it has had at once, each until the end of its body.
-    pub(super) fn most_at_work(&self) -> usize {
-        self.busy.most.load(SeqCst)
-    }
-}
-
-async fn respond(answer: Answer, number: usize, working: Working) -> io::Result<Response<Body>> {
-    if !answer.head_after.is_zero() {
-        sleep(answer.head_after).await;
-    }
-    let mut head = Response::builder().status(answer.status.map_err(transport_error)?);
-    if let Some(seconds) = answer.retry_after {
-        head = head.header("retry-after", seconds);
-    }
-    let text = Bytes::from(number.to_string());
-    let body = match answer.body_after {
-        Duration::ZERO => text.into(),
-        wait => Body::new(StreamBody::new(stream::once(async move {
-            sleep(wait).await;
-            drop(working);
-            io::Result::Ok(http_body::Frame::data(text))
-        }))),
-    };
-    Ok(head.body(body).unwrap())
-}
 
 pub(super) fn request(method: &str, target: impl std::fmt::Display) -> Request<Body> {
     let head = Request::builder().method(method);
@@ -258,14 +87,14 @@ impl Rig {
     }
 
     /// Through the client's stack.
-    pub(super) fn send(&self, request: Request<Body>) -> Reply {
+    pub(super) fn send(&self, request: Request<Body>) -> Sending {
         let client = self.policy.http_client();
         let mut client = client.layer(self.backend.service.clone());
         async move { client.ready().await?.call(request).await }.boxed()
     }
 
     /// Through the server's stack, with the backend as its handler.
-    pub(super) fn serve(&self, request: Request<Body>) -> Reply {
+    pub(super) fn serve(&self, request: Request<Body>) -> Sending {
         let server = self.policy.http_server();
         let response = server.layer(self.backend.service.clone()).oneshot(request);
         response.map(|response| Ok(response.unwrap())).boxed()
@@ -280,7 +109,7 @@ impl Rig {
     }
 }
 
-type Reply = BoxFuture<'static, Result<Response<Body>, Error>>;
+type Sending = BoxFuture<'static, Result<Response<Body>, Error>>;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
