@@ -88,8 +88,14 @@ async fn usage_is_found_in_a_compressed_reply() {
     use std::io::Write;
     let gzipped = || {
         let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
-        encoder.write_all(br#"{"usage":{"prompt_tokens":1000,"completion_tokens":2000}}"#)?;
-        reply(200, &[("content-encoding", "gzip")], encoder.finish()?)
+        encoder
+            .write_all(br#"{"usage":{"prompt_tokens":1000,"completion_tokens":2000}}"#)
+            .unwrap();
+        reply(
+            200,
+            &[("content-encoding", "gzip")],
+            encoder.finish().unwrap(),
+        )
     };
     assert_eq!(wait_after(chat("m", 10_000), gzipped).await, 3);
 }
