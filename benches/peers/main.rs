@@ -49,7 +49,7 @@ fn main() -> ExitCode {
     let (rounds, calls) = if has_flag("--bench") {
         (21, 64_000)
     } else {
-        (1, 512)
+        (1, 6_400)
     };
     let only = std::env::args().skip_while(|it| it != "--only").nth(1);
     let run = Run {

@@ -64,8 +64,8 @@ where
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
         match self.engine.role() {
-            Role::Limit => Box::pin(call.held_back(request)),
-            _ => Box::pin(call.unkeyed(request)),
+            Role::Limit => call.held_back(request),
+            _ => call.unkeyed(request),
         }
     }
 }

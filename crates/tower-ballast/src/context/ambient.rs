@@ -205,6 +205,7 @@ impl Context {
     ///
     /// A layer reads the context in `Service::call`, so make the call inside the future:
     /// `scope(service.oneshot(request))`, not `scope(service.call(request))`.
+    #[inline]
     pub fn scope<F: IntoFuture>(self, future: F) -> Scoped<F::IntoFuture> {
         Scoped {
             context: self,

@@ -56,8 +56,7 @@ where
                 Box::pin(self.state.inject_latency()).await;
             }
             // After every wait, so that consent which was withdrawn meanwhile stops the attempt.
-            self.state
-                .follow_reload(Some(self.protocol.names(request).operation));
+            self.follow_reload(request);
             if self.state.plan.governance.is_some() {
                 Box::pin(self.govern_attempt(request)).await?;
             }
@@ -178,7 +177,7 @@ where
         })
         .await;
         state.note_time_passed();
-        state.follow_reload(Some(self.protocol.names(request).operation));
+        self.follow_reload(request);
         verdict
     }
 
@@ -225,8 +224,8 @@ impl CallState {
         let plan = &self.plan;
         self.attempt.must_queue
             || self.route.is_some()
-|| self.demand.account.is_some()
-|| plan.limits.quota.is_some()
+            || self.demand.account.is_some()
+            || plan.limits.quota.is_some()
             // A check must not be recorded for an attempt that then goes back to wait.
             || plan.governance.is_some()
             || plan.nodes.may_have_gate(self.node, &plan.limits)

@@ -52,12 +52,22 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     P: Protocol<Req, Res, Saved = Saved>,
 {
+    /// Takes up the settings now in force for the request's operation.
+    #[inline]
+    pub(super) fn follow_reload(&mut self, request: &Req) {
+        if self.state.plan.is_outdated() {
+            let operation = self.protocol.names(request).operation;
+            self.state.follow_reload(Some(operation));
+        }
+    }
+
     /// A stack sets a deadline of its own. Anything else keeps to the ambient one.
     #[inline]
     pub(super) fn fix_deadline(&mut self, request: &Req) -> Result<(), Error> {
+        self.follow_reload(request);
         let state = &mut self.state;
         state.note_time_passed();
-        state.follow_reload(Some(self.protocol.names(request).operation));
+        state.telemetry.started = Some(state.offer.now());
         state
             .timeline
             .started
@@ -137,8 +147,8 @@ where
         if self.state.role != Role::Retry {
             self.note_demand(request);
         }
+        self.follow_reload(request);
         let (state, protocol) = (&mut self.state, &self.protocol);
-        state.follow_reload(Some(protocol.names(request).operation));
         let plan = &*state.plan;
         state.safety = Safety::settle(protocol, request, plan);
         state.progress = Progress::Waiting;

@@ -73,10 +73,15 @@ impl Clone for ServicePlans {
 }
 
 impl PlanInForce {
+    #[inline]
+    pub(super) fn is_outdated(&self) -> bool {
+        self.version.plans.is_outdated()
+    }
+
     /// Follows a reload, and says whether there was one. Without `operation`, the name stays.
     #[inline]
     pub(super) fn refresh(&mut self, operation: Option<&str>) -> bool {
-        if !self.version.plans.is_outdated() {
+        if !self.is_outdated() {
             return false;
         }
         std::hint::cold_path();

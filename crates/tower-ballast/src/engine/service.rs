@@ -1,6 +1,7 @@
 //! What a service holds in order to run calls, and how it starts one.
 
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
@@ -12,7 +13,8 @@ use super::failover::Failover;
 use super::in_force::ServicePlans;
 use super::plan::CurrentPlans;
 use super::state::CallState;
-use crate::context::{self, Context, Link};
+use super::timeline::Timeline;
+use crate::context::{self, Context, Link, Scoped};
 use crate::idempotency::Codec;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::protocol::Protocol;
@@ -84,7 +86,7 @@ impl<P> Engine<P> {
     }
 
     /// A call of the tower service `Owner`, which takes over `inner`'s readiness.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start<Owner, S: Clone, Req, Res>(
         &mut self,
         inner: &mut S,
@@ -126,7 +128,7 @@ impl<P> Engine<P> {
         Ok(call)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_with<Owner, S, Req, Res>(
         &mut self,
         service: S,
@@ -139,20 +141,25 @@ impl<P> Engine<P> {
         let names = self.protocol.names(request);
         let plan = self.plans.plan_of(names.operation);
         let node = plan.nodes.id(names.node);
+        let is_traced = self.role != Role::Limit && plan.settings.telemetry.spans.are_wanted();
+        // Made here and not in the future, so that the span has the caller's as its parent.
+        let telemetry = match self.role {
+            Role::Limit => CallTelemetry::default(),
+            _ => {
+                let names = names.or_stage(plan.settings.stage.as_deref());
+                CallTelemetry::begin(&plan.events, names, is_traced)
+            }
+        };
+        let (timeline, protocol) = (Timeline::at(names.node), self.protocol.clone());
         let mut state = CallState::new(self.role, plan, link, offer, node);
-        state.timeline.set_node(names.node);
-        if self.role != Role::Limit {
-            // Made here and not in the future, so that the span has the caller's as its parent.
-            state.is_traced = state.plan.settings.telemetry.spans.are_wanted();
-            let names = names.or_stage(state.plan.settings.stage.as_deref());
-            state.telemetry =
-                CallTelemetry::begin(&state.plan.events, names, state.is_traced, &mut state.offer);
-        }
+        state.timeline = timeline;
+        state.is_traced = is_traced;
+        state.telemetry = telemetry;
         RunningCall {
             service,
             is_ready: !self.waits_for_ready,
             later_services: Vec::new(),
-            protocol: self.protocol.clone(),
+            protocol,
             saved: None,
             earlier: None,
             standby: None,
@@ -169,14 +176,17 @@ where
     P: Protocol<Req, Res, Saved = Saved>,
 {
     /// The future of a call that claims no key.
-    #[inline]
-    pub(crate) fn unkeyed(mut self, request: Req) -> impl Future<Output = Result<Res, Error>> {
+    #[inline(always)]
+    pub(crate) fn unkeyed(
+        mut self,
+        request: Req,
+    ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
         let key = self.no_key(&request);
-        Context::current().scope(async move { self.run(request, key).await })
+        boxed_in_context(|| async move { self.run(request, key).await })
     }
 
     /// The future of a call that claims the key which `codec` finds, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn keyed<C: Codec<Req, Res>>(
         mut self,
         codec: Option<&C>,
@@ -194,15 +204,16 @@ where
             Some(codec) => self.key(codec, &request).map(|key| key.map(Self::in_task)),
             None => self.no_key(&request).and_then(Result::err).map(Err),
         };
-        Box::pin(Context::current().scope(async move { self.run(request, key).await }))
+        boxed_in_context(|| async move { self.run(request, key).await })
     }
 
     /// The future of a call through a layer that only holds calls back.
+    #[inline(always)]
     pub(crate) fn held_back(
         mut self,
         mut request: Req,
-    ) -> impl Future<Output = Result<Res, Error>> {
-        Context::current().scope(async move {
+    ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
+        boxed_in_context(|| async move {
             self.fix_deadline(&request)?;
             if let Some(reading) = self.read_ahead(&mut request) {
                 Box::pin(self.finish_reading(&mut request, reading)).await;
@@ -212,4 +223,12 @@ where
             self.pass_on(verdict)
         })
     }
+}
+
+/// Boxes a call's future, to run in the caller's context. The box comes first, so that the compiler can
+/// build the future in it and need not copy it there.
+#[inline(always)]
+fn boxed_in_context<F: Future>(future: impl FnOnce() -> F) -> Pin<Box<Scoped<F>>> {
+    let (context, place) = (Context::current(), Box::new_uninit());
+    Box::into_pin(Box::write(place, context.scope(future())))
 }

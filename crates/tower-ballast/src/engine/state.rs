@@ -75,6 +75,7 @@ pub(super) enum Progress {
 }
 
 impl CallState {
+    #[inline(always)]
     pub(super) fn new(
         role: Role,
         plan: PlanInForce,

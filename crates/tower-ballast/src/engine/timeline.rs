@@ -31,8 +31,11 @@ pub(super) struct Timeline {
 
 impl Timeline {
     #[inline]
-    pub(super) fn set_node(&mut self, node: &str) {
-        self.node.extend_from_slice(node.as_bytes());
+    pub(super) fn at(node: &str) -> Self {
+        Self {
+            node: SmallVec::from_slice(node.as_bytes()),
+            ..Self::default()
+        }
     }
 
     fn since_start(&self, now: Instant) -> Duration {

@@ -41,6 +41,6 @@ where
         let call = self
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
-        Box::pin(call.held_back(request))
+        call.held_back(request)
     }
 }

@@ -236,8 +236,8 @@ impl<T> Call<T> {
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError> + 'static,
     {
-        // Boxed, so that the futures of its callers stay small.
-        Box::pin(self.start(attempt)?.unkeyed(Target::default())).await
+        let call = self.start(attempt)?.unkeyed(Target::default());
+        call.await
     }
 
     /// [`run_to`](Self::run_to), for a closure that knows where to go. For a `&mut` client use

@@ -8,7 +8,6 @@ use tracing::Span;
 use super::meters::CallSeries;
 use super::outcome::Outcome;
 use super::{Events, spans};
-use crate::context::Offer;
 use crate::event::Side;
 use crate::outcome::Failure;
 use crate::protocol::Names;
@@ -17,21 +16,19 @@ use crate::protocol::Names;
 #[derive(Default)]
 pub(crate) struct CallTelemetry {
     span: Option<Arc<Span>>,
-    meters: Option<(Arc<CallSeries>, Instant)>,
+    series: Option<Arc<CallSeries>>,
+    /// When the call was first polled.
+    pub(crate) started: Option<Instant>,
 }
 
 impl CallTelemetry {
     #[inline(always)]
-    pub(crate) fn begin(
-        events: &Events,
-        names: Names<'_>,
-        is_traced: bool,
-        offer: &mut Offer,
-    ) -> Self {
+    pub(crate) fn begin(events: &Events, names: Names<'_>, is_traced: bool) -> Self {
         let series = events.with_meters(|meters| meters.begin_call(events.side(), names.operation));
         Self {
             span: Self::span(events, names, is_traced),
-            meters: series.map(|series| (series, offer.now())),
+            series,
+            started: None,
         }
     }
 
@@ -50,7 +47,7 @@ impl CallTelemetry {
 
     #[inline]
     pub(crate) fn is_on(&self) -> bool {
-        self.span.is_some() || self.meters.is_some()
+        self.span.is_some() || self.series.is_some()
     }
 
     #[inline]
@@ -87,8 +84,8 @@ impl CallTelemetry {
         if let Some(span) = self.span.take() {
             outcome.write(&span, failure);
         }
-        let (series, started) = self.meters.take()?;
-        series.stop(started.elapsed());
+        let series = self.series.take()?;
+        series.stop(self.started.map(|at| at.elapsed()).unwrap_or_default());
         Some(series)
     }
 }

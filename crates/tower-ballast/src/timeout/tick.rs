@@ -1,4 +1,4 @@
-//! One timer that the calls of a worker thread share.
+//! One timer that the calls of a thread share.
 //!
 //! tokio keeps all of a runtime's timers under one lock, and nearly every call ends long before its
 //! limit. So a waiting call only joins its thread's list. Whoever is still there at the next tick is
@@ -10,7 +10,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use slab::Slab;
-use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::runtime::{self, Handle, RuntimeFlavor};
 use tokio::time::{Instant, sleep_until};
 
 use crate::support::lock;
@@ -21,8 +21,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 enum ThreadTick {
     NotStarted,
     Started(Arc<Tick>),
-    /// This thread is no worker of a multi-threaded runtime. Its timers meet no contention, its
-    /// runtime may stop being driven, and its clock may be paused.
+    /// This thread's clock is paused, and would jump to a tick that outlives its calls.
     Never,
 }
 
@@ -32,6 +31,8 @@ thread_local! {
 
 struct Tick {
     due: Instant,
+    /// The runtime that drives it, where the thread might go on to run another. A worker never does.
+    runtime: Option<runtime::Id>,
     /// `None` once the tick has come.
     waiting: Mutex<Option<Slab<Waker>>>,
 }
@@ -52,6 +53,7 @@ impl Place {
                 match current {
                     ThreadTick::Never => return None,
                     ThreadTick::NotStarted => {}
+                    ThreadTick::Started(tick) if tick.is_of_another_runtime() => {}
                     ThreadTick::Started(tick) => match &mut *lock(&tick.waiting) {
                         None => {}
                         Some(_) if at <= tick.due => return None,
@@ -87,17 +89,28 @@ impl Drop for Place {
     }
 }
 
+impl Tick {
+    #[inline]
+    fn is_of_another_runtime(&self) -> bool {
+        let current = || Handle::try_current().ok().map(|runtime| runtime.id());
+        self.runtime.is_some() && self.runtime != current()
+    }
+}
+
 impl ThreadTick {
     /// Gives `None` if the runtime is shutting down.
     #[cold]
     fn start() -> Option<Self> {
         let runtime = Handle::try_current().ok()?;
-        if runtime.runtime_flavor() != RuntimeFlavor::MultiThread || tokio::task::try_id().is_none()
-        {
+        let (before, now) = (std::time::Instant::now(), Instant::now());
+        if !(before..=std::time::Instant::now()).contains(&now.into_std()) {
             return Some(Self::Never);
         }
+        let is_worker = runtime.runtime_flavor() == RuntimeFlavor::MultiThread
+            && tokio::task::try_id().is_some();
         let tick = Arc::new(Tick {
-            due: Instant::now() + PERIOD,
+            due: now + PERIOD,
+            runtime: (!is_worker).then(|| runtime.id()),
             waiting: Mutex::new(Some(Slab::new())),
         });
         let alarm = WakeAllOnDrop(tick.clone());

@@ -248,7 +248,7 @@ async fn a_call_that_governance_allows_after_the_deadline_is_not_sent() {
     assert_eq!((log.count(), error.effect()), (0, Effect::NotApplied));
 }
 
-/// On a real clock, because only a multi-threaded runtime's workers share a tick.
+/// On a real clock, because calls on a paused one share no tick.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn calls_that_share_a_tick_each_end_at_their_own_limit() {
     let call = async |limit, takes| {
@@ -266,4 +266,23 @@ async fn calls_that_share_a_tick_each_end_at_their_own_limit() {
     );
     let timed_out = Err(ErrorKind::Timeout);
     assert_eq!(results, (timed_out, timed_out, Ok(200), Ok(200)));
+}
+
+#[test]
+fn a_call_never_waits_for_the_tick_of_a_runtime_that_is_no_longer_driven() {
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap()
+    };
+    let call = async |takes| {
+        let service = TimeoutLayer::new(ms(1_100)).layer(obedient().0);
+        service.oneshot(status(200).after(takes)).await
+    };
+    let (idle, driven) = (runtime(), runtime());
+    idle.block_on(call(ms(1))).unwrap();
+    // The backend's own answer would wake the call, and be taken.
+    let error = driven.block_on(call(secs(20))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
 }
