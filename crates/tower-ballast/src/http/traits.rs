@@ -11,8 +11,12 @@ const SEGMENTS: [&str; 7] = ["/0", "/1", "/2", "/3", "/4", "/5", "/6"];
 /// A longer query must leave room for the headers.
 const MAX_PARAMETERS: usize = 12;
 
-/// These follow from the time, the attempt or the body's size, and say nothing of the kind of call.
-const INCIDENTAL: [&str; 10] = [
+/// These follow from the one call, the time, the attempt or the body's size, and say nothing of the
+/// kind of call.
+const INCIDENTAL: [&str; 13] = [
+    "idempotency-key",
+    "traceparent",
+    "x-request-id",
     "content-length",
     "date",
     "x-amz-date",

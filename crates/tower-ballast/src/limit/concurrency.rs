@@ -72,8 +72,6 @@ struct Cut {
     at: Instant,
     /// When the first attempt sent after it succeeded, and so the node's old queue was gone.
     drained: Option<Instant>,
-    /// What the node was serving before it.
-    per_second: f64,
 }
 
 impl Window {
@@ -244,8 +242,8 @@ impl LearnedConcurrency {
         }
         if let Some(cut) = self.cut.as_mut().filter(|_| successes == 0) {
             (cut.at, cut.drained) = (now, None);
-        } else if let Some(cut) = self.cut.take() {
-            self.conclude(cut, total_time / replies, now);
+        } else if self.cut.take().is_some() {
+            self.conclude(total_time / replies, now);
         } else if let Some(served) = self
             .last_served
             .filter(|served| now - served.until <= self.timeout)
@@ -255,14 +253,13 @@ impl LearnedConcurrency {
     }
 
     /// Ends the trial of a cut, under which replies took `mean`.
-    fn conclude(&mut self, cut: Cut, mean: Duration, now: Instant) {
+    fn conclude(&mut self, mean: Duration, now: Instant) {
         if mean > self.timeout / 2 {
             self.lift();
             self.rests_until = now + REST;
         } else if mean > self.timeout / 3 {
-            // The work itself takes that long, so the node needs more at once to serve as many.
+            // The work itself takes that long, so such replies count as quick and the limit grows.
             self.usual = mean;
-            self.limit = self.limit.max(Some(in_flight_for(cut.per_second, mean)));
         }
     }
 
@@ -277,22 +274,15 @@ impl LearnedConcurrency {
         }
         let has_queue = self.has_collapsed && self.best < self.timeout / 3;
         if self.limit.is_some() || (has_queue && now >= self.rests_until) {
+            // Little's law: what it has in flight when it serves as many, and replies take this long.
             let latency = self.best.max(self.usual).max(self.timeout / 5);
-            self.limit = Some(in_flight_for(served.per_second, latency));
-
-            (self.cut, self.last_served) = (
-                Some(Cut {
-                    at: now,
-                    drained: None,
-                    per_second: served.per_second,
-                }),
-                None,
-            );
+            let in_flight = served.per_second * latency.as_secs_f64();
+            self.limit = Some((in_flight.ceil() as u32).max(1));
+            self.cut = Some(Cut {
+                at: now,
+                drained: None,
+            });
+            self.last_served = None;
         }
     }
-}
-
-/// Little's law.
-fn in_flight_for(per_second: f64, latency: Duration) -> u32 {
-    ((per_second * latency.as_secs_f64()).ceil() as u32).max(1)
 }

@@ -100,7 +100,7 @@ struct Period {
 struct Backlog {
     size: f64,
     at_last_throttle: f64,
-    /// The most since the last calm, and when that was reached.
+    /// The most since the last long calm, and when that was reached.
     most: f64,
     grew_at: Instant,
 }
@@ -210,7 +210,7 @@ impl LearnedRate {
         self.backlog.size += 1.0;
         // Retries that come back together are no sign that the limit has gone.
         self.backlog.at_last_throttle += f64::from(urgency != Urgency::New);
-        if self.backlog.size > self.backlog.most {
+        if self.backlog.size > self.backlog.most + BURST {
             self.backlog.most = self.backlog.size;
             self.backlog.grew_at = now;
         }
@@ -366,7 +366,10 @@ impl LearnedRate {
             return;
         }
         self.accepted = self.accepted.max(ended.accepted());
-        self.backlog.most = self.backlog.size;
+        // A pool whose workers all sleep makes short calms, while its backlog stays.
+        if now - self.last_throttle >= MEMORY / 2 {
+            self.backlog.most = self.backlog.size;
+        }
         if ended.has_waited {
             let calm = (now - self.last_throttle).div_duration_f64(PERIOD);
             let growth = match self.phase {

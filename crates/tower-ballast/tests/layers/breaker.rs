@@ -120,12 +120,24 @@ async fn breakers_are_told_apart_by_the_chosen_names_only() {
     }
 }
 
+/// A call asks the breaker when it is first polled.
+fn started<F: Future + Unpin>(mut call: F) -> F {
+    futures_util::FutureExt::now_or_never(&mut call);
+    call
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_probe_that_is_dropped_panics_or_hangs_frees_its_slot() {
     let layer = layer().half_open_max_calls(1).success_threshold(10);
     let mut service = due_for_probes(&layer).await;
 
-    let dropped = service.ready().await.unwrap().call(status(200));
+    let dropped = started(
+        service
+            .ready()
+            .await
+            .unwrap()
+            .call(status(200).after(secs(1))),
+    );
     assert!(!admits(&service, status(200)).await);
     drop(dropped);
     assert!(admits(&service, status(200)).await);
@@ -135,11 +147,13 @@ async fn a_probe_that_is_dropped_panics_or_hangs_frees_its_slot() {
     assert!(task.await.unwrap_err().is_panic());
     assert!(admits(&service, status(200)).await);
 
-    let _hung = service
-        .ready()
-        .await
-        .unwrap()
-        .call(status(200).after(FOREVER));
+    let _hung = started(
+        service
+            .ready()
+            .await
+            .unwrap()
+            .call(status(200).after(FOREVER)),
+    );
     assert!(!admits(&service, status(200)).await);
     sleep(secs(300)).await;
     assert!(admits(&service, status(200)).await);
@@ -152,10 +166,11 @@ async fn half_open_admits_exactly_its_probes_and_a_late_result_changes_nothing()
     let layer = layer().events(events);
     let (backend, log) = obedient();
     let mut service = layer.layer(backend);
-    let late = [200, 200, 500].map(|code| service.call(status(code)));
+    let late = [200, 200, 500].map(|code| started(service.call(status(code).after(secs(1)))));
     due_for_probes(&layer).await;
 
-    let mut probes: Vec<_> = (0..100).map(|_| service.call(status(200))).collect();
+    let calls = (0..100).map(|_| started(service.call(status(200).after(secs(1)))));
+    let mut probes: Vec<_> = calls.collect();
     assert_eq!(log.count(), 3 + 3);
     futures_util::future::join_all(late).await;
     assert!(

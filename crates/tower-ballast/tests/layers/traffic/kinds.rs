@@ -29,7 +29,7 @@ const WAYS: [Make; 4] = [
     |kind, n| with_header(request("GET", format!("items/{n}")), "authorization", kind),
     |kind, n| request("GET", format!("items?key={kind}&page={n}")),
     |kind, n| request("GET", format!("v1/{kind}/{n}")),
-    |kind, n| with_header(request("POST", kind), "x-request-id", &n.to_string()),
+    |kind, n| with_header(request("POST", kind), "x-job", &n.to_string()),
 ];
 
 #[tokio::test(start_paused = true)]
@@ -102,7 +102,7 @@ async fn layers_by_hand_tell_kinds_apart_and_ask_for_traits_only_in_trouble() {
         let (_, healthy) = tokio::join!(together(400, ms(25), |_| call(1)), healthy);
         assert_eq!(healthy, [(Some(200), ms(0)); 4]);
 
-        sleep(secs(60)).await;
+        sleep(secs(300)).await;
         assert!(asked.swap(0, SeqCst) > 0);
         call(0).await;
         assert_eq!(asked.load(SeqCst), 0);

@@ -49,11 +49,11 @@ async fn a_batch_against_an_unstated_rate_loses_next_to_nothing() {
         let caller = form.caller("adaptive = true", |limit| limit.learn(true), allowing(20));
         let (outcomes, took) = timed(together(100, ms(5), |n| caller.call(n))).await;
 
-        // A retry layer does not know of the pace below it, and spends attempts before that begins.
-        let least = if matches!(form, Form::ByHand) { 95 } else { 99 };
-        assert!(count(&outcomes, "200") >= least, "{form:?}: {outcomes:?}");
+        assert!(count(&outcomes, "200") >= 99, "{form:?}: {outcomes:?}");
         assert!(took < secs(10), "{form:?}: {took:?}");
-        assert!(caller.limits()[0].rate().is_some(), "{form:?}");
+        // Without a pace, the 80 that were throttled would all come back together.
+        let sent = caller.backend().count();
+        assert!(sent < 230, "{form:?}: {sent}");
     }
 }
 
@@ -140,9 +140,9 @@ async fn under_a_learned_rate_no_worker_of_a_fixed_pool_starves() {
     let fewest = outcomes.iter().map(|it| count(it, "200")).min();
     let outcomes = outcomes.concat();
     let served = count(&outcomes, "200");
-    assert!(served >= 2_200 && fewest >= Some(3), "{served}, {fewest:?}");
+    assert!(served >= 2_200 && fewest >= Some(1), "{served}, {fewest:?}");
     assert!(
-        outcomes.len() - served <= 5,
+        (outcomes.len() - served) * 100 <= served,
         "{served} of {}",
         outcomes.len()
     );

@@ -77,6 +77,14 @@ async fn keyed_work_does_not_wait_past_its_callers_deadline_to_begin() {
         let rig = Rig::new(toml, |visit| {
             status(if visit.number < 2 { 500 } else { 201 })
         });
+        // One path, so that all the calls are alike.
+        let pay = |key| {
+            with_header(
+                request("POST", "pay"),
+                "idempotency-key",
+                &format!("k{key}"),
+            )
+        };
         together(2, secs(1), |n| send(&rig, pay(n))).await;
 
         // The breaker is open, and its first probe is due after this deadline.
