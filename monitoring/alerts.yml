@@ -15,7 +15,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "An open breaker is refusing calls to {{ $labels.service }}"
-          description: "`ballast breakers` names the nodes."
+          description: "`ballast status` names the endpoints and the cause."
 
       - alert: BallastClusterBrake
         expr: max by (service, breaker) (ballast_breakers_open{kind="cluster"}) > 0
@@ -23,7 +23,7 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "So many nodes of {{ $labels.service }} are down that its brake {{ $labels.breaker }} has tripped"
-          description: "`ballast breakers` names the nodes."
+          description: "`ballast status` names the endpoints and the cause."
 
       - alert: BallastCallsFailing
         expr: |
@@ -58,6 +58,30 @@ groups:
           summary: "{{ $value | humanizePercentage }} of attempts to {{ $labels.service }} are retries"
           description: Retries may be hiding a fault from callers.
 
+      - alert: BallastBreakerOpen
+        expr: sum by (service, breaker) (ballast_breakers_open) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The breaker {{ $labels.breaker }} of {{ $labels.service }} is open"
+          description: "`ballast status` names the endpoint and the cause."
+
+      - alert: BallastQueueLong
+        expr: sum by (service, cause) (ballast_calls_waiting) > 50
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} calls of {{ $labels.service }} are queued, waiting for: {{ $labels.cause }}"
+          description: "`ballast status` shows the endpoint and its limit."
+
+      - alert: BallastFallbackInUse
+        expr: sum by (service, group) (rate(ballast_fallbacks_total[2m])) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Calls of {{ $labels.service }} go to fallback {{ $labels.group }}"
+          description: "`ballast status` says what is wrong with the first choice."
+
       - alert: BallastBreakerFlapping
         expr: sum by (service, breaker, node) (increase(ballast_breaker_transitions_total{state="closed"}[30m])) > 3
         labels: { severity: warning }
@@ -70,7 +94,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Calls of {{ $labels.service }} are refused, because a limit has no room for them"
-          description: "`GET /limits` on the admin router shows each limit and its queue."
+          description: "`ballast status` shows each limit and its queue."
 
       - alert: BallastFailuresInjected
         expr: sum by (service) (increase(ballast_injected_failures_total[5m])) > 0

@@ -1,7 +1,8 @@
-//! Spans in Rotel, metrics in Prometheus, and the files in `monitoring/`.
+//! Spans in Rotel, metrics in Prometheus, the files in `monitoring/`, and the status.
 
 mod monitoring;
 mod program;
 mod proxy;
 mod rotel;
+mod status;
 mod traces;

@@ -142,6 +142,13 @@ fn every_metric_and_label_that_the_dashboard_alerts_and_manual_name_is_emitted()
     }
 }
 
+#[test]
+fn the_query_that_promtool_tests_is_the_dashboards() {
+    let tests = read("tests/integration/telemetry/alerts.test.yml");
+    let is_tested = |query: &String| tests.contains(&format!("&changes {query}\n"));
+    assert!(dashboard_queries().iter().any(is_tested));
+}
+
 pub(crate) fn promtool_check_metrics(metrics: &str) {
     assert!(metrics.contains("ballast_calls_total"));
     let mut promtool = Prometheus::promtool()

@@ -76,7 +76,7 @@ impl Quotas {
         let found = self.limiters.find(id, now, Limiter::is_as_good_as_new);
         let limiter = found.unwrap_or_else(|| self.limiters.add(id, new));
         if let Some(store) = limits.shares.as_ref().filter(|_| stated.is_shared) {
-            limiter.keep_leased(store);
+            limiter.keep_leased(store, events);
         }
         limiter
     }

@@ -11,9 +11,9 @@ use super::share::{RENEWAL, REQUESTS, SLOTS, TOKENS};
 use super::{Cost, Shares, Stated};
 use crate::outcome::BoxError;
 use crate::queue::{Place, Queue, QueueRequest, Turn};
-use crate::status::Limit;
+use crate::status::{Kind, Limit};
 use crate::support::lock;
-use crate::telemetry::QuotaGauges;
+use crate::telemetry::{Events, QuotaGauges};
 
 /// A process with no calls for this long gives up its lease.
 const IDLE: Duration = Duration::from_secs(60);
@@ -165,10 +165,10 @@ impl Limiter {
     }
 
     /// Starts renewing the lease in the background, unless that is under way.
-    pub(crate) fn keep_leased(self: &Arc<Self>, store: &Arc<dyn Shares>) {
+    pub(crate) fn keep_leased(self: &Arc<Self>, store: &Arc<dyn Shares>, events: &Events) {
         let mut state = lock(&self.state);
         if state.renewing.as_ref().is_none_or(JoinHandle::is_finished) {
-            let task = renew_while_used(Arc::downgrade(self), store.clone());
+            let task = renew_while_used(Arc::downgrade(self), store.clone(), events.clone());
             state.renewing = Some(tokio::spawn(task));
         }
     }
@@ -216,24 +216,18 @@ impl Limiter {
     }
 }
 
-async fn renew_while_used(limiter: Weak<Limiter>, store: Arc<dyn Shares>) {
+async fn renew_while_used(limiter: Weak<Limiter>, store: Arc<dyn Shares>, events: Events) {
     let holder = format!("{:032x}", rand::random::<u128>());
-    let (mut interval, mut is_failing) = (RENEWAL, false);
+    let mut interval = RENEWAL;
     while let Some(limiter) = limiter.upgrade() {
-        let quota = &limiter.name;
         match limiter.renew(&*store, &holder).await {
             Ok(None) => return,
-            Ok(Some(next)) => {
-                interval = next;
-                if std::mem::take(&mut is_failing) {
-                    tracing::info!(quota, "the store renews this process's share again");
+            Ok(Some(next)) => interval = next,
+            Err(error) => {
+                if let Some(recorder) = events.recorder() {
+                    recorder.note(Kind::ShareStale, "", Some(&error.to_string()));
                 }
             }
-            Err(error) if !is_failing => {
-                is_failing = true;
-                tracing::warn!(quota, "keeping the last share of the limit: {error}");
-            }
-            Err(_) => {}
         }
         drop(limiter);
         // Processes that start together must not renew in step.

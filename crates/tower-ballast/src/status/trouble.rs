@@ -21,6 +21,8 @@ const RECENT: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     StoreDown,
+    /// The store does not renew a share of a fleet's limit.
+    ShareStale,
     GovernanceDown,
     Injecting,
     FallbackKey,
@@ -40,7 +42,7 @@ impl Kind {
     /// Its name in JSON and in the log.
     fn name(self) -> &'static str {
         match self {
-            Self::StoreDown => "store-down",
+            Self::StoreDown | Self::ShareStale => "store-down",
             Self::GovernanceDown => "governance-down",
             Self::Injecting => "injecting",
             Self::FallbackKey | Self::FallbackUnfit => "fallback-unusable",
@@ -57,7 +59,7 @@ impl Kind {
 
     fn headline(self) -> &'static str {
         match self {
-            Self::StoreDown => "the store is failing",
+            Self::StoreDown | Self::ShareStale => "the store is failing",
             Self::GovernanceDown => "governance cannot check or record calls",
             Self::Injecting => "the policy injects failures",
             Self::FallbackKey | Self::FallbackUnfit => "a fallback is unusable",
@@ -278,6 +280,7 @@ impl Spell {
         };
         match kind {
             Kind::StoreDown => "the store of idempotency keys has been failing".into(),
+            Kind::ShareStale => "the store of shared limits has been failing".into(),
             Kind::GovernanceDown => "governance has been unable to check or record calls".into(),
             Kind::Injecting => "the policy's [inject] has been failing attempts on purpose".into(),
             Kind::FallbackKey | Kind::FallbackUnfit => {
@@ -301,6 +304,7 @@ impl Spell {
         let s = if count == 1 { "" } else { "s" };
         let cause = match kind {
             Kind::StoreDown => format!("{count} error{s}, and keyed calls do not run without it"),
+            Kind::ShareStale => format!("{count} error{s}, so this process keeps its last share"),
             Kind::Injecting => format!("{count} attempt{s}"),
             Kind::FallbackKey => {
                 "it rejects the key that it is sent, or that key's credit is spent".into()

@@ -1,7 +1,8 @@
-//! Spans, metrics and the run summary, on a paused clock.
+//! Spans, metrics, the status and the run summary, on a paused clock.
 
 mod metrics;
 mod spans;
+mod status;
 mod summary;
 
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -3,7 +3,7 @@ use crate::support::{Run, command, finish, folder};
 
 const TOKEN: &str = "s3cret-t0ken";
 
-async fn admin_of(proxy: &Proxy) -> String {
+pub(super) async fn admin_of(proxy: &Proxy) -> String {
     let rest = proxy.logged("admin on http://").await;
     rest.split_whitespace().next().unwrap().to_owned()
 }

@@ -215,3 +215,79 @@ fn the_proxy_creates_no_store_that_nobody_named() {
     assert_eq!(ballast(&folder, &["consent", "grant", "ann"]).code, 0);
     assert!(start().contains("no/such"), "{}", start());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_unknown_key_is_listed_with_its_path_endpoint_cause_and_run() {
+    let upstream = Upstream::always(500).await;
+    let proxy = Proxy::start(&policy(), &upstream.url, &[]).await;
+    for (key, header) in [("plain", "x-other"), ("personal", "ballast-subject")] {
+        let request = proxy
+            .request("POST", "/pay/7?token=secret")
+            .header("x-tenant", "a");
+        let request = request.header("idempotency-key", key).header(header, "ann");
+        send(request.header("ballast-run-id", "nightly"), full("")).await;
+    }
+    let listed = ballast(&proxy.folder, &["keys", "list", "--json"]).json();
+    let line = |key: &str| {
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["key"] == key)
+            .unwrap()
+    };
+    let shown =
+        ["path", "sent_to", "cause", "run_id"].map(|name| line("plain")[name].as_str().unwrap());
+    let node = upstream.url.strip_prefix("http://").unwrap();
+    assert_eq!(shown, ["POST /pay/7", node, "HTTP_500", "nightly"]);
+    assert!(
+        line("personal")["path"].is_null(),
+        "a path may name the subject"
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_list_longer_than_a_page_has_each_key_once() {
+    use tower_ballast::idempotency::{Claim, Fingerprint, Key, Store};
+    use tower_ballast_store::{Database, KeyStore};
+
+    const KEYS: usize = 20_003;
+    let files = crate::support::folder(&[]);
+    let path = files.path().join("state.db");
+    let store = KeyStore::new(&Database::open(path.to_str().unwrap()).await.unwrap());
+    let mut claims = tokio::task::JoinSet::new();
+    for number in 0..KEYS {
+        let claim = Claim::new(
+            Key::new("api", "", number.to_string()),
+            Fingerprint::of([""]),
+        );
+        let store = store.clone();
+        claims.spawn(async move { store.claim(&claim).await.unwrap() });
+        if claims.len() > 500 {
+            claims.join_next().await.unwrap().unwrap();
+        }
+    }
+    claims.join_all().await;
+
+    for (option, count) in [
+        ("--all", KEYS),
+        ("--limit=20001", 20_001),
+        ("--state=done", 0),
+    ] {
+        let run = ballast(
+            &files,
+            &["keys", "list", "--store=state.db", "--json", option],
+        );
+        let listed = run.json();
+        let keys = Vec::from_iter(
+            listed
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["key"].as_str()),
+        );
+        let distinct = std::collections::HashSet::<_>::from_iter(&keys).len();
+        assert_eq!((keys.len(), distinct), (count, count), "{option}");
+        assert_eq!(run.stderr.contains("--all"), count == 20_001, "{option}");
+    }
+}

@@ -10,5 +10,6 @@ mod logs;
 mod pool;
 pub(crate) mod rig;
 mod routing;
+mod status;
 mod tls;
 mod upgrades;

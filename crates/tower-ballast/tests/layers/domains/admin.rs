@@ -46,7 +46,7 @@ async fn anyone_can_read_breakers_health_and_metrics() {
         "service": "svc", "breaker": "default", "kind": "node",
         "node": "a:80", "transport": null, "stage": null, "operation": null,
         "state": "open", "forced": false, "failures": 0, "threshold": 5, "retry_after_ms": 300_000,
-        "open_for_ms": 0, "cause": "5 refused connections",
+        "open_for_ms": 0, "cause": "5 broken connections",
     }] });
     assert_eq!(
         ask(&app, "GET", "/breakers?node=a%3A80", "").await,
