@@ -90,7 +90,8 @@ impl Upstream {
         *request.uri_mut() = target.map(Uri::from).unwrap_or_default();
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(HOST, self.host.clone());
-        let idle = self.idle.lock().expect("nothing panics").pop();
+        let pop = || self.idle.lock().expect("nothing panics").pop();
+        let idle = std::iter::from_fn(pop).find(|sender| !sender.is_closed());
         let mut sender = match idle {
             Some(sender) => sender,
             None => self.connect().await?,

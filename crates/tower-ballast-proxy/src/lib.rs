@@ -42,6 +42,7 @@ mod tls;
 mod tunnel;
 mod upstream;
 mod watchdog;
+mod when_woken;
 mod wire;
 mod workers;
 

@@ -24,6 +24,7 @@ use super::limits::{self, Limits};
 use super::socket::Socket;
 use super::tls::Reloading;
 use super::watchdog::{self, Watched};
+use super::when_woken::when_woken;
 use super::wire::{Stream, Wire};
 
 /// Longer than clients' pools keep theirs, so that a request does not meet a closing connection.
@@ -168,13 +169,13 @@ impl Shared {
                 .serve_connection_with_upgrades(TokioIo::new(stream), service)
         );
 
+        let unused = idle(&caller, stall_timeout, |requests, time| {
+            requests == 0 || time >= IDLE_TIMEOUT || self.limits.connections.is_full()
+        });
         tokio::select! {
             biased;
             ended = &mut connection => return ended,
-            () = stop.cancelled() => {}
-            () = idle(&caller, stall_timeout, |requests, time| {
-                requests == 0 || time >= IDLE_TIMEOUT || self.limits.connections.is_full()
-            }) => {}
+            _ = when_woken(stop.run_until_cancelled(unused)) => {}
         }
         if caller.idle_after().is_some() {
             caller.lingers.store(false, Ordering::Relaxed);

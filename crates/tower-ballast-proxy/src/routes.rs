@@ -49,9 +49,10 @@ impl Routes {
             policy.set_endpoints(plan.upstreams.replicas.iter().cloned());
         }
         policy.balance_over_tls();
-        let stack = policy
-            .http_client()
-            .layer(UnderBasePath(plan.upstreams.first.clone(), transport));
+        let stack = policy.http_client().layer(UnderBasePath(
+            plan.upstreams.first.clone().into(),
+            transport,
+        ));
         self.0.push(Route {
             id: self.0.len(),
             service: plan.name.as_str().into(),
@@ -250,7 +251,7 @@ impl Route {
 
 /// Adds the base path below the stack, so that an operation's `match` is the same under any.
 #[derive(Clone)]
-pub(crate) struct UnderBasePath(Upstream, Transport);
+pub(crate) struct UnderBasePath(Arc<Upstream>, Transport);
 
 impl Service<Request<Body>> for UnderBasePath {
     type Response = <Transport as Service<Request<Body>>>::Response;
@@ -279,9 +280,9 @@ impl Service<Request<Body>> for UnderBasePath {
             &[first.root(), as_preserved],
             &as_sent,
         );
-        let reply = self.1.call(request);
+        let transport = self.1.clone();
         Box::pin(async move {
-            let mut response = reply.await?;
+            let mut response = transport.send(request).await?;
             links::rebase(
                 response.headers_mut(),
                 &roots_of(&endpoint, host.as_ref()),

@@ -59,6 +59,14 @@ impl Transport {
         Ok(Self::new(connector, false))
     }
 
+    /// What [`Service::call`] does, for a caller that boxes the future itself.
+    pub(crate) fn send(
+        self,
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Leased>, BoxError>> {
+        self.0.send(request)
+    }
+
     /// Reads the TLS files again. If they have changed, no request reuses an older connection.
     pub(crate) fn refresh_tls(&self) {
         if self.0.connector.tls.refresh() {

@@ -22,7 +22,9 @@ pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoi
     let is_settled = endpoint.fallback_group().is_none()
         || endpoint.settles(&credentials::possible_credentials(request));
     // A request for a response may name an earlier one.
-    let names_only_a_model = is_inference(request) && !request.uri().path().contains("/responses");
+    let names_only_a_model = endpoint.fallback_group().is_some()
+        && is_inference(request)
+        && !request.uri().path().contains("/responses");
     let own = std::mem::take(request.uri_mut());
     let target = own.path_and_query().map_or("/", |target| target.as_str());
     let target = match endpoint.fallback_group() {
@@ -36,7 +38,7 @@ pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoi
     let stays_below = endpoint.base_path().is_empty() || !may_climb(own.path());
     let (true, Ok(uri)) = (
         is_settled && stays_below,
-        Uri::try_from(format!("{}{slash}{target}", endpoint.url())),
+        Uri::try_from([endpoint.url(), slash, target].concat()),
     ) else {
         return;
     };

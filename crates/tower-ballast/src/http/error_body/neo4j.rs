@@ -21,7 +21,9 @@ pub(super) enum Endpoint {
 impl Endpoint {
     #[inline]
     pub(super) fn of<B>(request: &Request<B>) -> Option<Self> {
-        let (_, in_server) = request.uri().path().split_once("/db/")?;
+        // Every POST comes here, and `contains` is much the quicker search.
+        let path = Some(request.uri().path()).filter(|path| path.contains("/db/"))?;
+        let (_, in_server) = path.split_once("/db/")?;
         let (_database, endpoint) = in_server.trim_end_matches('/').split_once('/')?;
         match endpoint {
             _ if request.method() != Method::POST => None,

@@ -107,7 +107,8 @@ impl Drop for UsageReader {
 
 /// The last number under this name. A model's own text never matches, since its quotes are escaped.
 fn last_count(text: &str, name: &str) -> Option<u64> {
-    let quoted = format!("\"{name}\"");
+    // Most names are absent, and `contains` is much the quicker search.
+    let quoted = Some(format!("\"{name}\"")).filter(|quoted| text.contains(quoted))?;
     text.rmatch_indices(&quoted).find_map(|(at, _)| {
         let value = text[at + quoted.len()..].trim_start().strip_prefix(':')?;
         let value = value.trim_start();
