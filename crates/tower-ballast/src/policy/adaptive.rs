@@ -15,10 +15,13 @@ pub(super) const TIMING_KEYS: [&str; 4] = [
 /// Five failures in a row are common in a backend that is only flaky.
 const WAITING_THRESHOLD: u64 = 20;
 
-/// Fills in those of them that no source gave.
-pub(super) fn complete(values: &mut Values) {
+/// Fills in those of them that no source gave. A key of `defaults` counts even where a preset hides it.
+pub(super) fn complete(values: &mut Values, defaults: &Values) {
     let refuse = || Value::Text("refuse".to_owned());
-    let is_stated = |path: &&str| values.entry(path).is_some_and(|it| it.source.is_written());
+    let is_stated = |path: &&str| {
+        let mut entries = values.entry(path).into_iter().chain(defaults.entry(path));
+        entries.any(|it| it.source.is_written())
+    };
     match values.get("adaptive") {
         Some(false) => {
             let why = "adaptive = false";

@@ -113,7 +113,7 @@ impl<'a> Resolver<'a> {
             }
             let own_variables = breakers::respell(&variables, &values, &all_operations);
             additive::apply(&mut values, &own_variables);
-            adaptive::complete(&mut values);
+            adaptive::complete(&mut values, self.defaults);
             breakers::complete(&mut values, problems);
             self.complete(&mut values);
             checks::settings(&values, operation, prefix, problems);

@@ -57,6 +57,23 @@ fn each_preset_has_its_documented_values() {
 }
 
 #[test]
+fn a_timing_key_in_the_defaults_chooses_the_timed_breaker_under_a_preset_too() {
+    use crate::policy::breakers::OnOpen;
+
+    for (defaults, on_open) in [
+        ("", OnOpen::Wait),
+        ("breaker.recovery_timeout = '7s'", OnOpen::Refuse),
+    ] {
+        let files = [
+            ("defaults.toml", defaults),
+            ("api.toml", "preset = 'http-api'"),
+        ];
+        let set = load(&folder(&files)).unwrap();
+        assert_eq!(set.get("api").unwrap().base.breaker.on_open, on_open);
+    }
+}
+
+#[test]
 fn each_source_wins_over_the_ones_before_it() {
     let key = "breaker.recovery_timeout";
     let winner = |service: &str, variables: &[(&str, &str)]| {
