@@ -171,23 +171,28 @@ def spent_quota(stage):
     stage.load(2, "POST", "/v1/chat/completions", CHAT)
     stage.be_well()
     server.answer = lambda: (429, {"error": {"type": "insufficient_quota", "code": "insufficient_quota"}})
-    return rf"{server.node} has been saying that the quota or credit is spent .*insufficient_quota"
+    return rf"{server.node} has been reporting spent quota or credit .*insufficient_quota"
 
 
 def overload(stage):
     workers = threading.Semaphore(2)
 
     def work():
+        came = time.monotonic()
         with workers:
-            time.sleep(0.1)
+            # It skips the work of a caller that has hung up.
+            if time.monotonic() - came < 2:
+                time.sleep(0.1)
         return 200, {}
 
     server = upstream(work)
     stage.start("search", 'timeout = { attempt = "2s", total = "6s" }', "--upstream", server.url)
     stage.load(1)
     stage.be_well()
+    # Long enough to show what the usual load is.
+    time.sleep(15)
     stage.load(130)
-    return rf"calls to {server.node} have been queuing .*learned because it is overloaded"
+    return r"(?s)timeouts.*(The load has risen|learned because it is overloaded)"
 
 
 def fallback_with_a_bad_key(stage):

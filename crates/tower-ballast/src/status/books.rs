@@ -235,7 +235,9 @@ impl Books {
             breaker: None,
             attempts: row.attempts.figures(),
         };
-        self.rows.values().map(status).collect()
+        // Calls wait in the nameless row while they have no endpoint.
+        let is_endpoint = |it: &EndpointStatus| !it.endpoint.is_empty() || it.attempts.total() > 0;
+        self.rows.values().map(status).filter(is_endpoint).collect()
     }
 
     pub(super) fn describe(

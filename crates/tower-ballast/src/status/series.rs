@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Figures, History};
+use super::{Figures, History, Recorder};
 use crate::support::{OTHER, clip};
 
 pub(super) const STEP: Duration = Duration::from_secs(5);
@@ -167,6 +167,11 @@ impl Series {
 
     pub(super) fn waiting_for(&self, cause: &str) -> u32 {
         self.waiting.get(cause).copied().unwrap_or(0)
+    }
+
+    /// Whether any call waits for something other than its own retry.
+    pub(super) fn has_queue(&self) -> bool {
+        self.waiting.keys().any(|cause| *cause != Recorder::BACKOFF)
     }
 
     fn sum(&self, steps: usize, of: fn(&Counts) -> u32) -> u64 {

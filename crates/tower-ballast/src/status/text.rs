@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::time::Duration;
 
-use super::{EndpointStatus, Figures, Limit, ServiceStatus, Snapshot};
+use super::{EndpointStatus, Figures, History, Limit, ServiceStatus, Snapshot};
 
 pub(super) const HEADS: [&str; 8] = [
     "", "TOTAL", "FAILED", "RETRIES", "P50", "P99", "WAITING", "CODES",
@@ -13,6 +13,8 @@ pub(super) const HEADS: [&str; 8] = [
 const MAX_ENDPOINTS: usize = 20;
 const MAX_LIMITS: usize = 20;
 const MAX_CODES: usize = 4;
+/// In calls a second. A smaller load triples by chance.
+const LEAST_SURGE: f64 = 5.0;
 
 /// One line of a service's table.
 pub(super) struct Line<'a> {
@@ -73,7 +75,33 @@ impl ServiceStatus {
         ];
         let hidden = hidden.into_iter().filter(|(count, _)| *count > 0);
         let hidden = hidden.map(|(count, what)| format!("The JSON has {count} more {what}"));
-        limits.chain(fallbacks).chain(hidden).collect()
+        let surge = self.calls.history.surge();
+        surge
+            .into_iter()
+            .chain(limits)
+            .chain(fallbacks)
+            .chain(hidden)
+            .collect()
+    }
+}
+
+impl History {
+    /// Says so if the load has tripled, which tells an overloaded backend from one that is merely slow.
+    fn surge(&self) -> Option<String> {
+        let steps = self.answered.iter().zip(&self.failed);
+        let steps = steps.map(|(answered, failed)| f64::from(*answered) + f64::from(*failed));
+        let per_second = steps.map(|calls| calls * 1000.0 / self.step_ms as f64);
+        // The first step that has calls, and the last, are not whole.
+        let mut rates = Vec::from_iter(per_second.skip_while(|rate| *rate == 0.0).skip(1));
+        rates.pop();
+        let latest = *rates.last()?;
+        rates.retain(|rate| *rate > 0.0);
+        rates.sort_by(f64::total_cmp);
+        let usual = *rates.get(rates.len() / 4)?;
+        (latest >= LEAST_SURGE.max(usual * 3.0)).then(|| {
+            let (usual, latest) = (number(usual), number(latest));
+            format!("The load has risen from {usual} to {latest} calls a second")
+        })
     }
 }
 

@@ -228,6 +228,8 @@ impl Troubles {
             let (series, endpoint) = (series(key)?, endpoint.as_deref().unwrap_or_default());
             let (what, waiting) = (spell.what(*kind, endpoint, series), waiting(*kind, series));
             let cause = match kind {
+                // The queue that calls are in now stands for those that they were in before.
+                Kind::Waiting(_) if waiting == 0 && series.has_queue() => return None,
                 Kind::Waiting(cause) => limit(endpoint, cause),
                 _ => None,
             };
@@ -286,7 +288,7 @@ impl Spell {
             Kind::FallbackKey | Kind::FallbackUnfit => {
                 format!("the fallback {who} has been unusable")
             }
-            Kind::QuotaSpent => format!("{who} has been saying that the quota or credit is spent"),
+            Kind::QuotaSpent => format!("{who} has been reporting spent quota or credit"),
             Kind::Throttled => format!("{who} has been throttling {attempts}"),
             Kind::Failing => format!("{who} has been failing {attempts}"),
             Kind::Waiting(_) if endpoint.is_empty() => "calls have been queuing".into(),

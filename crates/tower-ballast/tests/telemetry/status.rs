@@ -314,3 +314,22 @@ async fn names_from_requests_cannot_drive_a_terminal() {
         "{text}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_surge_of_load_is_pointed_out() {
+    let (policies, api) = service(PLAIN);
+    for (per_second, note) in [(4, None), (40, Some("from 4 to 40 calls a second"))] {
+        for _ in 0..20 {
+            for _ in 0..per_second {
+                call(&api, "db", &[]).await.unwrap();
+            }
+            sleep(secs(1)).await;
+        }
+        let text = policies.status().to_string();
+        let shown = text.split_once("The load has risen ");
+        assert_eq!(
+            shown.map(|(_, rest)| rest.trim_end_matches(['.', '\n'])),
+            note
+        );
+    }
+}
