@@ -6,7 +6,8 @@ use futures_util::future::LocalBoxFuture;
 use tower::{Layer, Service};
 
 use crate::bounds::{ErrorOf, IsClone, ResponseOf};
-use crate::engine::{Engine, Role};
+use crate::context::Scoped;
+use crate::engine::{Engine, Role, in_callers_context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
 
@@ -53,7 +54,7 @@ where
 {
     type Response = S::Response;
     type Error = Error;
-    type Future = LocalBoxFuture<'static, Result<S::Response, Error>>;
+    type Future = Scoped<LocalBoxFuture<'static, Result<S::Response, Error>>>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         self.engine.poll_ready(&mut self.inner, cx)
@@ -64,8 +65,8 @@ where
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
         match self.engine.role() {
-            Role::Limit => call.held_back(request),
-            _ => call.unkeyed(request),
+            Role::Limit => in_callers_context(call.held_back(request)),
+            _ => in_callers_context(call.unkeyed(request)),
         }
     }
 }

@@ -108,8 +108,18 @@ where
         result
     }
 
-    /// Steps 5 to 7 alone: one attempt, with no decision after it. A hedge is one, and so is a call
-    /// through a layer that only holds calls back.
+    /// The call of a layer that only holds calls back: one attempt, whose result is passed on.
+    pub(super) async fn hold_back(&mut self, mut request: Req) -> Result<Res, Error> {
+        self.fix_deadline(&request)?;
+        if let Some(reading) = self.read_ahead(&mut request) {
+            Box::pin(self.finish_reading(&mut request, reading)).await;
+        }
+        self.prepare(&mut request);
+        let verdict = self.attempt(request).await;
+        self.pass_on(verdict)
+    }
+
+    /// Steps 5 to 7 alone: one attempt, with no decision after it. A hedge is one.
     pub(super) async fn attempt(&mut self, mut request: Req) -> Verdict<Res> {
         match self.admit_attempt(&mut request).await {
             Err(refusal) => self.judge(Err(refusal)),

@@ -30,32 +30,6 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// The key of a call that has no codec, and so can claim nothing: a refusal if it needs to.
-    pub(super) fn no_key(&self, request: &Req) -> Option<Result<NoClaim<Self, Req, Res>, Refusal>> {
-        let keys = self.state.plan.keys.as_ref()?;
-        keys.refusal_without_codec(&self.protocol, request).map(Err)
-    }
-
-    /// The key that `codec` finds in the request, if the policy keeps keys.
-    #[inline]
-    pub(super) fn key<C: Codec<Req, Res>>(
-        &self,
-        codec: &C,
-        request: &Req,
-    ) -> Option<Result<KeyedCall<P, C>, Refusal>>
-    where
-        P: Send + 'static,
-    {
-        let plan = &self.state.plan;
-        KeyedCall::of(
-            plan.keys.as_ref()?,
-            &self.protocol,
-            codec,
-            request,
-            plan.is_routed(),
-        )
-    }
-
     /// Hands the attempts to `key`, and waits for their result until the caller's deadline.
     pub(super) async fn run_under_claim<K, W>(
         &mut self,
@@ -148,25 +122,19 @@ where
             .await
     }
 
-    /// The future of a keyed call whose work borrows, and so runs in its caller's task.
-    pub(crate) async fn keyed_in_place<C: Codec<Req, Res>>(
-        mut self,
-        codec: &C,
+    /// The claim of work that borrows, and so runs in its caller's task.
+    pub(super) fn in_place<C: Codec<Req, Res>>(
+        self,
+        keyed: KeyedCall<P, C>,
         request: Req,
-    ) -> Result<Res, Error>
+    ) -> impl Future<Output = Result<Res, Error>>
     where
         P: Send + 'static,
     {
-        let claim = |keyed: KeyedCall<P, C>| {
-            move |call: Self, request| {
-                let id = call.state.link.call;
-                keyed.run_in_place(request, id, Context::current(), |request| {
-                    call.run_claimed(request)
-                })
-            }
-        };
-        let key = self.key(codec, &request).map(|key| key.map(claim));
-        self.run(request, key).await
+        let id = self.state.link.call;
+        keyed.run_in_place(request, id, Context::current(), |request| {
+            self.run_claimed(request)
+        })
     }
 
     /// The claim of work that owns what it uses.

@@ -18,6 +18,7 @@ mod keyed;
 #[cfg(ballast_loom)]
 #[path = "../../../../tests/loom/engine.rs"]
 mod models;
+mod new_call;
 mod plan;
 mod quota;
 #[cfg(feature = "http-core")]
@@ -32,9 +33,10 @@ mod trail;
 mod turn;
 mod upload;
 
-pub(crate) use call::RunningCall;
+use call::RunningCall;
 pub(crate) use hedge_delay::HedgeDelay;
+pub(crate) use new_call::{NewCall, ResponseFuture, in_callers_context};
 pub(crate) use plan::{CurrentPlans, Groups, Plan, Plans};
 #[cfg(feature = "http-core")]
 pub(crate) use resume::Headway;
-pub(crate) use service::{Engine, ResponseFuture, Role};
+pub(crate) use service::{Engine, Role};

@@ -1,29 +1,23 @@
 //! What a service holds in order to run calls, and how it starts one.
 
 use std::marker::PhantomData;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-use futures_util::future::BoxFuture;
 use tower::Service;
 
-use super::RunningCall;
+use super::NewCall;
 use super::failover::Failover;
 use super::in_force::ServicePlans;
 use super::plan::CurrentPlans;
-use super::state::CallState;
-use super::timeline::Timeline;
-use crate::context::{self, Context, Link, Scoped};
-use crate::idempotency::Codec;
+use super::timeline::NodeName;
+use crate::context::{self, Link};
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::protocol::Protocol;
 use crate::support::take_readied;
 use crate::telemetry::CallTelemetry;
 
-pub(crate) type ResponseFuture<Res> = BoxFuture<'static, Result<Res, Error>>;
-
-/// The part that a [`RunningCall`] plays.
+/// The part that a [`RunningCall`](super::RunningCall) plays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// A policy's whole stack.
@@ -91,7 +85,7 @@ impl<P> Engine<P> {
         &mut self,
         inner: &mut S,
         request: &Req,
-    ) -> RunningCall<S, P, Req, Res, P::Saved>
+    ) -> NewCall<S, P, Req, Res, P::Saved>
     where
         P: Protocol<Req, Res>,
     {
@@ -104,7 +98,7 @@ impl<P> Engine<P> {
         transports: Arc<[Arc<str>]>,
         mut services: Vec<S>,
         request: &Req,
-    ) -> Result<RunningCall<S, P, Req, Res, P::Saved>, Error>
+    ) -> Result<NewCall<S, P, Req, Res, P::Saved>, Error>
     where
         P: Protocol<Req, Res>,
     {
@@ -123,8 +117,7 @@ impl<P> Engine<P> {
         };
         let mut call = self.start_with::<Owner, _, _, _>(first, request);
         call.is_ready = false;
-        call.later_services = services;
-        call.state.failover = Some(Box::new(Failover::new(transports)));
+        call.failover = Some((Box::new(Failover::new(transports)), services));
         Ok(call)
     }
 
@@ -133,7 +126,7 @@ impl<P> Engine<P> {
         &mut self,
         service: S,
         request: &Req,
-    ) -> RunningCall<S, P, Req, Res, P::Saved>
+    ) -> NewCall<S, P, Req, Res, P::Saved>
     where
         P: Protocol<Req, Res>,
     {
@@ -150,85 +143,20 @@ impl<P> Engine<P> {
                 CallTelemetry::begin(&plan.events, names, is_traced)
             }
         };
-        let (timeline, protocol) = (Timeline::at(names.node), self.protocol.clone());
-        let mut state = CallState::new(self.role, plan, link, offer, node);
-        state.timeline = timeline;
-        state.is_traced = is_traced;
-        state.telemetry = telemetry;
-        RunningCall {
+        NewCall {
             service,
             is_ready: !self.waits_for_ready,
-            later_services: Vec::new(),
-            protocol,
-            saved: None,
-            earlier: None,
-            standby: None,
-            state,
-            request: PhantomData,
+            protocol: self.protocol.clone(),
+            role: self.role,
+            plan,
+            link,
+            offer,
+            node,
+            node_name: NodeName::from_slice(names.node.as_bytes()),
+            is_traced,
+            telemetry,
+            failover: None,
+            types: PhantomData,
         }
     }
-}
-
-impl<S, F, P, Req, Res, Saved> RunningCall<S, P, Req, Res, Saved>
-where
-    S: Service<Req, Response = Res, Future = F, Error: Into<BoxError> + 'static> + Clone,
-    F: Future<Output = Result<Res, S::Error>>,
-    P: Protocol<Req, Res, Saved = Saved>,
-{
-    /// The future of a call that claims no key.
-    #[inline(always)]
-    pub(crate) fn unkeyed(
-        mut self,
-        request: Req,
-    ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
-        let key = self.no_key(&request);
-        boxed_in_context(|| async move { self.run(request, key).await })
-    }
-
-    /// The future of a call that claims the key which `codec` finds, if there is one.
-    #[inline(always)]
-    pub(crate) fn keyed<C: Codec<Req, Res>>(
-        mut self,
-        codec: Option<&C>,
-        request: Req,
-    ) -> ResponseFuture<Res>
-    where
-        S: Send + 'static,
-        F: Send + 'static,
-        P: Send + 'static,
-        Req: Send + 'static,
-        Res: Send + 'static,
-        Saved: Send + 'static,
-    {
-        let key = match codec {
-            Some(codec) => self.key(codec, &request).map(|key| key.map(Self::in_task)),
-            None => self.no_key(&request).and_then(Result::err).map(Err),
-        };
-        boxed_in_context(|| async move { self.run(request, key).await })
-    }
-
-    /// The future of a call through a layer that only holds calls back.
-    #[inline(always)]
-    pub(crate) fn held_back(
-        mut self,
-        mut request: Req,
-    ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
-        boxed_in_context(|| async move {
-            self.fix_deadline(&request)?;
-            if let Some(reading) = self.read_ahead(&mut request) {
-                Box::pin(self.finish_reading(&mut request, reading)).await;
-            }
-            self.prepare(&mut request);
-            let verdict = self.attempt(request).await;
-            self.pass_on(verdict)
-        })
-    }
-}
-
-/// Boxes a call's future, to run in the caller's context. The box comes first, so that the compiler can
-/// build the future in it and need not copy it there.
-#[inline(always)]
-fn boxed_in_context<F: Future>(future: impl FnOnce() -> F) -> Pin<Box<Scoped<F>>> {
-    let (context, place) = (Context::current(), Box::new_uninit());
-    Box::into_pin(Box::write(place, context.scope(future())))
 }

@@ -16,10 +16,12 @@ use crate::status::{Causes, Destination, Kind, Recorder, Wait};
 /// A success that waited less than this, at its own address, has nothing to tell its caller.
 const BRIEF: Duration = Duration::from_millis(1);
 
+/// The node that the request names, kept without allocating while the request is away.
+pub(super) type NodeName = SmallVec<[u8; 64]>;
+
 #[derive(Clone, Default)]
 pub(super) struct Timeline {
-    /// The node that the request names, kept without allocating while the request is away.
-    node: SmallVec<[u8; 64]>,
+    pub(super) node: NodeName,
     pub(super) started: Option<Instant>,
     /// When the latest attempt was sent.
     pub(super) sent: Option<Instant>,
@@ -30,14 +32,6 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    #[inline]
-    pub(super) fn at(node: &str) -> Self {
-        Self {
-            node: SmallVec::from_slice(node.as_bytes()),
-            ..Self::default()
-        }
-    }
-
     fn since_start(&self, now: Instant) -> Duration {
         self.started.map_or(Duration::ZERO, |started| now - started)
     }

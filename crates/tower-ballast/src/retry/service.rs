@@ -3,7 +3,7 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use crate::bounds::{ErrorOf, ResponseOf};
-use crate::engine::{Engine, ResponseFuture};
+use crate::engine::{Engine, ResponseFuture, in_callers_context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
 
@@ -41,6 +41,6 @@ where
         let call = self
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
-        call.unkeyed(request)
+        in_callers_context(call.unkeyed(request))
     }
 }

@@ -6,7 +6,7 @@ use tower::{Layer, Service};
 
 use super::ServicePolicy;
 use crate::bounds::{ErrorOf, IsClone, ResponseOf};
-use crate::engine::{Engine, ResponseFuture, Role};
+use crate::engine::{Engine, ResponseFuture, Role, in_callers_context};
 use crate::event::Side;
 use crate::idempotency::{Codec, NoCodec};
 use crate::not_send::{HasEngine, LocalLayer};
@@ -118,6 +118,6 @@ where
         let call = self
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
-        call.keyed(self.codec.as_ref(), request)
+        in_callers_context(call.keyed(self.codec.as_ref(), request))
     }
 }

@@ -13,6 +13,7 @@ pub use lent::Lent;
 pub use once::Once;
 
 use super::ServicePolicy;
+use crate::engine::in_callers_context;
 use crate::outcome::{BoxError, Error, Failure, Repeat};
 use crate::protocol::{Declaration, Digest, Endpoint};
 use crate::quota::Cost;
@@ -237,7 +238,7 @@ impl<T> Call<T> {
         E: Into<BoxError> + 'static,
     {
         let call = self.start(attempt)?.unkeyed(Target::default());
-        call.await
+        in_callers_context(call).await
     }
 
     /// [`run_to`](Self::run_to), for a closure that knows where to go. For a `&mut` client use

@@ -8,7 +8,7 @@ use tower::Service;
 use super::ServicePolicy;
 use crate::bounds::IsClone;
 use crate::context;
-use crate::engine::{Engine, ResponseFuture};
+use crate::engine::{Engine, ResponseFuture, in_callers_context};
 use crate::event::Side;
 use crate::idempotency::{Codec, NoCodec};
 use crate::outcome::{BoxError, Error};
@@ -84,12 +84,12 @@ where
 
     fn call(&mut self, request: Req) -> Self::Future {
         let (names, services) = (self.names.clone(), self.services.clone());
-        match self
+        let call = self
             .engine
-            .start_failover::<Self, _, _, _>(names, services, &request)
-        {
+            .start_failover::<Self, _, _, _>(names, services, &request);
+        in_callers_context(match call {
             Ok(call) => call.keyed(self.codec.as_ref(), request),
             Err(refusal) => Box::pin(std::future::ready(Err(refusal))),
-        }
+        })
     }
 }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::lent::Lender;
 use super::{Call, Lent, Target};
+use crate::engine::in_callers_context;
 use crate::idempotency::{Codec, Ending, Fingerprint, Refusal};
 use crate::outcome::{BoxError, CallId, Error};
 
@@ -41,7 +42,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Once<T> {
             .call
             .start(attempt)?
             .keyed(Some(&codec), Target::default());
-        work.await
+        in_callers_context(work).await
     }
 
     /// Like [`Call::run_with`]. The work borrows, so it cannot outlive this future. If that is dropped
