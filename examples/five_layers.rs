@@ -30,13 +30,8 @@ async fn export_twice() -> Result<Vec<String>, BoxError> {
     let store = MemoryStore::new(10_000, 64 << 20);
 
     let http = Http::new();
-    let keys = IdempotencyLayer::new(
-        "lake",
-        Scope::None,
-        store,
-        http.clone(),
-        http.client_codec(),
-    );
+    let codec = http.client_codec();
+    let keys = IdempotencyLayer::new("lake", Scope::None, store, http.clone(), codec);
     let layers = ServiceBuilder::new()
         .layer(keys)
         .layer(RetryLayer::new(http.clone()))
