@@ -10,6 +10,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use serde_json::Value;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::idempotency::MemoryStore;
+use tower_ballast::quota::Cost;
 use tower_ballast::{FnProtocol, Names, Policies, Repeat, Stamp};
 
 const POLICY: &str = "
@@ -19,6 +20,7 @@ const POLICY: &str = "
     idempotency.scope = 'none'
     operations.narrow.limit = { max_concurrency = 1, max_wait = '1s', max_waiting = 1 }
     operations.paced.limit = { max_rate = '1/h', max_wait = '1s' }
+    operations.metered.limit.max_tokens = '100/s'
     operations.spare.fallback = [{ urls = ['tcp://spare'] }]";
 
 fn read(file: &str) -> String {
@@ -63,6 +65,8 @@ async fn emitted() -> String {
     assert!(held.is_ok() && waited.is_err() && turned_away.is_err());
     call().operation("paced").run(succeed).await.unwrap();
     call().operation("paced").run(succeed).await.unwrap_err();
+    let metered = call().operation("metered").cost(Cost::tokens(1));
+    metered.run(succeed).await.unwrap();
 
     let protocol = FnProtocol::<String, ()>::new()
         .repeat(|_| tower_ballast::Repeat::Safe)

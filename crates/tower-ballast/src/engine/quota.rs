@@ -83,6 +83,7 @@ where
         let (account, sent) = (state.demand.account?, state.attempt.sent?);
         let quotas = &state.plan.nodes.quotas;
         let account = quotas.account(state.attempt_node(), account, sent);
+        account.name_once(&state.endpoint());
         let mut permit = account.let_go(state.demand.cost.unwrap_or_default(), sent);
         permit.note_sent(sent);
         Some(Box::new(permit))

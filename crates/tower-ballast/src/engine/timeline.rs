@@ -49,7 +49,7 @@ impl CallState {
         }
     }
 
-    fn endpoint(&self) -> Arc<str> {
+    pub(super) fn endpoint(&self) -> Arc<str> {
         Names::new()
             .with_node(self.destination().node)
             .public_node()

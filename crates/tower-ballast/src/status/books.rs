@@ -25,7 +25,8 @@ pub(super) struct Books {
     tick: Tick,
     reviewed: Instant,
     pub(super) calls: Series,
-    pub(super) rows: BTreeMap<Arc<str>, Row>,
+    /// Boxed, because a row is large and a tree keeps room for more than it holds.
+    pub(super) rows: BTreeMap<Arc<str>, Box<Row>>,
     pub(super) have_rows_changed: bool,
     pub(super) troubles: Troubles,
 }
@@ -118,10 +119,10 @@ impl Books {
                 attempts: Series::starting_at(self.tick),
                 lanes: Vec::new(),
             };
-            self.rows.insert(row.name.clone(), row);
+            self.rows.insert(row.name.clone(), Box::new(row));
             self.have_rows_changed = true;
         }
-        let row = self.rows.get_mut(name).expect("inserted above");
+        let row: &mut Row = self.rows.get_mut(name).expect("inserted above");
         row.group = if has_room { to.group } else { 0 };
         row.collect(&mut self.calls);
         (row, &mut self.calls, &mut self.troubles)
@@ -237,7 +238,11 @@ impl Books {
         };
         // Calls wait in the nameless row while they have no endpoint.
         let is_endpoint = |it: &EndpointStatus| !it.endpoint.is_empty() || it.attempts.total() > 0;
-        self.rows.values().map(status).filter(is_endpoint).collect()
+        self.rows
+            .values()
+            .map(|row| status(row))
+            .filter(is_endpoint)
+            .collect()
     }
 
     pub(super) fn describe(
@@ -260,7 +265,7 @@ fn fail(series: &mut Series, kind: Option<Kind>, code: &str, took: Option<Durati
 fn series_of<'a>(
     key: &Key,
     calls: &'a Series,
-    rows: &'a BTreeMap<Arc<str>, Row>,
+    rows: &'a BTreeMap<Arc<str>, Box<Row>>,
 ) -> Option<&'a Series> {
     match &key.1 {
         Some(endpoint) => rows.get(endpoint).map(|row| &row.attempts),
