@@ -3,6 +3,7 @@
 use tower_ballast::Repeat;
 
 use super::rig::*;
+use crate::scripted::{drip, pieces};
 
 const HEDGE: &str = "hedge.after = '100ms'\n";
 
@@ -50,14 +51,14 @@ async fn only_a_request_that_is_safe_anywhere_is_hedged() {
         request.extensions_mut().insert(repeat);
         request
     };
-    let streamed = request("PUT", 0).map(|_| crate::scripted::drip(Vec::new(), ms(1)));
+    let streamed = request("PUT", 0).map(|_| drip(pieces(2, 10), ms(1)));
     for (toml, request, sent) in [
         ("", request("POST", 0), 1),
         ("retry.upstream_honors_key = true", request("POST", 0), 1),
         ("repeat = 'never'", request("GET", 0), 1),
         ("", marked("GET", Repeat::Never), 1),
         ("", marked("POST", Repeat::Safe), 2),
-        ("", streamed, 1),
+        ("http.replay_limit = '10B'", streamed, 1),
     ] {
         let (rig, method) = (
             Rig::new(&format!("{HEDGE}{toml}"), first_is_slow),
