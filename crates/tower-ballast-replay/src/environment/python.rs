@@ -138,11 +138,8 @@ fn digest_of_files(folders: &[PathBuf], sources: Vec<PathBuf>) -> String {
             let is_module = name.ends_with(".py") || name.ends_with(".so");
             match path.symlink_metadata() {
                 _ if name == "__pycache__" || name.starts_with('.') => {}
-                Ok(found) if found.is_dir() => {
-                    if takes_all || !is_ours(&path) {
-                        open.push((takes_all, path));
-                    }
-                }
+                Ok(found) if found.is_dir() && !takes_all && is_ours(&path) => {}
+                Ok(found) if found.is_dir() => open.push((takes_all, path)),
                 Ok(_) if takes_all || is_module => {
                     let stamp = path
                         .metadata()
