@@ -106,6 +106,11 @@ impl Claim {
         // Calls in flight keep their slots until they end.
         held[SLOTS] = held[SLOTS].max(self.in_flight / self.max_concurrency);
         let interval = RENEWAL.mul_f64((others.len() as f64 / FLEET_RENEWALS).max(1.0));
+        // After an outage few leases are live, and a fleet that looked small would borrow too much.
+        let known = self.last.as_ref().filter(|_| !self.may_grow);
+        let processes = known
+            .map_or(0.0, |last| last.processes)
+            .max(others.len() as f64 + 1.0);
         let turn = self.last.as_ref().map_or(0, |last| last.turn);
         Grant {
             share,
@@ -113,7 +118,7 @@ impl Claim {
                 wanted: self.wanted,
                 held,
             },
-            processes: others.len() as f64 + 1.0,
+            processes,
             interval,
             // A share is passing from one process to another, which takes a renewal by each.
             renew_in: interval / if is_short || held != share { 2 } else { 1 },

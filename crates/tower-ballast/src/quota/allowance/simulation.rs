@@ -223,6 +223,18 @@ fn the_limit_holds_while_processes_join_and_die_and_the_store_fails() {
 }
 
 #[test]
+fn a_fleet_does_not_pass_its_limit_when_the_store_comes_back() {
+    let mut fleet = Fleet::new(limits()[REQUESTS]);
+    fleet.join(8, None);
+    fleet.run(10);
+    fleet.set_store_down(true);
+    fleet.run(20);
+    fleet.set_store_down(false);
+    let used = fleet.run(10);
+    assert!((0.95..=1.015).contains(&used), "{used}");
+}
+
+#[test]
 fn a_process_that_is_cut_off_alone_adds_at_most_its_last_share() {
     let mut fleet = Fleet::new(limits()[REQUESTS]);
     fleet.join(4, None);
