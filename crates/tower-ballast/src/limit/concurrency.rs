@@ -38,7 +38,7 @@ pub(super) struct LearnedConcurrency {
     rests_until: Instant,
     /// The quickest reply.
     best: Duration,
-    /// The mean time of replies with no queue before them, where a cut has shown that to be long.
+    /// The least mean time of replies with no queue before them, where a cut has shown that to be long.
     usual: Duration,
     troubled_until: Instant,
     window: Window,
@@ -258,8 +258,9 @@ impl LearnedConcurrency {
             self.lift();
             self.rests_until = now + REST;
         } else if mean > self.timeout / 3 {
-            // The work itself takes that long, so such replies count as quick and the limit grows.
-            self.usual = mean;
+            // Much of the work is slow in itself, so slower replies must count as quick. But up to half
+            // of that time may be the short queue that the cut has left.
+            self.usual = mean / 2;
         }
     }
 

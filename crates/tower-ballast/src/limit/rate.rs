@@ -23,7 +23,7 @@ const LONGEST_HINT: Duration = Duration::from_secs(3_600);
 /// No new call is held before this many attempts have been sent with no calm among them.
 const LEAST_SAMPLE: f64 = 20.0;
 /// After this many periods of holding new calls, going without is measured again.
-const STINT: f64 = 10.0;
+const STINT: u32 = 11;
 /// Sending more than is accepted is how a raised limit is found.
 const OVERSHOOT: f64 = 1.25;
 const LATE_OVERSHOOT: f64 = 1.1;
@@ -69,11 +69,12 @@ enum Phase {
     Watching,
     /// They still do, and what the node accepts is counted.
     Measuring(Sample),
-    /// New calls are held to the rate. The first period is not counted, since it shares one of the
-    /// node's own windows with calls that went freely.
+    /// New calls are held to the rate. `with` counts only the periods in which some were, and not the
+    /// first, which shares one of the node's own windows with calls that went freely.
     Pacing {
         without: Sample,
-        with: Option<Sample>,
+        with: Sample,
+        periods: u32,
     },
     /// Holding them has lost successes, so the throttles are not about our rate.
     Resting { without: Sample, until: Instant },
@@ -92,6 +93,8 @@ struct Period {
     prompt: f64,
     late: f64,
     throttled: f64,
+    /// Whether a prompt call has found no turn, and whether any call has found no late one.
+    has_held: bool,
     has_waited: bool,
 }
 
@@ -112,6 +115,7 @@ impl Period {
             prompt: 0.0,
             late: 0.0,
             throttled: 0.0,
+            has_held: false,
             has_waited: false,
         }
     }
@@ -239,6 +243,7 @@ impl LearnedRate {
                 }
                 Err(at) => next = next.min(at),
             }
+            self.period.has_held = true;
         }
         let is_resting = matches!(self.phase, Phase::Resting { .. });
         if urgency != Urgency::Late || is_resting || !self.contention.is_high(now) {
@@ -323,30 +328,31 @@ impl LearnedRate {
                 sample if sample.sent < LEAST_SAMPLE => Phase::Measuring(sample),
                 without => Phase::Pacing {
                     without,
-                    with: None,
+                    with: Sample::default(),
+                    periods: 0,
                 },
             },
             Phase::Pacing {
                 without,
-                with: None,
-            } => Phase::Pacing {
-                without,
-                with: Some(Sample::default()),
-            },
-            Phase::Pacing {
-                without,
-                with: Some(with),
-            } => match with.and(ended) {
-                with if self.backlog.size > 0.0 && with.is_worse_than(without) => Phase::Resting {
-                    without,
-                    until: now + REST,
-                },
-                with if with.periods >= STINT => Phase::Watching,
-                with => Phase::Pacing {
-                    without,
-                    with: Some(with),
-                },
-            },
+                mut with,
+                periods,
+            } => {
+                if ended.has_held && periods > 0 {
+                    with = with.and(ended);
+                }
+                match periods + 1 {
+                    _ if with.is_worse_than(without) => Phase::Resting {
+                        without,
+                        until: now + REST,
+                    },
+                    STINT => Phase::Watching,
+                    periods => Phase::Pacing {
+                        without,
+                        with,
+                        periods,
+                    },
+                }
+            }
         }
     }
 
