@@ -52,7 +52,7 @@ async fn main() -> Result<()> {
     loop {
         let (stream, _) = listener.accept().await?;
         stream.set_nodelay(true)?;
-        match tls.as_ref().map(TlsAcceptor::clone) {
+        match tls.clone() {
             None => tokio::spawn(serve(stream, upstreams)),
             Some(tls) => {
                 tokio::spawn(async move { serve(tls.accept(stream).await?, upstreams).await })

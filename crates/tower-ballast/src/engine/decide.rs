@@ -78,6 +78,8 @@ pub(super) struct RetryDecider {
     is_retry: bool,
     /// The account has a hedge in it, which must not cost the call a retry.
     is_hedged: bool,
+    /// The attempt in hand is sure to be refused, so it was not announced as a retry.
+    pub(super) is_doomed: bool,
     /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
     doubted_until: Option<Instant>,
 }
@@ -116,6 +118,7 @@ impl RetryDecider {
             paid_by: None,
             is_retry: false,
             is_hedged: false,
+            is_doomed: false,
             doubted_until: None,
         }
     }
@@ -339,6 +342,7 @@ impl RetryDecider {
     ) -> Result<Retry, Stop> {
         let sent = self.account.add(failure, below);
         self.first_failed_at.get_or_insert(now);
+        self.is_doomed &= sent == 0;
         if sent == 0 {
             self.refund();
         }
@@ -632,9 +636,14 @@ impl RetryDecider {
         };
         let mut report = self.account.report(failure, Some(stop));
         report.origin = origin;
-        self.plan.events.emit(EventKind::Failed {
-            report: report.clone(),
-        });
+        let mut announced = report.clone();
+        // No `Retrying` event has carried the real failure, so this one does.
+        if let Some(real) = self.last_failure.take_if(|_| self.is_doomed) {
+            announced.failure = real;
+        }
+        self.plan
+            .events
+            .emit(EventKind::Failed { report: announced });
         (self.account, report)
     }
 

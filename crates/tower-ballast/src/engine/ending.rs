@@ -92,7 +92,10 @@ where
             // The refusal will carry an error as its cause, but a reply would be lost.
             return match failed.result {
                 Ok(_) => Err(Stop::Refused),
-                Err(_) => Ok((request, Duration::ZERO)),
+                Err(_) => {
+                    state.decider().is_doomed = true;
+                    Ok((request, Duration::ZERO))
+                }
             };
         }
         let _span = state.telemetry.enter();

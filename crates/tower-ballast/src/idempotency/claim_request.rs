@@ -27,6 +27,10 @@ pub(super) struct ClaimRequest {
     pub(super) outer: Option<Lease>,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is returned once, and never stored"
+)]
 pub(super) enum Acquired {
     Key(Owner),
     Result(Vec<u8>),

@@ -116,14 +116,17 @@ impl RunSummary {
 
     fn add_failed_call(&mut self, report: &Report) {
         let ended_on_transient = match report.stop() {
-            Some(Stop::Permanent | Stop::Refused) => false,
+            Some(Stop::Permanent) => false,
+            Some(Stop::Refused) => !report.failure().is_refusal(),
             Some(Stop::Exhausted) | None => report.failure().is_transient(),
             Some(_) => report.attempts() > 0,
         };
         if ended_on_transient {
             self.add_transient(report.failure());
         }
-        let retry_was_refused = report.stop() == Some(Stop::Refused) && report.attempts() > 0;
+        let retry_was_refused = report.stop() == Some(Stop::Refused)
+            && report.failure().is_refusal()
+            && report.attempts() > 0;
         self.retry_attempts = self.retry_attempts.saturating_sub(retry_was_refused.into());
         self.retry_failures +=
             u64::from(ended_on_transient || retry_was_refused || report.attempts() > 1);
