@@ -18,7 +18,7 @@ pub trait IsClone: Clone {}
 #[diagnostic::do_not_recommend]
 impl<S: Clone> IsClone for S {}
 
-/// Gives `S::Response` and `S::Error`, but only once the request's type is known.
+/// Gives a service's associated types, but only once the request's type is known.
 ///
 /// With bounds on those directly, rustc says of a wrong stack's `oneshot` or `ready` only that the
 /// stack is not a `Service`. With these it names the bound at fault.
@@ -27,14 +27,23 @@ pub trait SentTo<S> {
     type Response;
     /// `S::Error`.
     type Error;
+    /// `S::Future`.
+    type Future;
+    /// `T` itself.
+    type Then<T>;
 }
 
 impl<S: Service<Req>, Req> SentTo<S> for Req {
     type Response = S::Response;
     type Error = S::Error;
+    type Future = S::Future;
+    type Then<T> = T;
 }
 
 pub(crate) type ResponseOf<S, Req> = <Req as SentTo<S>>::Response;
+pub(crate) type FutureOf<S, Req> = <Req as SentTo<S>>::Future;
+/// `P`, for a bound that names its `Saved`.
+pub(crate) type ProtocolFor<P, S, Req> = <Req as SentTo<S>>::Then<P>;
 pub(crate) type ErrorOf<S, Req> = <Req as SentTo<S>>::Error;
 
 /// Implemented by nothing.

@@ -33,7 +33,7 @@
 //! tests can pause it.
 //!
 //! Futures have no public names, so that they can change: write `<S as Service<Req>>::Future`. In
-//! bounds, `IsClone` is `Clone`, and `<Req as SentTo<S>>::Response` is `S::Response`.
+//! bounds, `IsClone` is `Clone`, and `<Req as SentTo<S>>::Response` is `S::Response`, and its `Then<P>` is `P`.
 
 mod admission;
 mod balance;

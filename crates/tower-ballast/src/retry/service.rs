@@ -2,7 +2,7 @@ use std::task::{self, Poll};
 
 use tower::Service;
 
-use crate::bounds::{ErrorOf, ResponseOf};
+use crate::bounds::{ErrorOf, FutureOf, ProtocolFor, ResponseOf};
 use crate::engine::{Engine, ResponseFuture, in_callers_context};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -20,10 +20,12 @@ impl<S, P> Retry<S, P> {
 
 impl<S, P, Req, Saved> Service<Req> for Retry<S, P>
 where
-    S: Service<Req, Future: Send> + Clone + Send + 'static,
+    S: Service<Req> + Clone + Send + 'static,
+    FutureOf<S, Req>: Send,
     ResponseOf<S, Req>: Send,
     ErrorOf<S, Req>: Into<BoxError> + 'static,
-    P: Protocol<Req, ResponseOf<S, Req>, Saved = Saved> + Send + 'static,
+    P: Send + 'static,
+    ProtocolFor<P, S, Req>: Protocol<Req, ResponseOf<S, Req>, Saved = Saved>,
     Saved: Send + 'static,
     Req: Send + 'static,
 {

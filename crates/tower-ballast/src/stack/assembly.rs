@@ -5,7 +5,7 @@ use std::task::{self, Poll};
 use tower::{Layer, Service};
 
 use super::ServicePolicy;
-use crate::bounds::{ErrorOf, IsClone, ResponseOf};
+use crate::bounds::{ErrorOf, FutureOf, IsClone, ProtocolFor, ResponseOf};
 use crate::engine::{Engine, ResponseFuture, Role, in_callers_context};
 use crate::event::Side;
 use crate::idempotency::{Codec, NoCodec};
@@ -96,10 +96,12 @@ pub struct Stack<S, P, C = NoCodec> {
 
 impl<S, P, C, Req, Saved> Service<Req> for Stack<S, P, C>
 where
-    S: Service<Req, Future: Send> + Clone + Send + 'static,
+    S: Service<Req> + Clone + Send + 'static,
+    FutureOf<S, Req>: Send,
     ResponseOf<S, Req>: Send,
     ErrorOf<S, Req>: Into<BoxError> + 'static,
-    P: Protocol<Req, ResponseOf<S, Req>, Saved = Saved> + Send + 'static,
+    P: Send + 'static,
+    ProtocolFor<P, S, Req>: Protocol<Req, ResponseOf<S, Req>, Saved = Saved>,
     Saved: Send + 'static,
     C: Codec<Req, ResponseOf<S, Req>>,
     Req: Send + 'static,
