@@ -160,7 +160,7 @@ impl App {
         let request = http::Request::post(format!("{}{target}", self.url))
             .header("idempotency-key", key)
             .header("x-merchant", "m1")
-            .header("authorization", format!("Bearer {}", rand::random::<u64>()))
+            .header("authorization", "Bearer of-m1")
             .header("content-type", "application/json")
             .body(Body::from(payment.to_string()));
         async move {
