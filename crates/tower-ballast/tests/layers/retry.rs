@@ -42,7 +42,7 @@ async fn when_retries_end_the_caller_has_the_original_error_the_attempts_and_the
     assert_eq!(
         format!("{error:#}"),
         format!(
-            "the service failed (ConnectionRefusedError, 3 attempts; no attempts are left; not applied; \
+            "a: the service failed (ConnectionRefusedError, 3 attempts; no attempts are left; not applied; \
              took {slept:.1?}, waited {slept:.1?}): connection refused"
         )
     );

@@ -254,6 +254,8 @@ fn every_threads_successes_are_counted() {
 
 #[test]
 fn memory_is_bounded_for_any_number_of_endpoints_and_codes() {
+    // The tests of spans install a global subscriber, which keeps every span.
+    let _quiet = tracing::subscriber::set_default(tracing::subscriber::NoSubscriber::new());
     let (policies, api) = service(PLAIN);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
