@@ -102,11 +102,7 @@ async fn waiting_leaves_the_whole_budget_for_later() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refused_connection_is_no_start_unless_the_policy_says_so() {
-    let upstream = starting_until(
-        "warmup.max = '5m'\nbreaker.on_open = 'refuse'",
-        refused,
-        180,
-    );
+    let upstream = starting_until("warmup.max = '5m'", refused, 180);
     assert_eq!(
         ask(&upstream).await.unwrap_err().stop(),
         Some(Stop::Attempts)
@@ -134,7 +130,7 @@ async fn at_max_callers_get_the_real_reply_and_later_ones_do_not_wait() {
 
 #[tokio::test(start_paused = true)]
 async fn a_node_that_never_comes_up_opens_the_breaker_after_max() {
-    let policy = "warmup = { max = '1m', refused = true }\nbreaker.on_open = 'refuse'";
+    let policy = "warmup = { max = '1m', refused = true }";
     let upstream = starting_until(policy, refused, 999);
     assert_eq!(ask(&upstream).await.unwrap_err().stop(), Some(Stop::Warmup));
     assert_eq!(
