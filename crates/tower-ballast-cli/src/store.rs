@@ -7,7 +7,7 @@ use tower_ballast_store::{Database, Error, ErrorKind};
 
 use crate::output::WrongCall;
 
-const DEFAULT: &str = ".ballast/state.db";
+pub(crate) const DEFAULT: &str = ".ballast/state.db";
 /// The longest wait for connections that are still in use at the exit.
 const CLOSE_LIMIT: Duration = Duration::from_secs(3);
 
@@ -51,6 +51,12 @@ impl StoreArg {
             .await
             .inspect(remember)
             .map_err(explain)
+    }
+
+    /// Whether no store was named, so that it depends on the working folder.
+    #[cfg(unix)]
+    pub(crate) fn is_default(&self) -> bool {
+        self.store.is_none()
     }
 
     /// Whether it is a plain path at which there is no store yet.

@@ -264,3 +264,34 @@ fn a_store_is_moved_as_the_manual_says_and_its_runs_still_replay() {
     assert_eq!(moved.code, 0, "{}{}", moved.stdout, moved.stderr);
     assert!(!here.path().join(".ballast/state.db").exists());
 }
+
+#[test]
+fn a_retry_from_another_folder_does_not_repeat_an_irreversible_step_in_another_store() {
+    let here = job("run = ['false']\neffect = 'irreversible'\n[params.day]\ndefault = '1'");
+    let other = here.path().join("other");
+    fs::create_dir(&other).unwrap();
+    assert_eq!(ballast(&here, "run j.job.toml").code, 5);
+    let is_refused = |line| {
+        let run = ballast(&other, line);
+        assert_eq!(run.code, 2, "{line}: {}", run.stderr);
+        assert!(run.stderr.contains("--store \""), "{}", run.stderr);
+    };
+    is_refused("run ../j.job.toml");
+    is_refused("backfill ../j.job.toml --each day=1");
+    assert!(!other.join(".ballast").exists());
+
+    // A store that another job made there is no better.
+    let harmless = "name = 'k'\nsteps.a = { run = ['true'], effect = 'pure' }";
+    fs::write(here.path().join("k.job.toml"), harmless).unwrap();
+    assert_eq!(ballast(&other, "run ../k.job.toml").code, 0);
+    is_refused("run ../j.job.toml");
+    let named = ballast(&other, "run ../j.job.toml --store ../.ballast/state.db");
+    assert!(named.stderr.contains("--resume"), "{}", named.stderr);
+
+    // One that has the job's runs needs no naming.
+    assert_eq!(
+        ballast(&other, "run ../j.job.toml --store .ballast/state.db").code,
+        5
+    );
+    assert_eq!(ballast(&other, "run ../j.job.toml").code, 1);
+}

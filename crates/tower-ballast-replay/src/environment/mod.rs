@@ -4,6 +4,7 @@
 
 mod python;
 mod survey;
+mod words;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

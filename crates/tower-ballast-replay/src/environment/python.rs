@@ -17,9 +17,18 @@ const CONDA: &str = "conda-meta";
 const MAX_FILES: usize = 1_000_000;
 
 /// The folder of the environment that has `file` in its `bin`, or of the installation whose interpreter it is.
+/// `file` may also be an environment's own folder, or its `bin`.
 pub(super) fn prefix_of(file: &Path) -> Option<PathBuf> {
     let above = |file: &Path| file.parent()?.parent()?.canonicalize().ok();
     let is_environment = |it: &PathBuf| it.join(VENV).is_file() || it.join(CONDA).is_dir();
+    if file.is_dir() {
+        let folder = if file.ends_with("bin") {
+            file.parent()?
+        } else {
+            file
+        };
+        return folder.canonicalize().ok().filter(is_environment);
+    }
     // As it was named first, because a virtual environment's `python` is a link to its base's.
     above(file).filter(is_environment).or_else(|| {
         let real = file.canonicalize().ok()?;

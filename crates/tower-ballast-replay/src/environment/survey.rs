@@ -12,7 +12,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Environment, Program, python};
+use super::{
+    Environment, Program, python,
+    words::{expanded_words, words},
+};
 use crate::{
     blobs::{Blob, digest_file},
     cache::{Cache, Stamp},
@@ -26,8 +29,10 @@ const MAX_CODE_BYTES: u64 = 1 << 20;
 const MAX_SCRIPT_BYTES: u64 = 2 << 10;
 /// A larger program is known by its size and time.
 const MAX_HASHED_BYTES: u64 = 256 << 20;
+/// What a step is told that is never the same in two runs.
+const PER_RUN: [&str; 3] = ["BALLAST_RUN_ID", "BALLAST_ATTEMPT", "BALLAST_DEADLINE"];
 
-/// Words that name programs, and the folders of installations.
+/// Words that name programs, the folders of installations, and variables of [`PER_RUN`].
 type Names = BTreeSet<String>;
 
 /// The environment of a job, and which part of it each step uses.
@@ -49,6 +54,7 @@ impl Survey {
         let mut search = Search::new(plan, cache);
         let mut common = Names::new();
         for (_, value) in plan.env.iter().filter(|(name, _)| *name != "PATH") {
+            search.add(value, &mut common);
             search.look_up(value, &mut common);
         }
         for name in &plan.job.lock_files {
@@ -89,6 +95,12 @@ impl Survey {
     /// What the step uses of `environment`, which is this survey's own or an earlier one.
     pub(crate) fn used_by(&self, step: &str, environment: &Environment) -> Environment {
         environment.part(self.uses.get(step).unwrap_or(&Names::new()))
+    }
+
+    /// A variable that differs in each run, and that the step's command or code names.
+    pub(crate) fn per_run_variable_of(&self, step: &str) -> Option<&'static str> {
+        let names = self.uses.get(step)?;
+        PER_RUN.into_iter().find(|name| names.contains(*name))
     }
 
     /// Whether nothing that the step uses has been replaced or installed since the survey.
@@ -138,6 +150,11 @@ impl<'a> Search<'a> {
 
     fn look_up(&mut self, text: &str, names: &mut Names) {
         words(text).for_each(|word| self.add(word, names));
+        for word in expanded_words(text, &self.plan.env) {
+            self.add(&word, names);
+        }
+        let per_run = PER_RUN.into_iter().filter(|name| text.contains(*name));
+        names.extend(per_run.map(String::from));
     }
 
     /// Adds the program that `word` names, if any, and all that it leads to.
@@ -170,8 +187,8 @@ impl<'a> Search<'a> {
         };
         let places = (self.on_path.get(word).cloned()).unwrap_or_else(|| vec![word.into()]);
         let Some(path) = places.iter().find(is_program) else {
-            // It may be an environment's `bin/activate`.
-            let path = Some(Path::new(word)).filter(|path| path.is_absolute() && path.is_file());
+            // It may be an environment's folder, its `bin`, or its `bin/activate`.
+            let path = Some(Path::new(word)).filter(|path| path.is_absolute() && path.exists());
             return Vec::from_iter(path.and_then(|path| self.installation_of(path)));
         };
         self.watch(word, path);
@@ -186,9 +203,13 @@ impl<'a> Search<'a> {
         let code = script
             .lines()
             .filter(|line| line.starts_with("#!") || !line.trim_start().starts_with('#'));
-        let mut next: Vec<_> = (code.flat_map(words))
+        let mut next: Vec<_> = code
+            .flat_map(|line| {
+                words(line)
+                    .map(String::from)
+                    .chain(expanded_words(line, &self.plan.env))
+            })
             .filter(|word| self.may_name_a_file(word))
-            .map(Into::into)
             .collect();
         next.extend(self.installation_of(path));
         next
@@ -210,9 +231,9 @@ impl<'a> Search<'a> {
         })
     }
 
-    /// Records the Python or conda environment that a file in its `bin` belongs to, and gives its folder.
-    fn installation_of(&mut self, file: &Path) -> Option<String> {
-        let prefix = python::prefix_of(file)?;
+    /// Records the Python or conda environment that `path` belongs to, and gives its folder.
+    fn installation_of(&mut self, path: &Path) -> Option<String> {
+        let prefix = python::prefix_of(path)?;
         let name = prefix.to_string_lossy().into_owned();
         if !self.environment.installations.contains_key(&name) {
             let folders = python::library_folders(&prefix, &self.plan.env);
@@ -232,12 +253,6 @@ impl<'a> Search<'a> {
         let watched = self.watched.entry(name.into()).or_default();
         watched.push((path.into(), Stamp::of(path).ok()));
     }
-}
-
-fn words(text: &str) -> impl Iterator<Item = &str> {
-    // A dash starts no program's name, but may come before one, as in `${PYTHON:-python3}`.
-    let words = text.split(|c: char| !c.is_alphanumeric() && !"_-+./@".contains(c));
-    words.map(|word| word.trim_start_matches(['-', '@']))
 }
 
 /// The start of a text file, and nothing of any other.

@@ -102,6 +102,16 @@ impl Job {
         &self.0.name
     }
 
+    /// The folder that its paths are relative to: absolute, with links resolved.
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+
+    /// Whether any step's `effect` is `irreversible`.
+    pub fn has_irreversible_step(&self) -> bool {
+        self.0.irreversible().next().is_some()
+    }
+
     fn unless(spec: Option<Spec>, problems: reading::Problems) -> Result<Self> {
         problems
             .finish()

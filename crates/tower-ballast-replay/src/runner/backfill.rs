@@ -165,8 +165,13 @@ impl Runner {
             }
             _ => true,
         };
-        let fits = known
-            .is_none_or(|run| run.plan.job.name == job.name && run.plan.job.params == job.params);
+        // A parameter that the job has gained or lost is no reason to repeat an irreversible step.
+        let agrees = |params| match job.irreversible().next() {
+            Some(_) => super::twins::shared_params_agree(params, &job.params),
+            None => *params == job.params,
+        };
+        let fits = (known.as_ref())
+            .is_none_or(|run| run.plan.job.name == job.name && agrees(&run.plan.job.params));
         Ok((fits && is_there).then_some(current.release))
     }
 
@@ -178,7 +183,7 @@ impl Runner {
             states: Some(&states),
             ..Filter::default()
         };
-        for listed in self.twins(job, open, usize::MAX).await? {
+        for listed in self.runs_of(job, open, usize::MAX).await? {
             let run = self.read(&listed.id).await?;
             if run.paused.is_none() && self.target(&run).as_ref() == Some(target) {
                 return Ok(Some(listed.id));

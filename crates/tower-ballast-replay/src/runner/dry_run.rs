@@ -103,7 +103,7 @@ impl Runner {
             is_replay: Some(false),
             ..Filter::default()
         };
-        let latest = match self.twins(job, runs, 1).await?.pop() {
+        let latest = match self.runs_of(job, runs, 1).await?.pop() {
             None => self.runs.list(runs, 1).await?.pop(),
             twin => twin,
         };

@@ -162,7 +162,7 @@ impl Runner {
                 }
                 filter.before = Some(run.number);
                 let params = params_of(&self.runs.first_entry(&run.id).await?);
-                if wanted(&params) {
+                if wanted(&params) && !self.is_needless_request(&run).await {
                     found.push((run, params));
                 }
             }
@@ -170,6 +170,17 @@ impl Runner {
                 return Ok(found);
             }
         }
+    }
+
+    /// Whether it is the replay that a failure requested, and a resume has since finished that run.
+    async fn is_needless_request(&self, run: &runs::Listed) -> bool {
+        let is_pending = run.state == State::Pending.to_string();
+        let Some(original) = run.original.as_ref().filter(|_| is_pending) else {
+            return false;
+        };
+        self.read(original).await.is_ok_and(|original| {
+            original.state == State::Complete && original.replay_request.as_ref() == Some(&run.id)
+        })
     }
 
     async fn starting_with(&self, prefix: &str) -> Result<Vec<runs::Listed>> {

@@ -48,6 +48,9 @@ impl Runner {
             }
             Action::Run(command) => command,
         };
+        if let Some(variable) = survey.per_run_variable_of(name) {
+            return Err(format!("it reads {variable}, which differs in each run"));
+        }
         let given = (record.given(name).digest(), &step.inputs, &step.after);
         // What PATH leads to counts, and its text does not.
         let variables: Vec<_> = plan
@@ -58,7 +61,8 @@ impl Runner {
         let secrets: Vec<_> = plan.job.secrets_in(&self.env).collect();
         let environment = survey.used_by(name, &survey.environment);
         let setting = (variables, secrets, environment, &plan.platform);
-        Ok(digest_of(&(command, given, setting, &step.outputs)))
+        // The name counts because the step is told it.
+        Ok(digest_of(&(name, command, given, setting, &step.outputs)))
     }
 }
 

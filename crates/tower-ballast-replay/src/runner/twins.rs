@@ -1,7 +1,8 @@
 //! Keeping an irreversible step from running twice, in two runs of the same job and parameters.
 //!
 //! Such runs are *twins*. A scheduler that retries its task starts one, whatever has become of the
-//! inputs and the environment meanwhile, so neither counts here.
+//! inputs and the environment meanwhile, so neither counts here. Nor does a parameter that only one
+//! of them declares, since the same command starts both.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,7 +13,7 @@ use super::{Runner, listing::any_of, session::Session};
 use crate::{
     error::{Error, Result},
     inputs::Plan,
-    job::Spec,
+    job::{Spec, Values},
     record::{Record, State},
 };
 
@@ -26,18 +27,35 @@ const UNFINISHED: &[State] = &[
 ];
 
 impl Runner {
-    /// The newest `limit` runs of the job, with its parameters, that pass the filter.
-    pub(super) async fn twins(
+    /// The newest `limit` runs of the job, with exactly its parameters, that pass the filter.
+    pub(super) async fn runs_of(
         &self,
         job: &Spec,
         filter: Filter<'_>,
         limit: usize,
     ) -> Result<Vec<Listed>> {
+        self.runs_named(&job.name, filter, |params| *params == job.params, limit)
+            .await
+    }
+
+    /// The newest `limit` twins of a run of `job` that pass the filter.
+    async fn twins(&self, job: &Spec, filter: Filter<'_>, limit: usize) -> Result<Vec<Listed>> {
+        let agrees = |params: &Values| shared_params_agree(params, &job.params);
+        self.runs_named(&job.name, filter, agrees, limit).await
+    }
+
+    async fn runs_named(
+        &self,
+        job: &str,
+        filter: Filter<'_>,
+        wanted: impl Fn(&Values) -> bool,
+        limit: usize,
+    ) -> Result<Vec<Listed>> {
         let filter = Filter {
-            job: Some(&job.name),
+            job: Some(job),
             ..filter
         };
-        let found = self.search(filter, |params| *params == job.params, limit);
+        let found = self.search(filter, wanted, limit);
         Ok(found.await?.into_iter().map(|(run, _)| run).collect())
     }
 
@@ -80,7 +98,7 @@ impl Runner {
                 after: Some(listed.number),
                 ..runs(&finished)
             };
-            let is_latest = self.twins(&plan.job, later, 1).await?.is_empty();
+            let is_latest = self.twins(&twin.plan.job, later, 1).await?.is_empty();
             let id = &twin.id;
             let why = match twin.step_in_doubt() {
                 Some(step) if is_latest || has_same_inputs(&twin.plan, plan) => format!(
@@ -140,6 +158,10 @@ impl Session<'_> {
         }
         Ok(None)
     }
+}
+
+pub(super) fn shared_params_agree(one: &Values, other: &Values) -> bool {
+    (one.iter()).all(|(name, value)| other.get(name).is_none_or(|it| it == value))
 }
 
 /// The time in its id, which was taken before its inputs were read.

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use tower_ballast_replay::{ReplayOptions, Runner};
 
-use crate::site::{Site, json, says, step};
+use crate::site::{Site, env, json, says, step};
 
 const PACKAGES: &str = "venv/lib/python3.13/site-packages";
 
@@ -169,4 +169,37 @@ async fn another_lock_file_runs_every_step_again() {
         site.run(&job).await;
     }
     assert_eq!(site.starts("a"), 2);
+}
+
+#[tokio::test]
+async fn an_environment_that_is_reached_through_a_variable_counts() {
+    for (variable, folder, script) in [
+        ("VIRTUAL_ENV", "venv", "$VIRTUAL_ENV/bin/python"),
+        (
+            "CONDA_PREFIX",
+            "venv",
+            "$(printenv CONDA_PREFIX)/bin/python",
+        ),
+        ("HOME", "", "\"$HOME\"/venv/bin/python"),
+        ("HOME", "", "${HOME:?}/venv/bin/python"),
+        ("HOME", "", "~/venv/bin/python"),
+        ("HOME", "", "PATH=$HOME/venv/bin:$PATH; ${P:-pyth}on"),
+        ("HOME", "", "$HOME/wrapper"),
+    ] {
+        let site = Site::new().await;
+        venv(&site);
+        program(&site, "wrapper", "exec $HOME/venv/bin/python");
+        let value = site.path(folder).display().to_string();
+        let runner = site.runner.clone().environment(env(&[(variable, &value)]));
+        let step = step("a", &format!("{script} >out/o"), "outputs = ['o']");
+        let job = site.job(&format!("reuse = true\nenv = ['{variable}']\n{step}"));
+        let run = async || {
+            runner.run(&job).await.unwrap();
+            (site.starts("a"), site.read("site/current/a/o"))
+        };
+        run().await;
+        assert_eq!(run().await, (1, "one".into()), "{script}");
+        upgrade(&site);
+        assert_eq!(run().await, (2, "two".into()), "{script}");
+    }
 }

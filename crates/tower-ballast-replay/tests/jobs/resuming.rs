@@ -1,7 +1,7 @@
 //! Finishing a run that failed, and the record of its retries.
 
 use serde_json::json;
-use tower_ballast_replay::{Cleanup, State};
+use tower_ballast_replay::{Cleanup, Query, State};
 use tower_ballast_store::LedgerStore;
 
 use crate::site::{Site, json, lineage, says, step};
@@ -31,7 +31,10 @@ async fn a_failed_run_gets_new_attempts_on_its_frozen_inputs_and_publishes() {
         site.runner.retry(id).await.unwrap().state(),
         State::Escalate
     );
+    let pending = Query::default().state(State::Pending);
+    assert_eq!(site.runner.list(&pending).await.unwrap().len(), 1);
     let run = site.runner.retry(id).await.unwrap();
+    assert!(site.runner.list(&pending).await.unwrap().is_empty());
     assert_eq!(
         (run.state(), &*site.tiers(&run).await),
         (State::Complete, "1111211121")

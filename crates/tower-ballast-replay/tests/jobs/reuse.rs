@@ -235,3 +235,23 @@ async fn an_output_that_was_rolled_back_or_diverged_is_not_reused_whichever_run_
         assert_eq!(site.read("site/current/a/o"), "good");
     }
 }
+
+#[tokio::test]
+async fn what_a_step_is_told_of_itself_is_never_taken_from_another() {
+    let site = Site::new().await;
+    let telling = |name, what| {
+        format!(
+            "steps.{name} = {{ run = ['sh', '-c', 'printf $BALLAST_{what} >out/o'], outputs = ['o'] }}\n"
+        )
+    };
+    let steps = [
+        telling("north", "STEP"),
+        telling("south", "STEP"),
+        telling("id", "RUN_ID"),
+    ];
+    for _ in 0..2 {
+        let run = site.run(&format!("reuse = true\n{}", steps.concat())).await;
+        let made = ["north", "south", "id"].map(|it| site.read(&format!("site/current/{it}/o")));
+        assert_eq!(made, ["north", "south", run.run_id()]);
+    }
+}

@@ -182,5 +182,38 @@ async fn a_repeated_backfill_pays_neither_for_a_failed_day_nor_afresh_for_a_publ
     site.runner.retry(failed.run_id().unwrap()).await.unwrap();
     assert_eq!(json(&backfill(false).await)["skipped"], true);
     says(backfill(true).await, &["--fresh would repeat"]);
+    let wider = Job::parse(
+        &format!("params.limit.default = '5'\n{text}"),
+        site.path(""),
+    )
+    .unwrap();
+    let days = ["1".to_owned()];
+    let again = site
+        .runner
+        .backfill(&wider, "day", &days, NonZeroUsize::MIN, |_| {});
+    assert!(again.await.unwrap()[0].skipped());
     assert_eq!(site.starts("pay"), 1);
+}
+
+#[tokio::test]
+async fn adding_or_removing_a_parameter_does_not_lift_the_refusal() {
+    let site = Site::new().await;
+    let steps =
+        step("pay", "true", "effect = 'irreversible'") + &step("after", "false", "after = ['pay']");
+    let with = |params: &str| site.job(&format!("{params}\n{steps}"));
+    let failed = site
+        .runner
+        .run(&with("params.day.default = '1'"))
+        .await
+        .unwrap();
+    for params in ["params.day.default = '1'\nparams.limit.default = '50'", ""] {
+        says(
+            site.runner.run(&with(params)).await.unwrap_err(),
+            &[failed.run_id()],
+        );
+    }
+    assert_eq!(site.starts("pay"), 1);
+    let other_day = with("params.day.default = '2'\nparams.limit.default = '50'");
+    site.runner.run(&other_day).await.unwrap();
+    assert_eq!(site.starts("pay"), 2);
 }

@@ -42,6 +42,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Some(job) = args.starting.load(&args.job)? else {
         return Ok(ExitCode::FAILURE);
     };
+    args.common.place.check_fits(&job).await?;
     let display = Display::of_partitions(name, values.len());
     let runner = args.starting.apply_to(args.common.place.create().await?);
     let backfill = async |runner: &tower_ballast_replay::Runner| {

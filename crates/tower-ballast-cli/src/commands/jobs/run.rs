@@ -39,6 +39,7 @@ pub(super) async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Some(job) = args.starting.load(&args.job.clone().unwrap_or_default())? else {
         return Ok(ExitCode::FAILURE);
     };
+    args.common.place.check_fits(&job).await?;
     if args.dry_run {
         let scratch = tempfile::tempdir()?;
         let runner = args.common.place.existing_or_in(scratch.path()).await?;

@@ -10,7 +10,7 @@ use std::{
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use tokio::signal::unix::{SignalKind, signal};
 use tower_ballast::policy::Problem;
-use tower_ballast_replay::{Error, ErrorKind, Progress, Report, Runner, Slurm, State};
+use tower_ballast_replay::{Error, ErrorKind, Job, Progress, Query, Report, Runner, Slurm, State};
 use tower_ballast_store::Database;
 
 use super::display::Display;
@@ -39,6 +39,31 @@ fn folder(path: PathBuf) -> Result<PathBuf, &'static str> {
 impl Place {
     pub(super) async fn create(&self) -> anyhow::Result<Runner> {
         Ok(self.runner(&self.store.open().await?))
+    }
+
+    /// Refuses a default store that may not be the one with the job's earlier runs. A retry from
+    /// another working folder would find none of them there, and repeat an irreversible step.
+    pub(super) async fn check_fits(&self, job: &Job) -> anyhow::Result<()> {
+        if !self.store.is_default()
+            || !job.has_irreversible_step()
+            || Path::new(".").canonicalize()? == job.folder()
+        {
+            return Ok(());
+        }
+        if !self.store.is_missing_file() {
+            let its_runs = Query::default().job(job.name()).limit(1);
+            if !self.existing().await?.list(&its_runs).await?.is_empty() {
+                return Ok(());
+            }
+        }
+        anyhow::bail!(WrongCall(format!(
+            "the job `{}` has an irreversible step, and the working folder has no store with its runs, \
+             so a retry could repeat that step.\n  \
+             Run it from the job file's folder, or name the store that every try uses, as in:\n  \
+             --store {:?}",
+            job.name(),
+            job.folder().join(crate::store::DEFAULT)
+        )))
     }
 
     /// For `ballast check --run`.
