@@ -21,7 +21,7 @@ pub(super) fn expanded_words(text: &str, env: &BTreeMap<String, String>) -> Vec<
         .collect()
 }
 
-fn expand(mut rest: &str, env: &BTreeMap<String, String>) -> Option<String> {
+fn expand<'a>(mut rest: &'a str, env: &'a BTreeMap<String, String>) -> Option<String> {
     let mut word = String::new();
     if let Some(after) = rest.strip_prefix('~') {
         let of_user = || std::env::home_dir()?.into_os_string().into_string().ok();
