@@ -27,7 +27,7 @@ pub(crate) struct RunningCall<S, P, Req, Res, Saved> {
     pub(super) saved: Option<Saved>,
     /// The last attempt's result, which the caller gets if the retry is never sent.
     pub(super) earlier: Option<Box<Result<Res, Error>>>,
-    /// The same for a call that has turned to its fallbacks, where the last result may not be the best.
+    /// Once the call has turned to its fallbacks, the failure to return if no group does better.
     pub(super) standby: Option<Box<Standby<Res>>>,
     pub(super) state: CallState,
     pub(super) request: PhantomData<fn(Req)>,
@@ -39,8 +39,9 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// Runs the call. `key` is given for a request with an idempotency key: it claims that key, and
-    /// runs the call that it is handed under the claim.
+    /// Runs the call. `key` is `None` unless the request has, or must have, an idempotency key. `Err`
+    /// says why the request is refused. `Ok` is a function that claims the key, and then runs the
+    /// call that it is handed.
     ///
     /// Steps that most calls skip are boxed, to keep this future small.
     pub(crate) async fn run<K, W>(
@@ -61,7 +62,8 @@ where
         }
 
         let mut result = if let Some(key) = key {
-            // 3. Claim the key. The claim's task runs this function again, from step 4.
+            // 3. Claim the key. A second `RunningCall` then enters this function with no `key`: it
+            // fixes a deadline of its own, skips step 2, and makes the attempts.
             Box::pin(self.run_under_claim(key, request)).await
         } else {
             // 4. Find what the request costs and where it may be repeated, and save a copy of it.
@@ -74,8 +76,10 @@ where
                 let verdict = match self.admit_attempt(&mut request).await {
                     Err(refusal) => self.judge(Err(refusal)),
                     Ok(offer) => {
-                        // 6. Send the attempt, and hedge it if it is slow. 7. Judge its result.
+                        // 6. Send the attempt, and hedge it if it is slow. `offer` tells our layers
+                        // further in which call and attempt this is.
                         let in_flight = pin!(self.send(request, offer));
+                        // 7. Both of these end in `judge`. A response such as a 503 is a failure too.
                         match self.state.hedge_due() {
                             None => self.receive(in_flight).await,
                             Some(due) => Box::pin(self.receive_or_hedge(in_flight, due)).await,
@@ -92,6 +96,7 @@ where
                     Err(stop) => break self.give_up(*failed, stop),
                     Ok((next_request, delay)) => {
                         request = next_request;
+                        // The caller gets this failure if the next attempt is never sent.
                         self.keep_for_caller(*failed);
                         if !delay.is_zero() {
                             Box::pin(self.state.sleep_before_retry(delay)).await;
