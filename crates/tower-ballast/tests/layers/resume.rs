@@ -482,9 +482,8 @@ async fn with_one_attempt_a_download_is_saved_and_an_upload_is_not() {
     let toml = format!("{ON}retry.max_attempts = 1");
     download(&toml, get(), cut_once).await.assert_read(OBJECT);
 
-    let accepts = tower::service_fn(|_: Request<Body>| {
-        std::future::ready(io::Result::Ok(Response::new(String::new())))
-    });
+    let accepts =
+        tower::service_fn(|_| std::future::ready(io::Result::Ok(Response::new(String::new()))));
     let client = policy(&toml).http_client().layer(accepts);
     let upload = Request::put("http://store/big").body(Unsaved).unwrap();
     assert_eq!(client.oneshot(upload).await.unwrap().status(), 200);
