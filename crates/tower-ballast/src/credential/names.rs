@@ -41,7 +41,7 @@ const PLACES: &[&str] = &["file", "path", "dir", "sock"];
 /// Words that make a name doubtful.
 #[rustfmt::skip]
 const HINTS: &[&str] = &[
-    "key", "token", "auth", "authn", "oauth", "session", "sid", "sig", "pass", "pw", "otp", "totp",
+    "key", "token", "auth", "authn", "oauth", "session", "sid", "sig", "pass", "pw", "pwd", "otp", "totp",
     "hmac", "sas", "saml", "oidc", "ticket", "assertion", "csrf", "xsrf", "creds", "pat",
 ];
 
@@ -53,7 +53,7 @@ const STRONG_HINTS: &[&str] = &[
 ];
 
 /// Parameters that some well-known services take their key in, and others use for data.
-const DOUBTFUL_PARAMETERS: &[&str] = &["code", "appid", "pwd"];
+const DOUBTFUL_PARAMETERS: &[&str] = &["code", "appid"];
 
 /// What comes before a credential's name in the query of a signed URL.
 const SIGNERS: &[&str] = &["", "x", "xamz", "xgoog", "aws", "oauth"];
@@ -139,7 +139,8 @@ impl Name {
         match self.words().next_back() {
             Some(last) if PLACES.contains(&last) => Secrecy::Ordinary,
             // `MYSQL_PWD`, but not the shell's `PWD`.
-            Some("pwd") if self.joined != "pwd" => Secrecy::Credential,
+            Some("pwd") if self.joined == "pwd" => Secrecy::Ordinary,
+            Some("pwd") => Secrecy::Credential,
             _ => self.secrecy(),
         }
     }

@@ -154,6 +154,9 @@ impl RetryDecider {
 
     /// Takes up new settings, which may forbid a retry that the old ones allowed.
     pub(super) fn follow_reload(&mut self, plan: Arc<Plan>, safety: Safety) {
+        // The retry's endpoint was chosen while any would do.
+        let may_stray = self.safety.scope > safety.scope
+            && safety.is_tied_to_endpoint(self.account.may_be_applied);
         self.plan = plan;
         self.safety = safety;
         self.account.repeat = Some(safety.for_caller());
@@ -163,13 +166,14 @@ impl RetryDecider {
         let retry = &self.plan.settings.retry;
         // Moving to a fallback or a transport is free, and needs no transient failure.
         let is_paid = self.paid_by.is_some();
-        self.ban = if !self.may_repeat(failure) {
-            Some(Stop::UnsafeToRepeat)
-        } else if retry.forbids(failure) || (is_paid && !retry.is_transient(failure)) {
-            Some(Stop::Permanent)
-        } else {
-            (is_paid && self.attempts_spent() >= retry.max_attempts).then_some(Stop::Attempts)
-        };
+        self.ban =
+            if may_stray || self.ban == Some(Stop::UnsafeToRepeat) || !self.may_repeat(failure) {
+                Some(Stop::UnsafeToRepeat)
+            } else if retry.forbids(failure) || (is_paid && !retry.is_transient(failure)) {
+                Some(Stop::Permanent)
+            } else {
+                (is_paid && self.attempts_spent() >= retry.max_attempts).then_some(Stop::Attempts)
+            };
     }
 
     /// Refuses the attempt in hand if a reload has forbidden it.

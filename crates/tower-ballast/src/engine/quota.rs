@@ -5,6 +5,7 @@ use tower::Service;
 use super::RunningCall;
 use crate::context::earliest;
 use crate::outcome::{BoxError, Effect, Error, ErrorKind, Failure};
+use crate::policy::RepeatSetting;
 use crate::protocol::{Protocol, ReadAhead};
 use crate::quota::{Cost, Demand, PacePermit};
 use crate::support::Internal;
@@ -20,7 +21,9 @@ where
     pub(super) fn read_ahead(&mut self, request: &mut Req) -> Option<ReadAhead> {
         let plan = &*self.state.plan;
         let changes_model = plan.groups.is_some() && plan.settings.changes_model();
-        if !(changes_model || plan.limits.paces() || plan.limits.max_tokens.is_some()) {
+        let repeats_inference = plan.settings.repeat == RepeatSetting::Inference;
+        let counts_tokens = plan.limits.paces() || plan.limits.max_tokens.is_some();
+        if !(changes_model || repeats_inference || counts_tokens) {
             return None;
         }
         let deadline = self.state.latest_start();

@@ -121,6 +121,10 @@ impl Http {
             self.setting(labels::operation(request), |it| {
                 it.repeat == RepeatSetting::Inference
             }) && is_inference(request)
+                && !request
+                    .extensions()
+                    .get::<ModelCall>()
+                    .is_some_and(|call| call.keeps_state)
         };
         match request.method().is_idempotent() || is_safe_inference() {
             true => Repeat::Safe,

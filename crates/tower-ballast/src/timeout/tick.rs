@@ -6,11 +6,13 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
+use std::task::{self, Wake, Waker};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use slab::Slab;
 use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, sleep_until};
 
 use crate::support::lock;
@@ -114,8 +116,15 @@ impl ThreadTick {
             waiting: Mutex::new(Some(Slab::new())),
         });
         let alarm = WakeAllOnDrop(tick.clone());
+        // Armed here, because the task cannot start while this thread is blocked.
+        let mut sleep = Box::pin(unconstrained(sleep_until(tick.due)));
+        let waker = Waker::from(tick.clone());
+        sleep
+            .poll_unpin(&mut task::Context::from_waker(&waker))
+            .is_pending()
+            .then_some(())?;
         runtime.spawn(async move {
-            sleep_until(alarm.0.due).await;
+            sleep.await;
             drop(alarm);
         });
         let is_to_come = lock(&tick.waiting).is_some();
@@ -128,7 +137,13 @@ struct WakeAllOnDrop(Arc<Tick>);
 
 impl Drop for WakeAllOnDrop {
     fn drop(&mut self) {
-        let waiting = lock(&self.0.waiting).take();
+        self.0.wake_by_ref();
+    }
+}
+
+impl Wake for Tick {
+    fn wake(self: Arc<Self>) {
+        let waiting = lock(&self.waiting).take();
         for (_, waker) in waiting.into_iter().flatten() {
             waker.wake();
         }

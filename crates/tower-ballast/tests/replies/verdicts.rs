@@ -260,3 +260,20 @@ async fn the_model_preset_repeats_inference_and_no_other_post() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_model_preset_repeats_no_response_that_starts_a_job_or_joins_a_conversation() {
+    for (body, attempts) in [
+        (
+            r#"{"input":"hi","background":false,"conversation":null}"#,
+            5,
+        ),
+        (r#"{"input":"hi","background":true}"#, 1),
+        (r#"{"input":"hi","conversation":"conv_1"}"#, 1),
+    ] {
+        let upstream = Upstream::new("preset = 'model'", |_, _| reply(500, &[], Body::empty()));
+        let request = request("POST /v1/responses", &[]).map(|_| Body::from(body));
+        upstream.send(request).await.unwrap();
+        assert_eq!(upstream.arrivals().len(), attempts, "{body}");
+    }
+}

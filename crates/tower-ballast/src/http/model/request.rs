@@ -22,6 +22,8 @@ const CHECKSUMS: [&str; 4] = ["content-md5", "content-digest", "repr-digest", "d
 pub(in crate::http) struct ModelCall {
     /// `None` on a route that is not for inference.
     pub(in crate::http) cost: Option<Cost>,
+    /// The call starts a job or adds to a conversation, so a repeat would do that twice.
+    pub(in crate::http) keeps_state: bool,
     /// The body, and where in it the value of `model` is.
     model: Option<(Bytes, Range<usize>)>,
 }
@@ -75,13 +77,31 @@ pub(in crate::http) fn put_back<B: ReplayBody>(
 }
 
 fn describe<B>(request: &mut Request<B>, body: Option<Bytes>) {
+    let is_responses = request
+        .uri()
+        .path()
+        .trim_end_matches('/')
+        .ends_with("/responses");
+    let keeps_state = is_responses && body.as_deref().is_none_or(asks_to_keep_state);
     let read = body.and_then(|body| Some((estimate::read(&body, request.uri().path())?, body)));
     let cost = read.as_ref().map_or(estimate::UNREAD, |(it, _)| it.cost);
     let call = ModelCall {
         cost: is_inference(request).then_some(cost),
+        keeps_state,
         model: read.and_then(|(estimate, body)| Some((body, estimate.model?))),
     };
     request.extensions_mut().insert(call);
+}
+
+/// Whether a call of OpenAI's Responses API does more than inference.
+fn asks_to_keep_state(body: &[u8]) -> bool {
+    #[derive(serde::Deserialize)]
+    struct Options {
+        background: Option<bool>,
+        conversation: Option<serde::de::IgnoredAny>,
+    }
+    let options = serde_json::from_slice::<Options>(body);
+    options.is_ok_and(|it| it.background == Some(true) || it.conversation.is_some())
 }
 
 /// Changes the value of the body's `model`, and no other byte. A body with none stays as it is.

@@ -71,6 +71,20 @@ async fn a_reload_stops_a_retry_that_is_asleep() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reload_that_leaves_only_the_key_keeps_the_work_from_a_new_endpoint() {
+    let keyed = |url| format!("retry.upstream_honors_key = true\nendpoints.urls = ['{url}']\n");
+    let rig = Rig::new(&(keyed("http://a") + "repeat = 'safe'"), |_| {
+        status(500).retry_after(3)
+    });
+    let pay = with_header(request("POST", "pay"), "idempotency-key", "k");
+    let (_, ()) = tokio::join!(rig.send(pay), async {
+        sleep(secs(1)).await;
+        rig.reload(&keyed("http://b"));
+    });
+    assert_eq!(rig.backend.nodes(), ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_reload_stops_a_hedge_that_is_not_yet_due() {
     let rig = Rig::new("repeat = 'safe'\nhedge.after = '2s'", |_| {
         status(200).after(secs(3))
