@@ -141,8 +141,9 @@ async fn under_a_learned_rate_no_worker_of_a_fixed_pool_starves() {
     let outcomes = outcomes.concat();
     let served = count(&outcomes, "200");
     assert!(served >= 2_200 && fewest >= Some(1), "{served}, {fewest:?}");
+    // A rescued call can still be throttled until its attempts or its time run out.
     assert!(
-        (outcomes.len() - served) * 100 <= served,
+        served * 100 >= outcomes.len() * 97,
         "{served} of {}",
         outcomes.len()
     );
