@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use super::{backend::Backend, conn::Conn, location::Location, migrate};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 
 /// A SQLite file or a PostgreSQL database. Clones share their connections.
 ///
@@ -32,7 +32,7 @@ impl Database {
         match Location::parse(location)? {
             #[cfg(feature = "sqlite")]
             Location::Sqlite(path) if !path.exists() => Err(Error::new(
-                ErrorKind::Location,
+                crate::ErrorKind::Location,
                 format_args!("there is no store at {}", path.display()),
             )),
             location => Self::open_at(location).await,
