@@ -243,6 +243,11 @@ impl Entry {
         }
     }
 
+    /// The proxy has refused the request itself.
+    pub(crate) fn unsent(&mut self) {
+        self.endpoint = Answerer::Nobody;
+    }
+
     fn reported(&mut self, report: Report) {
         self.waited_ms = millis(report.waited());
         self.endpoint = Answerer::Reported(report);

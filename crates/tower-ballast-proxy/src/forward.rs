@@ -86,7 +86,12 @@ impl Handler for Forwarder {
                 }
                 answer
             }
-            Err(refusal) => Err(refusal),
+            Err(refusal) => {
+                if let Some(entry) = &mut exchange.entry {
+                    entry.unsent();
+                }
+                Err(refusal)
+            }
         };
         let mut response = answer.unwrap_or_else(|refusal| refusal.into_response(grpc_type));
         if must_close {

@@ -1,5 +1,7 @@
 //! The headers that hold a URL, which has another origin and base path on each side of the proxy.
 
+use std::borrow::Cow;
+
 use http::header::{CONTENT_LOCATION, LOCATION};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use tower_ballast::http::may_climb;
@@ -27,8 +29,7 @@ struct Link<'a> {
 
 impl<'a> Link<'a> {
     /// `None` for a relative path, which means the same under any root.
-    fn parse(value: &'a HeaderValue) -> Option<Self> {
-        let text = str::from_utf8(value.as_bytes()).ok()?;
+    fn parse(text: &'a str) -> Option<Self> {
         let (head, rest) = text.split_at(text.find(['?', '#']).unwrap_or(text.len()));
         let (scheme, head) = match head.split_once(':') {
             Some((scheme, head)) if !scheme.contains('/') => (Some(scheme), head),
@@ -93,6 +94,18 @@ impl<'a> Link<'a> {
     }
 }
 
+/// A link as text. If it is not UTF-8, its bytes beyond ASCII are escaped.
+fn text(value: &HeaderValue) -> Cow<'_, str> {
+    let escape = |byte: &u8| match byte.is_ascii() {
+        true => char::from(*byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    match str::from_utf8(value.as_bytes()) {
+        Ok(text) => Cow::Borrowed(text),
+        Err(_) => Cow::Owned(value.as_bytes().iter().map(escape).collect()),
+    }
+}
+
 pub(crate) fn has_any(headers: &HeaderMap) -> bool {
     headers.keys().any(is_link)
 }
@@ -104,25 +117,79 @@ fn is_link(name: &HeaderName) -> bool {
 /// Points the links that are under one of `from` at the same resource under `to`.
 pub(crate) fn rebase(headers: &mut HeaderMap, from: &[Root<'_>], to: &Root<'_>) {
     for (_, value) in headers.iter_mut().filter(|(name, _)| is_link(name)) {
-        let moved = Link::parse(value).and_then(|link| link.moved(from, to));
-        if let Some(Ok(moved)) = moved.map(HeaderValue::try_from) {
+        let moved = Link::parse(&text(value)).and_then(|link| link.moved(from, to));
+        if let Some(Ok(moved)) = moved.map(|link| HeaderValue::from_bytes(link.as_bytes())) {
             *value = moved;
         }
     }
 }
 
-/// Whether `value` has the origin of `root`, and a path that `root` or `base` does not hold.
-pub(crate) fn leaves(value: &HeaderValue, root: &Root<'_>, base: &str) -> bool {
-    let link = Link::parse(value).filter(|link| link.is_at(root));
-    link.is_some_and(|link| {
-        link.below(root)
-            .is_none_or(|below| !base.is_empty() && may_climb(below))
-    })
+/// Whether `value` may name something outside the service, which its callers know as one of `callers`.
+pub(crate) fn leaves(value: &HeaderValue, callers: &[Root<'_>], upstream: &Root<'_>) -> bool {
+    let (text, has_base) = (text(value), !upstream.path.is_empty());
+    // Servers differ in how they resolve a relative path, and many ignore a destination's host.
+    let Some(link) = Link::parse(&text) else {
+        return has_base;
+    };
+    match callers.iter().find(|root| link.is_at(root)) {
+        Some(root) => link
+            .below(root)
+            .is_none_or(|below| has_base && may_climb(below)),
+        None => has_base && !(link.is_at(upstream) && link.below(upstream).is_some()),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const PROXY: Root<'static> = Root {
+        scheme: "http",
+        host: "proxy",
+        path: "/dav",
+    };
+    const UPSTREAM: Root<'static> = Root {
+        scheme: "http",
+        host: "store",
+        path: "/v1",
+    };
+
+    #[test]
+    fn a_link_beyond_ascii_is_mapped() {
+        for (given, expected) in [
+            ("/dav/é".as_bytes(), "/v1/é"),
+            (&b"/dav/\xe9"[..], "/v1/%E9"),
+        ] {
+            let value = HeaderValue::from_bytes(given).unwrap();
+            let mut headers = HeaderMap::from_iter([(DESTINATION, value)]);
+            rebase(&mut headers, &[PROXY], &UPSTREAM);
+            assert_eq!(headers[DESTINATION].as_bytes(), expected.as_bytes());
+        }
+    }
+
+    #[test]
+    fn a_destination_stays_under_the_base_path() {
+        let callers = [
+            PROXY,
+            Root {
+                scheme: "https",
+                ..PROXY
+            },
+        ];
+        for (given, expected) in [
+            ("/dav/b", false),
+            ("https://proxy/dav/b", false),
+            ("http://store/v1/b", false),
+            ("../other/b", true),
+            ("https://proxy/other/b", true),
+            ("http://store/other/b", true),
+            ("http://store/v1/../b", true),
+            ("http://alias/other/b", true),
+        ] {
+            let value = HeaderValue::from_static(given);
+            assert_eq!(leaves(&value, &callers, &UPSTREAM), expected, "{given}");
+        }
+    }
 
     #[test]
     fn a_link_names_the_same_resource_on_the_other_side() {

@@ -178,7 +178,9 @@ impl Route {
         };
         if links::has_any(headers) {
             let (callers, [upstream, ..]) = self.roots(front);
-            let leaves = |link| links::leaves(link, &callers, upstream.path);
+            // Something in front may have ended the caller's TLS without saying so.
+            let callers = ["http", "https"].map(|scheme| Root { scheme, ..callers });
+            let leaves = |link| links::leaves(link, &callers, &upstream);
             if writes_there && headers.get_all(DESTINATION).iter().any(leaves) {
                 // The status for a destination on another server (RFC 4918, 9.9.4).
                 return Err(Refusal::new(
@@ -186,7 +188,7 @@ impl Route {
                     "The destination is outside this service",
                 ));
             }
-            links::rebase(headers, &[callers], &upstream);
+            links::rebase(headers, &callers, &upstream);
         }
         Ok(())
     }

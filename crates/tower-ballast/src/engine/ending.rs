@@ -32,6 +32,12 @@ where
         if let Some(served) = state.record_success() {
             protocol.note_served(&mut response, served, Internal);
         }
+        if state.attempt.permits.breaker.is_none()
+            && protocol.is_streaming(&response)
+            && let Some(end) = state.watch_for_cut()
+        {
+            protocol.on_stream_end(&mut response, end);
+        }
         if let Some(report) = state.decider.as_mut().and_then(|decider| decider.succeed()) {
             protocol.annotate(&mut response, state.locate_success(report));
         }

@@ -10,7 +10,7 @@ use super::Role;
 use super::state::CallState;
 use crate::context::has_expired;
 use crate::outcome::{Error, Failure, Origin, Report};
-use crate::protocol::{Names, Served};
+use crate::protocol::{Names, Served, StreamEnd};
 use crate::status::{Causes, Destination, Kind, Recorder, Wait};
 
 /// A success that waited less than this, at its own address, has nothing to tell its caller.
@@ -78,6 +78,19 @@ impl CallState {
             waited: (sent - started).saturating_sub(self.timeline.in_attempts),
         };
         (served.endpoint.is_some() || served.waited >= BRIEF).then_some(served)
+    }
+
+    /// Counts a cut in the body of a success, for an attempt with no breaker's permit to do so.
+    pub(super) fn watch_for_cut(&self) -> Option<StreamEnd> {
+        if self.role == Role::Limit || self.is_server() || self.timeline.sent.is_none() {
+            return None;
+        }
+        let (recorder, node) = (self.plan.events.recorder()?.clone(), self.endpoint());
+        Some(StreamEnd::new(move |failure| {
+            if let Some(failure) = failure {
+                recorder.cut(&node, failure);
+            }
+        }))
     }
 
     /// Counts the failure of the attempt in hand, unless it was refused and so never sent.

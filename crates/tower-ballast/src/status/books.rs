@@ -172,7 +172,12 @@ impl Books {
         add(&mut calls.now().retries, to.is_retry.into());
         add(&mut row.attempts.now().retries, to.is_retry.into());
         fail(&mut row.attempts, kind, sign.code, took);
-        if let Some(kind) = kind {
+        // One such reply is its request's fault, but a run of them is trouble.
+        let is_unauthorized = matches!(
+            sign.code,
+            "HTTP_401" | "HTTP_403" | "GRPC_UNAUTHENTICATED" | "GRPC_PERMISSION_DENIED"
+        );
+        if let Some(kind) = kind.or(is_unauthorized.then_some(Kind::Unauthorized)) {
             troubles.note((kind, Some(row.name.clone())), sign, &row.attempts, now);
         }
     }
@@ -192,10 +197,13 @@ impl Books {
         Destination { group, ..to }
     }
 
-    pub(super) fn retract_success(&mut self, to: Destination<'_>) {
-        let (row, calls, _) = self.open(to, true);
-        row.attempts.retract_success();
-        calls.retract_success();
+    pub(super) fn retract_attempt(&mut self, to: Destination<'_>) {
+        self.open(to, true).0.attempts.retract_success();
+    }
+
+    pub(super) fn retract_call(&mut self) {
+        self.collect();
+        self.calls.retract_success();
     }
 
     /// Notes trouble of the whole service.

@@ -1,5 +1,6 @@
 //! Where one service's calls, at one end, report how they went.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -22,6 +23,11 @@ use crate::support::{OTHER, clip, lock};
 const REPEAT_INTERVAL: Duration = Duration::from_secs(60);
 /// A caller that hangs up sooner than this has changed its mind, and has not waited in vain.
 const PATIENCE: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// The recorder whose download this thread is reading, if a cut may yet be resumed.
+    static RESUMABLE: Cell<Option<u64>> = const { Cell::new(None) };
+}
 
 #[derive(Debug)]
 pub(crate) struct Recorder {
@@ -143,6 +149,8 @@ impl Recorder {
             EventKind::Key {
                 outcome: "unknown" | "lost",
             } => self.note(Kind::UnknownOutcome, "", None),
+            // The request for the rest takes the place of the call that was cut.
+            EventKind::Resuming { .. } => self.change(Instant::now(), Books::retract_call),
             EventKind::Injected {} => self.note(Kind::Injecting, "", None),
             _ => {}
         }
@@ -217,12 +225,33 @@ impl Recorder {
         });
         self.change(Instant::now(), |books| {
             let to = books.known(to);
-            books.retract_success(to);
+            books.retract_attempt(to);
             if !self.is_server {
                 books.fail_attempt(to, kind, Sign::of(code), None);
             }
-            books.fail_call(kind.map(|_| Kind::GivingUp), code, None);
         });
+        if RESUMABLE.get() != Some(self.id) {
+            self.cut_call(failure);
+        }
+    }
+
+    /// The part of [`cut`](Self::cut) that is about the whole call.
+    pub(crate) fn cut_call(&self, failure: &Failure) {
+        let kind = kind_of_attempt(failure, Duration::ZERO).map(|_| Kind::GivingUp);
+        self.change(Instant::now(), |books| {
+            books.retract_call();
+            books.fail_call(kind, failure.code(), None);
+        });
+    }
+
+    /// Runs `read`, in which a cut fails only its attempt. If the download then goes no further,
+    /// call [`cut_call`](Self::cut_call).
+    #[cfg_attr(not(feature = "http-core"), allow(dead_code))]
+    pub(crate) fn while_resumable<R>(&self, read: impl FnOnce() -> R) -> R {
+        let outer = RESUMABLE.replace(Some(self.id));
+        let result = read();
+        RESUMABLE.set(outer);
+        result
     }
 
     /// Notes a sign of trouble that is about no one endpoint.

@@ -122,9 +122,12 @@ impl Series {
         self.answered += u64::from(count);
     }
 
-    /// Takes back a success whose body was then cut.
+    /// Takes back a success whose body was then cut, from the latest step that has one.
     pub(super) fn retract_success(&mut self) {
-        self.now().ok = self.now().ok.saturating_sub(1);
+        let steps = self.counts.0.iter_mut().filter(|(_, counts)| counts.ok > 0);
+        if let Some((_, counts)) = steps.max_by_key(|(tick, _)| *tick) {
+            counts.ok -= 1;
+        }
         self.answered = self.answered.saturating_sub(1);
     }
 

@@ -16,6 +16,8 @@ const QUIET: Duration = Duration::from_secs(30);
 const FORGOTTEN: Duration = Duration::from_secs(300);
 /// A sentence says when its trouble was last seen, if that is longer ago than this.
 const RECENT: Duration = Duration::from_secs(5);
+/// This many rejected credentials are trouble, if they are four in five of the answers.
+const REJECTIONS: u64 = 10;
 
 /// In the order in which they are shown: causes before their effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +29,7 @@ pub(crate) enum Kind {
     Injecting,
     FallbackKey,
     FallbackUnfit,
+    Unauthorized,
     QuotaSpent,
     Throttled,
     Failing,
@@ -46,6 +49,7 @@ impl Kind {
             Self::GovernanceDown => "governance-down",
             Self::Injecting => "injecting",
             Self::FallbackKey | Self::FallbackUnfit => "fallback-unusable",
+            Self::Unauthorized => "unauthorized",
             Self::QuotaSpent => "quota-spent",
             Self::Throttled => "throttled",
             Self::Failing => "failing",
@@ -63,6 +67,7 @@ impl Kind {
             Self::GovernanceDown => "governance cannot check or record calls",
             Self::Injecting => "the policy injects failures",
             Self::FallbackKey | Self::FallbackUnfit => "a fallback is unusable",
+            Self::Unauthorized => "credentials are rejected",
             Self::QuotaSpent => "a quota is spent",
             Self::Throttled => "attempts are throttled",
             Self::Failing => "attempts are failing",
@@ -173,16 +178,21 @@ impl Troubles {
         let threshold = key.0.threshold().filter(|_| !sign.is_grave);
         // Earlier failures that were this sparse are not the start of this trouble.
         let is_sparse = |(_, one_in)| spell.answered_since(series) > spell.causes.total() * one_in;
-        if !spell.is_announced && key.0.threshold().is_some_and(is_sparse) {
+        // Rejections count as answers. A client that is challenged before each request gets one in two.
+        let is_rejection = key.0 == Kind::Unauthorized;
+        let is_mixed = is_rejection && spell.answered_since(series) * 4 > spell.causes.total() * 5;
+        if !spell.is_announced && (is_mixed || key.0.threshold().is_some_and(is_sparse)) {
             *spell = new();
         }
         spell.causes.add(sign.code);
         if let Some(detail) = sign.detail {
             spell.detail = Some(detail.to_owned());
         }
-        let is_trouble = threshold.is_none_or(|(least, one_in)| {
-            spell.causes.total() >= least && series.fails_one_in(one_in)
-        });
+        let is_trouble = match threshold {
+            Some((least, one_in)) => spell.causes.total() >= least && series.fails_one_in(one_in),
+            None if is_rejection => spell.causes.total() >= REJECTIONS && !is_mixed,
+            None => true,
+        };
         if is_trouble || !spell.is_announced {
             (spell.last_seen, spell.answered.1) = (now, series.answered);
         }
@@ -288,6 +298,7 @@ impl Spell {
             Kind::FallbackKey | Kind::FallbackUnfit => {
                 format!("the fallback {who} has been unusable")
             }
+            Kind::Unauthorized => format!("{who} has been rejecting credentials"),
             Kind::QuotaSpent => format!("{who} has been reporting spent quota or credit"),
             Kind::Throttled => format!("{who} has been throttling {attempts}"),
             Kind::Failing => format!("{who} has been failing {attempts}"),

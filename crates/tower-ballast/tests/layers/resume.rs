@@ -527,3 +527,27 @@ async fn a_download_that_trickles_backs_off() {
     assert!(error.is_some() && (3..12).contains(&requests), "{requests}");
     assert_eq!(read.len(), 100 * requests);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_download_counts_once_in_the_status_and_fails_only_if_it_is_not_resumed() {
+    for has_breaker in [true, false] {
+        for (resumes, is_same, ok) in [(true, true, 1), (true, false, 0), (false, true, 0)] {
+            let toml = format!("http.resume = {resumes}\nbreaker.enabled = {has_breaker}");
+            let policies = Policies::parse("api", &toml).unwrap();
+            // The cut comes in a later step of the figures than the head.
+            let (upstream, _) = upstream(move |n| match n {
+                0 => whole(7),
+                _ if is_same => part(7..10, 10),
+                _ => changed(part(7..10, 10), "etag", Some("\"v2\"")),
+            });
+            let service = policies.service("api").unwrap();
+            let client = service.http_client().layer(upstream);
+            read_all(client.oneshot(get()).await.unwrap()).await;
+            let status = policies.status();
+            let calls = &status.services[0].calls;
+            assert_eq!((calls.ok, calls.failed), (ok, 1 - ok), "{toml}");
+            let gives_up = status.troubles.iter().any(|it| it.kind == "giving-up");
+            assert_eq!(gives_up, ok == 0, "{toml}");
+        }
+    }
+}

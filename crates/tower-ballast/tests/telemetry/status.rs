@@ -340,3 +340,20 @@ async fn a_surge_of_load_is_pointed_out() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_of_rejected_credentials_is_trouble_and_a_challenge_is_not() {
+    for code in ["HTTP_401", "HTTP_403"] {
+        let (policies, api) = service(PLAIN);
+        for _ in 0..30 {
+            call(&api, "db", &[code]).await.unwrap_err();
+            call(&api, "db", &[]).await.unwrap();
+        }
+        assert_eq!(sentences(&policies), [""; 0]);
+        for _ in 0..30 {
+            call(&api, "db", &[code]).await.unwrap_err();
+        }
+        let expected = format!("db has been rejecting credentials for 0 s: 30 {code} replies");
+        assert_eq!(sentences(&policies), [expected]);
+    }
+}

@@ -107,6 +107,13 @@ impl Resuming {
         Headway::Trickle(self.trickles)
     }
 
+    /// Tells the service's status that the download has failed for its reader.
+    fn record_cut(&self, cut: &Error) {
+        if let Some(recorder) = self.download.plan.events.recorder() {
+            recorder.cut_call(&transport::classify(cut).unwrap_or_else(|| cut.failure().clone()));
+        }
+    }
+
     /// Asks for the rest, if the policy allows another request.
     fn ask(&mut self, cut: &Error) -> Option<Reply> {
         let (last_cut, now) = (self.last_cut.replace(self.delivered), Instant::now());
@@ -160,6 +167,10 @@ impl Resuming {
         let Some(piece) = self.content.join(&response, self.delivered) else {
             let status = response.status().as_u16();
             tracing::debug!(status, "not resumed: the reply is not the rest of the body");
+            // A reply that is a failure has been counted as one.
+            if status < 400 {
+                self.record_cut(&cut);
+            }
             return Poll::Ready(Err(cut));
         };
         let retries = attempts(&response).saturating_sub(1);
@@ -204,7 +215,11 @@ impl http_body::Body for Resuming {
         let this = self.get_mut();
         loop {
             ready!(this.poll_resume(cx))?;
-            let frame = ready!(Pin::new(&mut this.body).poll_frame(cx));
+            let mut read = || Pin::new(&mut this.body).poll_frame(cx);
+            let frame = ready!(match this.download.plan.events.recorder() {
+                Some(recorder) => recorder.while_resumable(read),
+                None => read(),
+            });
             let cut = match frame.map(|frame| frame.map(Frame::into_data)) {
                 Some(Ok(Ok(data))) => match this.deliver(data)? {
                     new if new.is_empty() => continue,
@@ -222,6 +237,7 @@ impl http_body::Body for Resuming {
             };
             let asked = (this.left() > 0).then(|| this.ask(&cut)).flatten();
             let Some(reply) = asked else {
+                this.record_cut(&cut);
                 return Poll::Ready(Some(Err(cut)));
             };
             this.resume = Some(Resume { reply, cut });
