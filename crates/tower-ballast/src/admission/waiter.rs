@@ -157,11 +157,14 @@ impl Waiter {
         ask: WaitContext<'_>,
         account: &Arc<PacedAccount>,
         cost: Cost,
+        is_retry: bool,
     ) -> Decision<PacePermit> {
-        let longest = ask.now + ask.limits.max_hint();
-        let latest = ask
-            .deadline
-            .map_or(longest, |deadline| deadline.min(longest));
+        let (since, longest) = (self.since(ask.now), ask.now + ask.limits.max_hint());
+        // The answer needs time too. But a retry that went early would only be throttled again.
+        let halfway = (ask.deadline.filter(|_| !is_retry)).map(|at| since + (at - since) / 2);
+        let latest = halfway
+            .or(ask.deadline)
+            .map_or(longest, |at| at.min(longest));
         let turn = account.poll_turn(
             cost,
             latest,
@@ -169,6 +172,13 @@ impl Waiter {
             ask.queue_request(false),
             ask.now,
         );
+        let turn = match turn {
+            Turn::Wait(_) if halfway.is_some_and(|at| at <= ask.now) => {
+                Turn::Go(account.let_go(cost, ask.now))
+            }
+            Turn::Wait(until) => Turn::Wait(earliest(until, halfway)),
+            turn => turn,
+        };
         let in_vain = || ask.refuse("RateLimit", "the account's quota had no room in time");
         let answer = self.answer(ask, turn, "quota", false, in_vain);
         answer.unwrap_or_else(|_| Decision::Go(account.let_go(cost, ask.now)))

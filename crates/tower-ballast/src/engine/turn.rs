@@ -309,7 +309,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             call.wait_context(self.priority, now, waker),
             demand.cost.unwrap_or_default(),
         );
-        let permit = self.waiter.poll_pace(ask, &account, cost);
+        let permit = self.waiter.poll_pace(ask, &account, cost, call.has_sent);
         Ok(permit.map(|permit| self.call.attempt.permits.pace = Some(Box::new(permit))))
     }
 

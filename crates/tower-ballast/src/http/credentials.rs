@@ -3,8 +3,13 @@
 use http::{HeaderMap, Request};
 
 use super::Unseen;
+use super::model::ModelCall;
 use crate::credential::{self, Secrecy};
 use crate::protocol::{FallbackGroup, PossibleCredential};
+
+/// These name the caller's account at the first provider, and another would reject the call for them.
+/// They are no secret, so they are not credentials anywhere else.
+const ACCOUNT_HEADERS: [&str; 2] = ["openai-organization", "openai-project"];
 
 /// The parts of `request` that a fallback must have a ruling on.
 pub(super) fn possible_credentials<B>(request: &Request<B>) -> Vec<PossibleCredential> {
@@ -25,7 +30,14 @@ pub(super) fn possible_credentials<B>(request: &Request<B>) -> Vec<PossibleCrede
     let unseen = Unseen::of(request)
         .headers
         .then_some(PossibleCredential::UnseenHeaders);
-    headers.chain(parameters).chain(unseen).collect()
+    let unread = (request.extensions().get::<ModelCall>())
+        .is_some_and(|call| call.may_hide_model)
+        .then_some(PossibleCredential::UnreadModel);
+    headers
+        .chain(parameters)
+        .chain(unseen)
+        .chain(unread)
+        .collect()
 }
 
 /// `target` with only the parameters that `group` may have.
@@ -46,7 +58,11 @@ pub(super) fn strip_target(target: &str, group: &FallbackGroup) -> String {
 /// Leaves only the headers that `group` may have.
 pub(super) fn strip_headers(headers: &mut HeaderMap, group: &FallbackGroup) {
     let secret = headers.iter().filter(|(name, value)| {
-        group.secrecy(name.as_str(), credential::header_field(name, value)) != Secrecy::Ordinary
+        let general = match ACCOUNT_HEADERS.contains(&name.as_str()) {
+            true => Secrecy::Credential,
+            false => credential::header_field(name, value),
+        };
+        group.secrecy(name.as_str(), general) != Secrecy::Ordinary
     });
     for name in Vec::from_iter(secret.map(|(name, _)| name.clone())) {
         headers.remove(name);

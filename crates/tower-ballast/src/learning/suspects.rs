@@ -20,6 +20,10 @@ const MOST_BLAME: f32 = 4.0;
 const FADE: Duration = Duration::from_secs(3);
 /// Counts are halved at this many failures, so that they follow a change.
 const MEMORY: u16 = 256;
+/// Of one trait, the values whose successes are counted. A further one is never cleared.
+const MAX_RECORDS: usize = 256;
+/// A value that has never failed is cleared by this many successes, which an id never has.
+const ENOUGH_SUCCESSES: u8 = 3;
 
 #[derive(Debug, Default)]
 pub(crate) struct Suspects {
@@ -37,6 +41,8 @@ struct Trait {
     values: Vec<(u32, f32)>,
     /// The failures that brought a new value.
     new_values: u16,
+    /// Each value with its successes, or `None` once it has failed.
+    records: Vec<(u32, Option<u8>)>,
 }
 
 impl Suspects {
@@ -52,6 +58,7 @@ impl Suspects {
                     name,
                     values: vec![(Traits::ABSENT, self.blame.min(MOST_BLAME))],
                     new_values: 0,
+                    records: Vec::from_iter((self.failures > 0).then_some((Traits::ABSENT, None))),
                 });
             }
         }
@@ -66,6 +73,16 @@ impl Suspects {
         }
     }
 
+    /// Notes a success, so that a healthy tenant stands out however many others fail.
+    pub(crate) fn credit(&mut self, call: Option<&Traits>) {
+        let Some(call) = call else { return };
+        for each in &mut self.traits {
+            if let Some(Some(successes)) = each.record(call.value(each.name)) {
+                *successes = successes.saturating_add(1);
+            }
+        }
+    }
+
     /// Whether `call` is like the failures. Where the traits of either are unknown, it is.
     pub(crate) fn include(&self, call: Option<&Traits>) -> bool {
         let Some(call) = call.filter(|_| self.failures > 0) else {
@@ -74,7 +91,9 @@ impl Suspects {
         // While there are few failures, none is a stray.
         let enough = ENOUGH_BLAME.min(self.blame / 8.0);
         let matches = |each: &Trait| {
-            each.keeps_changing(self.failures) || each.blame_of(call.value(each.name)) >= enough
+            let value = call.value(each.name);
+            (each.keeps_changing(self.failures) && !each.is_cleared(value))
+                || each.blame_of(value) >= enough
         };
         self.traits.iter().all(matches) && !call.names().any(|name| self.is_new(name))
     }
@@ -86,6 +105,9 @@ impl Suspects {
 
 impl Trait {
     fn blame(&mut self, value: u32, kept: f32) {
+        if let Some(successes) = self.record(value) {
+            *successes = None;
+        }
         self.values.iter_mut().for_each(|(_, blame)| *blame *= kept);
         if let Some((_, blame)) = self.values.iter_mut().find(|(known, _)| *known == value) {
             *blame = MOST_BLAME.min(*blame + 1.0);
@@ -97,6 +119,21 @@ impl Trait {
             self.values.pop();
         }
         self.values.push((value, 1.0));
+    }
+
+    /// The successes of `value`, if there is room to count them.
+    fn record(&mut self, value: u32) -> Option<&mut Option<u8>> {
+        let found = self.records.iter().position(|(known, _)| *known == value);
+        let at = found.unwrap_or(self.records.len());
+        if found.is_none() && at < MAX_RECORDS {
+            self.records.push((value, Some(0)));
+        }
+        self.records.get_mut(at).map(|(_, successes)| successes)
+    }
+
+    fn is_cleared(&self, value: u32) -> bool {
+        (self.records.iter())
+            .any(|&(known, successes)| known == value && successes >= Some(ENOUGH_SUCCESSES))
     }
 
     fn blame_of(&self, value: u32) -> f32 {
@@ -146,6 +183,23 @@ mod tests {
         assert_eq!(held(&suspects), [true, true, false]);
         fail(&mut suspects, &mut now, ["c", "c"]);
         assert_eq!(held(&suspects), [true; 3]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_tenant_that_only_succeeds_is_not_held_among_many_that_fail() {
+        for tenants in [12, 30] {
+            let (mut suspects, mut now) = (Suspects::default(), Instant::now());
+            fail(&mut suspects, &mut now, 0..tenants);
+            for (id, tenant) in (100..).zip(["a", "a", "a", "b"]) {
+                suspects.credit(Some(&call(tenant, id)));
+            }
+            assert_eq!(held(&suspects), [false, true, true]);
+
+            // Under a limit of the whole node, the successes that pacing brings clear nobody.
+            fail(&mut suspects, &mut now, ["a"]);
+            (200..210).for_each(|id| suspects.credit(Some(&call("a", id))));
+            assert_eq!(held(&suspects), [true; 3]);
+        }
     }
 
     #[test]

@@ -174,8 +174,8 @@ impl State {
     ) -> bool {
         match failure {
             None => {
-                if let Some(rate) = self.rate_for(call) {
-                    rate.note_success(now - sent);
+                if let Some(rate) = &mut self.rate {
+                    rate.note_success(call, now - sent);
                 }
                 if let Some(learned) = &mut self.concurrency {
                     learned.note_success(sent, now, self.unanswered);

@@ -273,8 +273,11 @@ impl LearnedRate {
         }
     }
 
-    pub(super) fn note_success(&mut self, took: Duration) {
-        self.catch_up.note_success(took);
+    pub(super) fn note_success(&mut self, call: Option<&Traits>, took: Duration) {
+        if self.applies_to(call) {
+            self.catch_up.note_success(took);
+        }
+        self.suspects.credit(call);
     }
 
     /// Says whether a retry will be paced.

@@ -32,6 +32,8 @@ pub enum PossibleCredential {
     Parameter(String),
     /// The client adds headers of its own, below the stack.
     UnseenHeaders,
+    /// The body could not be read, so the first provider's model cannot be replaced in it.
+    UnreadModel,
 }
 
 impl FallbackGroup {
@@ -57,6 +59,7 @@ impl FallbackGroup {
                 self.secrecy(name, Secrecy::Unclear) != Secrecy::Unclear
             }
             PossibleCredential::UnseenHeaders => self.gets_credentials && self.remove.is_empty(),
+            PossibleCredential::UnreadModel => self.model.is_none(),
         }
     }
 
@@ -74,6 +77,15 @@ impl FallbackGroup {
             let (part, name) = match credential {
                 PossibleCredential::Header(name) => ("header", clip(name)),
                 PossibleCredential::Parameter(name) => ("parameter", clip(name)),
+                PossibleCredential::UnreadModel => {
+                    tracing::warn!(
+                        service,
+                        fallback,
+                        "a call skips this fallback, because its body was too slow, or longer than \
+                         `http.replay_limit`, so its `model` cannot be replaced"
+                    );
+                    continue;
+                }
                 PossibleCredential::UnseenHeaders => {
                     tracing::warn!(
                         service,

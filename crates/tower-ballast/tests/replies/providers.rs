@@ -190,3 +190,23 @@ async fn a_call_waits_two_seconds_for_its_own_groups_limit_and_no_longer() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_body_too_long_to_read_skips_a_fallback_with_its_own_model() {
+    let providers = Providers::new("http.replay_limit = '100B'", down, (200, ""));
+    assert_ne!(providers.status(chat(&"long".repeat(50), 1)).await, 200);
+    assert!(providers.at_other().is_empty());
+    assert_eq!(providers.status(chat("gpt", 1)).await, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_accounts_organization_and_project_stay_with_the_first_provider() {
+    let names = ["openai-organization", "openai-project"];
+    let providers = Providers::new("", down, (200, ""));
+    let call = request("GET /v1/models", &names.map(|name| (name, "ours")));
+    assert_eq!(providers.status(call).await, 200);
+    for visit in providers.backend.visits() {
+        let sent = names.map(|name| visit.headers.contains_key(name));
+        assert_eq!(sent, [visit.node != "other.test"; 2]);
+    }
+}

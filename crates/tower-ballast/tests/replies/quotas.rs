@@ -257,7 +257,7 @@ async fn a_spent_quota_holds_back_only_its_own_credential_model_and_route() {
 
 #[tokio::test(start_paused = true)]
 async fn a_call_that_cannot_wait_for_the_reset_is_sent_at_once() {
-    for (reset, timeout) in [("3000", 5_000), ("20", 5)] {
+    for (reset, timeout) in [("3000", 5_000), ("20", 5), ("3", 5)] {
         let upstream = spent_for(reset);
         for _ in 0..2 {
             let context = Context::current().with_timeout(Duration::from_secs(timeout));

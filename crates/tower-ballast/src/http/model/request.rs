@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 
 use bytes::Bytes;
-use http::header::CONTENT_LENGTH;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{Method, Request};
 use tokio::time::Instant;
 
@@ -24,6 +24,8 @@ pub(in crate::http) struct ModelCall {
     pub(in crate::http) cost: Option<Cost>,
     /// The call starts a job or adds to a conversation, so a repeat would do that twice.
     pub(in crate::http) keeps_state: bool,
+    /// The body may be JSON that names a model, but was too long or too slow to read.
+    pub(in crate::http) may_hide_model: bool,
     /// The body, and where in it the value of `model` is.
     model: Option<(Bytes, Range<usize>)>,
 }
@@ -83,11 +85,17 @@ fn describe<B>(request: &mut Request<B>, body: Option<Bytes>) {
         .trim_end_matches('/')
         .ends_with("/responses");
     let keeps_state = is_responses && body.as_deref().is_none_or(asks_to_keep_state);
+    let content_type = request.headers().get(CONTENT_TYPE);
+    let content_type = content_type.and_then(|it| it.to_str().ok()).unwrap_or("");
+    let may_hide_model = body.is_none()
+        && !content_type.starts_with("multipart/")
+        && (content_type.contains("json") || is_inference(request));
     let read = body.and_then(|body| Some((estimate::read(&body, request.uri().path())?, body)));
     let cost = read.as_ref().map_or(estimate::UNREAD, |(it, _)| it.cost);
     let call = ModelCall {
         cost: is_inference(request).then_some(cost),
         keeps_state,
+        may_hide_model,
         model: read.and_then(|(estimate, body)| Some((body, estimate.model?))),
     };
     request.extensions_mut().insert(call);
