@@ -135,7 +135,10 @@ where
     /// Keeps a failure that is being retried, in case the retry is never sent.
     pub(super) fn keep_for_caller(&mut self, failed: Failed<Res>) {
         let failure = failed.failure.clone();
-        if let Some(failed) = self.keep_on_standby(failed) {
+        let failed = self.keep_on_standby(failed);
+        // A fallback's own fault, or its lack of room, is not what the call is recovering from.
+        let is_fallbacks = failure.blames_fallback() || (failed.is_none() && failure.is_refusal());
+        if let Some(failed) = failed {
             let result = failed
                 .result
                 .map_err(|error| with_cause(error, self.earlier.take()));
@@ -150,8 +153,7 @@ where
 
         let mut offer = state.offer.resumed();
         let decider = state.decider();
-        // A fallback's own fault is not what the call is recovering from.
-        if !failure.blames_fallback() || decider.last_failure.is_none() {
+        if !is_fallbacks || decider.last_failure.is_none() {
             decider.last_failure = Some(failure);
         }
         decider.describe_attempt(&mut offer);
