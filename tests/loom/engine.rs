@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Plan;
 use super::decide::RetryDecider;
-use super::{Plan, Safety};
+use super::safety::Safety;
 use crate::context::Offer;
 use crate::models::{explore, race};
 use crate::node::Nodes;
-use crate::outcome::{Account, Failure, Repeat};
+use crate::outcome::{Account, Failure};
 use crate::policy::{BudgetSettings, Settings};
 use crate::telemetry::Events;
 
@@ -32,17 +33,12 @@ fn plan(burst: u32, ratio: f64) -> Arc<Plan> {
 }
 
 fn start(plan: &Arc<Plan>) -> RetryDecider {
-    let safety = Safety {
-        within_call: Repeat::Safe,
-        for_caller: Repeat::Safe,
-        anywhere: Repeat::Safe,
-    };
     note_call(plan);
     RetryDecider::new(
         plan.clone(),
         &Offer::new(),
         plan.nodes.id("a"),
-        safety,
+        Safety::SAFE,
         None,
     )
 }
