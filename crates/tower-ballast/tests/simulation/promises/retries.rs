@@ -1,5 +1,7 @@
 //! How many retries there are, and how soon.
 
+use tower_ballast::ErrorKind;
+
 use super::{Verdict, is_out_of_sight};
 use crate::scenario::{Layer, NODES, Scenario, Settings};
 use crate::trace::{Answer, Note, Outcome, Trace};
@@ -23,10 +25,37 @@ pub(super) fn retries(scenario: &Scenario, trace: &Trace) -> Vec<bool> {
     trace.notes.iter().map(is_retry).collect()
 }
 
+/// For each note, whether it is a retry that was paid for. One that succeeds is refunded, and that may
+/// be the last of any call whose caller did not get the backend's failure.
+fn paid_retries(scenario: &Scenario, trace: &Trace) -> Vec<bool> {
+    let (mut last_sent, mut has_failed) = (trace.per_call(None), trace.per_call(false));
+    for (index, (_, note)) in trace.notes.iter().enumerate() {
+        match *note {
+            Note::Sent { call, .. } => last_sent[call] = Some(index),
+            Note::Ended {
+                call,
+                outcome:
+                    Outcome::Failed {
+                        kind: None | Some(ErrorKind::Service),
+                        ..
+                    },
+            } => has_failed[call] = true,
+            _ => {}
+        }
+    }
+    let mut paid = retries(scenario, trace);
+    for (last, has_failed) in last_sent.into_iter().zip(has_failed) {
+        if let Some(last) = last {
+            paid[last] &= has_failed;
+        }
+    }
+    paid
+}
+
 pub(super) fn within_budget(scenario: &Scenario, trace: &Trace) -> Verdict {
     let mut cases = 0;
     let mut counts = vec![[(0.0, 0.0); NODES.len()]; scenario.hops.len()];
-    for ((at, note), is_retry) in trace.notes.iter().zip(retries(scenario, trace)) {
+    for ((at, note), is_retry) in trace.notes.iter().zip(paid_retries(scenario, trace)) {
         let (Note::Started { call } | Note::Sent { call, .. }) = *note else {
             continue;
         };
