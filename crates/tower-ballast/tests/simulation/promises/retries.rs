@@ -44,6 +44,18 @@ fn paid_retries(scenario: &Scenario, trace: &Trace) -> Vec<bool> {
         }
     }
     let mut paid = retries(scenario, trace);
+    // Under a policy a learned rate paces the retry of a throttle, in place of the budget.
+    let mut may_be_paced = trace.per_call(false);
+    for ((_, note), paid) in trace.notes.iter().zip(&mut paid) {
+        match *note {
+            Note::Answered { call, answer, .. } => {
+                let learns = !scenario.hops[trace.calls[call].hop].by_hand;
+                may_be_paced[call] = learns && answer.is_some_and(|it| it.throttled);
+            }
+            Note::Sent { call, .. } => *paid &= !may_be_paced[call],
+            _ => {}
+        }
+    }
     for (last, has_failed) in last_sent.into_iter().zip(has_failed) {
         if let Some(last) = last {
             paid[last] &= has_failed;
