@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tower_ballast::policy::reading::Raw;
+use tower_ballast::policy::reading::{self, Problems, Raw};
 
 use super::fields::{Field, JobField};
 
@@ -45,6 +45,20 @@ impl Params {
         self.fill(text, |_, _| {})
     }
 
+    /// A parameter in a shell's `script` whose value is more than a plain word.
+    pub(super) fn read_as_code(&self, script: &str) -> Option<String> {
+        let (is_plain, mut found) = (
+            |c: char| c.is_alphanumeric() || "_-.,:/=@+%".contains(c),
+            None,
+        );
+        self.fill(script, |name, value| {
+            if value.is_some_and(|value| !value.chars().all(is_plain)) {
+                found = Some(name.to_owned());
+            }
+        });
+        found
+    }
+
     /// Reads a path, URI or digest. While a value is missing there is none to give.
     pub(super) fn place<T>(
         &self,
@@ -83,6 +97,17 @@ impl Params {
         }
         filled + text
     }
+}
+
+/// The defaults that the text of a valid job gives.
+pub(super) fn defaults(text: &str) -> Values {
+    let read = |job: &Field<'_>| Params::read(job, &Values::new()).into_parts().0;
+    reading::read_toml(
+        super::NO_FILE.as_ref(),
+        text,
+        &mut Problems::default(),
+        read,
+    )
 }
 
 fn stays_in_place(value: &str) -> bool {

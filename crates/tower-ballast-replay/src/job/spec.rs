@@ -50,6 +50,16 @@ impl Spec {
         })
     }
 
+    /// The parameters whose values are not their defaults.
+    pub(crate) fn chosen_params(&self) -> Values {
+        let mut chosen = self.params.clone();
+        if !chosen.is_empty() {
+            let defaults = super::params::defaults(&self.text);
+            chosen.retain(|name, value| defaults.get(name) != Some(value));
+        }
+        chosen
+    }
+
     pub(crate) fn require_lock_files(&self) -> Result<()> {
         let is_missing = |name: &&String| !self.folder.join(name).is_file();
         match self.lock_files.iter().find(is_missing) {

@@ -127,6 +127,12 @@ fn step(field: &Field<'_>, names: &Names<'_>, inherited: &Retry, params: &Params
 
 fn command(field: &Field<'_>, params: &Params) -> Option<Vec<String>> {
     let command = field.command()?;
+    if let Some(name) = shell_script(&command).and_then(|script| params.read_as_code(script)) {
+        return field.refuse(format!(
+            "the shell would read the value of `{name}` as code; pass it as an argument after the script, \
+             as in [\"sh\", \"-c\", 'echo \"$1\"', \"sh\", \"{{{{{name}}}}}\"]"
+        ));
+    }
     let command: Vec<_> = command.iter().map(|text| params.argument(text)).collect();
     match command.iter().any(|text| has_literal_credential(text)) {
         true => field.refuse(
@@ -135,6 +141,30 @@ fn command(field: &Field<'_>, params: &Params) -> Option<Vec<String>> {
         ),
         false => Some(command),
     }
+}
+
+/// The argument that a shell is given with `-c`.
+fn shell_script(command: &[String]) -> Option<&str> {
+    let is_shell = |word: &String| {
+        let program = word.rsplit('/').next();
+        matches!(program, Some("sh" | "bash" | "dash" | "ksh" | "zsh"))
+    };
+    let mut words = command.iter().skip_while(|word| !is_shell(word)).skip(1);
+    let mut has_script = false;
+    while let Some(word) = words.next() {
+        match word.strip_prefix('-') {
+            None => return has_script.then_some(word),
+            Some(flags) if flags.starts_with('-') => {}
+            Some(flags) => {
+                has_script |= flags.contains('c');
+                // As in `-o pipefail`.
+                if flags.contains('o') {
+                    words.next();
+                }
+            }
+        }
+    }
+    None
 }
 
 /// A step with no outputs can only be there for its effect, and no default is safe for that.

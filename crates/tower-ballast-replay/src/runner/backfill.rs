@@ -165,13 +165,12 @@ impl Runner {
             }
             _ => true,
         };
-        // A parameter that the job has gained or lost is no reason to repeat an irreversible step.
-        let agrees = |params| match job.irreversible().next() {
-            Some(_) => super::twins::shared_params_agree(params, &job.params),
-            None => *params == job.params,
+        // An edit to the job's `[params]` is no reason to repeat an irreversible step.
+        let agrees = |earlier: &Spec| match job.irreversible().next() {
+            Some(_) => super::twins::are_twins(earlier, job),
+            None => earlier.name == job.name && earlier.params == job.params,
         };
-        let fits = (known.as_ref())
-            .is_none_or(|run| run.plan.job.name == job.name && agrees(&run.plan.job.params));
+        let fits = known.as_ref().is_none_or(|run| agrees(&run.plan.job));
         Ok((fits && is_there).then_some(current.release))
     }
 

@@ -2,9 +2,12 @@
 //!
 //! Such runs are *twins*. A scheduler that retries its task starts one, whatever has become of the
 //! inputs and the environment meanwhile, so neither counts here. Nor does a parameter that only one
-//! of them declares, since the same command starts both.
+//! of them declares, or that each leaves at its own default, since the same command starts both.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
 
 use jiff::Timestamp;
 use tower_ballast_store::runs::{Filter, Listed};
@@ -34,29 +37,38 @@ impl Runner {
         filter: Filter<'_>,
         limit: usize,
     ) -> Result<Vec<Listed>> {
-        self.runs_named(&job.name, filter, |params| *params == job.params, limit)
-            .await
+        let filter = Filter {
+            job: Some(&job.name),
+            ..filter
+        };
+        let found = self.search(filter, |params| *params == job.params, limit);
+        Ok(found.await?.into_iter().map(|(run, _)| run).collect())
     }
 
     /// The newest `limit` twins of a run of `job` that pass the filter.
     async fn twins(&self, job: &Spec, filter: Filter<'_>, limit: usize) -> Result<Vec<Listed>> {
-        let agrees = |params: &Values| shared_params_agree(params, &job.params);
-        self.runs_named(&job.name, filter, agrees, limit).await
-    }
-
-    async fn runs_named(
-        &self,
-        job: &str,
-        filter: Filter<'_>,
-        wanted: impl Fn(&Values) -> bool,
-        limit: usize,
-    ) -> Result<Vec<Listed>> {
+        // Finding the defaults takes a reading of the job's text.
+        let chosen = LazyLock::new(|| job.chosen_params());
+        let may_agree = |params: &Values| {
+            shared_params_agree(params, &job.params) || shared_params_agree(params, &chosen)
+        };
+        let mut twins = Vec::new();
         let filter = Filter {
-            job: Some(job),
+            job: Some(&job.name),
             ..filter
         };
-        let found = self.search(filter, wanted, limit);
-        Ok(found.await?.into_iter().map(|(run, _)| run).collect())
+        for (run, params) in self.search(filter, may_agree, usize::MAX).await? {
+            if twins.len() == limit {
+                break;
+            }
+            // Only its journal has the defaults that it ran under.
+            if shared_params_agree(&params, &job.params)
+                || are_twins(&self.read(&run.id).await?.plan.job, job)
+            {
+                twins.push(run);
+            }
+        }
+        Ok(twins)
     }
 
     /// The ids of the runs that were named with [`despite`](Self::despite).
@@ -160,7 +172,14 @@ impl Session<'_> {
     }
 }
 
-pub(super) fn shared_params_agree(one: &Values, other: &Values) -> bool {
+/// Whether one command could have started both.
+pub(super) fn are_twins(one: &Spec, other: &Spec) -> bool {
+    one.name == other.name
+        && shared_params_agree(&one.chosen_params(), &other.params)
+        && shared_params_agree(&one.params, &other.chosen_params())
+}
+
+fn shared_params_agree(one: &Values, other: &Values) -> bool {
     (one.iter()).all(|(name, value)| other.get(name).is_none_or(|it| it == value))
 }
 

@@ -169,3 +169,18 @@ async fn a_backfill_does_not_skip_a_release_that_is_gone_or_of_another_job() {
     }
     assert_eq!(summary(backfill(&site, &job, "1").await), "skipped");
 }
+
+#[tokio::test]
+async fn a_value_that_a_shell_would_read_as_code_is_refused() {
+    let site = Site::new().await;
+    for shell in ["'sh', '-c'", "'env', '/bin/bash', '-euo', 'pipefail', '-c'"] {
+        let step =
+            format!("steps.a = {{ run = [{shell}, 'echo {{{{who}}}} >out/o'], outputs = ['o'] }}");
+        let job = site.job(&format!("params.who = {{}}\n{step}"));
+        job.with_params([("who", "2024-02-29")]).unwrap();
+        says(
+            job.with_params([("who", "O'Neil & sons")]).unwrap_err(),
+            &["`who` as code"],
+        );
+    }
+}

@@ -196,7 +196,7 @@ async fn a_repeated_backfill_pays_neither_for_a_failed_day_nor_afresh_for_a_publ
 }
 
 #[tokio::test]
-async fn adding_or_removing_a_parameter_does_not_lift_the_refusal() {
+async fn adding_or_removing_a_parameter_or_changing_its_default_does_not_lift_the_refusal() {
     let site = Site::new().await;
     let steps =
         step("pay", "true", "effect = 'irreversible'") + &step("after", "false", "after = ['pay']");
@@ -206,14 +206,19 @@ async fn adding_or_removing_a_parameter_does_not_lift_the_refusal() {
         .run(&with("params.day.default = '1'"))
         .await
         .unwrap();
-    for params in ["params.day.default = '1'\nparams.limit.default = '50'", ""] {
+    for params in [
+        "params.day.default = '1'\nparams.limit.default = '50'",
+        "",
+        "params.day.default = '3'",
+    ] {
         says(
             site.runner.run(&with(params)).await.unwrap_err(),
             &[failed.run_id()],
         );
     }
     assert_eq!(site.starts("pay"), 1);
-    let other_day = with("params.day.default = '2'\nparams.limit.default = '50'");
+    let other_day = with("params.day.default = '1'\nparams.limit.default = '50'");
+    let other_day = other_day.with_params([("day", "2")]).unwrap();
     site.runner.run(&other_day).await.unwrap();
     assert_eq!(site.starts("pay"), 2);
 }
