@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, Write as _};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -27,9 +27,28 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// The lease of the keyed call that is using a connection. A process can freeze between the stack's
-/// check and the write, so it is checked once more here, as late as can be.
-pub(crate) type KeyLease = Arc<Mutex<Option<Lease>>>;
+/// The leases of the keyed calls that are using a connection. A process can freeze between the stack's
+/// check and the write, so they are checked once more here, as late as can be.
+#[derive(Clone, Default)]
+pub(crate) struct KeyLeases(Arc<Mutex<Vec<Weak<Lease>>>>);
+
+impl KeyLeases {
+    /// Adds the lease of the call in hand, for as long as the result is kept.
+    pub(crate) fn add_current(&self) -> Option<Arc<Lease>> {
+        let lease = Arc::new(Lease::current()?);
+        lock(&self.0).push(Arc::downgrade(&lease));
+        Some(lease)
+    }
+
+    pub(crate) fn has_lapsed(&self) -> bool {
+        let mut leases = lock(&self.0);
+        leases.retain(|lease| lease.strong_count() > 0);
+        leases
+            .iter()
+            .filter_map(Weak::upgrade)
+            .any(|lease| !lease.holds())
+    }
+}
 
 pub(crate) struct Wire {
     stream: TcpStream,
@@ -37,7 +56,7 @@ pub(crate) struct Wire {
     /// Runs while a write makes no progress.
     stalled: Option<Pin<Box<Sleep>>>,
     upstream: Option<Hearing>,
-    key_lease: Option<KeyLease>,
+    key_leases: Option<KeyLeases>,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -62,7 +81,7 @@ impl Wire {
             stall_timeout,
             stalled: None,
             upstream: None,
-            key_lease: None,
+            key_leases: None,
             _slot: slot,
         }
     }
@@ -77,14 +96,13 @@ impl Wire {
         self
     }
 
-    /// Nothing is written while the lease that is put in the result has lapsed.
-    pub(crate) fn key_lease(&mut self) -> KeyLease {
-        self.key_lease.get_or_insert_default().clone()
+    /// Nothing is written while a lease that is put in the result has lapsed.
+    pub(crate) fn key_leases(&mut self) -> KeyLeases {
+        self.key_leases.get_or_insert_default().clone()
     }
 
     fn check_lease(&self) -> io::Result<()> {
-        let has_lapsed = |lease: &KeyLease| lock(lease).as_ref().is_some_and(|it| !it.holds());
-        match self.key_lease.as_ref().is_some_and(has_lapsed) {
+        match self.key_leases.as_ref().is_some_and(KeyLeases::has_lapsed) {
             true => Err(io::Error::other(
                 "the lease on the idempotency key has lapsed",
             )),

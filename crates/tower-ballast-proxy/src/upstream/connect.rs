@@ -72,7 +72,7 @@ impl Connector {
     ) -> Result<Connection, BoxError> {
         let reads = Arc::new(AtomicU64::new(0));
         let mut wire = wire.hearing_out(reads.clone());
-        let key_lease = wire.key_lease();
+        let key_leases = wire.key_leases();
         let mut is_http2 = versions == Versions::Http2;
         let stream: Box<dyn Stream> = if endpoint.scheme() == Some(&Scheme::HTTPS) {
             let config = self.tls.current().config(match versions {
@@ -88,9 +88,9 @@ impl Connector {
             Box::new(wire)
         };
         Ok(if is_http2 {
-            Connection::Http2(Http2::handshake(stream, reads).await?)
+            Connection::Http2(Http2::handshake(stream, reads, key_leases).await?)
         } else {
-            Connection::Http1(Http1::handshake(stream, key_lease).await?)
+            Connection::Http1(Http1::handshake(stream, key_leases).await?)
         })
     }
 }

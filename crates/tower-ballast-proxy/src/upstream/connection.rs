@@ -12,8 +12,9 @@ use hyper_util::rt::TokioIo;
 use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tower_ballast::http::Body;
+use tower_ballast::idempotency::Lease;
 
-use crate::wire::{KeyLease, Stream};
+use crate::wire::{KeyLeases, Stream};
 use crate::{limits, lock};
 
 pub(super) enum Connection {
@@ -24,14 +25,14 @@ pub(super) enum Connection {
 
 pub(super) struct Http1 {
     pub(super) sender: http1::SendRequest<Body>,
-    pub(super) key_lease: KeyLease,
+    pub(super) key_leases: KeyLeases,
     task: Option<AbortHandle>,
 }
 
 impl Http1 {
     pub(super) async fn handshake(
         stream: Box<dyn Stream>,
-        key_lease: KeyLease,
+        key_leases: KeyLeases,
     ) -> hyper::Result<Self> {
         let (sender, connection) = http1::Builder::new()
             .max_headers(limits::MAX_HEADER_LINES)
@@ -41,7 +42,7 @@ impl Http1 {
         let task = Some(tokio::spawn(connection.with_upgrades()).abort_handle());
         Ok(Http1 {
             sender,
-            key_lease,
+            key_leases,
             task,
         })
     }
@@ -67,6 +68,9 @@ pub(super) struct Http2 {
     /// Shared with its task, because only it knows the server's limit on streams.
     dispatcher: Arc<Mutex<Option<Dispatcher>>>,
     reads: Arc<AtomicU64>,
+    pub(super) key_leases: KeyLeases,
+    /// A lapsed lease stops every stream, so calls with no key have connections of their own.
+    is_for_keys: bool,
     _tasks: DropGuard,
 }
 
@@ -74,6 +78,7 @@ impl Http2 {
     pub(super) async fn handshake(
         stream: Box<dyn Stream>,
         reads: Arc<AtomicU64>,
+        key_leases: KeyLeases,
     ) -> hyper::Result<Arc<Self>> {
         let tasks = Tasks(CancellationToken::new());
         let guard = tasks.0.clone().drop_guard();
@@ -99,8 +104,18 @@ impl Http2 {
             sender,
             dispatcher,
             reads,
+            key_leases,
+            is_for_keys: Lease::current().is_some(),
             _tasks: guard,
         }))
+    }
+
+    /// Whether the call in hand may use it.
+    pub(super) fn suits_current_call(&self) -> bool {
+        match Lease::current() {
+            Some(_) => self.is_for_keys && !self.key_leases.has_lapsed(),
+            None => !self.is_for_keys,
+        }
     }
 
     /// How many requests it may carry at once.

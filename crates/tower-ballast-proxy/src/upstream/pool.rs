@@ -15,7 +15,6 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 use tower_ballast::http::Body;
 use tower_ballast::http::NotSent;
-use tower_ballast::idempotency;
 
 use super::connect::{Connector, Versions};
 use super::connection::{Connection, Http1, Http2};
@@ -78,8 +77,10 @@ impl Pool {
         if versions != Versions::Http1 {
             let mut shared = lock(&self.http2);
             shared.retain(|(connection, _)| !connection.sender.is_closed());
-            let has_room =
-                |connection: &Arc<Http2>| Arc::strong_count(connection) <= connection.capacity();
+            let has_room = |connection: &Arc<Http2>| {
+                connection.suits_current_call()
+                    && Arc::strong_count(connection) <= connection.capacity()
+            };
             if let Some((connection, used)) = shared.iter_mut().find(|(it, _)| has_room(it)) {
                 *used = Instant::now();
                 return Some(self.lease(Connection::Http2(connection.clone())));
@@ -191,14 +192,13 @@ impl Lease {
         let response = match self.connection.as_mut().expect("taken only on drop") {
             Connection::Http1(connection) => {
                 self.progress = Progress::Sent(0);
-                *lock(&connection.key_lease) = idempotency::Lease::current();
-                let response = connection.sender.try_send_request(request).await?;
-                // The lease ends with its call, which an upload or a tunnel may outlast.
-                *lock(&connection.key_lease) = None;
-                response
+                // Only until the reply: the lease ends with its call, which an upload or a tunnel may outlast.
+                let _checked = connection.key_leases.add_current();
+                connection.sender.try_send_request(request).await?
             }
             Connection::Http2(connection) => {
                 self.progress = Progress::Sent(connection.reads());
+                let _checked = connection.key_leases.add_current();
                 let mut sender = connection.sender.clone();
                 sender.try_send_request(request).await?
             }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::sync::{Notify, mpsc};
 
-use super::rig::{Proxy, QUICK, Upstream, full, reply, send, summary, text};
+use super::rig::{Proxy, QUICK, Upstream, full, raw_upstream, reply, send, summary, text};
 use crate::support::{ballast, folder};
 
 fn policy() -> String {
@@ -290,4 +290,36 @@ async fn a_list_longer_than_a_page_has_each_key_once() {
         assert_eq!((keys.len(), distinct), (count, count), "{option}");
         assert_eq!(run.stderr.contains("--all"), count == 20_001, "{option}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_more_of_a_request_goes_over_http2_once_its_lease_has_lapsed() {
+    let (arrivals, mut arrived) = mpsc::unbounded_channel();
+    let upstream = raw_upstream(move |stream, _| {
+        let arrivals = arrivals.clone();
+        async move {
+            let mut connection = h2::server::handshake(stream).await.unwrap();
+            while let Some(Ok(exchange)) = connection.accept().await {
+                arrivals.send(exchange).unwrap();
+            }
+        }
+    })
+    .await;
+    let policy = format!("{QUICK}idempotency = {{ scope = 'none', lease = '2s' }}");
+    let proxy = Proxy::start(&policy, &upstream, &["--http2"]).await;
+    // More than the first window, so the rest waits until the upstream reads.
+    const SIZE: usize = 100_000;
+    let request = proxy.request("POST", "/pay").header("idempotency-key", "k");
+    let _caller = tokio::spawn(send(request, full(vec![0; SIZE])));
+    let (request, _respond) = arrived.recv().await.unwrap();
+    proxy.signal(Signal::STOP);
+    tokio::time::sleep(std::time::Duration::from_millis(2_200)).await;
+    proxy.signal(Signal::CONT);
+
+    let (mut body, mut received) = (request.into_body(), 0);
+    while let Some(Ok(data)) = body.data().await {
+        received += data.len();
+        let _ = body.flow_control().release_capacity(data.len());
+    }
+    assert!(received < SIZE);
 }
