@@ -70,7 +70,11 @@ fn our_client(setup: Setup, next: Http) -> Option<Http> {
          timeout = {{ attempt = '{total:?}', total = '{total:?}' }}
          breaker.enabled = {breaker}"
     );
-    Some(boxed(policy(&toml).http_client().layer(next)))
+    Some(boxed(
+        policy(&toml)
+            .http_client()
+            .layer(tower_ballast::http::plain(next)),
+    ))
 }
 
 fn our_server(_: Setup, client: Http) -> Http {

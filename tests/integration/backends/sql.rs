@@ -174,6 +174,29 @@ async fn a_busy_sqlite_database_is_retried() {
     assert_eq!((error.failure().code(), error.attempts()), ("SQLITE_5", 5));
 }
 
+#[tokio::test]
+async fn a_closure_that_has_made_an_unsafe_call_is_not_run_again() {
+    let (pool, mail) = (
+        SqlitePool::connect_lazy("sqlite::memory:").unwrap(),
+        policy(&[]),
+    );
+    for (repeat, runs, effect) in [
+        (Repeat::Never, 1, Effect::Unknown),
+        (Repeat::Safe, 5, Effect::NotApplied),
+    ] {
+        let work = sql(policy(&[]).call(), &pool, |_| async {
+            let sent = mail
+                .call()
+                .repeat(repeat)
+                .run(async || std::io::Result::Ok(()));
+            sent.await.unwrap();
+            Err::<(), _>(sqlx::Error::Io(std::io::ErrorKind::ConnectionReset.into()))
+        });
+        let error = work.await.unwrap_err();
+        assert_eq!((error.attempts(), error.effect()), (runs, effect));
+    }
+}
+
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn the_example_moves_money_both_ways_and_loses_none() {

@@ -26,7 +26,7 @@ use crate::telemetry;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// A service's policy file, or a folder of them. Changes take effect without a restart
+    /// A service's policy file, or a folder of them. Changes outside `[proxy]` take effect without a restart
     file: PathBuf,
     #[command(flatten)]
     routes: RouteOptions,

@@ -158,6 +158,10 @@ impl Protocol<Request, Reply> for Simulated {
         }
     }
 
+    fn strips_credentials(&self) -> bool {
+        true
+    }
+
     fn is_streaming(&self, reply: &Reply) -> bool {
         !reply.stream.is_zero()
     }

@@ -50,7 +50,8 @@ impl Ballast {
     }
 
     /// Says that neither the client's `default_headers` nor any later middleware adds a credential or
-    /// an idempotency key. Calls can then go to any fallback, and be given a generated key.
+    /// an idempotency key. Calls can then go to any fallback, be given a generated key, and be served a
+    /// stored response with no credential of their own.
     #[must_use]
     pub fn without_default_headers(mut self) -> Self {
         self.unseen.headers = false;

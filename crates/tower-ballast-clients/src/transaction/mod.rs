@@ -5,8 +5,8 @@
 //! an attempt's timeout. A commit that gets no answer is *unknown*, and is retried only when the
 //! call is marked [`Repeat::Safe`](tower_ballast::Repeat::Safe).
 //!
-//! The closure may run several times, so it should have no effect outside its transaction. An error
-//! of your own from it rolls back, is not retried, and is not counted by the breaker. The call's
+//! The closure is the unit of retry. It is not run again once it has made a call, through any stack,
+//! that is not safe to repeat. An error of your own from it rolls back, is not retried, and is not counted by the breaker. The call's
 //! [`classifier`](Call::classifier) is replaced; change what is retried in the policy.
 
 #[cfg(feature = "neo4rs")]
@@ -70,20 +70,23 @@ impl<Tx> Loan<Tx> {
 /// How far one call's attempt has come.
 struct Progress {
     committing: Arc<AtomicBool>,
+    /// The closure has made a call that no rollback undoes.
+    has_outside_effect: Arc<AtomicBool>,
     callers_deadline: Option<Instant>,
 }
 
 impl Progress {
     /// Sets the classifier of `call`. `driver` classifies the driver's errors, and no others.
     fn track<T>(call: Call<T>, driver: fn(&Error) -> Option<Failure>) -> (Call<T>, Self) {
-        let committing = Arc::<AtomicBool>::default();
+        let [committing, has_outside_effect] = <[Arc<AtomicBool>; 2]>::default();
         let progress = Self {
             committing: committing.clone(),
+            has_outside_effect: has_outside_effect.clone(),
             callers_deadline: Context::current().deadline(),
         };
         let classify = move |result: Result<&T, &Error>| {
             let error = result.err()?;
-            if error.downcast_ref::<Error>().is_some() {
+            let failure = if error.downcast_ref::<Error>().is_some() {
                 // The closure made a call of its own, which no rollback undoes.
                 None
             } else if committing.load(Ordering::Relaxed) {
@@ -91,6 +94,10 @@ impl Progress {
             } else {
                 let failure = driver(error).unwrap_or_else(|| rejected("TransactionAborted"));
                 Some(failure.with_effect(Effect::NotApplied))
+            };
+            match has_outside_effect.load(Ordering::Relaxed) {
+                true => Some(failure?.with_effect(Effect::Unknown)),
+                false => failure,
             }
         };
         (call.classifier(classify), progress)
@@ -103,9 +110,11 @@ impl Progress {
     /// that layer, which keeps an impatient caller from opening the breaker.
     async fn before_commit<R>(&self, work: impl Future<Output = R>) -> io::Result<R> {
         self.committing.store(false, Ordering::Relaxed);
-        let deadline = Context::current()
+        let context = Context::current().noting_unsafe_work(self.has_outside_effect.clone());
+        let deadline = context
             .deadline()
             .filter(|&own| Some(own) != self.callers_deadline);
+        let work = context.scope(work);
         match deadline.and_then(|deadline| deadline.checked_sub(MARGIN)) {
             Some(deadline) => timeout_at(deadline, work).await.map_err(|_| {
                 io::Error::new(

@@ -31,6 +31,7 @@ mod message;
 mod post;
 mod purge;
 mod queue;
+mod receivers;
 mod relay;
 mod transaction;
 

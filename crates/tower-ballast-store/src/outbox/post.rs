@@ -18,15 +18,6 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~');
 
 impl Relay {
-    /// Says that all of the policy's endpoints and fallbacks share one record of keys, as replicas of
-    /// one service do. [`post`](Self::post) may then send a message's copies to any of them. Default:
-    /// a message that may have reached one is sent to no other.
-    #[must_use]
-    pub fn shared_keys(mut self, are_shared: bool) -> Self {
-        self.shared_keys = are_shared;
-        self
-    }
-
     /// Like [`run`](Self::run), but POSTs each payload to `url`, with `policy`'s HTTP stack around
     /// `client`. Any 2xx is a delivery. A message that may have reached one endpoint or fallback is
     /// sent to no other.

@@ -5,7 +5,7 @@ use tower_ballast::{
     BoxError, Category, Context, Effect, ErrorKind, Failure, Repeat, Report, ServicePolicy,
 };
 
-use super::{Message, queue::Lease};
+use super::{Message, queue::Lease, receivers::Receivers};
 use crate::{Database, error::Result};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -24,7 +24,6 @@ pub struct Relay {
     poll: Duration,
     pause: Duration,
     max_failures: u32,
-    #[cfg(feature = "http")]
     pub(super) shared_keys: bool,
 }
 
@@ -115,7 +114,6 @@ impl Relay {
             poll: Duration::from_millis(250),
             pause: Duration::from_secs(1),
             max_failures: 20,
-            #[cfg(feature = "http")]
             shared_keys: false,
         }
     }
@@ -163,8 +161,18 @@ impl Relay {
         }
     }
 
+    /// Says that all of the policy's endpoints and fallbacks share one record of keys, as replicas of
+    /// one service do. A message's copies may then go to any of them. Default:
+    /// a message that may have reached one is sent to no other.
+    #[must_use]
+    pub fn shared_keys(mut self, are_shared: bool) -> Self {
+        self.shared_keys = are_shared;
+        self
+    }
+
     /// Calls `deliver` through `policy`'s stack for each message, as a call that is safe to repeat,
-    /// with the run id and subject that wrote the message.
+    /// with the run id and subject that wrote the message. If `deliver` writes through a stack that has
+    /// endpoints or fallbacks, a write that may have reached one of them is sent to no other.
     ///
     /// It outlasts an outage of the database. Once `stop` is ready it finishes the deliveries in hand
     /// and returns. `stop` is polled only between reads of the outbox, so it must not use the database.
@@ -184,11 +192,27 @@ impl Relay {
                 policy.call().operation(self.topic.to_string()),
                 deliver.clone(),
             );
+            let receivers = (!self.shared_keys).then(|| Receivers::of(lease));
             async move {
-                Ok(call
-                    .repeat(Repeat::Safe)
-                    .run(move || deliver(message.clone()))
-                    .await?)
+                let attempt = || {
+                    let (deliver, message) = (deliver.clone(), message.clone());
+                    let context =
+                        receivers
+                            .iter()
+                            .cloned()
+                            .fold(Context::current(), |context, all| {
+                                context.with_trails(move |service| all.clone().trail(service))
+                            });
+                    context.scope(async move { deliver(message).await })
+                };
+                let delivered = call.repeat(Repeat::Safe).run(attempt).await;
+                let mut setback = delivered.map_err(Setback::from);
+                if let Err(setback) = &mut setback
+                    && receivers.is_some_and(|all| all.has_had_several_calls())
+                {
+                    setback.effect = Effect::Unknown;
+                }
+                setback
             }
         };
         self.serve(call, stop).await;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use pin_project::{pin_project, pinned_drop};
 use tokio::time::Instant;
 
+use crate::idempotency::Trail;
 use crate::local;
 use crate::outcome::Report;
 
@@ -45,7 +46,14 @@ struct Facts {
     /// Set when a call made in this context gives up, so that a server can tell its own caller.
     gave_up: Option<Arc<AtomicBool>>,
     on_cancel: Option<Arc<OnCancel>>,
+    /// Set when a call made in this context begins work that is not safe to repeat.
+    unsafe_work: Option<Arc<AtomicBool>>,
+    /// The checks of governance layers further out, which a call repeats after a wait.
+    checks: Option<Arc<dyn Any + Send + Sync>>,
+    trails: Option<Arc<TrailOf>>,
 }
+
+type TrailOf = dyn Fn(&str) -> Arc<dyn Trail> + Send + Sync;
 
 type OnCancel = dyn Fn(&Report) + Send + Sync;
 
@@ -156,6 +164,51 @@ impl Context {
     pub fn on_cancel(mut self, hook: impl Fn(&Report) + Send + Sync + 'static) -> Self {
         self.facts_mut().on_cancel = Some(Arc::new(hook));
         self
+    }
+
+    /// Not public API: sets `flag` when a call begins work that is not safe to repeat.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn noting_unsafe_work(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.facts_mut().unsafe_work = Some(flag);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn note_unsafe_work() {
+        if let Some(flag) = Self::ambient(|facts| &facts.unsafe_work) {
+            flag.store(true, Ordering::Relaxed);
+        }
+    }
+
+    /// Not public API: gives a trail, by its service's name, to each write that has endpoints to choose from.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_trails(
+        mut self,
+        trail_of: impl Fn(&str) -> Arc<dyn Trail> + Send + Sync + 'static,
+    ) -> Self {
+        self.facts_mut().trails = Some(Arc::new(trail_of));
+        self
+    }
+
+    pub(crate) fn trail_of(service: &str) -> Option<Arc<dyn Trail>> {
+        Some(Self::ambient(|facts| &facts.trails)?(service))
+    }
+
+    pub(crate) fn set_checks(&mut self, checks: Option<Arc<dyn Any + Send + Sync>>) {
+        self.facts_mut().checks = checks;
+    }
+
+    #[inline]
+    pub(crate) fn checks<T: Any + Send + Sync>() -> Option<Arc<T>> {
+        Self::ambient(|facts| &facts.checks)?.downcast().ok()
+    }
+
+    #[inline]
+    fn ambient<T: Clone>(fact: impl FnOnce(&Facts) -> &Option<T>) -> Option<T> {
+        let facts = local::get(&HAS_FACTS).then(Self::ambient_facts)??;
+        fact(&facts).clone()
     }
 
     pub(crate) fn note_cancelled(&self, report: &Report) {

@@ -17,7 +17,7 @@ use super::{Role, RunningCall};
 use crate::breaker::BreakerPermit;
 use crate::context::{self, Context, Offer, earliest, has_expired};
 use crate::event::EventKind;
-use crate::governance::{Governed, Position};
+use crate::governance::{Governed, OuterChecks, Position};
 use crate::idempotency::check_may_begin;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::protocol::{Names, Protocol, Stamp, Traits};
@@ -40,7 +40,9 @@ where
             if self.state.plan.nodes.watch.is_on() {
                 self.find_traits(request);
             }
-            if self.state.may_have_to_queue() {
+            let must_queue = self.state.may_have_to_queue();
+            let may_wait = must_queue || !self.is_ready;
+            if must_queue {
                 Box::pin(self.wait_for_turn(request)).await?;
             }
             if !self.is_ready {
@@ -57,6 +59,9 @@ where
             }
             // After every wait, so that consent which was withdrawn meanwhile stops the attempt.
             self.follow_reload(request);
+            if may_wait && let Some(checks) = OuterChecks::current() {
+                Box::pin(self.repeat_checks(checks, request)).await?;
+            }
             if self.state.plan.governance.is_some() {
                 Box::pin(self.govern_attempt(request)).await?;
             }
@@ -154,6 +159,22 @@ where
         state.attempt.telemetry =
             AttemptTelemetry::begin(&state.plan.events, number, state.is_traced, names);
         self.protocol.stamp(request, Stamp::Attempt(number));
+    }
+
+    /// Asks again what a `GovernanceLayer` further out asked before this attempt's wait.
+    async fn repeat_checks(
+        &mut self,
+        checks: Arc<OuterChecks>,
+        request: &mut Req,
+    ) -> Result<(), Error> {
+        let state = &mut self.state;
+        let context = Context::current().until(state.latest_start());
+        let attempt = (state.offer, state.role != Role::Limit);
+        let verdict = checks
+            .repeat(attempt, &self.protocol, request, context)
+            .await;
+        state.note_time_passed();
+        verdict
     }
 
     async fn govern_attempt(&mut self, request: &mut Req) -> Result<(), Error> {

@@ -13,7 +13,7 @@ use crate::context::{self, Context};
 use crate::event::Side;
 use crate::governance::{Governed, Position};
 use crate::idempotency::Owner;
-use crate::outcome::{BoxError, Error};
+use crate::outcome::{BoxError, Error, Repeat, RepeatScope};
 use crate::protocol::{Protocol, judge};
 use crate::timeout::TimeLimit;
 
@@ -151,6 +151,9 @@ where
         let (state, protocol) = (&mut self.state, &self.protocol);
         let plan = &*state.plan;
         state.safety = Safety::settle(protocol, request, plan);
+        if state.safety.for_caller() == Repeat::Never {
+            Context::note_unsafe_work();
+        }
         state.progress = Progress::Waiting;
         if state.role == Role::Limit {
             return;
@@ -174,7 +177,17 @@ where
         state.attempt.must_queue = plan.nodes.note_call(state.node, budget, || offer.now());
 
         let of_claim = || (state.role == Role::Claimed).then(Owner::trail)?;
-        if let Some(trail) = protocol.trail(request).or_else(of_claim) {
+        let of_context = || {
+            state.route.as_ref()?;
+            let is_write =
+                state.safety.scope != RepeatScope::Anywhere || protocol.key(request).is_some();
+            is_write.then(|| Context::trail_of(plan.events.service()))?
+        };
+        if let Some(trail) = protocol
+            .trail(request)
+            .or_else(of_claim)
+            .or_else(of_context)
+        {
             state.follow_trail(trail);
         }
     }

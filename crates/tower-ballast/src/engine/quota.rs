@@ -138,12 +138,13 @@ impl super::state::CallState {
     }
 
     /// Gives back the tokens of an attempt that the backend turned away. A throttled one keeps
-    /// paying: the backend's own bucket is short, and a refund would send the next call into it.
+    /// paying if its account has the quota to itself, since a refund would send the next call into
+    /// the same short bucket. Among several accounts, the others would pay for it.
     pub(super) fn refund_tokens(&self, failure: &Failure) {
         let did_nothing = failure.effect() == Effect::NotApplied || failure.is_rejection();
         if let Some(permit) = &self.attempt.permits.quota
             && did_nothing
-            && !failure.is_throttle()
+            && (!failure.is_throttle() || permit.has_other_accounts())
             && self.attempt.sent.is_some()
         {
             permit.corrector()(0);

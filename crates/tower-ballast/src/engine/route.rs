@@ -124,6 +124,8 @@ impl Route {
     ) -> Self {
         let fallbacks = plan.groups.as_ref().map_or(&[][..], |sets| &sets.fallbacks);
         let possible_credentials = match fallbacks {
+            // Even with no fallback, since a reload may add one.
+            _ if !protocol.strips_credentials() => vec![PossibleCredential::Unstripped],
             [] => Vec::new(),
             _ => protocol.possible_credentials(request, Internal),
         };

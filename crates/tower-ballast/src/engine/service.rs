@@ -70,10 +70,13 @@ impl<P> Engine<P> {
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<(), Error>>
     where
-        S: Service<Req, Error: Into<BoxError> + 'static>,
+        S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
     {
         if self.waits_for_ready {
             context::withdraw_offer();
+            if crate::governance::is_searched_for() {
+                let _ = inner.clone().poll_ready(cx);
+            }
             return Poll::Ready(Ok(()));
         }
         context::poll_ready(inner, cx)

@@ -325,6 +325,9 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             .nodes
             .quotas
             .limiter(id, node, stated, &plan.limits, &plan.events, now);
+        if let Some(account) = call.demand.account {
+            limiter.note_account(account, now);
+        }
         let (ask, cost) = (
             call.wait_context(self.priority, now, waker),
             call.demand.cost.unwrap_or_default(),

@@ -31,6 +31,7 @@ pub(crate) enum Position {
 /// What admission and the attempts of one call share. It travels in the [`Context`].
 struct CallAudit {
     call: CallId,
+    plan: Arc<GovernancePlan>,
     name: String,
     /// As declared at admission. An attempt cannot vouch for itself with a new digest.
     masked: Option<Digest>,
@@ -44,6 +45,7 @@ struct Sent {
     last_code: Option<String>,
 }
 
+#[derive(Clone)]
 pub(super) struct Check {
     plan: Arc<GovernancePlan>,
     position: Position,
@@ -77,6 +79,7 @@ impl Check {
                 let name = format!("{:016x}", rand::random::<u64>());
                 let audit = Arc::new(CallAudit {
                     call: offer.call,
+                    plan: plan.clone(),
                     name,
                     masked,
                     validated,
@@ -135,30 +138,86 @@ impl Check {
         }
     }
 
+    /// Whether a layer further out has admitted `call` under these rules.
+    pub(super) fn has_admitted(plan: &GovernancePlan, call: CallId) -> bool {
+        let audit = Context::current().audit::<CallAudit>();
+        audit.is_some_and(|audit| audit.call == call && audit.plan.has_rules_of(plan))
+    }
+
+    pub(super) fn is_of(&self, call: CallId) -> bool {
+        self.call == call
+    }
+
+    pub(super) fn is_of_an_attempt(&self) -> bool {
+        self.position == Position::Attempt
+    }
+
+    /// The same check, for an attempt that a layer further in is about to make.
+    pub(super) fn again(&self, offer: Offer, deadline: Option<Instant>) -> Self {
+        let mut check = self.clone();
+        (check.call, check.deadline) = (offer.call, deadline);
+        check.attempt.number = check.attempt.number.max(offer.attempt);
+        check
+    }
+
+    pub(super) fn send_to(&mut self, node: &str) {
+        if !node.is_empty() {
+            node.clone_into(&mut self.attempt.destination);
+        }
+    }
+
     pub(super) fn needs_digest(&self) -> bool {
         self.position == Position::Attempt && self.plan.needs_digest()
     }
 
     /// Gives `Ok` once the request may be sent, and its entry is durable.
     pub(super) async fn run(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
+        let decision = self.decide(self.needs_digest().then_some(digest), true);
+        self.conclude(decision).await
+    }
+
+    /// The same for work that has passed once. Only a retry gets another entry.
+    pub(super) async fn run_again(
+        self: Arc<Self>,
+        digest: Option<DigestFuture>,
+        is_retry: bool,
+    ) -> Result<(), Error> {
+        self.conclude(self.decide(digest.map(Some), is_retry))
+            .await?;
+        if is_retry {
+            self.note_sent();
+        }
+        Ok(())
+    }
+
+    async fn conclude(
+        &self,
+        decision: impl Future<Output = Result<(), Denial>>,
+    ) -> Result<(), Error> {
         // A timeout above would have to assume that the request had been sent.
-        match self.in_time(self.decide(digest)).await {
+        match self.in_time(decision).await {
             Some(Ok(())) if !has_expired(self.deadline) => Ok(()),
             Some(Err(denial)) => Err(self.deny(denial).await),
             Some(Ok(())) | None => Err(Error::expired(self.call)),
         }
     }
 
-    async fn decide(&self, digest: Option<DigestFuture>) -> Result<(), Denial> {
+    /// `digest` is set where the payload is checked, and holds `None` if it cannot be read.
+    async fn decide(
+        &self,
+        digest: Option<Option<DigestFuture>>,
+        is_recorded: bool,
+    ) -> Result<(), Denial> {
         let (plan, attempt) = (&self.plan, &self.attempt);
         plan.check_declared(attempt)?;
         let mut payload = None;
-        if self.needs_digest() {
+        if let Some(digest) = digest {
             payload = Some(plan.check_payload(attempt, digest).await?);
         }
         plan.ask_backends(attempt).await?;
 
         let entry = match attempt.number {
+            _ if !is_recorded => return Ok(()),
             1 if plan.audits_all() => self.entry("attempt"),
             0 | 1 => return Ok(()),
             _ => Entry {

@@ -4,7 +4,7 @@ use std::task::{self, Poll, ready};
 use pin_project::pin_project;
 use tower::Service;
 
-use super::Governed;
+use super::{Governed, OuterChecks};
 use crate::context::{Context, Link, Offer};
 use crate::idempotency::check_may_begin;
 use crate::outcome::{BoxError, Error};
@@ -37,10 +37,13 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
+        let mut verdict = Ok(());
+        if this.unsent.is_some() {
+            verdict = ready!(this.context.enter(|| this.governed.poll_check(cx)));
+            OuterChecks::add(this.governed, this.context);
+        }
         let result = ready!(this.context.enter(|| {
-            if this.unsent.is_some() {
-                let verdict = ready!(this.governed.poll_check(cx));
-                let (mut service, request, offer) = this.unsent.take().expect("seen above");
+            if let Some((mut service, request, offer)) = this.unsent.take() {
                 verdict?;
                 let mut offer = offer.resumed();
                 check_may_begin(&mut offer, None)?;

@@ -15,7 +15,7 @@ use crate::support::{Internal, lock};
 
 /// It holds nothing of the caller's, so that services and requests need not be `Send`.
 pub(crate) struct Governed {
-    check: Arc<Check>,
+    pub(super) check: Arc<Check>,
     /// The check, and later the call's last entry. Boxed because gates and ledgers are. The
     /// lock only keeps the future that holds it `Sync`.
     wait: Option<Mutex<BoxFuture<'static, Result<(), Error>>>>,
@@ -33,7 +33,8 @@ impl Governed {
         context: &mut Context,
     ) -> Self {
         let mut declared = protocol.declaration(request).cloned().unwrap_or_default();
-        declared.may_be_redirected = protocol.may_be_redirected(request, Internal);
+        declared.may_be_redirected =
+            plan.follows_redirects || protocol.may_be_redirected(request, Internal);
         let names = protocol.names(request);
         let check = Check::open(plan.clone(), position, offer, names, declared, context);
         let digest = check.needs_digest().then(|| protocol.digest(request));

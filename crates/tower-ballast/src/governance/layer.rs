@@ -17,7 +17,8 @@ pub struct GovernanceLayer<P> {
 }
 
 impl<P> GovernanceLayer<P> {
-    /// A layer with no rules and no ledger, to go below the retry layer.
+    /// A layer with no rules and no ledger. Wherever it stands, its rules hold for each attempt and each
+    /// stored result. Below the retry layer it makes the fewest checks.
     pub fn new(protocol: P) -> Self {
         Self {
             protocol,
@@ -26,8 +27,8 @@ impl<P> GovernanceLayer<P> {
         }
     }
 
-    /// Its twin, to go above the idempotency and retry layers. It guards stored results, holds every
-    /// attempt to the digests that the call was admitted with, and records how calls end.
+    /// Its twin, to go above the idempotency and retry layers. It holds every attempt to the digests
+    /// that the call was admitted with, and records how calls end.
     #[must_use]
     pub fn admission(&self) -> Self
     where
@@ -123,6 +124,8 @@ impl<S: IsClone, P: Clone> Layer<S> for GovernanceLayer<P> {
             protocol: self.protocol.clone(),
             plan: Arc::new(GovernancePlan {
                 events: self.plan.events.or_named(),
+                #[cfg(feature = "http-core")]
+                follows_redirects: crate::http::Unseen::below_adapter::<S>().redirects,
                 ..self.plan.clone()
             }),
             position: self.position,

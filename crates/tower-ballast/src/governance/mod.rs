@@ -40,6 +40,7 @@ mod gate;
 mod governed;
 mod layer;
 mod ledger;
+mod order;
 mod plan;
 mod rules;
 mod service;
@@ -51,6 +52,7 @@ pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
+pub(crate) use order::{OuterChecks, check_replay, find_below, is_searched_for};
 pub(crate) use plan::GovernancePlan;
 pub use service::Governance;
 

@@ -15,11 +15,22 @@ pub(crate) struct GovernancePlan {
     /// Set where something is audited.
     pub(crate) ledger: Option<Arc<dyn Ledger>>,
     pub(crate) events: Events,
+    /// The type of the HTTP client below says that it may.
+    pub(crate) follows_redirects: bool,
 }
 
 impl GovernancePlan {
     pub(super) fn requires(&self, requirement: Requirement) -> bool {
         self.settings.require.contains(&requirement)
+    }
+
+    pub(super) fn has_rules_of(&self, other: &Self) -> bool {
+        fn address<T: ?Sized>(backend: &Arc<T>) -> *const () {
+            Arc::as_ptr(backend).cast()
+        }
+        self.settings == other.settings
+            && self.consents.as_ref().map(address) == other.consents.as_ref().map(address)
+            && (self.gates.iter().map(address)).eq(other.gates.iter().map(address))
     }
 
     pub(super) fn audits_all(&self) -> bool {
@@ -35,6 +46,7 @@ impl Default for GovernancePlan {
             gates: Vec::new(),
             ledger: None,
             events: Events::default(),
+            follows_redirects: false,
         }
     }
 }

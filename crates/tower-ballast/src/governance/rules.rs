@@ -15,7 +15,7 @@ pub(super) const LEDGER_FAILED: &str = "LedgerFailed";
 /// Stands for wherever a redirect leads. No list of destinations can hold it.
 pub(super) const ANYWHERE: &str = "*";
 pub(super) const REDIRECTS: &str = "the client may follow a redirect; move a layer that follows them above \
-    the stack, or build a reqwest client with `redirect::Policy::none()` and send with \
+    the stack, wrap a boxed client that follows none in `http::plain`, or build a reqwest client with `redirect::Policy::none()` and send with \
     `Ballast::new(..).without_redirects()`";
 
 /// Why an attempt may not be sent.

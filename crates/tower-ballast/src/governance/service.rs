@@ -36,6 +36,7 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+        super::order::announce::<Req>(&self.plan);
         context::poll_ready(&mut self.inner, cx)
     }
 

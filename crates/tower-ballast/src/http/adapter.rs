@@ -192,7 +192,7 @@ where
             {
                 response.extensions_mut().insert(verdict);
             }
-            fallback.hide_query(response.headers_mut());
+            fallback.hide_query(response);
             response.extensions_mut().insert(fallback.clone());
         }
         if let (Some(transaction), Ok(response)) = (&self.transaction, &mut result) {

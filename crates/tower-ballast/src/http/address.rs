@@ -1,10 +1,10 @@
 //! Sends a request to the endpoint that was chosen for it.
 
-use http::header::{CONTENT_LOCATION, HOST, LOCATION};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
+use http::header::{ACCEPT_ENCODING, HOST};
+use http::{HeaderName, HeaderValue, Request, Response, Uri};
 
 use super::inference::is_inference;
-use super::{ReplayBody, credentials, model};
+use super::{Body, ReplayBody, credentials, echo, model};
 use crate::credential;
 use crate::protocol::Endpoint;
 
@@ -17,43 +17,13 @@ pub(super) struct Fallback {
 }
 
 impl Fallback {
-    /// Takes the group's own parameters, which may hold its key, out of a response's links.
-    pub(super) fn hide_query(&self, headers: &mut HeaderMap) {
+    /// Takes the group's own parameters, which may hold its key, out of its response.
+    pub(super) fn hide_query(&self, response: &mut Response<Body>) {
         let group = self.endpoint.fallback_group();
-        let Some(own) = group.and_then(|group| group.query.as_deref()) else {
-            return;
-        };
-        for (name, value) in headers.iter_mut() {
-            if (name == LOCATION || name == CONTENT_LOCATION)
-                && let Some(link) = without_query(value.as_bytes(), own)
-            {
-                *value = HeaderValue::from_bytes(&link).expect("parts of a valid value");
-            }
+        if let Some(own) = group.and_then(|group| group.query.as_deref()) {
+            echo::hide(own, response);
         }
     }
-}
-
-/// `link` without the parameters that repeat one of `own`, or `None` if it has none.
-fn without_query(link: &[u8], own: &str) -> Option<Vec<u8>> {
-    let decode = |text: &[u8]| {
-        let bytes = percent_encoding::percent_decode(text);
-        Vec::from_iter(bytes.map(|byte| if byte == b' ' { b'+' } else { byte }))
-    };
-    let own = Vec::from_iter(own.split('&').map(|pair| decode(pair.as_bytes())));
-    let is_echo = |pair: &[u8]| {
-        let pair = decode(pair);
-        // A parameter such as `next` may hold the whole URL.
-        let mut nested = pair.split(|byte| b"?&".contains(byte));
-        own.contains(&pair) || nested.any(|pair| own.contains(&decode(pair)))
-    };
-    let end = link.iter().position(|byte| *byte == b'#');
-    let (link, fragment) = link.split_at(end.unwrap_or(link.len()));
-    let start = link.iter().position(|byte| *byte == b'?')?;
-    let mut pairs = Vec::from_iter(link[start + 1..].split(|byte| *byte == b'&'));
-    let count = pairs.len();
-    pairs.retain(|pair| !is_echo(pair));
-    let head = &link[..start + usize::from(!pairs.is_empty())];
-    (pairs.len() < count).then(|| [head, &pairs.join(&b'&')[..], fragment].concat())
 }
 
 /// A request that cannot be addressed is left with no host, and the engine then refuses it.
@@ -98,6 +68,10 @@ pub(super) fn address<B: ReplayBody>(request: &mut Request<B>, endpoint: &Endpoi
     if let Some(group) = endpoint.fallback_group() {
         headers.remove(HOST);
         credentials::strip_headers(headers, group);
+        if group.query.as_deref().is_some_and(echo::has_secret) {
+            // An echo of it could not be found in a compressed reply.
+            let _ = headers.try_insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
     } else if let Some(Ok(name)) = endpoint.dns_name().map(HeaderValue::from_str)
         && let Ok(entry) = headers.try_entry(HOST)
     {
@@ -134,36 +108,4 @@ pub fn may_climb(path: &str) -> bool {
     let decoded = Vec::from_iter(percent_encoding::percent_decode_str(path));
     let mut segments = decoded.split(|byte| b"/\\".contains(byte));
     segments.any(|segment| segment == b".." || segment.starts_with(b"..;"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::protocol::FallbackGroup;
-
-    #[test]
-    fn a_link_does_not_echo_a_fallbacks_query() {
-        let group = FallbackGroup {
-            query: Some("key=S%2F1&v=1".into()),
-            ..FallbackGroup::default()
-        };
-        let endpoint: Endpoint = "http://other".parse().unwrap();
-        let fallback = Fallback {
-            endpoint: endpoint.into_fallback(group),
-            names_only_a_model: false,
-        };
-        for (given, expected) in [
-            ("http://other/a/?key=S%2F1&v=1", "http://other/a/"),
-            ("/é?a=b&key=S/1&rev=12#c", "/é?a=b&rev=12#c"),
-            ("/login?next=%2Fa%3Fkey%3DS%252F1&b", "/login?b"),
-            ("/a?key=object", "/a?key=object"),
-        ] {
-            for name in [LOCATION, CONTENT_LOCATION] {
-                let value = HeaderValue::from_bytes(given.as_bytes()).unwrap();
-                let mut headers = HeaderMap::from_iter([(name.clone(), value)]);
-                fallback.hide_query(&mut headers);
-                assert_eq!(headers[name].as_bytes(), expected.as_bytes(), "{given}");
-            }
-        }
-    }
 }

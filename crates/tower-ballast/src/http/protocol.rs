@@ -22,7 +22,7 @@ use crate::outcome::{Error, Failure, Repeat, Report};
 use crate::policy::{RepeatSetting, Settings};
 use crate::protocol::{
     CountUsage, Declaration, DigestFuture, Names, PossibleCredential, Protocol, ReadAhead, Stamp,
-    StreamEnd, StreamLimit, Traits, UploadProgress,
+    StreamEnd, StreamLimit, Traits, UNSEEN_HEADERS, UploadProgress,
 };
 use crate::quota::{Cost, Reading};
 use crate::stack::ServicePolicy;
@@ -153,8 +153,7 @@ fn warn_of_withheld_key() {
     ONCE.call_once(|| {
         tracing::warn!(
             "a request gets no generated Idempotency-Key, and so is not repeated, because its client may add a key of its own; \
-             move a layer that adds headers above the stack, or if a reqwest client has no `default_headers`, \
-             send with `Ballast::new(..).without_default_headers()`"
+             {UNSEEN_HEADERS}"
         );
     });
 }
@@ -264,6 +263,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
             Stamp::Endpoint(endpoint) => address(request, endpoint),
             Stamp::Attempt(number) => grpc::stamp_attempt(request.headers_mut(), number),
         }
+    }
+
+    fn strips_credentials(&self) -> bool {
+        true
     }
 
     fn annotate(&self, response: &mut Response<Body>, report: Report) {

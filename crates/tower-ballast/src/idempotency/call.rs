@@ -17,6 +17,7 @@ use tracing::instrument::WithSubscriber;
 use super::refusal::Refusal;
 use super::{Acquired, ClaimRequest, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
+use crate::governance::check_replay;
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
 
@@ -168,6 +169,11 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             Ok(Acquired::Key(owner)) => Arc::new(owner),
             Ok(Acquired::Result(stored)) => {
                 drop(work);
+                let rules = plan.rules_below.get().map_or(&[][..], Vec::as_slice);
+                let check = check_replay(rules, call, &self.protocol, &request);
+                if let Err(denial) = check.await {
+                    return send(Err(denial).into());
+                }
                 return send(match self.codec.replay(stored, &request) {
                     Ok(response) => {
                         plan.report("replayed");

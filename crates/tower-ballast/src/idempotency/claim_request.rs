@@ -59,6 +59,9 @@ impl ClaimRequest {
             };
             let first = self.admit(&record)?;
             match (record.state, result) {
+                (State::Done, Some(_)) if first.is_some() && self.hides_its_caller() => {
+                    return Err(Refusal::UnseenCaller);
+                }
                 (State::Done, Some(result)) => return Ok(Acquired::Result(result)),
                 (State::Running, _) => return Err(Refusal::InFlight),
                 // Another repeat took the key over first.
@@ -99,6 +102,10 @@ impl ClaimRequest {
             terms.admit(&self.fields, compared)?;
         }
         Ok(terms)
+    }
+
+    fn hides_its_caller(&self) -> bool {
+        self.compares_credentials && self.fields.iter().any(Field::is_unseen)
     }
 
     fn may_rerun(&self, first: Option<&Terms>) -> bool {

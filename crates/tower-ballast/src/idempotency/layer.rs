@@ -32,6 +32,7 @@ impl<P, C> IdempotencyLayer<P, C> {
             store: Arc::new(store),
             tasks,
             events,
+            rules_below: Default::default(),
         };
         Self {
             protocol,

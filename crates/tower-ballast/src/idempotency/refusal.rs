@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::State;
 use crate::outcome::CallId;
 use crate::outcome::{BoxError, Category, Effect, Error, ErrorKind, Failure, Repeat};
+use crate::protocol::UNSEEN_HEADERS;
 
 const COME_BACK: Duration = Duration::from_secs(1);
 
@@ -46,6 +47,8 @@ pub(crate) enum Refusal {
     /// With the header that differs from the first request's.
     Changed(String),
     OtherCaller,
+    /// The request has no credential, and its client may add one.
+    UnseenCaller,
     /// The record's terms cannot be read.
     NewerRecord,
     InFlight,
@@ -61,7 +64,7 @@ impl Refusal {
     pub(super) fn outcome(&self) -> &'static str {
         match self {
             Self::InFlight => "in-flight",
-            Self::Reused | Self::Changed(_) | Self::OtherCaller => "reused",
+            Self::Reused | Self::Changed(_) | Self::OtherCaller | Self::UnseenCaller => "reused",
             Self::Unknown | Self::NewerRecord => "blocked",
             Self::Lost => "lost",
             Self::Gone(_) | Self::Undecodable(_) => "gone",
@@ -145,6 +148,13 @@ impl Refusal {
             Self::OtherCaller => mismatch(
                 "KeyOfAnotherCaller",
                 "this idempotency key was used with other credentials".into(),
+            ),
+            Self::UnseenCaller => mismatch(
+                "KeyOfAnotherCaller",
+                format!(
+                    "the work has been done, perhaps with other credentials, since the client may add its own; \
+                     put the credential on the request, or set `idempotency.same_credentials = false`, or {UNSEEN_HEADERS}"
+                ),
             ),
             Self::NewerRecord => {
                 unknown("this idempotency key's record cannot be read: a newer release wrote it")

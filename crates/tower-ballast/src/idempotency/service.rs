@@ -7,6 +7,7 @@ use super::future::ResponseFuture;
 use super::{Codec, KeyPlan, KeyedCall, check_may_begin};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Context, Link};
+use crate::governance;
 use crate::outcome::{BoxError, Error, into_cause};
 use crate::protocol::Protocol;
 use crate::support::{release_readiness, take_readied};
@@ -40,7 +41,15 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        context::poll_ready(&mut self.inner, cx)
+        if self.plan.rules_below.get().is_some() && !governance::is_searched_for() {
+            return context::poll_ready(&mut self.inner, cx);
+        }
+        let (readiness, rules) =
+            governance::find_below::<Req, _>(|| context::poll_ready(&mut self.inner, cx));
+        if let Poll::Ready(Ok(())) = readiness {
+            self.plan.rules_below.get_or_init(|| rules);
+        }
+        readiness
     }
 
     #[inline]

@@ -14,6 +14,8 @@ const VERSION: u32 = 1;
 const MAX_FIELDS: usize = 64;
 /// A shorter value that is both a scope and a credential is taken for an account's name.
 const SHORTEST_TOKEN: usize = 16;
+/// No header has such a name.
+const UNSEEN: &str = "(unseen)";
 
 /// A named part of a request, such as a header, that a repeat must have unchanged.
 #[derive(Clone)]
@@ -39,6 +41,16 @@ impl Field {
             is_credential: true,
             ..Self::new(name, value)
         }
+    }
+
+    /// Stands for a credential that the client may add after the layer, where it cannot be compared.
+    #[cfg(feature = "http-core")]
+    pub(crate) fn unseen_credential() -> Self {
+        Self::credential(UNSEEN, "")
+    }
+
+    pub(super) fn is_unseen(&self) -> bool {
+        self.name == UNSEEN
     }
 
     /// Whether `text` is this credential, with or without a scheme such as `Bearer`.

@@ -3,9 +3,10 @@
 use super::restriction::Restriction;
 use super::values::{FromValue, Value, Values};
 
-pub(super) const KEYS: [&str; 3] = [
+pub(super) const KEYS: [&str; 4] = [
     "governance.require",
     "governance.restricted",
+    "governance.rules",
     "retry.never_retry",
 ];
 

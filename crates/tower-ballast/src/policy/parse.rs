@@ -108,11 +108,19 @@ impl Key {
         let value = match (self.kind.parse(raw), &source) {
             _ if matches!(raw, Raw::Broken) => Value::Invalid,
             _ if says_off(raw) && self.optional && self.kind.keys().is_none() => Value::Off,
-            (Ok(Value::Text(file)), Source::File { path, .. })
-                if matches!(self.kind, Kind::File) =>
+            (Ok(Value::List(files)), Source::File { path, .. })
+                if matches!(self.kind, Kind::List(Kind::File)) =>
             {
-                let file = path.parent().unwrap_or(path).join(file);
-                Value::Text(file.to_string_lossy().into_owned())
+                let folder = path.parent().unwrap_or(path);
+                let files = files
+                    .iter()
+                    .filter_map(Value::as_text)
+                    .map(|file| folder.join(file));
+                Value::List(
+                    files
+                        .map(|file| Value::Text(file.to_string_lossy().into_owned()))
+                        .collect(),
+                )
             }
             (Ok(value), _) => value,
             (Err(refusal), _) => {
@@ -247,7 +255,8 @@ fn list(item: &Kind, raw: &Raw) -> Result<Value, Refusal> {
     let items = match raw {
         Raw::List(items) => items.as_slice(),
         // A comma is an ordinary character in a path.
-        Raw::Text(text) if !matches!(item, Kind::PathGlob) => {
+        Raw::Text(text) if matches!(item, Kind::File) && matches!(text.trim(), "" | "[]") => &[],
+        Raw::Text(text) if !matches!(item, Kind::PathGlob | Kind::File) => {
             let items = text.trim().trim_start_matches('[').trim_end_matches(']');
             let unquoted = items.split(',').map(|s| s.trim().trim_matches(['"', '\'']));
             split = Vec::from_iter(unquoted.filter(|item| !item.is_empty()).map(Raw::text));

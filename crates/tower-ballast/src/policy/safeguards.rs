@@ -84,7 +84,7 @@ pub(super) fn lost_governance(old: &Settings, new: &Settings) -> Vec<&'static st
         ),
         (
             "governance.rules",
-            old.rules.is_some() && new.rules != old.rules,
+            old.rules.iter().any(|file| !new.rules.contains(file)),
         ),
     ])
 }
@@ -123,7 +123,8 @@ impl PolicySet {
                     "the policy of `{}` has lost `{key}`, as a half-written file would",
                     old.name()
                 ));
-                let help = "if that is meant, write the weaker value or `enabled = false`, or ask for a reload (SIGHUP to a proxy)";
+                let help =
+                    "if that is meant, write the weaker value or `enabled = false`, or restart";
                 return Err(problem.suggesting(Some(help)).into());
             }
         }

@@ -283,8 +283,8 @@ section! {
         restricted: Vec<Restriction> = Kind::List(&Kind::Restriction) => "",
         /// How long a gate, the consent records or the ledger may take before the attempt is denied.
         timeout: Duration = Kind::Duration(MILLISECOND, DAY) => "5s",
-        /// A file of Cedar rules, relative to the file that names it.
-        rules: Option<PathBuf> = Kind::File,
+        /// Files of Cedar rules, relative to the file that names them. Each must allow an attempt. It adds to an earlier list, which only `[]` lifts.
+        rules: Vec<PathBuf> = Kind::List(&Kind::File) => "",
     }
 }
 

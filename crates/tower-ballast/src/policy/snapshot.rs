@@ -17,11 +17,15 @@ pub(crate) struct Snapshot(BTreeMap<PathBuf, Content>);
 enum Content {
     Unreadable,
     Empty,
-    Text {
-        hash: u64,
-        /// How many Cedar rules forbid something.
-        forbids: usize,
-    },
+    Text { hash: u64, forbids: Forbids },
+}
+
+/// How many Cedar rules forbid something.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Forbids {
+    in_force: usize,
+    /// With those that are commented out.
+    written: usize,
 }
 
 impl Origin {
@@ -39,7 +43,9 @@ impl Origin {
                 .map(|operation| &operation.settings)
                 .chain([&policy.base])
         });
-        let rules = settings.filter_map(|settings| settings.governance.as_ref()?.rules.clone());
+        let rules = settings
+            .flat_map(|settings| &settings.governance)
+            .flat_map(|section| section.rules.clone());
         let mut contents = BTreeMap::new();
         let policies = policies.into_iter().map(|path| (path, false));
         for (path, is_rules) in policies.chain(rules.map(|path| (path, true))) {
@@ -52,7 +58,11 @@ impl Origin {
                         text.hash(&mut hasher);
                         Content::Text {
                             hash: hasher.finish(),
-                            forbids: if is_rules { count_forbids(&text) } else { 0 },
+                            forbids: if is_rules {
+                                count_forbids(&text)
+                            } else {
+                                Forbids::default()
+                            },
                         }
                     }
                 }
@@ -62,11 +72,14 @@ impl Origin {
     }
 }
 
-fn count_forbids(rules: &str) -> usize {
+fn count_forbids(rules: &str) -> Forbids {
     let code = rules
         .lines()
         .filter(|line| !line.trim_start().starts_with("//"));
-    code.map(|line| line.matches("forbid").count()).sum()
+    Forbids {
+        in_force: code.map(|line| line.matches("forbid").count()).sum(),
+        written: rules.matches("forbid").count(),
+    }
 }
 
 impl Snapshot {
@@ -75,13 +88,12 @@ impl Snapshot {
         for (path, content) in &self.0 {
             if let (Content::Text { forbids, .. }, Some(Content::Text { forbids: had, .. })) =
                 (content, before.0.get(path))
-                && forbids < had
+                && forbids.in_force < had.in_force
+                && forbids.written < had.written
             {
                 let problem =
                     Problem::error("has lost a `forbid` rule, as a half-written file would")
-                        .suggesting(Some(
-                            "if that is meant, ask for a reload (SIGHUP to a proxy)",
-                        ));
+                        .suggesting(Some("if that is meant, comment the rule out, or restart"));
                 return Err(problem.in_file(path, None).into());
             }
         }

@@ -38,6 +38,7 @@ struct Parts<Req, Res> {
     declaration: Option<Arc<Declares<Req>>>,
     digest: Option<Arc<Digests<Req>>>,
     stamp: Option<Arc<Stamps<Req>>>,
+    strips_credentials: bool,
 }
 
 impl<Req, Res> FnProtocol<Req, Res> {
@@ -52,6 +53,7 @@ impl<Req, Res> FnProtocol<Req, Res> {
             declaration: None,
             digest: None,
             stamp: None,
+            strips_credentials: false,
         }))
     }
 
@@ -113,6 +115,13 @@ impl<Req, Res> FnProtocol<Req, Res> {
         Arc::make_mut(&mut self.0).stamp = Some(Arc::new(f));
         self
     }
+
+    /// Makes [`Protocol::strips_credentials`] true.
+    #[must_use]
+    pub fn strips_credentials(mut self) -> Self {
+        Arc::make_mut(&mut self.0).strips_credentials = true;
+        self
+    }
 }
 
 impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
@@ -168,6 +177,10 @@ impl<Req: Clone, Res> Protocol<Req, Res> for FnProtocol<Req, Res> {
             f(request, stamp);
         }
     }
+
+    fn strips_credentials(&self) -> bool {
+        self.0.strips_credentials
+    }
 }
 
 impl<Req, Res> Default for FnProtocol<Req, Res> {
@@ -193,6 +206,7 @@ impl<Req, Res> Clone for Parts<Req, Res> {
             declaration: self.declaration.clone(),
             digest: self.digest.clone(),
             stamp: self.stamp.clone(),
+            strips_credentials: self.strips_credentials,
         }
     }
 }

@@ -9,6 +9,11 @@ use crate::support::{clip, lock};
 /// Names come from callers, so only this many are logged for one group.
 const MAX_LOGGED: usize = 64;
 
+/// How to lift the restrictions on a client that may add headers.
+pub(crate) const UNSEEN_HEADERS: &str = "move a layer that adds headers above the stack; if a boxed client adds none, \
+    wrap it in `http::plain`; if a reqwest client has no `default_headers`, send with \
+    `Ballast::new(..).without_default_headers()`";
+
 /// What a policy says of one fallback group, which is somebody else's service.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct FallbackGroup {
@@ -32,6 +37,8 @@ pub enum PossibleCredential {
     Parameter(String),
     /// The client adds headers of its own, below the stack.
     UnseenHeaders,
+    /// The protocol does not say that it removes credentials.
+    Unstripped,
     /// The body could not be read, so the first provider's model cannot be replaced in it.
     UnreadModel,
 }
@@ -58,7 +65,9 @@ impl FallbackGroup {
             PossibleCredential::Header(name) | PossibleCredential::Parameter(name) => {
                 self.secrecy(name, Secrecy::Unclear) != Secrecy::Unclear
             }
-            PossibleCredential::UnseenHeaders => self.gets_credentials && self.remove.is_empty(),
+            PossibleCredential::UnseenHeaders | PossibleCredential::Unstripped => {
+                self.gets_credentials && self.remove.is_empty()
+            }
             PossibleCredential::UnreadModel => self.model.is_none(),
         }
     }
@@ -91,8 +100,16 @@ impl FallbackGroup {
                         service,
                         fallback,
                         "calls skip this fallback, because their client may add a credential that cannot be removed; \
-                         move a layer that adds headers above the stack, or if a reqwest client has no `default_headers`, \
-                         send with `Ballast::new(..).without_default_headers()`"
+                         {UNSEEN_HEADERS}"
+                    );
+                    continue;
+                }
+                PossibleCredential::Unstripped => {
+                    tracing::warn!(
+                        service,
+                        fallback,
+                        "calls skip this fallback, because their closure or protocol may send it a credential; \
+                         if it does not, say so with `strips_credentials`"
                     );
                     continue;
                 }

@@ -23,7 +23,7 @@ pub use closures::FnProtocol;
 pub use declaration::Declaration;
 pub use digest::{Digest, DigestFuture};
 pub use endpoint::{Endpoint, InvalidEndpoint};
-pub(crate) use fallback::{FallbackGroup, PossibleCredential};
+pub(crate) use fallback::{FallbackGroup, PossibleCredential, UNSEEN_HEADERS};
 pub use names::Names;
 pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
@@ -158,6 +158,13 @@ pub trait Protocol<Req, Res>: Clone {
 
     /// Writes a fact about the attempt into the request, if the protocol has a place for it.
     fn stamp(&self, request: &mut Req, stamp: Stamp<'_>) {}
+
+    /// Whether requests have no credentials, or [`stamp`](Self::stamp) removes them for an endpoint
+    /// that does not [get them](Endpoint::gets_credentials). With `false`, a call skips each
+    /// fallback that has no `forward_credentials`.
+    fn strips_credentials(&self) -> bool {
+        false
+    }
 
     /// Attaches the facts of a call to its response, if the protocol has a place for them.
     fn annotate(&self, response: &mut Res, report: Report) {}

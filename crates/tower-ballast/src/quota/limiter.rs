@@ -40,6 +40,9 @@ struct State {
     /// The limit that last held a call back.
     short_of: usize,
     renewing: Option<JoinHandle<()>>,
+    /// The account of the last call that came, and when that was last another than the one before.
+    last_account: Option<u64>,
+    accounts_changed: Option<Instant>,
 }
 
 impl Limiter {
@@ -55,6 +58,8 @@ impl Limiter {
             last_used: now,
             short_of: REQUESTS,
             renewing: None,
+            last_account: None,
+            accounts_changed: None,
         };
         Self {
             name,
@@ -92,6 +97,18 @@ impl Limiter {
                 is_sent: false,
             })
         })
+    }
+
+    /// Notes whose call has come for its tokens.
+    pub(crate) fn note_account(&self, account: u64, now: Instant) {
+        let mut state = lock(&self.state);
+        if state
+            .last_account
+            .replace(account)
+            .is_some_and(|last| last != account)
+        {
+            state.accounts_changed = Some(now);
+        }
     }
 
     /// What the queue is waiting for: `rate`, `tokens` or `concurrency`.
@@ -246,6 +263,12 @@ pub(crate) struct QuotaPermit {
 impl QuotaPermit {
     pub(crate) fn note_sent(&mut self) {
         self.is_sent = true;
+    }
+
+    /// Whether other accounts have lately drawn on the same quota.
+    pub(crate) fn has_other_accounts(&self) -> bool {
+        let changed = lock(&self.limiter.state).accounts_changed;
+        changed.is_some_and(|at| at.elapsed() < IDLE)
     }
 
     /// A function that replaces the estimate by the tokens that the attempt really used.

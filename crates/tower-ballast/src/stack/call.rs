@@ -7,6 +7,7 @@ mod once;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub use closure::Target;
 pub use lent::Lent;
@@ -40,8 +41,10 @@ pub struct Call<T> {
     binding: once::Binding,
     takes_endpoints: bool,
     transports: Option<Arc<[Arc<str>]>>,
-    /// Attempts take turns with one client, so none can be hedged.
-    lends_client: bool,
+    strips_credentials: bool,
+    /// Set where attempts take turns with one client. It is true while one has left that mid-use.
+    is_client_busy: Option<Arc<AtomicBool>>,
+    is_cancel_safe: bool,
     repeat: Option<Repeat>,
     cost: Option<Cost>,
     declaration: Option<Box<Declaration>>,
@@ -69,7 +72,9 @@ impl<T> Call<T> {
             binding: Default::default(),
             takes_endpoints: false,
             transports: None,
-            lends_client: false,
+            strips_credentials: false,
+            is_client_busy: None,
+            is_cancel_safe: false,
             repeat: None,
             cost: None,
             declaration: None,
@@ -201,6 +206,16 @@ impl<T> Call<T> {
     pub fn endpoints(self) -> Self {
         Self {
             takes_endpoints: true,
+            ..self
+        }
+    }
+
+    /// Says that the closure sends its own credentials only to an endpoint that
+    /// [gets them](Endpoint::gets_credentials), or has none. The call can then go to any fallback.
+    /// Default: it skips those without `forward_credentials`.
+    pub fn strips_credentials(self) -> Self {
+        Self {
+            strips_credentials: true,
             ..self
         }
     }

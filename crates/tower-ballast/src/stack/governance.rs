@@ -62,13 +62,14 @@ impl Backends {
         if requires(Requirement::Gate) && self.gates.is_empty() {
             return Err(missing("governance.require", "a gate", "with_gate"));
         }
-        let rules = section.rules.as_deref().and_then(|path| rules.get(path));
+        let rules = section.rules.iter().filter_map(|path| rules.get(&**path));
         Ok(GovernancePlan {
             settings: section.clone(),
             ledger: ledger.transpose()?,
             consents: consents.transpose()?,
-            gates: rules.into_iter().chain(&self.gates).cloned().collect(),
+            gates: rules.chain(&self.gates).cloned().collect(),
             events: events.clone(),
+            follows_redirects: false,
         })
     }
 }
@@ -99,7 +100,7 @@ fn load_rules(policy: &Policy) -> Result<RuleFiles<'_>, PolicyError> {
     let mut files = RuleFiles::new();
     for path in policy
         .governance_sections()
-        .filter_map(|section| section.rules.as_deref())
+        .flat_map(|section| section.rules.iter().map(|path| &**path))
     {
         if !files.contains_key(path) {
             files.extend(read_rules(path, &mut problems).map(|rules| (path, rules)));

@@ -57,6 +57,7 @@ impl Keys {
             store: self.store.clone()?,
             tasks: self.tasks.clone(),
             events: events.clone(),
+            rules_below: Default::default(),
         }))
     }
 }

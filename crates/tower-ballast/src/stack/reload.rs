@@ -22,10 +22,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// Has the files loaded now, as a program should on SIGHUP. It returns at once, and the result
-    /// is an [`Event`](crate::Event).
-    ///
-    /// Asking says that the files are complete, so they may also leave out a safeguard.
+    /// Has the files loaded even if they have not changed, as a program should on SIGHUP. They meet
+    /// the same checks as after a change. It returns at once, and the result is an [`Event`](crate::Event).
     pub fn reload(&self) {
         // A request that is still waiting will read the same files.
         let _ = self.requests.try_send(());
@@ -37,8 +35,8 @@ impl Policies {
     ///
     /// Breakers and budgets keep their state. If the files have an error, or a service that is in
     /// use has lost its file, the old settings stay. They also stay if the files merely leave out a
-    /// safeguard, such as `[governance]`, as half-written ones would: turn it off in so many words,
-    /// or call [`Watch::reload`]. Either way an [`Event`](crate::Event) is logged and sent to
+    /// safeguard, such as `[governance]`, as half-written ones would: turn it off in so many words.
+    /// Either way an [`Event`](crate::Event) is logged and sent to
     /// subscribers.
     ///
     /// Fails if the policies were not loaded from a file or a folder.
@@ -64,7 +62,11 @@ impl Policies {
         let watch = move || {
             loop {
                 match requested.recv_timeout(INTERVAL) {
-                    Ok(()) => reloader.reload_as_asked(),
+                    Ok(()) => {
+                        reloader.forget_verdict();
+                        thread::sleep(INTERVAL);
+                        reloader.look();
+                    }
                     Err(RecvTimeoutError::Timeout) => reloader.look(),
                     Err(RecvTimeoutError::Disconnected) => break,
                 }
@@ -140,9 +142,10 @@ impl Reloader {
         }
     }
 
-    fn reload_as_asked(&mut self) {
+    /// Has the next look act on the files, if they stand as they do now.
+    fn forget_verdict(&mut self) {
         self.seen = self.origin.snapshot(&self.set);
-        self.apply(self.load());
+        self.judged = Snapshot::default();
     }
 
     fn load(&self) -> Result<PolicySet, PolicyError> {

@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, StreamBody};
 use tokio::time::{Instant, sleep};
 use tower::service_fn;
 use tower::util::BoxCloneSyncService;
-use tower_ballast::http::{Body, NotSent};
+use tower_ballast::http::{Body, NotSent, Plain, plain};
 
 /// A request, as the backend saw it.
 #[derive(Clone, Debug)]
@@ -135,7 +135,7 @@ pub(crate) trait Script: Fn(&Visit) -> Reply + Send + Sync + 'static {}
 
 impl<F: Fn(&Visit) -> Reply + Send + Sync + 'static> Script for F {}
 
-pub(crate) type Upstream = BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>;
+pub(crate) type Upstream = Plain<BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>>;
 
 /// Stands for every node. It reads each request whole, and then answers as its script says.
 #[derive(Clone)]
@@ -169,7 +169,7 @@ impl Backend {
             }
         });
         Self {
-            service: BoxCloneSyncService::new(service),
+            service: plain(BoxCloneSyncService::new(service)),
             visits,
             busy,
         }

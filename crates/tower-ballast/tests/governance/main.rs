@@ -4,6 +4,7 @@ mod audit;
 mod cedar;
 mod consent;
 mod http;
+mod order;
 mod payload;
 mod rig;
 mod setup;

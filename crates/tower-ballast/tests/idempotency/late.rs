@@ -22,7 +22,7 @@ const FORMS: [&str; 3] = ["stack", "failover", "by hand"];
 /// A keyed client whose lease is 3 s.
 fn client(form: &str, store: impl Store, upstream: Upstream) -> Client {
     let policies = policies(&memory(), "lease = '3s'");
-    let http = Http::new();
+    let (http, upstream) = (Http::new(), tower_ballast::http::plain(upstream));
     if form == "by hand" {
         let keys =
             IdempotencyLayer::new("pay", Scope::None, store, http.clone(), http.client_codec());

@@ -285,6 +285,31 @@ async fn a_client_with_unseen_headers_sends_the_scoped_key_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_with_unseen_headers_is_served_only_if_the_request_says_who_is_calling() {
+    let waived = format!("{TENANTS}same_credentials = false");
+    for (policy, token, served) in [
+        (TENANTS, None, false),
+        (TENANTS, Some("Bearer a"), true),
+        (&waived, None, true),
+    ] {
+        let rig = Rig::new();
+        let request = || {
+            let request = with("x-tenant: a").extension(Unseen::ALL);
+            token.iter().fold(request, |request, token| {
+                request.header("authorization", *token)
+            })
+        };
+        rig.send(policy, request(), 200).await;
+        let repeat = rig.send(policy, request(), 200).await;
+        assert_eq!(
+            (repeat.starts_with("200"), rig.sent().len()),
+            (served, 1),
+            "{repeat}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn unknown_work_runs_again_only_where_it_was_sent() {
     let (rig, at) = (Rig::new(), |url| post("k").uri(url).extension(Replica));
     rig.send(HONORED, at("http://a/pay"), 500).await;

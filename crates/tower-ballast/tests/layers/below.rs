@@ -6,15 +6,15 @@ use http::{HeaderValue, Request, Response};
 use tower::util::BoxCloneSyncService;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
 use tower_ballast::governance::Declaration;
-use tower_ballast::http::Body;
-use tower_ballast::{Effect, ErrorKind, Report};
+use tower_ballast::http::{Body, Http, Plain, plain};
+use tower_ballast::{Effect, ErrorKind, GovernanceLayer, Report};
 use tower_http::auth::AddAuthorizationLayer;
 use tower_http::follow_redirect::FollowRedirectLayer;
 use tower_http::set_header::SetRequestHeaderLayer;
 
 use crate::scripted::{Log, policy};
 
-type Client = BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>;
+type Client = Plain<BoxCloneSyncService<Request<Body>, Response<Body>, io::Error>>;
 
 /// Answers as each URL's host says, and logs the method, the host and the headers.
 fn hosts() -> (Client, Log<String>) {
@@ -36,7 +36,7 @@ fn hosts() -> (Client, Log<String>) {
         };
         std::future::ready(Ok(reply.body(Body::empty()).unwrap()))
     });
-    (Client::new(service), log)
+    (plain(BoxCloneSyncService::new(service)), log)
 }
 
 fn count(log: &Log<String>, text: &str) -> usize {
@@ -108,4 +108,32 @@ async fn a_restricted_dataset_is_not_given_to_a_layer_that_follows_redirects() {
 
     let error = client.oneshot(request).await.unwrap_err();
     assert_eq!((error.kind(), log.count()), (ErrorKind::Denied, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_box_may_hide_either_layer() {
+    let (client, log) = hosts();
+    let stack = policy("fallback = [{ urls = 'http://other' }]").http_client();
+    let boxed = AddAuthorizationLayer::bearer("SECRET")
+        .layer(client)
+        .boxed_clone();
+    stack.layer(boxed).oneshot(post("busy")).await.unwrap();
+    assert_eq!(count(&log, "other"), 0);
+
+    let (client, log) = hosts();
+    let boxed = FollowRedirectLayer::new().layer(client).boxed_clone();
+    let stack = policy("").http_client().layer(boxed.clone());
+    stack.oneshot(post("to-busy")).await.unwrap();
+    assert_eq!(count(&log, "POST"), 1);
+
+    let governance = GovernanceLayer::new(Http::new()).restrict("sites", &["to-elsewhere"]);
+    let by_hand = (governance, Http::new().adapter()).layer(boxed);
+    let mut request = post("to-elsewhere");
+    request
+        .extensions_mut()
+        .insert(Declaration::new().dataset("sites"));
+    assert_eq!(
+        by_hand.oneshot(request).await.unwrap_err().kind(),
+        ErrorKind::Denied
+    );
 }

@@ -1,11 +1,13 @@
 //! A closure's key, endpoints, transports and borrowed client combine freely.
 
+use std::future::ready;
 use std::io::{self, ErrorKind::ConnectionReset};
 
 use tokio::time::{Instant, sleep};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::stack::{Lent, Target};
-use tower_ballast::{Effect, Failure, Policies, Repeat, ServicePolicy};
+use tower_ballast::{Effect, Failure, FnProtocol, Names, Policies, Repeat, ServicePolicy, Stamp};
 
 use crate::scripted::*;
 
@@ -33,7 +35,7 @@ async fn one_claim_covers_endpoints_transports_and_a_borrowed_client() {
         let attempt = |mut connection: Lent<'_, Vec<String>>| {
             let place = place(Lent::target(&connection));
             connection.push(place.clone());
-            std::future::ready(match place.ends_with("plain") {
+            ready(match place.ends_with("plain") {
                 true => Ok(place),
                 false => Err(io::Error::other("down")),
             })
@@ -83,4 +85,33 @@ async fn a_safe_closure_is_hedged_unless_it_borrows_a_client() {
     let call = service.call().repeat(Repeat::Safe);
     call.run_with(&mut (), |_| read()).await.unwrap();
     assert_eq!((attempts.count(), began.elapsed()), (3, secs(7)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_is_skipped_unless_it_may_have_credentials_or_is_sent_none() {
+    for (forwards, strips) in [(false, false), (true, false), (false, true)] {
+        let toml = format!("fallback = [{{ urls = 'db://b', forward_credentials = {forwards} }}]");
+        let only_b = |is_b: bool| ready(is_b.then_some(()).ok_or(io::Error::from(ConnectionReset)));
+        let mut call = policy(&toml).call().repeat(Repeat::Safe);
+        let mut protocol = FnProtocol::<String, ()>::new()
+            .repeat(|_| Repeat::Safe)
+            .names(|node| Names::new().with_node(node))
+            .stamp(|node, stamp| {
+                if let Stamp::Endpoint(endpoint) = stamp {
+                    endpoint.node().clone_into(node);
+                }
+            });
+        if strips {
+            (call, protocol) = (call.strips_credentials(), protocol.strips_credentials());
+        }
+        let by_closure = call.run_on(|endpoint| only_b(endpoint.is_some())).await;
+        let service = policy(&toml)
+            .stack(protocol)
+            .layer(service_fn(move |node: String| only_b(node == "b")));
+        let by_service = service.oneshot("a".into()).await;
+        assert_eq!(
+            [by_closure.is_ok(), by_service.is_ok()],
+            [forwards || strips; 2]
+        );
+    }
 }

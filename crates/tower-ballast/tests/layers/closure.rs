@@ -156,13 +156,27 @@ async fn a_client_that_is_borrowed_mutably_serves_each_attempt_in_a_spawned_task
         let attempts = call.run_with(transaction, |mut it| async move { it.query(sql).await });
         attempts.await.unwrap()
     }
-    let call = policy("").call().repeat(Repeat::Safe);
+    let call = policy("").call().repeat(Repeat::Safe).cancel_safe();
     let task = tokio::spawn(async move {
         let (mut connection, sql) = (Connection::default(), String::from("SELECT 1"));
         let count = query(call, &mut Transaction(&mut connection), &sql).await;
         (count, connection.0)
     });
     assert_eq!(task.await.unwrap(), (3, vec!["SELECT 1".to_owned(); 3]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_is_lent_again_after_an_error_but_not_after_a_timeout() {
+    // A connection that has had its first query does not hang.
+    for (earlier, result, queries) in [(0, None, 1), (1, Some(3), 3)] {
+        let mut connection = Connection(vec![String::new(); earlier]);
+        let (call, mut client) = (
+            policy("").call().repeat(Repeat::Safe),
+            Transaction(&mut connection),
+        );
+        let count = call.run_with(&mut client, |mut it| async move { it.query("").await });
+        assert_eq!((count.await.ok(), connection.0.len()), (result, queries));
+    }
 }
 
 #[tokio::test(start_paused = true)]

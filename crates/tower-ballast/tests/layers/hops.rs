@@ -21,7 +21,7 @@ fn wire(app: Router) -> Upstream {
             Ok(response.map(Body::new))
         }
     });
-    BoxCloneSyncService::new(wire)
+    tower_ballast::http::plain(BoxCloneSyncService::new(wire))
 }
 
 fn client_of(app: Router) -> HttpClient<Upstream> {

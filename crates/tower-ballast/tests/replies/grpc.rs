@@ -159,7 +159,8 @@ async fn the_status_and_its_pushback_decide_what_is_retried() {
         (SAFE, Code::Internal, Some("1"), 1),
         (SAFE, Code::NotFound, None, 1),
         (QUICK, Code::Unavailable, None, 1),
-        (QUICK, Code::Unavailable, Some("1"), 3),
+        (QUICK, Code::Unavailable, Some("1"), 1),
+        (SAFE, Code::Unavailable, Some("1"), 3),
         (QUICK, Code::DeadlineExceeded, Some("1"), 1),
     ] {
         let server = Scripted::new(move |_| ready(Err(status(code, pushback))));
@@ -172,13 +173,32 @@ async fn the_status_and_its_pushback_decide_what_is_retried() {
 }
 
 #[tokio::test]
+async fn a_pushback_that_says_nothing_was_applied_is_retried_for_any_method() {
+    let server = Scripted::new(|_| {
+        let mut status = status(Code::Unavailable, Some("1"));
+        let effect = "not-applied".parse().unwrap();
+        status.metadata_mut().insert("ballast-effect", effect);
+        ready(Err(status))
+    });
+    let mut client = client(server.serve(None).await, QUICK);
+    client.check(question()).await.unwrap_err();
+    assert_eq!(server.calls(), 3);
+}
+
+#[tokio::test]
 async fn a_call_that_gives_up_tells_its_caller_not_to_retry() {
     for (policy, code, pushback, told) in [
         (SAFE, Code::Unavailable, None, "-1"),
         (SAFE, Code::Unavailable, Some("1"), "-1"),
         (QUICK, Code::Unavailable, None, "-1"),
         (SAFE, Code::NotFound, None, ""),
-        ("retry.enabled = false", Code::Unavailable, Some("7"), "7"),
+        ("retry.enabled = false", Code::Unavailable, Some("7"), "-1"),
+        (
+            "repeat = 'safe'\nretry.enabled = false",
+            Code::Unavailable,
+            Some("7"),
+            "7",
+        ),
     ] {
         let server = Scripted::new(move |_| ready(Err(status(code, pushback))));
         let mut client = client(server.serve(None).await, policy);

@@ -312,3 +312,24 @@ fn a_shared_limit_needs_a_store() {
     let error = policies.service("api").unwrap_err().to_string();
     assert!(error.contains("`limit.shared`, and no store"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_throttled_tenant_does_not_spend_the_tokens_of_the_others() {
+    let from = |token: &str| {
+        let mut request = chat("m", 10_000);
+        request
+            .headers_mut()
+            .insert("authorization", token.parse().unwrap());
+        request
+    };
+    for (others, last_arrival) in [("Bearer b", 10), ("Bearer a", 20)] {
+        let (policy, sent) = (format!("{TOKENS}retry.max_attempts = 1"), Mutex::new(0));
+        let upstream = Upstream::new(&policy, move |_, _| {
+            let mut sent = sent.lock().unwrap();
+            *sent += 1;
+            reply(if *sent == 2 { 429 } else { 200 }, &[], "")
+        });
+        join_all([others, "Bearer a", others].map(|token| finish(&upstream, from(token)))).await;
+        assert_eq!(seconds(&upstream), [0, 10, last_arrival]);
+    }
+}

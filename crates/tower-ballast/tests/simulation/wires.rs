@@ -4,7 +4,7 @@ use http::{Method, Request, Response, Uri};
 use serde::{Deserialize, Serialize};
 use tower::util::BoxCloneService;
 use tower::{Layer, ServiceExt};
-use tower_ballast::http::{Body, Http, HttpCodec};
+use tower_ballast::http::{Body, Http, HttpCodec, plain};
 use tower_ballast::idempotency::{Codec, JsonCodec};
 use tower_ballast::{
     BoxError, Category, Effect, Error, Failure, Names, Protocol, Repeat, Report, ServicePolicy,
@@ -242,14 +242,14 @@ impl Wire for OverHttp {
     }
 
     fn by_policy(policy: &ServicePolicy, inner: Boxed<Self>) -> Boxed<Self> {
-        boxed(policy.http_client().layer(inner))
+        boxed(policy.http_client().layer(plain(inner)))
     }
 
     fn adapt(inner: Boxed<Self>) -> Boxed<Self> {
         BoxCloneService::new(
             Http::new()
                 .adapter()
-                .layer(inner)
+                .layer(plain(inner))
                 .map_err(Into::<BoxError>::into),
         )
     }

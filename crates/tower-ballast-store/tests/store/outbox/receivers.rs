@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::{Request, Response};
+use tower::{Layer, ServiceExt};
 use tower_ballast::{Policies, http::Body};
 use tower_ballast_store::Database;
 use tower_ballast_store::outbox::{Message, Outbox, Relay};
@@ -118,4 +119,48 @@ async fn a_copy_goes_to_a_fallback_only_if_the_receivers_share_their_keys() {
             tried
         );
     }
+}
+
+#[tokio::test]
+async fn what_a_closure_sends_stays_with_each_services_receiver_in_later_deliveries() {
+    let (_folder, path) = scratch_path();
+    let (database, ..) = with_one_message(&path).await;
+    let (tried, mut hosts) = tokio::sync::mpsc::unbounded_channel();
+    // `a` turns the first payment away, and its fallback may have taken it.
+    let is_busy = Arc::new(Mutex::new(true));
+    let client = tower::service_fn(move |request: Request<Body>| {
+        let host = request.uri().host().unwrap().to_owned();
+        let status = match &*host {
+            "a" if std::mem::take(&mut *is_busy.lock().unwrap()) => 429,
+            "b" => 500,
+            _ => 200,
+        };
+        tried.send(host).unwrap();
+        std::future::ready(Response::builder().status(status).body(Body::empty()))
+    });
+    let service = |name, toml| Policies::parse(name, toml).unwrap().service(name).unwrap();
+    let log = service("log", "endpoints.urls = ['http://c']")
+        .http_client()
+        .layer(client.clone());
+    let pay = service("pay", FALLBACK).http_client().layer(client);
+    let deliver = move |_| {
+        let (log, pay) = (log.clone(), pay.clone());
+        let post = || Request::post("http://a").body(Body::empty()).unwrap();
+        async move {
+            log.oneshot(post()).await?;
+            pay.oneshot(post()).await?;
+            Err::<(), tower_ballast::BoxError>("not delivered".into())
+        }
+    };
+    let (brief, mut seen) = (Duration::from_millis(5), String::new());
+    let stop = async {
+        while seen.len() < 5 {
+            seen += &hosts.recv().await.unwrap();
+        }
+    };
+    let relay = Relay::new(&database, "pay")
+        .pause(brief)
+        .poll_interval(brief);
+    relay.run(&service("relay", ""), deliver, stop).await;
+    assert_eq!(seen, "cabcb");
 }

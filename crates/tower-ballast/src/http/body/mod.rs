@@ -4,6 +4,7 @@ mod ahead;
 mod digest;
 mod file;
 mod kinds;
+mod mask;
 mod memory;
 mod replay;
 mod tap;
@@ -25,6 +26,7 @@ use hyper::body::Incoming;
 
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
+pub(super) use mask::Mask;
 pub use memory::{ShortOfMemory, limit_replay_memory, replay_memory_in_use};
 pub(super) use replay::Upload;
 pub(super) use upload::watch_upload;

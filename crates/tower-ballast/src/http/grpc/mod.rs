@@ -88,8 +88,9 @@ pub(super) fn is_failure(headers: &HeaderMap) -> bool {
 pub(super) fn failure(headers: &HeaderMap) -> Option<Failure> {
     let status = failing_status(headers)?;
     let failure = Failure::from_code(CODES[status]);
-    // Like `Retry-After` on a 503, an invitation to come back shows that the call was turned away.
+    // A pushback alone says only when to come back. A handler may send one after it has done work.
     let turned_away = matches!(status, UNAVAILABLE | RESOURCE_EXHAUSTED)
+        && text(headers, &EFFECT) == Some(Effect::NotApplied.as_str())
         && matches!(pushback(headers), Some(Pushback::Wait(_)));
     Some(if turned_away {
         failure.with_effect(Effect::NotApplied)

@@ -11,6 +11,7 @@ use http::{HeaderName, Request};
 
 use super::signer;
 use crate::credential::{self, Secrecy};
+use crate::http::Unseen;
 use crate::http::headers::text;
 use crate::idempotency::Field;
 
@@ -82,6 +83,9 @@ pub(super) fn of<B>(request: &Request<B>, is_server: bool) -> Vec<Field> {
     }
     // A signature changes with each try. It is compared only if nothing else says who is calling.
     fields.extend(proofs.into_iter().filter(|_| !is_named));
+    if !is_named && !is_server && Unseen::of(request).headers {
+        fields.push(Field::unseen_credential());
+    }
     fields
 }
 

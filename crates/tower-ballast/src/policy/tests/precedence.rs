@@ -228,17 +228,20 @@ fn only_a_services_own_file_or_variable_asks_for_a_breaker() {
 }
 
 #[test]
-fn rules_are_found_beside_the_file_that_names_them() {
+fn rules_add_up_and_are_found_beside_the_file_that_names_them() {
     let folder = folder(&[
         ("defaults.toml", "governance.rules = 'r.cedar'"),
-        ("a.toml", ""),
-        ("r.cedar", ""),
+        (
+            "a.toml",
+            "governance.rules = 'own, too.cedar'\noperations.free.governance.rules = []",
+        ),
     ]);
-    let settings = load(&folder).unwrap().get("a").unwrap().base.clone();
-    assert_eq!(
-        settings.governance.unwrap().rules,
-        Some(folder.path().join("r.cedar"))
-    );
+    let policy = load(&folder).unwrap().get("a").unwrap().clone();
+    let rules = policy
+        .all_settings()
+        .map(|it| it.governance.clone().unwrap().rules);
+    let both = ["r.cedar", "own, too.cedar"].map(|name| folder.path().join(name));
+    assert_eq!(Vec::from_iter(rules), [both.to_vec(), Vec::new()]);
 }
 
 #[test]

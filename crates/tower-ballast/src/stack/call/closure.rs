@@ -1,5 +1,6 @@
 //! A closure as the engine sees it: a service whose requests are [`Target`]s, and their protocol.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::task::{self, Poll};
 
@@ -117,11 +118,13 @@ impl<T> Protocol<Target, T> for ClosureProtocol<T> {
     fn save(&self, _: &mut Target) {}
 
     fn restore(&self, (): &()) -> Option<Target> {
-        Some(Target::default())
+        let is_busy = self.0.is_client_busy.as_deref();
+        let was_cut_off = is_busy.is_some_and(|it| it.load(Ordering::Relaxed));
+        (!was_cut_off || self.0.is_cancel_safe).then(Target::default)
     }
 
     fn duplicate(&self, (): &()) -> Option<Target> {
-        (!self.0.lends_client).then(Target::default)
+        self.0.is_client_busy.is_none().then(Target::default)
     }
 
     fn classify(&self, result: Result<&T, &Error>) -> Option<Failure> {
@@ -155,6 +158,10 @@ impl<T> Protocol<Target, T> for ClosureProtocol<T> {
         if let (Stamp::Endpoint(endpoint), true) = (stamp, self.0.takes_endpoints) {
             target.endpoint = Some(endpoint.clone());
         }
+    }
+
+    fn strips_credentials(&self) -> bool {
+        self.0.strips_credentials
     }
 
     fn declaration<'a>(&'a self, _: &'a Target) -> Option<&'a Declaration> {

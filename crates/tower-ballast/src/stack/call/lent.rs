@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -24,13 +25,15 @@ impl<C: ?Sized> Lent<'_, C> {
 pub(super) struct Lender<'a, C: ?Sized, A> {
     client: Arc<Mutex<&'a mut C>>,
     attempt: std::sync::Mutex<A>,
+    is_busy: Arc<AtomicBool>,
 }
 
 impl<'a, C: ?Sized, A: FnMut(Lent<'a, C>) -> F, F: Future> Lender<'a, C, A> {
-    pub(super) fn new(client: &'a mut C, attempt: A) -> Self {
+    pub(super) fn new<T>(call: &mut Call<T>, client: &'a mut C, attempt: A) -> Self {
         Self {
             client: Arc::new(Mutex::new(client)),
             attempt: attempt.into(),
+            is_busy: call.is_client_busy.insert(Arc::default()).clone(),
         }
     }
 
@@ -39,12 +42,24 @@ impl<'a, C: ?Sized, A: FnMut(Lent<'a, C>) -> F, F: Future> Lender<'a, C, A> {
         F: Future<Output = T>,
     {
         let client = Lent(self.client.clone().lock_owned().await, target);
+        self.is_busy.store(true, Ordering::Relaxed);
         let future = lock(&self.attempt)(client);
-        future.await
+        let result = future.await;
+        self.is_busy.store(false, Ordering::Relaxed);
+        result
     }
 }
 
 impl<T> Call<T> {
+    /// Says that the client of [`run_with`](Self::run_with) is fit for use after an attempt was dropped
+    /// midway, or that the closure reconnects it. A timeout can then be retried.
+    pub fn cancel_safe(self) -> Self {
+        Self {
+            is_cancel_safe: true,
+            ..self
+        }
+    }
+
     /// Like [`run`](Self::run), but lends `client` to each attempt in turn. Use it for a connection
     /// or a transaction whose methods take `&mut self`.
     ///
@@ -59,8 +74,8 @@ impl<T> Call<T> {
     /// # }
     /// ```
     ///
-    /// An attempt that runs out of time is dropped where it stands, and the next one gets the client
-    /// as that left it. Reconnect in the closure if the client does not survive that.
+    /// An attempt that runs out of time ends the call, because the next could read its reply. See
+    /// [`cancel_safe`](Self::cancel_safe).
     pub async fn run_with<'a, C: ?Sized, F, E>(
         mut self,
         client: &'a mut C,
@@ -70,8 +85,7 @@ impl<T> Call<T> {
         F: Future<Output = Result<T, E>>,
         E: Into<BoxError> + 'static,
     {
-        self.lends_client = true;
-        let lender = Lender::new(client, attempt);
+        let lender = Lender::new(&mut self, client, attempt);
         self.run_to(|target| lender.attempt(target)).await
     }
 }

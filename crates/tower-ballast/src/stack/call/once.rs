@@ -57,8 +57,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Once<T> {
         E: Into<BoxError> + 'static,
     {
         let codec = self.call.codec(self.key)?;
-        self.call.lends_client = true;
-        let lender = Lender::new(client, attempt);
+        let lender = Lender::new(&mut self.call, client, attempt);
         let call = self.call.start(|target| lender.attempt(target))?;
         Box::pin(call.keyed_in_place(&codec, Target::default())).await
     }

@@ -226,7 +226,7 @@ fn wherever_a_writer_stalls_no_safeguard_is_lost() {
 }
 
 #[test]
-fn a_safeguard_goes_when_the_file_says_so_or_a_reload_is_asked_for() {
+fn a_safeguard_goes_only_when_the_file_says_so() {
     for (old, new) in [
         ("'never'", "'auto'"),
         ("['consent']", "[]"),
@@ -249,13 +249,17 @@ fn a_safeguard_goes_when_the_file_says_so_or_a_reload_is_asked_for() {
     )
     .unwrap();
     assert!(rejected(&reloader.settle(), "repeat"));
+}
+
+#[tokio::test]
+async fn asking_for_a_reload_does_not_pass_a_file_that_is_cut_short() {
+    let (folder, reloader) = watching_text(GUARDED);
     let mut events = reloader.policies.subscribe();
-    reloader.reload_as_asked();
-    assert_eq!(
-        *events.try_recv().unwrap().kind(),
-        EventKind::PolicyReloaded
-    );
-    assert_eq!(reloader.settle(), []);
+    let watch = reloader.policies.watch().unwrap();
+    fs::write(folder.path().join("api.toml"), "retry.max_attempts = 2").unwrap();
+    watch.reload();
+    let event = events.recv().await.unwrap();
+    assert!(rejected(&[event.kind().clone()], "half-written"));
 }
 
 #[test]
@@ -286,6 +290,12 @@ fn a_rules_file_that_is_cut_before_a_forbid_is_rejected() {
     assert_eq!(reloader.settle(), [EventKind::PolicyReloaded]);
     fs::write(&rules, permit).unwrap();
     assert!(rejected(&reloader.settle(), "lost a `forbid`"));
+    fs::write(
+        &rules,
+        format!("{permit}// forbid (principal, action, resource);"),
+    )
+    .unwrap();
+    assert_eq!(reloader.settle(), [EventKind::PolicyReloaded]);
 }
 
 #[tokio::test]

@@ -139,6 +139,10 @@ impl Wire for OverHttp {
     }
 
     fn by_policy(_: &World, policy: &ServicePolicy, inner: Boxed<Self>) -> Boxed<Self> {
-        boxed(policy.http_client().layer(inner))
+        boxed(
+            policy
+                .http_client()
+                .layer(tower_ballast::http::plain(inner)),
+        )
     }
 }

@@ -1,0 +1,115 @@
+//! A `GovernanceLayer` holds wherever it stands among layers built by hand.
+
+use std::sync::Arc;
+
+use http::{Request, Response};
+use tokio::time::sleep;
+use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_ballast::governance::Declaration;
+use tower_ballast::http::{Body, Http};
+use tower_ballast::idempotency::{MemoryStore, Scope};
+use tower_ballast::{
+    FnProtocol, GovernanceLayer, IdempotencyLayer, LimitLayer, Policies, Repeat, RetryLayer,
+};
+
+use crate::rig::*;
+
+fn protocol() -> FnProtocol<(), u32> {
+    FnProtocol::new().repeat(|()| Repeat::Safe).classify(busy)
+}
+
+fn consent<P>(world: &Arc<World>, protocol: P) -> GovernanceLayer<P> {
+    GovernanceLayer::new(protocol)
+        .require_consent(world.clone(), "api")
+        .ledger(world.clone())
+}
+
+#[tokio::test(start_paused = true)]
+async fn above_a_retry_it_stops_the_next_attempt_even_through_a_box() {
+    for (is_boxed, story) in [
+        (false, &["retry 2", "denied 3 NoConsent"][..]),
+        (true, &["denied 3 NoConsent"]),
+    ] {
+        let world = World::new();
+        let backend = world.clone();
+        let retried = RetryLayer::new(protocol()).layer(service_fn(move |()| backend.send(9)));
+        let governance = consent(&world, protocol());
+        let service = match is_boxed {
+            true => governance.layer(retried.boxed_clone()).boxed_clone(),
+            false => governance.layer(retried).boxed_clone(),
+        };
+        let (result, ()) = tokio::join!(on_behalf_of("ann", service.oneshot(())), async {
+            sleep(SLEEP * 2).await;
+            world.withdraw();
+        });
+        assert!(result.is_err());
+        assert_eq!(world.sent(), 2);
+        assert_eq!(world.story(), story);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn above_a_queue_it_stops_a_call_that_has_waited() {
+    let world = World::new();
+    let backend = world.clone();
+    let service = ServiceBuilder::new()
+        .layer(consent(&world, protocol()))
+        .layer(LimitLayer::new(protocol()).max_concurrency(1))
+        .service_fn(move |()| {
+            let (backend, sent) = (backend.clone(), backend.send(0));
+            async move {
+                sleep(SLEEP / 100).await;
+                backend.withdraw();
+                sent.await
+            }
+        });
+    let ask = || on_behalf_of("ann", service.clone().oneshot(()));
+    let (first, second) = tokio::join!(ask(), ask());
+    assert_eq!((first.unwrap(), &*denial(second)), (1, "NoConsent"));
+}
+
+fn ok(_: Request<Body>) -> std::future::Ready<std::io::Result<Response<Body>>> {
+    std::future::ready(Ok(Response::new(Body::empty())))
+}
+
+#[tokio::test(start_paused = true)]
+async fn below_the_keys_it_guards_stored_results_even_after_a_restart() {
+    for waits_for_ready in [false, true] {
+        let (world, store, http) = (World::new(), MemoryStore::new(10, 1 << 20), Http::new());
+        let pay = || {
+            let keys = IdempotencyLayer::new(
+                "api",
+                Scope::None,
+                store.clone(),
+                http.clone(),
+                http.client_codec(),
+            );
+            let retry = RetryLayer::new(http.clone()).wait_for_ready(waits_for_ready);
+            let inner =
+                (retry, consent(&world, http.clone()), http.adapter()).layer(service_fn(ok));
+            let request = Request::post("http://a/").header("idempotency-key", "k");
+            let service = keys.layer(inner.boxed_clone());
+            on_behalf_of("ann", service.oneshot(request.body(Body::empty()).unwrap()))
+        };
+        pay().await.unwrap();
+        assert!(
+            pay()
+                .await
+                .unwrap()
+                .headers()
+                .contains_key("idempotent-replayed")
+        );
+        world.withdraw();
+        assert_eq!(denial(pay().await), "NoConsent");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn above_a_stack_it_checks_the_endpoint_that_was_chosen() {
+    let policies = Policies::parse("api", "endpoints.urls = ['http://mirror']").unwrap();
+    let governance = GovernanceLayer::new(Http::new()).restrict("sites", &["archive"]);
+    let client = (governance, policies.service("api").unwrap().http_client()).layer(service_fn(ok));
+    let request = Request::put("http://archive/").extension(Declaration::new().dataset("sites"));
+    let result = client.oneshot(request.body(Body::empty()).unwrap()).await;
+    assert_eq!(denial(result), "DestinationNotListed");
+}
