@@ -14,9 +14,8 @@ use crate::protocol::Protocol;
 /// A layer whose service, request and response need not be `Send`, and whose futures are not.
 ///
 /// It is made by the `local` method of [`RetryLayer`](crate::RetryLayer::local),
-/// [`CircuitBreakerLayer`](crate::CircuitBreakerLayer::local),
 /// [`LimitLayer`](crate::LimitLayer::local) or [a stack](crate::stack::StackLayer::local).
-/// `TimeoutLayer` and `GovernanceLayer` take such a service as they are.
+/// `TimeoutLayer`, `CircuitBreakerLayer` and `GovernanceLayer` take such a service as they are.
 #[derive(Clone, Debug)]
 pub struct LocalLayer<L>(pub(crate) L);
 

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use crate::balance::LoadGuard;
 use crate::breaker::BreakerPermit;
 use crate::limit::Slot;
@@ -27,13 +29,28 @@ impl Permits {
         self.slot.iter_mut().for_each(|it| it.set_traits(traits));
     }
 
-    /// Ends the attempt, and says whether a learned rate will pace its retry.
     #[inline]
+    pub(crate) fn note_sent(&mut self, now: Instant) {
+        if let Some(quota) = &mut self.quota {
+            quota.note_sent();
+        }
+        if let Some(pace) = &mut self.pace {
+            pace.note_sent(now);
+        }
+        if let Some(slot) = &mut self.slot {
+            slot.note_sent(now);
+        }
+    }
+
+    /// Ends the attempt, and says whether a learned rate will pace its retry.
+    #[inline(always)]
     pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) -> bool {
         if let Some(breaker) = &mut self.breaker {
             breaker.settle(failure, error);
         }
-        self.quota = None;
+        if self.quota.is_some() {
+            self.quota = None;
+        }
         if let Some(mut load) = self.load.take() {
             load.learn(failure);
         }

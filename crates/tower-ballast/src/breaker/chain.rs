@@ -108,6 +108,9 @@ impl Chain {
         // A brake follows the share of open nodes, and not the results of calls.
         let evidence = self.settings.cluster.map_or(evidence, |_| Evidence::None);
         let (threshold, now) = (self.threshold(), Instant::now());
+        if evidence == Evidence::Unhealthy {
+            self.table.watch.renew(now - sent, now);
+        }
         let was_open = circuit.admit_if_closed().is_none();
         self.change(circuit, |machine| {
             machine.settle(
@@ -237,7 +240,7 @@ impl Chain {
             std::iter::successors(Some(self), |chain| chain.next.as_deref()).filter_map(|chain| {
                 let circuit = chain
                     .find(names)
-                    .filter(|it| !chain.spares(it, names, now))?;
+                    .filter(|it| it.admit_if_closed().is_none() && !chain.spares(it, names, now))?;
                 let wait = circuit.read(|machine| machine.refusal(&chain.settings, now))?;
                 Some((circuit, wait))
             });

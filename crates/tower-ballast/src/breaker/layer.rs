@@ -5,9 +5,6 @@ use tower::Layer;
 
 use super::{Breaker, BreakerSettings, Chain, CircuitBreaker, KeyPart, Table};
 use crate::bounds::IsClone;
-use crate::engine::{CurrentPlans, Engine, Plan, Role};
-use crate::node::Nodes;
-use crate::not_send::{HasEngine, LocalLayer};
 use crate::policy::{OnOpen, Settings};
 use crate::telemetry::Events;
 
@@ -26,7 +23,6 @@ pub struct CircuitBreakerLayer<P> {
     failure_threshold: Option<u32>,
     is_timed: bool,
     table: Arc<Table>,
-    nodes: Arc<Nodes>,
     events: Events,
 }
 
@@ -39,7 +35,6 @@ impl<P> CircuitBreakerLayer<P> {
             failure_threshold: None,
             is_timed: false,
             table: Arc::default(),
-            nodes: Arc::new(Nodes::new(None)),
             events: Events::default(),
         }
     }
@@ -133,11 +128,6 @@ impl<P> CircuitBreakerLayer<P> {
         Breaker::of(self.chain())
     }
 
-    /// This layer, for a service that is not `Send`.
-    pub fn local(self) -> LocalLayer<Self> {
-        LocalLayer(self)
-    }
-
     /// The same breakers, for [`LimitLayer::waiting_breaker`](crate::LimitLayer::waiting_breaker).
     pub(crate) fn waiting(mut self) -> Self {
         self.is_timed = false;
@@ -159,30 +149,14 @@ impl<P> CircuitBreakerLayer<P> {
     }
 }
 
-impl<P: Clone> HasEngine for CircuitBreakerLayer<P> {
-    type Protocol = P;
-
-    fn engine(&self) -> Engine<P> {
-        let mut settings = Settings::default();
-        settings.limit.enabled = false;
-        let plan = Plan {
-            breakers: Some(self.chain()),
-            ..Plan::new(settings, self.nodes.clone(), self.events.or_named())
-        };
-        Engine::new(
-            Role::Limit,
-            self.protocol.clone(),
-            CurrentPlans::fixed(plan),
-            false,
-        )
-    }
-}
-
 impl<S: IsClone, P: Clone> Layer<S> for CircuitBreakerLayer<P> {
     type Service = CircuitBreaker<S, P>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let engine = self.engine();
-        CircuitBreaker { inner, engine }
+        CircuitBreaker {
+            inner,
+            protocol: self.protocol.clone(),
+            chain: self.chain(),
+        }
     }
 }

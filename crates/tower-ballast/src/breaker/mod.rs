@@ -47,7 +47,7 @@
 mod chain;
 mod circuit;
 mod counts;
-
+mod future;
 mod handle;
 mod layer;
 mod machine;
@@ -62,8 +62,10 @@ mod settings;
 mod status;
 mod supervise;
 mod table;
+mod waiting;
 
 pub(crate) use chain::Chain;
+pub use future::ResponseFuture;
 pub use handle::{Breaker, Permit};
 pub use layer::CircuitBreakerLayer;
 pub(crate) use open_nodes::OpenNodes;

@@ -9,7 +9,7 @@ use super::chain::{Chain, refusal};
 use super::circuit::Circuit;
 use super::machine::{Evidence, Ticket};
 use crate::context::{Offer, has_expired};
-use crate::outcome::{Category, Error, ErrorKind, Failure};
+use crate::outcome::{Category, Error, ErrorKind, Failure, Origin};
 use crate::protocol::{Names, Traits};
 use crate::status::Causes;
 
@@ -155,6 +155,19 @@ impl BreakerPermit {
             self.circuit.of(&self.chain).add_cause(code);
         }
         evidence
+    }
+
+    /// The facts for the report of an attempt that has failed. It `waited` before it was sent, and
+    /// a limit further in `held` it back.
+    pub(super) fn origin(&self, waited: Duration, held: Duration) -> Origin {
+        let node = self.circuit.of(&self.chain).key.names().public_node();
+        let elapsed = waited + self.started.elapsed();
+        Origin::new(
+            &self.chain.events,
+            Some(node.into()),
+            elapsed,
+            waited + held,
+        )
     }
 
     /// Tells the service's status of a body that was cut after a good head. A permit is all that such

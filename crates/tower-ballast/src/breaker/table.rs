@@ -11,6 +11,7 @@ use super::BreakerSettings;
 use super::circuit::Circuit;
 use super::open_nodes::{OpenNodes, OpenNodesEntry};
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
+use crate::node::Watch;
 use crate::protocol::Names;
 use crate::sync::{RwLock, RwLockReadGuard};
 
@@ -29,6 +30,8 @@ pub(crate) struct Table {
     pub(super) open_nodes: Arc<OpenNodes>,
     /// Whether a key that is a node alone counts among the open nodes.
     holds_nodes: bool,
+    /// Tells `CircuitBreakerLayer` when to work out what kind each call is.
+    pub(super) watch: Watch,
 }
 
 #[derive(Default)]
@@ -68,6 +71,7 @@ impl Table {
             seed,
             open_nodes,
             holds_nodes,
+            watch: Watch::default(),
         }
     }
 

@@ -16,7 +16,8 @@ use crate::outcome::Report;
 
 thread_local! {
     // Two cells, so that a timeout can narrow the deadline without touching a reference count.
-    static DEADLINE: Cell<Option<Instant>> = Cell::new(super::inherited::deadline());
+    // `None` is outside any scope, where the deadline is the one that the process has inherited.
+    static DEADLINE: Cell<Option<Option<Instant>>> = const { Cell::new(None) };
     // Saves a look at `FACTS`, which costs more because it has a destructor.
     static HAS_FACTS: Cell<bool> = const { Cell::new(false) };
     static FACTS: Cell<Option<Arc<Facts>>> = const { Cell::new(None) };
@@ -374,7 +375,7 @@ fn swap_with_ambient(facts: &mut Option<Arc<Facts>>) {
 /// The ambient deadline.
 #[inline]
 pub(crate) fn deadline() -> Option<Instant> {
-    local::get(&DEADLINE)
+    local::get(&DEADLINE).unwrap_or_else(super::inherited::deadline)
 }
 
 /// Whether `deadline` has come. A drop from then on is a timeout, whoever does the dropping.
@@ -385,7 +386,7 @@ pub(crate) fn has_expired(deadline: Option<Instant>) -> bool {
 /// Makes `deadline` the ambient one while `f` runs.
 #[inline(always)]
 pub(crate) fn within_deadline<R>(deadline: Option<Instant>, f: impl FnOnce() -> R) -> R {
-    struct Restore(Option<Instant>);
+    struct Restore(Option<Option<Instant>>);
     impl Drop for Restore {
         #[inline(always)]
         fn drop(&mut self) {
@@ -393,7 +394,7 @@ pub(crate) fn within_deadline<R>(deadline: Option<Instant>, f: impl FnOnce() -> 
         }
     }
     let _restore = Restore(local::get(&DEADLINE));
-    local::set(&DEADLINE, deadline);
+    local::set(&DEADLINE, Some(deadline));
     f()
 }
 

@@ -5,6 +5,7 @@
 //! while it polls or drops the future. Both end with that scope, and the account only adds caution:
 //! that nothing was applied is believed from the result alone.
 
+use std::any::TypeId;
 use std::cell::Cell;
 use std::hint::cold_path;
 use std::pin::Pin;
@@ -13,23 +14,43 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tower::Service;
-use typeid::ConstTypeId;
 
 use crate::outcome::{Account, BoxError, CallId, Error};
 
 struct Cells {
     offer: Cell<Offer>,
-    loan: Cell<(CallId, Account)>,
-    /// Saves a copy of `offer` where there is none to take.
-    is_offered: Cell<bool>,
+    /// The call whose layer is polling or dropping its inner future.
+    lender: Cell<CallId>,
+    /// What the layers inside have reported to it meanwhile. Mostly that is nothing.
+    heard: Cell<Option<Account>>,
+    taker: Cell<Taker>,
+}
+
+/// Who may take the offer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Taker {
+    /// There is none.
+    Nobody,
+    /// This type of service. Behind any other there is foreign code.
+    Only(TypeId),
+    /// Any layer of ours, because the user has vouched for that code.
+    Any,
+}
+
+impl Taker {
+    #[inline(always)]
+    fn is<S>(self) -> bool {
+        self == Self::Any || self == Self::Only(typeid::of::<S>())
+    }
 }
 
 thread_local! {
     static LINK: Cells = const {
         Cells {
             offer: Cell::new(Offer::first(CallId::NONE)),
-            loan: Cell::new((CallId::NONE, Account::EMPTY)),
-            is_offered: Cell::new(false),
+            lender: Cell::new(CallId::NONE),
+            heard: Cell::new(None),
+            taker: Cell::new(Taker::Nobody),
         }
     };
 }
@@ -60,12 +81,10 @@ pub(crate) struct Offer {
     /// deadline, for as long as nothing has been applied.
     pub(crate) begin_by: Option<Instant>,
     now: Option<Instant>,
-    /// The one type of service that may take the offer. Behind any other there is foreign code.
-    /// `None` is for any, where the user has vouched for that code.
-    only_for: Option<ConstTypeId>,
 }
 
 impl Offer {
+    #[inline]
     const fn first(call: CallId) -> Self {
         Self {
             call,
@@ -77,7 +96,6 @@ impl Offer {
             limit: None,
             begin_by: None,
             now: None,
-            only_for: None,
         }
     }
 
@@ -93,11 +111,6 @@ impl Offer {
         *self.now.get_or_insert_with(Instant::now)
     }
 
-    #[inline]
-    fn is_for<S>(&self) -> bool {
-        self.only_for.is_none_or(|only| only == typeid::of::<S>())
-    }
-
     /// The same call at a later moment. A layer that has waited makes this offer.
     #[inline]
     pub(crate) fn resumed(self) -> Self {
@@ -106,7 +119,7 @@ impl Offer {
 
     /// Calls `inner`, which joins this call if it is one of our layers.
     #[inline(always)]
-    pub(crate) fn call<S: Service<Req>, Req>(mut self, inner: &mut S, request: Req) -> S::Future {
+    pub(crate) fn call<S: Service<Req>, Req>(self, inner: &mut S, request: Req) -> S::Future {
         struct Withdraw;
         impl Drop for Withdraw {
             #[inline(always)]
@@ -114,8 +127,10 @@ impl Offer {
                 withdraw_offer();
             }
         }
-        self.only_for = Some(ConstTypeId::of::<S>());
-        cells(|cells| (cells.offer.set(self), cells.is_offered.set(true)));
+        cells(|cells| {
+            cells.offer.set(self);
+            cells.taker.set(Taker::Only(typeid::of::<S>()));
+        });
         let _withdraw = Withdraw;
         inner.call(request)
     }
@@ -123,14 +138,10 @@ impl Offer {
 
 /// Lets an offer that was made to the service `S` reach `next`, or with `None` any of our layers.
 #[inline]
-pub(crate) fn pass_offer_on<S>(next: Option<ConstTypeId>) {
+pub(crate) fn pass_offer_on<S>(next: Option<TypeId>) {
     cells(|cells| {
-        if cells.is_offered.get() && cells.offer.get().is_for::<S>() {
-            let only_for = next;
-            cells.offer.set(Offer {
-                only_for,
-                ..cells.offer.get()
-            });
+        if cells.taker.get().is::<S>() {
+            cells.taker.set(next.map_or(Taker::Any, Taker::Only));
         }
     });
 }
@@ -138,13 +149,13 @@ pub(crate) fn pass_offer_on<S>(next: Option<ConstTypeId>) {
 /// Makes any layer that is reached from here start a call of its own.
 #[inline(always)]
 pub(crate) fn withdraw_offer() {
-    cells(|cells| cells.is_offered.set(false));
+    cells(|cells| cells.taker.set(Taker::Nobody));
 }
 
 /// Whether the layer that is now lending its account belongs to `call`.
 #[cfg(feature = "http-core")]
 pub(crate) fn is_lending(call: CallId) -> bool {
-    call != CallId::NONE && cells(|cells| cells.loan.get().0) == Some(call)
+    call != CallId::NONE && cells(|cells| cells.lender.get()) == Some(call)
 }
 
 /// The `poll_ready` of each of our services. Middleware forwards it before a call, so a service that
@@ -180,13 +191,14 @@ impl Link {
     /// Joins the call that is on offer to the service `S`, or else starts a new one.
     #[inline(always)]
     pub(crate) fn join<S>() -> (Self, Offer) {
-        let mut offer = Offer::first(CallId::NONE);
-        cells(|cells| match cells.is_offered.replace(false) {
-            true => offer = cells.offer.get(),
-            false => offer.call = CallId::next(),
-        });
+        let taker = cells(|cells| cells.taker.replace(Taker::Nobody)).unwrap_or(Taker::Nobody);
+        let offered = cells(|cells| cells.offer.get()).filter(|_| taker != Taker::Nobody);
+        let Some(offer) = offered else {
+            let call = CallId::next();
+            return (Self::new(call), Offer::first(call));
+        };
         let mut link = Self::new(offer.call);
-        if offer.is_for::<S>() {
+        if taker.is::<S>() {
             return (link, offer);
         }
         cold_path();
@@ -205,17 +217,37 @@ impl Link {
     /// Lets the layers inside add to [`below`](Self::below) while `f` polls or drops their future.
     #[inline(always)]
     pub(crate) fn lend<R>(&mut self, f: impl FnOnce() -> R) -> R {
-        struct TakeBack<'a>(&'a mut Account, (CallId, Account));
+        struct TakeBack<'a> {
+            below: &'a mut Account,
+            outer: CallId,
+            /// What the outer call had heard already.
+            earlier: Option<Account>,
+        }
         impl Drop for TakeBack<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                cells(|cells| *self.0 = cells.loan.replace(self.1).1);
+                cells(|cells| {
+                    cells.lender.set(self.outer);
+                    if self.earlier.is_some() || cells.heard.get().is_some() {
+                        cold_path();
+                        let heard = cells.heard.replace(self.earlier);
+                        *self.below = self.below.merged(heard.unwrap_or_default());
+                    }
+                });
             }
         }
-        // Not in an `Option`, whose tag would split the account and stall each copy of it.
-        let mut outer = (self.call, self.below);
-        cells(|cells| outer = cells.loan.replace(outer));
-        let _take_back = TakeBack(&mut self.below, outer);
+        let mut take_back = TakeBack {
+            below: &mut self.below,
+            outer: CallId::NONE,
+            earlier: None,
+        };
+        cells(|cells| {
+            take_back.outer = cells.lender.replace(self.call);
+            if cells.heard.get().is_some() {
+                cold_path();
+                take_back.earlier = cells.heard.take();
+            }
+        });
         f()
     }
 
@@ -266,7 +298,7 @@ impl Link {
         if let Err(error) = &mut result {
             self.add_caution(error);
         }
-        if result.is_err() || self.below != Account::EMPTY || self.is_nested() {
+        if result.is_err() || !self.below.is_empty() || self.is_nested() {
             self.report(Account {
                 ended_in_error: result.is_err(),
                 ..self.below
@@ -292,11 +324,12 @@ impl Link {
             account.may_be_applied = true;
         }
         let is_lent = cells(|cells| {
-            let (lender, lent) = cells.loan.get();
-            if lender == self.reports_to {
-                cells.loan.set((lender, lent.merged(account)));
+            let is_lent = cells.lender.get() == self.reports_to;
+            if is_lent {
+                let heard = cells.heard.get().unwrap_or_default();
+                cells.heard.set(Some(heard.merged(account)));
             }
-            lender == self.reports_to
+            is_lent
         });
         is_lent == Some(true)
     }

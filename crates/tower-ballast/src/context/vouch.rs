@@ -1,9 +1,9 @@
 //! The user's word that some middleware does no work of its own.
 
+use std::any::TypeId;
 use std::task::{self, Poll};
 
 use tower::{Layer, Service};
-use typeid::ConstTypeId;
 
 use super::pass_offer_on;
 
@@ -40,7 +40,7 @@ pub fn vouch<T>(middleware: T) -> Vouched<T> {
 pub struct Vouched<T> {
     inner: T,
     /// The type of the service that a layer was put around, where the vouching ends.
-    wraps: Option<ConstTypeId>,
+    wraps: Option<TypeId>,
 }
 
 impl<L: Layer<S>, S> Layer<S> for Vouched<L> {
@@ -49,7 +49,7 @@ impl<L: Layer<S>, S> Layer<S> for Vouched<L> {
     fn layer(&self, inner: S) -> Self::Service {
         Vouched {
             inner: self.inner.layer(inner),
-            wraps: Some(ConstTypeId::of::<S>()),
+            wraps: Some(typeid::of::<S>()),
         }
     }
 }

@@ -13,6 +13,7 @@
 //! assert_eq!(credential::variable("DB", b"postgres://ann:pw@db"), Secrecy::Credential);
 //! ```
 
+mod known;
 mod names;
 #[cfg(test)]
 mod tests;
@@ -45,21 +46,24 @@ pub fn header(name: &str, value: &[u8]) -> Secrecy {
     if EVERYDAY_HEADERS.contains(&name) {
         return Secrecy::Ordinary;
     }
-    let (name, value) = (Name::new(name), String::from_utf8_lossy(value));
-    let by_value = match name.joined() {
+    let name = known::judge(name);
+    let by_value = match of_bytes(value) {
         // It does not say what is asked, so a doubtful one can be dropped.
-        "referer" if of_value(&value) > Secrecy::Ordinary => Secrecy::Credential,
+        Secrecy::Unclear if name.is_referer => Secrecy::Credential,
         // A browser can set no other header on a WebSocket, so tokens travel among the protocols.
-        "secwebsocketprotocol" if Name::new(&value).hints_at_secret() => Secrecy::Unclear,
-        _ => of_value(&value),
+        _ if name.lists_protocols
+            && Name::new(&String::from_utf8_lossy(value)).hints_at_secret() =>
+        {
+            Secrecy::Unclear
+        }
+        by_value => by_value,
     };
-    name.as_header().max(by_value)
+    name.as_header.max(by_value)
 }
 
 /// Judges a query parameter, whose name and value are already percent-decoded.
 pub fn parameter(name: &str, value: &[u8]) -> Secrecy {
-    let by_value = of_value(&String::from_utf8_lossy(value));
-    Name::new(name).as_parameter().max(by_value)
+    known::judge(name).as_parameter.max(of_bytes(value))
 }
 
 /// Judges an environment variable.
@@ -124,6 +128,14 @@ pub(crate) fn filter_path(
     kept.into()
 }
 
+/// Most values have none of the marks that [`of_value`] goes by, and one pass shows that.
+fn of_bytes(value: &[u8]) -> Secrecy {
+    match value.iter().any(|byte| b" .?&;#@".contains(byte)) {
+        true => of_value(&String::from_utf8_lossy(value)),
+        false => Secrecy::Ordinary,
+    }
+}
+
 /// A value can look like a credential, but only its name can say that the request means the same
 /// without it. So this is never more than `Unclear`.
 fn of_value(value: &str) -> Secrecy {
@@ -132,8 +144,8 @@ fn of_value(value: &str) -> Secrecy {
     // The parameters of a URL within the value, or those that follow a `;`.
     let mut inner = value.split(['?', '&', ';', '#']).skip(1);
     let is_secret = |pair: &str| {
-        let name = pair.split_once('=').map(|(name, _)| Name::new(name));
-        name.is_some_and(|name| name.as_parameter() > Secrecy::Ordinary)
+        let name = pair.split_once('=').map(|(name, _)| known::judge(name));
+        name.is_some_and(|name| name.as_parameter > Secrecy::Ordinary)
     };
     let looks_secret = scheme.eq_ignore_ascii_case("bearer")
         || value.split([' ', ',', '=']).any(is_jwt)

@@ -3,9 +3,7 @@
 //! A wait ends by the call's deadline, and spends no attempt and no budget.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
@@ -15,12 +13,12 @@ use super::state::CallState;
 use super::turn::Turn;
 use super::{Role, RunningCall};
 use crate::breaker::BreakerPermit;
-use crate::context::{self, Context, Offer, earliest, has_expired};
+use crate::context::{Context, Offer, earliest};
 use crate::event::EventKind;
 use crate::governance::{Governed, OuterChecks, Position};
 use crate::idempotency::check_may_begin;
 use crate::outcome::{BoxError, Error, ErrorKind};
-use crate::protocol::{Names, Protocol, Stamp, Traits};
+use crate::protocol::{Names, Protocol, Stamp, traits_of};
 use crate::support::release_readiness;
 use crate::telemetry::AttemptTelemetry;
 use crate::timeout::{TimeLimit, Timer};
@@ -31,8 +29,8 @@ where
     F: Future<Output = Result<Res, S::Error>>,
     P: Protocol<Req, Res, Saved = Saved>,
 {
-    /// Gives `Ok` when the request must be sent, with what to tell the layers further in.
-    pub(super) async fn admit_attempt(&mut self, request: &mut Req) -> Result<Offer, Error> {
+    /// Gives `Ok` when the request must be sent.
+    pub(super) async fn admit_attempt(&mut self, request: &mut Req) -> Result<(), Error> {
         if self.state.failover.is_some() {
             self.state.pass_cascade(self.protocol.names(request))?;
         }
@@ -68,7 +66,8 @@ where
             self.state.check_may_send()?;
             // Last, so that a probe's slot is never held in a queue.
             match self.state.take_permits(self.protocol.names(request)) {
-                Ok(offer) => return self.state.inject_failure().map(|()| offer),
+                Ok(()) if self.state.plan.settings.inject.is_none() => return Ok(()),
+                Ok(()) => return self.state.inject_failure(),
                 Err(refusal) => self.turn_back(request, refusal)?,
             }
         }
@@ -81,11 +80,7 @@ where
         if self.state.traits.is_some() || self.state.is_server() {
             return;
         }
-        let (names, mut traits) = (self.protocol.names(request), Traits::new());
-        traits.add(":operation", names.operation);
-        traits.add(":stage", names.stage);
-        self.protocol.traits(request, &mut traits);
-        self.state.traits = Some(Arc::new(traits));
+        self.state.traits = Some(traits_of(&self.protocol, request));
     }
 
     /// While a call queues, it holds nothing of the inner service's.
@@ -110,18 +105,8 @@ where
         // That reply may hold the very connection that the service is waiting for.
         self.earlier.take_if(|earlier| earlier.is_ok());
         let (call, deadline) = (self.state.link.call, self.state.latest_start());
-        let mut timer = pin!(Timer::default());
-        let readiness = poll_fn(|cx| {
-            if !has_expired(deadline) {
-                if let Poll::Ready(readiness) = context::poll_ready(&mut self.service, cx) {
-                    return Poll::Ready(readiness.map_err(|error| error.in_call(call)));
-                }
-                // There may be no timeout above to end this wait.
-                ready!(deadline.map_or(Poll::Pending, |at| timer.as_mut().poll_until(at, cx)));
-            }
-            Poll::Ready(Err(Error::expired(call)))
-        })
-        .await;
+        let mut timer = Timer::default();
+        let readiness = poll_fn(|cx| timer.poll_ready(&mut self.service, call, deadline, cx)).await;
         self.state.note_time_passed();
         self.is_ready = readiness.is_ok();
         readiness
@@ -150,7 +135,7 @@ where
     /// Opens the attempt's span, and writes its number into the request.
     #[inline]
     fn number(&mut self, request: &mut Req) {
-        let state = &mut self.state;
+        let state = &mut *self.state;
         if state.role == Role::Limit {
             return;
         }
@@ -178,7 +163,7 @@ where
     }
 
     async fn govern_attempt(&mut self, request: &mut Req) -> Result<(), Error> {
-        let state = &mut self.state;
+        let state = &mut *self.state;
         let Some(rules) = &state.plan.governance else {
             return Ok(());
         };
@@ -206,7 +191,7 @@ where
     /// refusal stands.
     #[cold]
     fn turn_back(&mut self, request: &mut Req, refusal: Error) -> Result<(), Error> {
-        let (state, names) = (&mut self.state, self.protocol.names(request));
+        let (state, names) = (&mut *self.state, self.protocol.names(request));
         let breaker = state
             .waiting_breaker()
             .filter(|_| state.role != Role::Hedge);
@@ -270,35 +255,36 @@ impl CallState {
     }
 
     /// Takes the permits of all the breakers. The attempt's own time limit starts here.
-    #[inline]
-    fn take_permits(&mut self, names: Names<'_>) -> Result<Offer, Error> {
-        let mut offer = self.offer;
-        let limit = (self.role.has_timeouts())
-            .then(|| TimeLimit::within(self.deadline, self.plan.attempt(), &mut offer));
+    #[inline(always)]
+    fn take_permits(&mut self, names: Names<'_>) -> Result<(), Error> {
+        let now = self.offer.now();
+        if self.role.has_timeouts() {
+            self.attempt.limit = Some(TimeLimit::within(self.deadline, self.plan.attempt(), now));
+        }
         if self.role != Role::Retry {
+            let mut offer = self.attempt_offer();
             offer.is_probe = self.attempt.is_probe;
             let names = names.on(self.transport()).with_traits(self.traits.as_ref());
             let permit = BreakerPermit::acquire(self.breakers(), names, &mut offer, self.deadline)?;
-            offer.is_probe = false;
-            let (now, permits) = (offer.now(), &mut self.attempt.permits);
-            permits.breaker = permit;
-            if let Some(quota) = &mut permits.quota {
-                quota.note_sent();
-            }
-            if let Some(pace) = &mut permits.pace {
-                pace.note_sent(now);
-            }
-            if let Some(slot) = &mut permits.slot {
-                slot.note_sent(now);
-            }
+            self.attempt.permits.breaker = permit;
+            self.attempt.permits.note_sent(now);
             if let Some(member) = self.route.as_ref().and_then(|route| route.member()) {
-                permits.load = Some(Box::new(member.load.begin(now)));
+                self.attempt.permits.load = Some(Box::new(member.load.begin(now)));
             }
             self.attempt.sent = Some(now);
         }
-        self.timeline.sent = Some(offer.now());
-        self.attempt.limit = limit;
-        Ok(offer)
+        self.timeline.sent = Some(now);
+        Ok(())
+    }
+
+    /// What the attempt in hand tells our layers further in.
+    #[inline(always)]
+    pub(super) fn attempt_offer(&self) -> Offer {
+        let mut offer = self.offer;
+        if self.attempt.limit.is_some_and(|limit| limit.is_own()) {
+            offer.limit = self.plan.attempt();
+        }
+        offer
     }
 
     async fn inject_latency(&mut self) {
@@ -316,7 +302,7 @@ impl CallState {
         }
     }
 
-    #[inline]
+    #[cold]
     fn inject_failure(&mut self) -> Result<(), Error> {
         let plan = &self.plan;
         let Some(inject) = &plan.settings.inject else {

@@ -13,7 +13,7 @@ use super::RunningCall;
 use super::state::{CallState, Progress};
 use super::upload::Upload;
 use crate::admission::Permits;
-use crate::context::{Offer, within_deadline};
+use crate::context::within_deadline;
 use crate::governance::Governed;
 use crate::outcome::{Account, BoxError, Error, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
@@ -44,7 +44,6 @@ pub(super) struct Attempt {
 pub(super) struct InFlight<F> {
     #[pin]
     future: Option<F>,
-    #[pin]
     timer: Timer,
 }
 
@@ -75,8 +74,8 @@ where
 {
     /// Writes the time left into the request, and calls the inner service.
     #[inline]
-    pub(super) fn send(&mut self, mut request: Req, offer: Offer) -> InFlight<F> {
-        let state = &mut self.state;
+    pub(super) fn send(&mut self, mut request: Req) -> InFlight<F> {
+        let state = &mut *self.state;
         let _span = state.attempt.telemetry.enter();
         let limit = state.attempt.limit;
         if let Some(left) = limit.and_then(|limit| state.plan.time_to_stamp(&limit)) {
@@ -93,7 +92,7 @@ where
         let deadline = limit.map_or(state.deadline, |limit| limit.deadline);
         InFlight {
             future: Some(within_deadline(deadline, || {
-                offer.call(&mut self.service, request)
+                state.attempt_offer().call(&mut self.service, request)
             })),
             timer: Timer::default(),
         }
@@ -111,20 +110,20 @@ where
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_result(
         &mut self,
         in_flight: Pin<&mut InFlight<F>>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<Res, Error>> {
-        let (state, mut this) = (&mut self.state, in_flight.project());
+        let (state, this) = (&mut *self.state, in_flight.project());
         state.follow_upload();
         let _span = state.attempt.telemetry.enter();
         let Some(limit) = &state.attempt.limit else {
             let future = this.future.as_pin_mut().expect("polled after completion");
             return within_deadline(state.deadline, || state.link.poll(future, cx));
         };
-        let timer = |at, cx: &mut task::Context<'_>| this.timer.as_mut().poll_until(at, cx);
+        let timer = |at, cx: &mut task::Context<'_>| this.timer.poll_until(at, cx);
         let events = &state.plan.events;
         let mut result = ready!(limit.poll(this.future, &mut state.link, timer, events, cx));
         if let (Ok(response), Some(limit)) = (&mut result, limit.of_stream(state.plan.idle())) {
@@ -150,7 +149,7 @@ where
     #[cold]
     fn fail(&mut self, mut failure: Failure, result: Result<Res, Error>) -> Box<Failed<Res>> {
         self.find_traits_of_failure(&failure);
-        let state = &mut self.state;
+        let state = &mut *self.state;
         if let (Ok(response), Some(_)) = (&result, state.link.below.repeat) {
             // A retry layer further in has put its report on the reply, which is no nested call's.
             let as_own = state.link.lend(|| self.protocol.classify(Ok(response)));

@@ -63,15 +63,13 @@ where
 
     /// A stack sets a deadline of its own. Anything else keeps to the ambient one.
     #[inline]
-    pub(super) fn fix_deadline(&mut self, request: &Req) -> Result<(), Error> {
+    pub(super) fn fix_deadline(&mut self, request: &Req, has_key: bool) -> Result<(), Error> {
         self.follow_reload(request);
-        let state = &mut self.state;
+        let state = &mut *self.state;
         state.note_time_passed();
-        state.telemetry.started = Some(state.offer.now());
-        state
-            .timeline
-            .started
-            .get_or_insert_with(|| state.offer.now());
+        let now = state.offer.now();
+        state.telemetry.started = Some(now);
+        state.timeline.started.get_or_insert(now);
         if state.role != Role::Stack {
             state.deadline = context::deadline();
             return Ok(());
@@ -79,7 +77,9 @@ where
         let asked = self.protocol.time_left(request);
         let total = TimeLimit::start(state.plan.total(), asked, &mut state.offer);
         state.deadline = total.deadline;
-        state.total = Some(total);
+        if state.plan.idle().is_some() || has_key {
+            state.total = Some(Box::new(total));
+        }
         match total.is_over() {
             true => Err(state.turn_away(Error::expired(state.link.call))),
             false => Ok(()),
@@ -106,7 +106,7 @@ where
     }
 
     async fn govern_call(&mut self, request: &mut Req) -> Result<(), Error> {
-        let state = &mut self.state;
+        let state = &mut *self.state;
         let Some(rules) = &state.plan.governance else {
             return Ok(());
         };
@@ -148,7 +148,7 @@ where
             self.note_demand(request);
         }
         self.follow_reload(request);
-        let (state, protocol) = (&mut self.state, &self.protocol);
+        let (state, protocol) = (&mut *self.state, &self.protocol);
         let plan = &*state.plan;
         state.safety = Safety::settle(protocol, request, plan);
         if state.safety.for_caller() == Repeat::Never {

@@ -28,7 +28,7 @@ where
         if let Some(estimate) = self.state.demand.cost {
             self.count_usage(&mut response, estimate);
         }
-        let (state, protocol) = (&mut self.state, &self.protocol);
+        let (state, protocol) = (&mut *self.state, &self.protocol);
         if let Some(served) = state.record_success() {
             protocol.note_served(&mut response, served, Internal);
         }
@@ -92,7 +92,7 @@ where
     ) -> Result<(Req, Duration), Stop> {
         let request = self.restore()?;
         let names = self.protocol.names(&request);
-        let state = &mut self.state;
+        let state = &mut *self.state;
         state.trace_from_now(names);
         if state.would_refuse(names, delay, now) {
             // The refusal will carry an error as its cause, but a reply would be lost.
@@ -113,7 +113,7 @@ where
         let request = self.restore()?;
         self.service = self.later_services.pop().ok_or(Stop::Exhausted)?;
         self.is_ready = false;
-        let (state, names) = (&mut self.state, self.protocol.names(&request));
+        let (state, names) = (&mut *self.state, self.protocol.names(&request));
         state.trace_from_now(names);
         state.move_to_next_transport();
         if state.route.is_some() {
@@ -146,7 +146,7 @@ where
             let is_needed = result.is_err() || self.state.role != Role::Retry;
             self.earlier = is_needed.then(|| Box::new(result));
         }
-        let state = &mut self.state;
+        let state = &mut *self.state;
         if std::mem::take(&mut self.is_ready) {
             release_readiness(&mut self.service);
         }
@@ -171,7 +171,7 @@ where
             endpoint,
             ..
         } = self.most_telling(failed);
-        let state = &mut self.state;
+        let state = &mut *self.state;
         let _span = state.telemetry.enter();
         if let Some(failover) = &mut state.failover {
             result = failover.fail(&failure, result, state.has_sent);

@@ -1,6 +1,5 @@
 //! A second attempt beside a slow one. It is admitted like any other, but never waits or retries.
 
-use std::marker::PhantomData;
 use std::pin::{Pin, pin};
 
 use futures_util::future::{Either, select};
@@ -78,17 +77,8 @@ where
     /// The hedge and its request, if one can be afforded and has somewhere to go.
     fn fork(&mut self) -> Option<(Self, Req)> {
         let request = self.protocol.duplicate(self.saved.as_ref()?)?;
-        let hedge = Self {
-            state: self.state.pay_for_hedge(self.protocol.names(&request))?,
-            service: self.service.clone(),
-            is_ready: false,
-            later_services: Vec::new(),
-            protocol: self.protocol.clone(),
-            saved: None,
-            earlier: None,
-            standby: None,
-            request: PhantomData,
-        };
+        let state = self.state.pay_for_hedge(self.protocol.names(&request))?;
+        let hedge = Self::new(self.service.clone(), false, self.protocol.clone(), state);
         Some((hedge, request))
     }
 }
@@ -106,7 +96,7 @@ impl CallState {
     }
 
     /// The state of the hedge, if the request is safe to send anywhere and there is room for it.
-    fn pay_for_hedge(&mut self, names: Names<'_>) -> Option<Self> {
+    fn pay_for_hedge(&mut self, names: Names<'_>) -> Option<Box<Self>> {
         self.follow_reload(Some(names.operation));
         if self.safety.scope != RepeatScope::Anywhere {
             return None;

@@ -5,77 +5,77 @@ use std::sync::Arc;
 
 use super::{CurrentPlans, Plan, Plans};
 
-/// One version of the plans, with the place where the next will appear.
+/// One operation's plan, with the version that it is part of and the place where the next will appear.
 #[derive(Debug)]
-struct PlanVersion {
+struct Entry {
+    /// A copy, since a call reads it at every step.
+    plan: Plan,
+    index: usize,
     plans: Arc<Plans>,
     current: CurrentPlans,
 }
 
 /// The plan of one call's operation.
-#[derive(Clone)]
-pub(super) struct PlanInForce {
-    version: Arc<PlanVersion>,
-    operation: usize,
-}
+#[derive(Clone, Debug)]
+pub(super) struct PlanInForce(Arc<Entry>);
 
 /// A service's hold on the plans.
 #[derive(Debug)]
 pub(super) struct ServicePlans {
-    version: Arc<PlanVersion>,
-    /// Since it was made or cloned, up to [`BUSY`].
+    /// In the order of [`Plans`], so never empty.
+    each: Arc<[PlanInForce]>,
+    /// Since it was made or cloned.
     calls: u8,
 }
 
-/// After this many calls a service takes a `PlanVersion` of its own, so that its calls do not contend
-/// with those of its clones for one reference count.
-const BUSY: u8 = 4;
-
-impl PlanVersion {
-    #[cold]
-    fn now_in_force(current: &CurrentPlans) -> Arc<Self> {
-        let (plans, current) = (current.get(), current.clone());
-        Arc::new(Self { plans, current })
-    }
-
-    #[inline]
-    fn into_plan_of(self: Arc<Self>, operation: &str) -> PlanInForce {
-        PlanInForce {
-            operation: self.plans.index_of(operation),
-            version: self,
-        }
-    }
-}
+/// After this many calls a service takes entries of its own, so that its calls do not contend with
+/// those of its clones for one reference count.
+const BUSY: u8 = 64;
 
 impl ServicePlans {
-    pub(super) fn new(current: CurrentPlans) -> Self {
-        let version = PlanVersion::now_in_force(&current);
-        Self { version, calls: 0 }
+    pub(super) fn new(current: &CurrentPlans) -> Self {
+        let each = Self::now_in_force(current);
+        Self { each, calls: 0 }
+    }
+
+    #[cold]
+    fn now_in_force(current: &CurrentPlans) -> Arc<[PlanInForce]> {
+        let plans = current.get();
+        let entry = |index| PlanInForce::new(&plans, index, current);
+        (0..plans.len()).map(entry).collect()
     }
 
     /// The plan for a new call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn plan_of(&mut self, operation: &str) -> PlanInForce {
-        let becomes_busy = self.calls + 1 == BUSY;
-        self.calls = BUSY.min(self.calls + 1);
-        if becomes_busy || self.version.plans.is_outdated() {
-            self.version = PlanVersion::now_in_force(&self.version.current);
+        self.calls = self.calls.saturating_add(1);
+        if self.calls == BUSY || self.each[0].is_outdated() {
+            self.each = Self::now_in_force(&self.each[0].0.current);
         }
-        self.version.clone().into_plan_of(operation)
+        self.each[self.each[0].0.plans.index_of(operation)].clone()
     }
 }
 
 impl Clone for ServicePlans {
     fn clone(&self) -> Self {
-        let version = self.version.clone();
-        Self { version, calls: 0 }
+        let each = self.each.clone();
+        Self { each, calls: 0 }
     }
 }
 
 impl PlanInForce {
+    fn new(plans: &Arc<Plans>, index: usize, current: &CurrentPlans) -> Self {
+        Self(Arc::new(Entry {
+            plan: Plan::clone(plans.at(index)),
+            index,
+            plans: plans.clone(),
+            current: current.clone(),
+        }))
+    }
+
     #[inline]
     pub(super) fn is_outdated(&self) -> bool {
-        self.version.plans.is_outdated()
+        self.0.plans.is_outdated()
     }
 
     /// Follows a reload, and says whether there was one. Without `operation`, the name stays.
@@ -85,21 +85,22 @@ impl PlanInForce {
             return false;
         }
         std::hint::cold_path();
-        let operation = operation.unwrap_or(self.version.plans.name_at(self.operation));
-        *self = PlanVersion::now_in_force(&self.version.current).into_plan_of(operation);
+        let operation = operation.unwrap_or(self.0.plans.name_at(self.0.index));
+        let plans = self.0.current.get();
+        *self = Self::new(&plans, plans.index_of(operation), &self.0.current);
         true
     }
 
     pub(super) fn shared(&self) -> Arc<Plan> {
-        self.version.plans.at(self.operation).clone()
+        self.0.plans.at(self.0.index).clone()
     }
 }
 
 impl Deref for PlanInForce {
     type Target = Plan;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Plan {
-        self.version.plans.at(self.operation)
+        &self.0.plan
     }
 }

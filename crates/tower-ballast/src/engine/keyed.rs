@@ -1,7 +1,6 @@
 //! A call with an idempotency key: its attempts run under the claim, and its caller waits for them.
 
 use std::future::{Pending, poll_fn};
-use std::marker::PhantomData;
 use std::pin::pin;
 
 use futures_util::future::BoxFuture;
@@ -54,15 +53,16 @@ where
         let total = self
             .state
             .total
+            .take()
             .expect("only a stack has keys, and it sets a limit");
         let mut context = self.state.context();
         let mut work = pin!(Some(context.enter(|| claim(self.hand_over(), request))));
-        let mut timer = pin!(Timer::default());
-        let state = &mut self.state;
+        let mut timer = Timer::default();
+        let state = &mut *self.state;
         state.progress = Progress::HandedOver;
         let mut result = poll_fn(|cx| {
             let _span = state.telemetry.enter();
-            let timer = |at, cx: &mut std::task::Context<'_>| timer.as_mut().poll_until(at, cx);
+            let timer = |at, cx: &mut std::task::Context<'_>| timer.poll_until(at, cx);
             total.poll(
                 work.as_mut(),
                 &mut state.link,
@@ -103,22 +103,15 @@ where
         state.offer.begin_by = self.state.latest_start();
         state.attempt.permits.slot = self.state.attempt.permits.slot.take();
         state.failover = self.state.failover.take();
-        Self {
-            service: take_readied(&mut self.service),
-            is_ready: self.is_ready,
-            later_services: std::mem::take(&mut self.later_services),
-            protocol: self.protocol.clone(),
-            saved: None,
-            earlier: None,
-            standby: None,
-            state,
-            request: PhantomData,
-        }
+        let service = take_readied(&mut self.service);
+        let mut call = Self::new(service, self.is_ready, self.protocol.clone(), state);
+        call.later_services = std::mem::take(&mut self.later_services);
+        call
     }
 
     /// Runs a call that was handed over, once its key has been claimed.
-    async fn run_claimed(mut self, request: Req) -> Result<Res, Error> {
-        self.run(request, None::<Result<NoClaim<Self, Req, Res>, _>>)
+    async fn run_claimed(self, request: Req) -> Result<Res, Error> {
+        self.run(request, None::<Box<Result<NoClaim<Self, Req, Res>, _>>>)
             .await
     }
 

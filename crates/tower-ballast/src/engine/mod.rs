@@ -10,6 +10,7 @@ mod decide;
 mod ending;
 mod failover;
 mod fallback;
+mod future;
 mod hedge;
 mod hedge_delay;
 mod in_force;
@@ -18,7 +19,6 @@ mod keyed;
 #[cfg(ballast_loom)]
 #[path = "../../../../tests/loom/engine.rs"]
 mod models;
-mod new_call;
 mod plan;
 mod quota;
 #[cfg(feature = "http-core")]
@@ -33,9 +33,9 @@ mod trail;
 mod turn;
 mod upload;
 
-use call::RunningCall;
+pub(crate) use call::RunningCall;
+pub(crate) use future::{ResponseFuture, in_callers_context};
 pub(crate) use hedge_delay::HedgeDelay;
-pub(crate) use new_call::{NewCall, ResponseFuture, in_callers_context};
 pub(crate) use plan::{CurrentPlans, Groups, Plan, Plans};
 #[cfg(feature = "http-core")]
 pub(crate) use resume::Headway;

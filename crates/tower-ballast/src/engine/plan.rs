@@ -78,9 +78,9 @@ impl Plan {
     /// Whether the engine chooses where attempts go.
     #[inline]
     pub(crate) fn is_routed(&self) -> bool {
-        self.groups
-            .as_ref()
-            .is_some_and(|groups| groups.first().is_some() || !groups.fallbacks.is_empty())
+        self.groups.as_ref().is_some_and(|groups| {
+            groups.stated.is_some() || !groups.fallbacks.is_empty() || groups.given.is_given()
+        })
     }
 
     /// The time to write into a request. A stream under an idle limit has no end to tell of.
@@ -139,17 +139,20 @@ impl Plans {
         self.is_outdated.load(Ordering::Acquire)
     }
 
-    /// Where the plan of `operation` is. A call keeps that, since it holds all the plans anyway.
+    pub(super) fn len(&self) -> usize {
+        self.operations.len() + 1
+    }
+
+    /// Where the plan of `operation` is. The service's own comes last.
     #[inline]
     pub(super) fn index_of(&self, operation: &str) -> usize {
         let own = self
             .operations
             .iter()
             .position(|(name, _)| **name == *operation);
-        own.unwrap_or(usize::MAX)
+        own.unwrap_or(self.operations.len())
     }
 
-    #[inline]
     pub(super) fn at(&self, index: usize) -> &Arc<Plan> {
         self.operations
             .get(index)

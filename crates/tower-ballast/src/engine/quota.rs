@@ -79,7 +79,7 @@ where
     /// Finds the account of an attempt that was sent before its node was known to have a quota.
     #[cold]
     fn start_pacing(&mut self) -> Option<Box<PacePermit>> {
-        let state = &mut self.state;
+        let state = &mut *self.state;
         state.plan.nodes.quotas.start_pacing(state.node);
         let request = self.protocol.duplicate(self.saved.as_ref()?)?;
         state.demand.account = self.protocol.account(&request, Internal);

@@ -1,23 +1,22 @@
 //! What a service holds in order to run calls, and how it starts one.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
 use tower::Service;
 
-use super::NewCall;
+use super::RunningCall;
 use super::failover::Failover;
 use super::in_force::ServicePlans;
 use super::plan::CurrentPlans;
-use super::timeline::NodeName;
+use super::state::CallState;
 use crate::context::{self, Link};
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::protocol::Protocol;
 use crate::support::take_readied;
 use crate::telemetry::CallTelemetry;
 
-/// The part that a [`RunningCall`](super::RunningCall) plays.
+/// The part that a [`RunningCall`] plays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     /// A policy's whole stack.
@@ -28,7 +27,7 @@ pub(crate) enum Role {
     Hedge,
     /// `RetryLayer`: it counts attempts and decides, and leaves time limits to other layers.
     Retry,
-    /// `LimitLayer` or `CircuitBreakerLayer`: it holds one attempt back, and decides nothing.
+    /// `LimitLayer`: it holds one attempt back, and decides nothing.
     Limit,
 }
 
@@ -53,7 +52,7 @@ impl<P> Engine<P> {
     pub(crate) fn new(role: Role, protocol: P, plans: CurrentPlans, waits_for_ready: bool) -> Self {
         Self {
             protocol,
-            plans: ServicePlans::new(plans),
+            plans: ServicePlans::new(&plans),
             role,
             waits_for_ready,
         }
@@ -88,7 +87,7 @@ impl<P> Engine<P> {
         &mut self,
         inner: &mut S,
         request: &Req,
-    ) -> NewCall<S, P, Req, Res, P::Saved>
+    ) -> RunningCall<S, P, Req, Res, P::Saved>
     where
         P: Protocol<Req, Res>,
     {
@@ -101,7 +100,7 @@ impl<P> Engine<P> {
         transports: Arc<[Arc<str>]>,
         mut services: Vec<S>,
         request: &Req,
-    ) -> Result<NewCall<S, P, Req, Res, P::Saved>, Error>
+    ) -> Result<RunningCall<S, P, Req, Res, P::Saved>, Error>
     where
         P: Protocol<Req, Res>,
     {
@@ -120,7 +119,8 @@ impl<P> Engine<P> {
         };
         let mut call = self.start_with::<Owner, _, _, _>(first, request);
         call.is_ready = false;
-        call.failover = Some((Box::new(Failover::new(transports)), services));
+        call.later_services = services;
+        call.state.failover = Some(Box::new(Failover::new(transports)));
         Ok(call)
     }
 
@@ -129,7 +129,7 @@ impl<P> Engine<P> {
         &mut self,
         service: S,
         request: &Req,
-    ) -> NewCall<S, P, Req, Res, P::Saved>
+    ) -> RunningCall<S, P, Req, Res, P::Saved>
     where
         P: Protocol<Req, Res>,
     {
@@ -146,20 +146,10 @@ impl<P> Engine<P> {
                 CallTelemetry::begin(&plan.events, names, is_traced)
             }
         };
-        NewCall {
-            service,
-            is_ready: !self.waits_for_ready,
-            protocol: self.protocol.clone(),
-            role: self.role,
-            plan,
-            link,
-            offer,
-            node,
-            node_name: NodeName::from_slice(names.node.as_bytes()),
-            is_traced,
-            telemetry,
-            failover: None,
-            types: PhantomData,
-        }
+        let mut state = CallState::new(self.role, plan, link, offer, node);
+        state.timeline.name(names.node);
+        state.telemetry = telemetry;
+        state.is_traced = is_traced;
+        RunningCall::new(service, !self.waits_for_ready, self.protocol.clone(), state)
     }
 }

@@ -33,8 +33,9 @@ pub(super) struct CallState {
     /// The call's tie to the layers around it, and what it tells those inside it.
     pub(super) link: Link,
     pub(super) offer: Offer,
-    /// A stack's own limit on the whole call.
-    pub(super) total: Option<TimeLimit>,
+    /// A stack's own limit on the whole call. It is kept only for a key or an upload, which need more
+    /// of it than the deadline.
+    pub(super) total: Option<Box<TimeLimit>>,
     pub(super) deadline: Option<Instant>,
     /// The node that the request itself names.
     pub(super) node: NodeId,
@@ -82,42 +83,46 @@ impl CallState {
         link: Link,
         offer: Offer,
         node: NodeId,
-    ) -> Self {
-        Self {
-            role,
-            plan,
-            link,
-            offer,
-            total: None,
-            deadline: None,
-            node,
-            traits: None,
-            safety: Safety::UNSETTLED,
-            demand: Demand::default(),
-            progress: Progress::NotBegun,
-            has_sent: false,
-            attempt: Attempt::default(),
-            telemetry: CallTelemetry::default(),
-            timeline: Timeline::default(),
-            is_traced: false,
-            admission: None,
-            route: None,
-            trail: None,
-            failover: None,
-            decider: None,
-        }
+    ) -> Box<Self> {
+        // The box comes first, so that the compiler can build the state in it.
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                role,
+                plan,
+                link,
+                offer,
+                total: None,
+                deadline: None,
+                node,
+                traits: None,
+                safety: Safety::UNSETTLED,
+                demand: Demand::default(),
+                progress: Progress::NotBegun,
+                has_sent: false,
+                attempt: Attempt::default(),
+                telemetry: CallTelemetry::default(),
+                timeline: Timeline::default(),
+                is_traced: false,
+                admission: None,
+                route: None,
+                trail: None,
+                failover: None,
+                decider: None,
+            },
+        )
     }
 
     /// The state of a part of this call that runs by itself, and tells this one of its end.
-    pub(super) fn branch(&self, role: Role) -> Self {
+    pub(super) fn branch(&self, role: Role) -> Box<Self> {
         let (link, offer) = (Link::new(self.link.call), self.offer.resumed());
         let mut branch = Self::new(role, self.plan.clone(), link, offer, self.node);
+        branch.timeline = self.timeline.clone();
         branch.deadline = self.deadline;
         branch.safety = self.safety;
         branch.demand = self.demand;
         branch.traits = self.traits.clone();
         branch.is_traced = self.is_traced;
-        branch.timeline = self.timeline.clone();
         branch
     }
 

@@ -16,12 +16,10 @@ use crate::status::{Causes, Destination, Kind, Recorder, Wait};
 /// A success that waited less than this, at its own address, has nothing to tell its caller.
 const BRIEF: Duration = Duration::from_millis(1);
 
-/// The node that the request names, kept without allocating while the request is away.
-pub(super) type NodeName = SmallVec<[u8; 64]>;
-
 #[derive(Clone, Default)]
 pub(super) struct Timeline {
-    pub(super) node: NodeName,
+    /// The node that the request names, kept without allocating while the request is away.
+    node: SmallVec<[u8; 64]>,
     pub(super) started: Option<Instant>,
     /// When the latest attempt was sent.
     pub(super) sent: Option<Instant>,
@@ -32,6 +30,13 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
+    #[inline(always)]
+    pub(super) fn name(&mut self, node: &str) {
+        if !node.is_empty() {
+            self.node = SmallVec::from_slice(node.as_bytes());
+        }
+    }
+
     fn since_start(&self, now: Instant) -> Duration {
         self.started.map_or(Duration::ZERO, |started| now - started)
     }
@@ -57,7 +62,7 @@ impl CallState {
     }
 
     /// Counts the call's success, and gives what its caller cannot know of how it was served.
-    #[inline]
+    #[inline(always)]
     pub(super) fn record_success(&self) -> Option<Served> {
         let (started, sent) = (self.timeline.started?, self.timeline.sent?);
         if self.role == Role::Limit {
@@ -197,6 +202,7 @@ impl CallState {
     pub(super) async fn sleep_before_retry(&mut self, delay: Duration) {
         let _wait = self.record_wait(Recorder::BACKOFF, Instant::now());
         tokio::time::sleep(delay).await;
+        self.note_time_passed();
     }
 
     pub(super) fn record_fallback(&self) {

@@ -1,7 +1,6 @@
 //! An attempt's wait for its turn: at an endpoint, its breaker, its pause and its limits.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
@@ -75,7 +74,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         loop {
             match self.take_steps().await {
                 Ok(()) => return Ok(()),
-                Err(Interruption::StartOver) => {}
+                Err(Interruption::StartOver) => self.call.note_time_passed(),
                 Err(Interruption::Refused(refusal)) => return Err(refusal),
             }
         }
@@ -123,11 +122,14 @@ impl<'a, R: FnMut()> Turn<'a, R> {
         &mut self,
         ask: fn(&mut Self, Instant, &Waker) -> Result<Decision<T>, Error>,
     ) -> Result<T, Interruption> {
-        let mut timer = pin!(Timer::default());
+        let (mut timer, mut has_asked) = (Timer::default(), false);
         poll_fn(|cx| {
             let _span = self.call.telemetry.enter();
             loop {
-                self.call.note_time_passed();
+                // Steps that let the call through at once share one reading of the clock.
+                if std::mem::replace(&mut has_asked, true) {
+                    self.call.note_time_passed();
+                }
                 let now = self.call.offer.now();
                 self.follow_changes()?;
                 let until = match ask(self, now, cx.waker())? {
@@ -137,7 +139,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 self.begin_waiting()?;
                 let until = self.look_elsewhere(now, until)?;
                 self.show_waiting(self.waiter.cause(), now);
-                ready!(timer.as_mut().poll_until(until, cx));
+                ready!(timer.poll_until(until, cx));
             }
         })
         .await

@@ -20,22 +20,28 @@ impl CallState {
         self.attempt.upload = Some(Box::new(Upload {
             progress,
             attempt,
-            total: self.total.filter(TimeLimit::is_own),
+            total: self.total.as_deref().copied().filter(TimeLimit::is_own),
             excused: Duration::ZERO,
         }));
     }
 
     /// Moves the deadlines. It comes before each poll of the attempt, so that the inner service sees
     /// the very deadline that [`TimeLimit::poll`] then keeps.
-    #[inline]
+    #[inline(always)]
     pub(super) fn follow_upload(&mut self) {
+        if self.attempt.upload.is_some() {
+            self.postpone_limits();
+        }
+    }
+
+    fn postpone_limits(&mut self) {
         let Some(upload) = &mut self.attempt.upload else {
             return;
         };
         let so_far = upload.progress.get();
         if let Some(total) = upload.total {
             let total = total.postponed(so_far);
-            self.total = Some(total);
+            self.total.iter_mut().for_each(|kept| **kept = total);
             self.deadline = total.deadline;
             if let Some(decider) = &mut self.decider {
                 decider.deadline = total.deadline;

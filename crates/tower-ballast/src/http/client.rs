@@ -151,7 +151,7 @@ where
                 Arc::new(move |request| send_again::<_, B::Sent>(lock(&spare).clone(), request))
             });
         }
-        context::pass_offer_on::<Self>(Some(typeid::ConstTypeId::of::<HttpStack<S>>()));
+        context::pass_offer_on::<Self>(Some(typeid::of::<HttpStack<S>>()));
         ClientFuture {
             grpc_type: grpc::grpc_reply_type(request.headers()),
             resume: may_resume.then(|| (self.shared.clone(), Context::current())),

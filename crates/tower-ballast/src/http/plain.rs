@@ -3,7 +3,6 @@
 use std::task::{self, Poll};
 
 use tower::Service;
-use typeid::ConstTypeId;
 
 use crate::context::pass_offer_on;
 
@@ -40,7 +39,7 @@ impl<S: Service<Req>, Req> Service<Req> for Plain<S> {
     }
 
     fn call(&mut self, request: Req) -> S::Future {
-        pass_offer_on::<Self>(Some(ConstTypeId::of::<S>()));
+        pass_offer_on::<Self>(Some(typeid::of::<S>()));
         self.0.call(request)
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::{Owner, Refusal};
-use crate::context::{Offer, earliest};
+use crate::context::Offer;
 use crate::outcome::Error;
 use crate::support::lock;
 
@@ -71,9 +71,10 @@ impl Lease {
 
 /// The check after any wait and before any attempt: it refuses one whose `deadline` has passed, and
 /// keyed work whose caller has gone before it began, or whose lease has lapsed.
-#[inline]
+#[inline(always)]
 pub(crate) fn check_may_begin(offer: &mut Offer, deadline: Option<Instant>) -> Result<(), Error> {
-    if earliest(deadline, offer.begin_by).is_some_and(|at| at <= offer.now()) {
+    let (begin_by, mut has_come) = (offer.begin_by, |at| at <= offer.now());
+    if deadline.is_some_and(&mut has_come) || begin_by.is_some_and(has_come) {
         return Err(Error::expired(offer.call));
     }
     match Owner::current() {

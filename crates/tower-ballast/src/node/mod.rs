@@ -14,3 +14,4 @@ pub(crate) use nodes::Nodes;
 pub(crate) use pause::{PROBE_INTERVAL, PauseDecision};
 pub(crate) use record::NodeRecord;
 pub(crate) use table::NodeId;
+pub(crate) use watch::Watch;

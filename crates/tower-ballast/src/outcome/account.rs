@@ -2,7 +2,6 @@ use super::{Effect, Failure, Repeat, Report, Stop};
 
 /// What is known of a call's attempts so far. Adding to it can only make it more cautious.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(align(8))]
 pub(crate) struct Account {
     pub(crate) attempts: u32,
     /// Whether the caller may repeat the call. `None` unless a layer has been counting attempts.
@@ -25,6 +24,13 @@ impl Account {
         ended_in_error: false,
         is_paced: false,
     };
+
+    /// As `== EMPTY`, but with no branches, since every layer asks it of every call.
+    #[inline]
+    pub(crate) fn is_empty(self) -> bool {
+        let has_flag = self.may_be_applied | self.gave_up | self.ended_in_error | self.is_paced;
+        !(has_flag | self.repeat.is_some() | (self.attempts > 0))
+    }
 
     /// Two accounts of the same attempts, as one.
     pub(crate) fn merged(self, other: Self) -> Self {

@@ -288,6 +288,19 @@ impl<Req, Res> Protocol<Req, Res> for Opaque {
     }
 }
 
+/// What kind of call `request` makes.
+#[cold]
+pub(crate) fn traits_of<Req, Res>(
+    protocol: &impl Protocol<Req, Res>,
+    request: &Req,
+) -> Arc<Traits> {
+    let (names, mut traits) = (protocol.names(request), Traits::new());
+    traits.add(":operation", names.operation);
+    traits.add(":stage", names.stage);
+    protocol.traits(request, &mut traits);
+    Arc::new(traits)
+}
+
 /// Classifies a result for a layer. An error is updated to match, and is always a failure.
 #[cfg_attr(not(debug_assertions), inline(always))]
 pub(crate) fn judge<P: Protocol<Req, Res>, Req, Res>(

@@ -20,11 +20,8 @@ impl Hash for Names<'_> {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         // Most are empty, and a breaker hashes them on every call.
-        for name in self.parts() {
-            if !name.is_empty() {
-                state.write(name.as_bytes());
-            }
-            state.write_u8(0xff);
+        for name in self.parts().into_iter().filter(|name| !name.is_empty()) {
+            state.write(name.as_bytes());
         }
     }
 }
@@ -121,8 +118,16 @@ impl<'a> Names<'a> {
 
     /// The node without user, password or query, in case it was given as a URL.
     pub(crate) fn public_node(&self) -> &'a str {
-        let end = self.node.find(['?', '#']).unwrap_or(self.node.len());
-        let start = self.node.rfind('@').map_or(0, |at| at + 1);
+        let end = self
+            .node
+            .bytes()
+            .position(|byte| matches!(byte, b'?' | b'#'));
+        let end = end.unwrap_or(self.node.len());
+        let start = self
+            .node
+            .bytes()
+            .rposition(|byte| byte == b'@')
+            .map_or(0, |at| at + 1);
         // With an `@` after a `?`, there is no telling the password from the query.
         clip(self.node.get(start..end).unwrap_or(OTHER))
     }

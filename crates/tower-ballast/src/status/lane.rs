@@ -4,12 +4,12 @@
 //! and goes to the shared [`Books`](super::books::Books): the first 64 of each second, and then ever fewer.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use foldhash::fast::FixedState;
+use indexmap::IndexMap;
 use tokio::time::Instant;
 
 use crate::node::NodeId;
@@ -25,8 +25,8 @@ const MAX_SHIFT: u32 = 16;
 pub(super) type Key = (u64, Option<NodeId>);
 
 thread_local! {
-    static LANES: RefCell<HashMap<Key, Lane, FixedState>> =
-        const { RefCell::new(HashMap::with_hasher(FixedState::with_seed(0))) };
+    static LANES: RefCell<IndexMap<Key, Lane, FixedState>> =
+        const { RefCell::new(IndexMap::with_hasher(FixedState::with_seed(0))) };
 }
 
 pub(super) struct Lane {
@@ -45,7 +45,11 @@ pub(super) struct Lane {
 pub(super) fn count(key: Key, sent: Instant) -> bool {
     let counted = LANES.try_with(|lanes| {
         let lanes = lanes.borrow();
-        let lane = lanes.get(&key)?;
+        // A thread's calls mostly go where its last sample went, and then need no hashing.
+        let lane = match lanes.last()? {
+            (last, lane) if *last == key => lane,
+            _ => lanes.get(&key)?,
+        };
         let count = lane.untimed.load(Ordering::Relaxed);
         (count < lane.next_sample && sent < lane.round_ends)
             .then(|| lane.untimed.store(count + 1, Ordering::Relaxed))
@@ -55,7 +59,7 @@ pub(super) fn count(key: Key, sent: Instant) -> bool {
 
 pub(super) fn take(key: Key) -> Option<Lane> {
     LANES
-        .try_with(|lanes| lanes.borrow_mut().remove(&key))
+        .try_with(|lanes| lanes.borrow_mut().swap_remove(&key))
         .ok()?
 }
 

@@ -74,6 +74,12 @@ impl CallTelemetry {
         }
     }
 
+    #[cold]
+    fn abandon(&mut self) {
+        let (outcome, failure) = Outcome::of_drop();
+        self.record(outcome, failure.as_ref());
+    }
+
     fn record(&mut self, outcome: Outcome, failure: Option<&Failure>) {
         if let Some(series) = self.stop(outcome, failure) {
             series.count(outcome, failure);
@@ -94,8 +100,7 @@ impl Drop for CallTelemetry {
     #[inline]
     fn drop(&mut self) {
         if self.is_on() {
-            let (outcome, failure) = Outcome::of_drop();
-            self.record(outcome, failure.as_ref());
+            self.abandon();
         }
     }
 }

@@ -18,7 +18,6 @@ pub struct ResponseFuture<F, P, Req> {
     /// `None` from the start if the deadline had already passed.
     #[pin]
     pub(super) inner: Option<F>,
-    #[pin]
     pub(super) timer: Timer,
     pub(super) limit: TimeLimit,
     pub(super) idle: Option<Duration>,
@@ -39,9 +38,9 @@ where
 
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
+        let this = self.project();
         let mut result = if this.inner.is_some() {
-            let timer = |at, cx: &mut task::Context<'_>| this.timer.as_mut().poll_until(at, cx);
+            let timer = |at, cx: &mut task::Context<'_>| this.timer.poll_until(at, cx);
             let limit = match this.upload {
                 Some(upload) => &this.limit.postponed(upload.get()),
                 None => &*this.limit,

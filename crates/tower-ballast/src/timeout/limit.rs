@@ -26,7 +26,10 @@ impl TimeLimit {
     #[inline(always)]
     pub(crate) fn start(own: Option<Duration>, asked: Option<Duration>, offer: &mut Offer) -> Self {
         let asked = asked.and_then(|left| offer.now().checked_add(left));
-        let limit = Self::within(earliest(context::deadline(), asked), own, offer);
+        let limit = Self::within(earliest(context::deadline(), asked), own, offer.now());
+        if limit.is_own {
+            offer.limit = own;
+        }
         offer.has_callers_deadline = !limit.is_own;
         limit
     }
@@ -35,14 +38,10 @@ impl TimeLimit {
     pub(crate) fn within(
         callers: Option<Instant>,
         own: Option<Duration>,
-        offer: &mut Offer,
+        started: Instant,
     ) -> Self {
-        let started = offer.now();
         let end = own.and_then(|limit| started.checked_add(limit));
         let is_own = callers.is_none_or(|callers| end.is_some_and(|end| end <= callers));
-        if is_own {
-            offer.limit = own;
-        }
         Self {
             started,
             deadline: if is_own { end } else { callers },
@@ -51,6 +50,7 @@ impl TimeLimit {
         }
     }
 
+    #[inline]
     pub(crate) fn is_own(&self) -> bool {
         self.is_own
     }

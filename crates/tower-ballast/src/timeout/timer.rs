@@ -1,49 +1,73 @@
 //! The timer that ends a wait.
 
 use std::pin::Pin;
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 
-use pin_project::pin_project;
 use tokio::task::coop::{Unconstrained, unconstrained};
 use tokio::time::{Instant, Sleep, sleep_until};
+use tower::Service;
 
 use super::tick::Place;
+use crate::context::{self, has_expired};
+use crate::outcome::{BoxError, CallId, Error};
 
 /// Registers with tokio as late as it can, because that is most of a call's cost.
-#[pin_project]
 #[derive(Default)]
-pub(crate) struct Timer {
-    set_for: Option<Instant>,
-    /// Stands in for `sleep` until the thread's next tick.
-    place: Option<Place>,
-    // Unconstrained, or an inner future that spends the task's budget would starve it.
-    #[pin]
-    sleep: Option<Unconstrained<Sleep>>,
+pub(crate) struct Timer(Option<(Instant, Alarm)>);
+
+enum Alarm {
+    /// Stands in for a sleep until the thread's next tick.
+    Tick(Place),
+    // Unconstrained, or an inner future that spends the task's budget would starve it. Boxed,
+    // because it is large and few calls come to need it.
+    Sleep(Pin<Box<Unconstrained<Sleep>>>),
 }
 
 impl Timer {
-    #[inline]
-    pub(crate) fn poll_until(
-        self: Pin<&mut Self>,
-        at: Instant,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<()> {
-        let mut this = self.project();
-        let waits_for_tick = if this.set_for.replace(at) == Some(at) {
-            (this.place.as_ref()).is_some_and(|place| place.is_waiting(cx.waker()))
-        } else {
-            this.sleep.set(None);
-            *this.place = Place::take(at, cx.waker());
-            this.place.is_some()
-        };
-        if waits_for_tick {
+    #[inline(always)]
+    pub(crate) fn poll_until(&mut self, at: Instant, cx: &mut task::Context<'_>) -> Poll<()> {
+        if self.0.is_none()
+            && let Some(place) = Place::take(at, cx.waker())
+        {
+            self.0.get_or_insert((at, Alarm::Tick(place)));
             return Poll::Pending;
         }
-        if this.sleep.is_none() {
-            *this.place = None;
-            this.sleep.set(Some(unconstrained(sleep_until(at))));
+        self.poll_again(at, cx)
+    }
+
+    fn poll_again(&mut self, at: Instant, cx: &mut task::Context<'_>) -> Poll<()> {
+        match &mut self.0 {
+            Some((set_for, _)) if *set_for != at => {
+                self.0 = None;
+                self.poll_until(at, cx)
+            }
+            Some((_, Alarm::Sleep(sleep))) => sleep.as_mut().poll(cx),
+            Some((_, Alarm::Tick(place))) if place.is_waiting(cx.waker()) => Poll::Pending,
+            _ => {
+                let mut sleep = Box::pin(unconstrained(sleep_until(at)));
+                let polled = sleep.as_mut().poll(cx);
+                self.0 = Some((at, Alarm::Sleep(sleep)));
+                polled
+            }
         }
-        this.sleep.as_pin_mut().expect("armed above").poll(cx)
+    }
+
+    /// Waits for `service` to be ready for `call`, until `deadline`. There may be no timeout above to
+    /// end that wait.
+    pub(crate) fn poll_ready<S: Service<Req, Error: Into<BoxError> + 'static>, Req>(
+        &mut self,
+        service: &mut S,
+        call: CallId,
+        deadline: Option<Instant>,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        if !has_expired(deadline) {
+            if let Poll::Ready(readiness) = context::poll_ready(service, cx) {
+                return Poll::Ready(readiness.map_err(|error| error.in_call(call)));
+            }
+            ready!(deadline.map_or(Poll::Pending, |at| self.poll_until(at, cx)));
+        }
+        Poll::Ready(Err(Error::expired(call)))
     }
 }
 

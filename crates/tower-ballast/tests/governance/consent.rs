@@ -144,8 +144,7 @@ async fn denials_spend_no_budget_and_count_no_failure() {
         .layer(
             CircuitBreakerLayer::new(protocol.clone())
                 .failure_threshold(3)
-                .recovery_timeout(std::time::Duration::from_secs(300))
-                .local(),
+                .recovery_timeout(std::time::Duration::from_secs(300)),
         )
         .layer(GovernanceLayer::new(protocol).require_consent(world.clone(), "api"))
         .service_fn(move |()| backend.send(2));

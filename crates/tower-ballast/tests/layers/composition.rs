@@ -260,7 +260,7 @@ async fn a_service_that_is_not_send_works_on_a_local_set() {
     let counter = calls.clone();
     let service = ServiceBuilder::new()
         .layer(RetryLayer::new(FnProtocol::new().repeat(|_| Repeat::Safe)).local())
-        .layer(CircuitBreakerLayer::new(FnProtocol::new()).local())
+        .layer(CircuitBreakerLayer::new(FnProtocol::new()))
         .layer(TimeoutLayer::new(secs(1)))
         .service_fn(move |request: Rc<str>| {
             let first = counter.replace(counter.get() + 1) == 0;

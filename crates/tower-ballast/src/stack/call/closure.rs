@@ -8,7 +8,7 @@ use tower::Service;
 
 use super::Call;
 use crate::context;
-use crate::engine::NewCall;
+use crate::engine::RunningCall;
 use crate::event::Side;
 use crate::outcome::{Effect, Error, Failure, Repeat};
 use crate::protocol::{Declaration, DigestFuture, Endpoint, Names, Protocol, Stamp};
@@ -40,7 +40,7 @@ impl Target {
     }
 }
 
-pub(super) type ClosureCall<A, T> = NewCall<Closure<A>, ClosureProtocol<T>, Target, T, ()>;
+pub(super) type ClosureCall<A, T> = RunningCall<Closure<A>, ClosureProtocol<T>, Target, T, ()>;
 
 impl<T> Call<T> {
     pub(super) fn start<A>(mut self, attempt: A) -> Result<ClosureCall<A, T>, Error> {
