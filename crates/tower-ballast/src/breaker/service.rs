@@ -7,9 +7,9 @@ use super::future::{ResponseFuture, Sent, Stage};
 use super::waiting::Waiting;
 use super::{BreakerPermit, Chain};
 use crate::bounds::{ErrorOf, ResponseOf};
-use crate::context::{self, Link, Offer};
+use crate::context::{self, Context, Link, Offer};
 use crate::idempotency::check_may_begin;
-use crate::outcome::{BoxError, Error};
+use crate::outcome::{BoxError, Error, RepeatFacts};
 use crate::protocol::{Protocol, traits_of};
 use crate::support::release_readiness;
 
@@ -64,6 +64,15 @@ where
     }
 }
 
+pub(super) fn is_safe<Req, Res>(protocol: &impl Protocol<Req, Res>, request: &Req) -> bool {
+    let facts = RepeatFacts {
+        marked: protocol.marked(request),
+        by_nature: protocol.repeat(request),
+        has_key: false,
+    };
+    facts.is_safe(None)
+}
+
 /// The last step before the attempt is sent, whether or not it has waited.
 #[inline(always)]
 pub(super) fn admit<Req, Res>(
@@ -74,6 +83,7 @@ pub(super) fn admit<Req, Res>(
 ) -> Result<Option<BreakerPermit>, Error> {
     let deadline = context::deadline();
     check_may_begin(offer, deadline)?;
+    Context::note_work(|| !is_safe(protocol, request));
     let traits = (chain.table.watch.is_on()).then(|| traits_of(protocol, request));
     let names = protocol.names(request).with_traits(traits.as_ref());
     BreakerPermit::acquire(Some(chain), names, offer, deadline)

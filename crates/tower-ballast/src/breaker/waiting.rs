@@ -1,23 +1,26 @@
 //! A call that `CircuitBreakerLayer` could not send at once.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tower::Service;
 
 use super::Chain;
 use super::future::Sent;
-use super::service::admit;
+use super::service::{admit, is_safe};
 use crate::admission::{Decision, WaitContext, Waiter};
 use crate::context::{Context, Offer, earliest};
 use crate::event::Side;
+use crate::governance::OuterChecks;
 use crate::limit::Limits;
-use crate::outcome::{BoxError, Error, ErrorKind, Origin, RepeatFacts, RepeatScope};
+use crate::outcome::{BoxError, Error, ErrorKind, Origin};
 use crate::protocol::{Protocol, traits_of};
 use crate::status::{Destination, Wait};
-use crate::support::release_readiness;
+use crate::support::{lock, release_readiness};
 use crate::timeout::Timer;
 
 /// Calls wait for as long, and in as long a queue, as under an empty policy.
@@ -32,6 +35,7 @@ pub(super) struct Waiting<S, Req> {
     chain: Arc<Chain>,
     came: Instant,
     step: Step,
+    is_probe: bool,
     waiter: Waiter,
     timer: Timer,
     /// Shows the call as waiting in the service's status.
@@ -42,9 +46,10 @@ enum Step {
     Refused(Error),
     Queued,
     /// The breaker has let it go, and it waits for the inner service.
-    Released {
-        is_probe: bool,
-    },
+    Released,
+    /// Consent may have been withdrawn meanwhile. The lock only keeps the future `Sync`.
+    Checking(Mutex<BoxFuture<'static, Result<(), Error>>>),
+    Cleared,
 }
 
 impl<S: Service<Req, Error: Into<BoxError> + 'static> + Clone, Req> Waiting<S, Req> {
@@ -64,6 +69,7 @@ impl<S: Service<Req, Error: Into<BoxError> + 'static> + Clone, Req> Waiting<S, R
             context: Context::current(),
             chain,
             step: Step::Refused(refusal),
+            is_probe: false,
             waiter: Waiter::default(),
             timer: Timer::default(),
             shown: None,
@@ -96,30 +102,55 @@ impl<S: Service<Req, Error: Into<BoxError> + 'static> + Clone, Req> Waiting<S, R
     ) -> Poll<Result<(S::Future, Sent), Error>> {
         loop {
             self.offer = self.offer.resumed();
-            match self.step {
+            match &self.step {
                 Step::Refused(_) => self.join_queue(protocol)?,
                 Step::Queued => {
-                    let is_probe = ready!(self.poll_turn(protocol, cx))?;
-                    (self.step, self.shown) = (Step::Released { is_probe }, None);
+                    self.is_probe = ready!(self.poll_turn(protocol, cx))?;
+                    (self.step, self.shown) = (Step::Released, None);
                 }
-                Step::Released { is_probe } => {
-                    ready!(self.poll_ready(cx))?;
-                    let request = self.request.as_ref().expect("polled after completion");
-                    self.offer.is_probe = is_probe;
-                    let permit = admit(&self.chain, protocol, request, &mut self.offer);
-                    self.offer.is_probe = false;
-                    match permit {
-                        Err(refusal) => self.step = Step::Refused(refusal),
-                        Ok(permit) => {
-                            let turn = Some(Box::new((self.came.elapsed(), is_probe)));
-                            let request = self.request.take().expect("matched above");
-                            let future = self.offer.call(&mut self.service, request);
-                            return Poll::Ready(Ok((future, Sent { permit, turn })));
-                        }
-                    }
+                Step::Released => {
+                    let (call, deadline) = (self.offer.call, self.latest_start());
+                    ready!(self.timer.poll_ready(&mut self.service, call, deadline, cx))?;
+                    self.step = self.repeat_checks(protocol);
                 }
+                Step::Checking(checks) => {
+                    ready!(lock(checks).poll_unpin(cx))?;
+                    self.step = Step::Cleared;
+                }
+                Step::Cleared => match self.send(protocol) {
+                    Ok(sent) => return Poll::Ready(Ok(sent)),
+                    Err(refusal) => self.step = Step::Refused(refusal),
+                },
             }
         }
+    }
+
+    /// Asks again what a `GovernanceLayer` further out asked before the wait.
+    fn repeat_checks(&mut self, protocol: &impl Protocol<Req, S::Response>) -> Step {
+        let Some(checks) = OuterChecks::current() else {
+            return Step::Cleared;
+        };
+        let context = Context::current().until(self.latest_start());
+        let request = self.request.as_mut().expect("polled after completion");
+        let verdict = checks.repeat((self.offer, false), protocol, request, context);
+        Step::Checking(verdict.into())
+    }
+
+    fn send(
+        &mut self,
+        protocol: &impl Protocol<Req, S::Response>,
+    ) -> Result<(S::Future, Sent), Error> {
+        let request = self.request.as_ref().expect("polled after completion");
+        let mut offer = self.offer;
+        offer.is_probe = self.is_probe;
+        let permit = admit(&self.chain, protocol, request, &mut offer)?;
+        offer.is_probe = false;
+        let turn = Some(Box::new((offer.now() - self.came, self.is_probe)));
+        let request = self.request.take().expect("seen above");
+        Ok((
+            offer.call(&mut self.service, request),
+            Sent { permit, turn },
+        ))
     }
 
     /// Only the refusal of a waiting breaker sends the call to the queue. Any other stands.
@@ -144,12 +175,7 @@ impl<S: Service<Req, Error: Into<BoxError> + 'static> + Clone, Req> Waiting<S, R
         let request = self.request.as_ref().expect("polled after completion");
         let traits = traits_of(protocol, request);
         let names = protocol.names(request).with_traits(Some(&traits));
-        let facts = RepeatFacts {
-            marked: protocol.marked(request),
-            by_nature: protocol.repeat(request),
-            has_key: false,
-        };
-        let may_retry = facts.scope(None, false) != RepeatScope::Nowhere;
+        let may_retry = is_safe(protocol, request);
         loop {
             let now = Instant::now();
             let ask = WaitContext {
@@ -178,11 +204,6 @@ impl<S: Service<Req, Error: Into<BoxError> + 'static> + Clone, Req> Waiting<S, R
             }
             ready!(self.timer.poll_until(until, cx));
         }
-    }
-
-    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        let (call, deadline) = (self.offer.call, self.latest_start());
-        self.timer.poll_ready(&mut self.service, call, deadline, cx)
     }
 
     /// The last moment at which the attempt may begin.

@@ -176,8 +176,10 @@ impl Context {
     }
 
     #[inline]
-    pub(crate) fn note_unsafe_work() {
-        if let Some(flag) = Self::ambient(|facts| &facts.unsafe_work) {
+    pub(crate) fn note_work(is_unsafe: impl FnOnce() -> bool) {
+        if let Some(flag) = Self::ambient(|facts| &facts.unsafe_work)
+            && is_unsafe()
+        {
             flag.store(true, Ordering::Relaxed);
         }
     }

@@ -151,9 +151,7 @@ where
         let (state, protocol) = (&mut *self.state, &self.protocol);
         let plan = &*state.plan;
         state.safety = Safety::settle(protocol, request, plan);
-        if state.safety.for_caller() == Repeat::Never {
-            Context::note_unsafe_work();
-        }
+        Context::note_work(|| state.safety.for_caller() == Repeat::Never);
         state.progress = Progress::Waiting;
         if state.role == Role::Limit {
             return;

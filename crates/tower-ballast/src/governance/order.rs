@@ -4,10 +4,11 @@
 //! it. Below the idempotency layer, it is found through `poll_ready`, which all middleware passes on,
 //! and that layer checks before it serves a stored result.
 
+use std::any::TypeId;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use typeid::ConstTypeId;
+use futures_util::future::BoxFuture;
 
 use super::check::{Check, Position};
 use super::{GovernancePlan, Governed};
@@ -16,7 +17,7 @@ use crate::outcome::{CallId, Error};
 use crate::protocol::Protocol;
 
 /// The type of request whose rules are being looked for, and those found so far.
-type Search = (ConstTypeId, Vec<Arc<GovernancePlan>>);
+type Search = (TypeId, Vec<Arc<GovernancePlan>>);
 
 thread_local! {
     static SEARCH: RefCell<Option<Search>> = const { RefCell::new(None) };
@@ -24,7 +25,7 @@ thread_local! {
 
 /// The rules for `Req` of each governance layer that `poll_ready` reaches.
 pub(crate) fn find_below<Req, R>(poll_ready: impl FnOnce() -> R) -> (R, Vec<Arc<GovernancePlan>>) {
-    let outer = SEARCH.replace(Some((ConstTypeId::of::<Req>(), Vec::new())));
+    let outer = SEARCH.replace(Some((typeid::of::<Req>(), Vec::new())));
     let readiness = poll_ready();
     let found = SEARCH
         .replace(outer)
@@ -100,7 +101,7 @@ impl OuterChecks {
         protocol: &P,
         request: &mut Req,
         mut context: Context,
-    ) -> impl Future<Output = Result<(), Error>> + use<P, Req, Res> {
+    ) -> BoxFuture<'static, Result<(), Error>> {
         let is_erasure = protocol.declaration(request).is_some_and(|it| it.erasure);
         let mut checks = Vec::new();
         for outer in &self.0 {
@@ -117,11 +118,11 @@ impl OuterChecks {
         }
         // A gate may make calls of its own, which must not ask it again.
         context.set_checks(None);
-        context.scope(async move {
+        Box::pin(context.scope(async move {
             for check in checks {
                 check.await?;
             }
             Ok(())
-        })
+        }))
     }
 }

@@ -1,6 +1,8 @@
 //! A `GovernanceLayer` holds wherever it stands among layers built by hand.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Request, Response};
 use tokio::time::sleep;
@@ -9,7 +11,8 @@ use tower_ballast::governance::Declaration;
 use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::{MemoryStore, Scope};
 use tower_ballast::{
-    FnProtocol, GovernanceLayer, IdempotencyLayer, LimitLayer, Policies, Repeat, RetryLayer,
+    CircuitBreakerLayer, FnProtocol, GovernanceLayer, IdempotencyLayer, LimitLayer, Policies,
+    Repeat, RetryLayer,
 };
 
 use crate::rig::*;
@@ -66,6 +69,31 @@ async fn above_a_queue_it_stops_a_call_that_has_waited() {
     let ask = || on_behalf_of("ann", service.clone().oneshot(()));
     let (first, second) = tokio::join!(ask(), ask());
     assert_eq!((first.unwrap(), &*denial(second)), (1, "NoConsent"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn above_an_open_breaker_it_stops_a_call_that_has_waited() {
+    let world = World::new();
+    let backend = world.clone();
+    let breaker = CircuitBreakerLayer::new(protocol()).failure_threshold(2);
+    let service = ServiceBuilder::new()
+        .layer(consent(&world, protocol()))
+        .layer(breaker)
+        .service_fn(move |()| {
+            drop(backend.send(0));
+            std::future::ready(Err::<u32, _>(std::io::Error::from(
+                ErrorKind::ConnectionRefused,
+            )))
+        });
+    let ask = || on_behalf_of("ann", service.clone().oneshot(()));
+    ask().await.unwrap_err();
+    sleep(Duration::from_secs(1)).await;
+    ask().await.unwrap_err();
+    let (waited, ()) = tokio::join!(ask(), async {
+        sleep(Duration::from_millis(1)).await;
+        world.withdraw();
+    });
+    assert_eq!((&*denial(waited), world.sent()), ("NoConsent", 2));
 }
 
 fn ok(_: Request<Body>) -> std::future::Ready<std::io::Result<Response<Body>>> {
