@@ -3,6 +3,51 @@
 use std::time::Duration;
 
 use rand::{Rng, RngExt};
+use tokio::time::Instant;
+
+use super::Plan;
+use crate::outcome::Stop;
+
+/// Draws sleeps that end while an attempt may still begin.
+#[derive(Clone, Copy)]
+pub(super) struct Sleeps<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) now: Instant,
+    time_left: Duration,
+}
+
+impl<'a> Sleeps<'a> {
+    pub(super) fn new(plan: &'a Plan, latest_start: Option<Instant>, now: Instant) -> Self {
+        Self {
+            plan,
+            now,
+            time_left: latest_start.map_or(Duration::MAX, |at| at - now),
+        }
+    }
+
+    /// The backend's hint, if it gave one, plus jitter up to `ceiling`.
+    pub(super) fn delay(self, hint: Option<Duration>, ceiling: Duration) -> Result<Duration, Stop> {
+        match hint {
+            Some(hint) if hint > self.plan.settings.retry.max_hint => Err(Stop::HintTooLong),
+            Some(hint) => self.fit(hint, ceiling),
+            None => Some(self.jitter(ceiling))
+                .filter(|delay| *delay < self.time_left)
+                .ok_or(Stop::Deadline),
+        }
+    }
+
+    /// `least` plus jitter. Where `least` fits before the deadline, the jitter is made to fit too.
+    pub(super) fn fit(self, least: Duration, ceiling: Duration) -> Result<Duration, Stop> {
+        if least >= self.time_left {
+            return Err(Stop::Deadline);
+        }
+        Ok(least + self.jitter(ceiling.min((self.time_left - least) / 2)))
+    }
+
+    fn jitter(self, ceiling: Duration) -> Duration {
+        self.plan.nodes.draw(|rng| jitter(rng, ceiling))
+    }
+}
 
 /// `min(max, base * 2^retries_made)`, without overflow.
 pub(super) fn ceiling(base: Duration, max: Duration, retries_made: u32) -> Duration {
@@ -13,7 +58,7 @@ pub(super) fn ceiling(base: Duration, max: Duration, retries_made: u32) -> Durat
 }
 
 /// A uniform draw from `0..=ceiling`.
-pub(super) fn jitter(rng: &mut impl Rng, ceiling: Duration) -> Duration {
+fn jitter(rng: &mut impl Rng, ceiling: Duration) -> Duration {
     rng.random_range(Duration::ZERO..=ceiling)
 }
 

@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Plan;
+use super::backoff::{self, Sleeps};
+use super::pauses::Pauses;
 use super::safety::Safety;
-use super::{Plan, backoff};
 use crate::context::{Offer, earliest};
 use crate::event::{EventKind, Side};
 use crate::learning::PROMPT;
-use crate::node::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
+use crate::node::{NodeId, NodeRecord};
 use crate::outcome::{
     Account, CallId, Category, Error, ErrorKind, Failure, Origin, Repeat, RepeatScope, Report, Stop,
 };
 
-const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 const MAX_TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 
 /// Where the next attempt could go, and what would pace it.
@@ -44,10 +45,7 @@ pub(super) struct RetryDecider {
     call: CallId,
     /// Whose budget pays: the request's own node, which stands for a whole set.
     payer: NodeId,
-    /// Where the attempt in hand goes.
-    pub(super) node: NodeId,
-    /// That node's record, once it is known to have one.
-    record: Option<Arc<NodeRecord>>,
+    pub(super) pauses: Pauses,
     safety: Safety,
     pub(super) deadline: Option<Instant>,
     has_callers_deadline: bool,
@@ -66,12 +64,6 @@ pub(super) struct RetryDecider {
     first_failed_at: Option<Instant>,
     /// Set when a reload has forbidden the attempt in hand.
     ban: Option<Stop>,
-    /// How the node stood for the attempt in hand.
-    standing: PauseDecision,
-    /// When this call began to wait for a start.
-    waiting_since: Option<Instant>,
-    /// How long pauses have held this call back so far.
-    paused_for: Duration,
     /// The budget that has paid for the attempt in hand, and gets that back if it is never sent.
     paid_by: Option<Arc<NodeRecord>>,
     /// Waiting for a start is not a retry.
@@ -80,8 +72,6 @@ pub(super) struct RetryDecider {
     is_hedged: bool,
     /// The attempt in hand is sure to be refused, so it was not announced as a retry.
     pub(super) is_doomed: bool,
-    /// Set while the last attempt has timed out: when the retry stops waiting for the node to have room.
-    doubted_until: Option<Instant>,
 }
 
 impl RetryDecider {
@@ -96,8 +86,7 @@ impl RetryDecider {
             plan,
             call: offer.call,
             payer: node,
-            node,
-            record: None,
+            pauses: Pauses::at(node),
             safety,
             deadline,
             has_callers_deadline: offer.has_callers_deadline,
@@ -112,14 +101,10 @@ impl RetryDecider {
             last_failure: None,
             first_failed_at: None,
             ban: None,
-            standing: PauseDecision::Open,
-            waiting_since: None,
-            paused_for: Duration::ZERO,
             paid_by: None,
             is_retry: false,
             is_hedged: false,
             is_doomed: false,
-            doubted_until: None,
         }
     }
 
@@ -131,18 +116,12 @@ impl RetryDecider {
             .first_failed_at
             .is_some_and(|at| at.elapsed() >= PROMPT);
         offer.may_be_starting =
-            self.plan.settings.refusal_means_starting() && self.standing != PauseDecision::Overdue;
+            self.plan.settings.refusal_means_starting() && !self.pauses.is_start_overdue();
     }
 
     /// An earlier call may have done this work, so no failure of this one proves that nothing happened.
     pub(super) fn assume_applied(&mut self) {
         self.account.may_be_applied = true;
-    }
-
-    pub(super) fn move_to(&mut self, node: NodeId) {
-        if std::mem::replace(&mut self.node, node) != node {
-            (self.record, self.standing) = (None, PauseDecision::Open);
-        }
     }
 
     /// Whether, after this failure, the work may have happened and must not happen anywhere else.
@@ -205,14 +184,16 @@ impl RetryDecider {
         self.fallback_attempts = 0;
         self.first_group = None;
         self.is_retry = false;
-        self.doubted_until = None;
-        self.waiting_since = None;
-        self.move_to(self.payer);
+        self.pauses.start_afresh(self.payer);
     }
 
     /// The last moment at which an attempt may begin.
     fn latest_start(&self) -> Option<Instant> {
         earliest(self.deadline, self.begin_by)
+    }
+
+    fn sleeps(&self, now: Instant) -> Sleeps<'_> {
+        Sleeps::new(&self.plan, self.latest_start(), now)
     }
 
     /// Whether the attempt in hand is a retry, and the last that is allowed.
@@ -257,76 +238,15 @@ impl RetryDecider {
 
     /// How long the node holds the next attempt back: `None` to send it now.
     pub(super) fn pause(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
-        let Plan {
-            settings, nodes, ..
-        } = &*self.plan;
-        self.record = nodes.find(self.node, &settings.retry.budget, now);
-        self.standing = self.record.as_ref().map_or(PauseDecision::Open, |node| {
-            node.with_pause(|pause| pause.decide(settings.warmup.is_some(), now))
-        });
-        match self.standing {
-            PauseDecision::Open => self.wait_for_room(now),
-            PauseDecision::Probe | PauseDecision::Overdue => Ok(None),
-            PauseDecision::Starting => self.wait_for_start(now).map(Some),
-            PauseDecision::Paused(pause) => self.wait_out(pause, now).map(Some),
-        }
-    }
-
-    /// What the last [`pause`](Self::pause) was for.
-    pub(super) fn cause_of_pause(&self) -> &'static str {
-        match self.standing {
-            PauseDecision::Paused(_) => "pause",
-            PauseDecision::Starting => "warmup",
-            _ => "overload",
-        }
-    }
-
-    fn wait_for_room(&mut self, now: Instant) -> Result<Option<Duration>, Error> {
-        let gate = || self.plan.nodes.gate(self.node, &self.plan.limits, now);
-        self.doubted_until
-            .take_if(|_| gate().is_none_or(|gate| gate.allows_retry(now)));
-        let Some(until) = self.doubted_until else {
-            return Ok(None);
-        };
-        let wait = self
-            .fit(PROBE_INTERVAL / 4, PROBE_INTERVAL / 2, now)
-            .ok()
-            .filter(|_| now < until);
-        let message = "the node has not shown that it has room for a retry";
-        wait.map(Some).ok_or_else(|| {
-            Error::refusal(ErrorKind::Overloaded, self.call, "NoRoomToRetry", message)
-        })
-    }
-
-    fn wait_for_start(&mut self, now: Instant) -> Result<Duration, Error> {
-        self.until_next_look(Duration::ZERO, now)
-            .map_err(|_| self.held("NodeStarting", "the node is still starting", PROBE_INTERVAL))
-    }
-
-    fn wait_out(&mut self, pause: Duration, now: Instant) -> Result<Duration, Error> {
-        // The longer the pauses, the more callers they gather, and the wider those must be spread.
-        let spread = self
-            .plan
-            .settings
-            .retry
-            .base_delay
-            .max(self.paused_for.saturating_add(pause / 2));
-        let wait = self
-            .delay(Some(pause), spread, now)
-            .map_err(|_| self.held("NodePaused", "the node has asked for a pause", pause))?;
-        self.paused_for = self.paused_for.saturating_add(wait);
-        Ok(wait)
-    }
-
-    fn held(&self, code: &'static str, message: &'static str, wait: Duration) -> Error {
-        Error::refusal(ErrorKind::Paused, self.call, code, message).with_retry_after(wait)
+        let sleeps = Sleeps::new(&self.plan, self.latest_start(), now);
+        self.pauses.next(sleeps, self.call)
     }
 
     /// Takes a success into account, and gives the report if the call had failed before.
     pub(super) fn succeed(&mut self) -> Option<Report> {
         // Only retries that fail add to a backend's trouble, so one that succeeds is free.
         self.refund();
-        self.note_answered();
+        self.pauses.note_answered();
         let failure = self
             .last_failure
             .take()
@@ -369,11 +289,8 @@ impl RetryDecider {
             true => self.fallback_attempts += sent,
             false => self.first_group = Some((failure.clone(), alternatives, now)),
         }
-        let is_doubted = self.plan.limits.learn && failure.category() == Category::Timeout;
-        self.doubted_until =
-            is_doubted.then(|| now + LONGEST_DOUBT.min(self.plan.limits.attempt()));
         self.leave_time_to_answer(now);
-        let still_starting = self.tell_other_calls(failure, now);
+        let still_starting = self.pauses.note_failure(&self.plan, failure, now);
         // Each group is reached once, and adds no load to the one that failed. So it is free.
         let falls_back = alternatives.fallback
             && (failure.is_backends_own() || self.plan.settings.retry.is_transient(failure))
@@ -386,7 +303,9 @@ impl RetryDecider {
             .check_worth(failure, below, alternatives)
             .and_then(|()| match still_starting {
                 Some(true) if !alternatives.elsewhere => {
-                    let wait = self.until_next_look(failure.hint().unwrap_or_default(), now)?;
+                    let sleeps = Sleeps::new(&self.plan, self.latest_start(), now);
+                    let hint = failure.hint().unwrap_or_default();
+                    let wait = self.pauses.until_next_look(hint, sleeps)?;
                     (self.account.attempts, self.is_retry) = (self.account.attempts - sent, false);
                     self.fallback_attempts -= if alternatives.was_at_fallback {
                         sent
@@ -395,7 +314,7 @@ impl RetryDecider {
                     };
                     Ok(Retry::After(wait))
                 }
-                Some(false) if self.waiting_since.is_some() => Err(Stop::Warmup),
+                Some(false) if self.pauses.has_waited_for_start() => Err(Stop::Warmup),
                 _ => self.pay_for_retry(failure, alternatives, now),
             });
         retry.or_else(|stop| falls_back.then_some(Retry::FallBack).ok_or(stop))
@@ -404,9 +323,9 @@ impl RetryDecider {
     /// Decides on the first group's last failure again, as if no fallback had been tried since.
     pub(super) fn resume_first_group(&mut self, now: Instant) -> Result<Duration, Stop> {
         self.spent_before += std::mem::take(&mut self.fallback_attempts);
-        self.doubted_until = None;
+        self.pauses.forget_timeout();
         let Some((mut failure, alternatives, failed_at)) = self.first_group.clone() else {
-            return self.fit(Duration::ZERO, Duration::ZERO, now);
+            return self.sleeps(now).fit(Duration::ZERO, Duration::ZERO);
         };
         let alternatives = Alternatives {
             elsewhere: false,
@@ -420,7 +339,7 @@ impl RetryDecider {
         if self.plan.settings.warmup_for(&failure).is_some() {
             self.account.attempts = self.account.attempts.saturating_sub(1);
             self.first_group = None;
-            return self.fit(Duration::ZERO, Duration::ZERO, now);
+            return self.sleeps(now).fit(Duration::ZERO, Duration::ZERO);
         }
         match self.pay_for_retry(&failure, alternatives, now)? {
             Retry::After(delay) => Ok(delay),
@@ -476,7 +395,7 @@ impl RetryDecider {
         let ceiling = backoff::ceiling(settings.base_delay, settings.max_delay, retries_made);
         let retry = match alternatives.elsewhere && self.latest_start().is_none_or(|at| now < at) {
             true => Retry::Elsewhere,
-            false => Retry::After(self.delay(failure.hint(), ceiling, now)?),
+            false => Retry::After(self.sleeps(now).delay(failure.hint(), ceiling)?),
         };
         // A refused connection was no load on the set, and a pace bounds the load by itself.
         let was_no_load =
@@ -491,111 +410,6 @@ impl RetryDecider {
         let budget = self.plan.settings.retry.budget;
         Some(self.plan.nodes.list(self.payer, &budget, now))
             .filter(|payer| payer.bucket.withdraw(budget, now))
-    }
-
-    /// Passes on what a failure says about the whole node. If that is "starting", says whether the
-    /// node is still worth waiting for.
-    fn tell_other_calls(&mut self, failure: &Failure, now: Instant) -> Option<bool> {
-        let plan = self.plan.clone();
-        let settings = &plan.settings.retry;
-        // A hint that comes with contention is about this request, not about the node.
-        if settings.pause_on_throttle
-            && failure.category() != Category::Contention
-            && let Some(hint) = failure.hint()
-        {
-            let wait = hint.min(settings.max_hint);
-            self.listed(now).with_pause(|pause| pause.extend(wait, now));
-        }
-        if let Some(hint) = failure
-            .hint()
-            .filter(|_| failure.is_throttle() && plan.is_routed())
-        {
-            self.listed(now)
-                .with_pause(|pause| pause.avoid(hint.min(settings.max_hint), now));
-        }
-        if let Some(warmup) = plan.settings.warmup_for(failure) {
-            return Some(
-                self.listed(now)
-                    .with_pause(|pause| pause.note_starting(warmup, now)),
-            );
-        }
-        // A connection that fails or hangs does not show that the start is over.
-        if !matches!(failure.category(), Category::Connection | Category::Timeout) {
-            self.note_answered();
-        }
-        None
-    }
-
-    fn note_answered(&mut self) {
-        if let Some(node) = self
-            .record
-            .as_ref()
-            .filter(|_| self.standing != PauseDecision::Open)
-        {
-            node.with_pause(|pause| pause.note_started());
-        }
-    }
-
-    fn listed(&mut self, now: Instant) -> &NodeRecord {
-        let Plan {
-            settings, nodes, ..
-        } = &*self.plan;
-        self.record
-            .get_or_insert_with(|| nodes.list(self.node, &settings.retry.budget, now))
-    }
-
-    fn jitter(&self, ceiling: Duration) -> Duration {
-        self.plan.nodes.draw(|rng| backoff::jitter(rng, ceiling))
-    }
-
-    /// The sleep between looks at a node that is starting. Its jitter spreads the callers out when
-    /// the node is ready.
-    fn until_next_look(&mut self, hint: Duration, now: Instant) -> Result<Duration, Stop> {
-        if hint > self.plan.settings.retry.max_hint {
-            return Err(Stop::HintTooLong);
-        }
-        // The node's own clock is not enough: any answer resets it, such as one for another model.
-        let is_first = self.waiting_since.is_none();
-        let waited = now - *self.waiting_since.get_or_insert(now);
-        let allowed = self.plan.settings.warmup.map(|warmup| warmup.max);
-        if Some(waited.saturating_add(hint)) >= allowed {
-            return Err(Stop::Warmup);
-        }
-        let wait = self.fit(hint.max(PROBE_INTERVAL / 2), PROBE_INTERVAL, now)?;
-        if is_first {
-            self.plan.events.emit(EventKind::WarmingUp {});
-        }
-        Ok(wait)
-    }
-
-    /// The backend's hint, if it gave one, plus jitter up to `ceiling`.
-    fn delay(
-        &self,
-        hint: Option<Duration>,
-        ceiling: Duration,
-        now: Instant,
-    ) -> Result<Duration, Stop> {
-        match hint {
-            Some(hint) if hint > self.plan.settings.retry.max_hint => Err(Stop::HintTooLong),
-            Some(hint) => self.fit(hint, ceiling, now),
-            None => Some(self.jitter(ceiling))
-                .filter(|delay| {
-                    self.latest_start()
-                        .is_none_or(|deadline| *delay < deadline - now)
-                })
-                .ok_or(Stop::Deadline),
-        }
-    }
-
-    /// `least` plus jitter. Where `least` fits before the deadline, the jitter is made to fit too.
-    fn fit(&self, least: Duration, ceiling: Duration, now: Instant) -> Result<Duration, Stop> {
-        let left = self
-            .latest_start()
-            .map_or(Duration::MAX, |deadline| deadline - now);
-        if least >= left {
-            return Err(Stop::Deadline);
-        }
-        Ok(least + self.jitter(ceiling.min((left - least) / 2)))
     }
 
     /// Gives back the budget for a retry that will not be sent.

@@ -19,6 +19,7 @@ mod keyed;
 #[cfg(ballast_loom)]
 #[path = "../../../../tests/loom/engine.rs"]
 mod models;
+mod pauses;
 mod plan;
 mod quota;
 #[cfg(feature = "http-core")]

@@ -242,7 +242,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             call.plan.events.emit(EventKind::FellBack { group });
             call.record_fallback();
         }
-        call.decider().move_to(node);
+        call.decider().pauses.move_to(node);
         self.waiter.step_out();
         Ok(Decision::Go(()))
     }
@@ -287,7 +287,7 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(());
         };
         self.begin_waiting()?;
-        let cause = self.call.decider().cause_of_pause();
+        let cause = self.call.decider().pauses.cause();
         self.show_waiting(cause, now);
         if let Some(route) = &mut self.call.route {
             route.start_over();
@@ -398,7 +398,7 @@ impl CallState {
     pub(super) fn attempt_node(&self) -> NodeId {
         self.decider
             .as_ref()
-            .map_or(self.node, |decider| decider.node)
+            .map_or(self.node, |decider| decider.pauses.node())
     }
 
     pub(super) fn candidates(&self, now: Instant) -> Candidates<'_> {
