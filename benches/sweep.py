@@ -25,6 +25,10 @@ SEEDS = (1, 2, 3)
 # The calm before the first fault, in seconds.
 LEAD = 4
 FALLBACK_POLICY = '\n[[fallback]]\nurls = ["http://fallback.invalid"]\n'
+ALL = "all calls"
+
+# For a kind and a figure: its value with no middleware, and with the policy.
+Means = dict[tuple[str, str], tuple[float, float]]
 
 
 @dataclass
@@ -160,13 +164,13 @@ def figures(kind: dict[str, Any], is_healthy: bool) -> dict[str, float]:
     return judged
 
 
-def find_harm(binary: str, policy: Path, scenario: Path, case: Case) -> dict[tuple[str, str], tuple[float, float]]:
-    """Each kind's figures that are worse than with no middleware. More seeds run only to confirm a loss."""
-    means: dict[tuple[str, str], tuple[float, float]] = {}
+def find_harm(binary: str, policy: Path, scenario: Path, case: Case) -> tuple[Means, Means]:
+    """The kinds' figures that are worse than with no middleware, and all figures. More seeds only confirm a loss."""
+    means: Means = {}
     for count, seed in enumerate(SEEDS, 1):
         without, with_policy = simulate(binary, policy, scenario, seed)
-        for pair in zip(without["kinds"], with_policy["kinds"]):
-            name = pair[0]["name"]
+        for pair in [*zip(without["kinds"], with_policy["kinds"]), (without, with_policy)]:
+            name = pair[0].get("name", ALL)
             plain, ours = (figures(kind, name in case.healthy) for kind in pair)
             for figure in plain:
                 a, b = means.get((name, figure), (0, 0))
@@ -174,11 +178,11 @@ def find_harm(binary: str, policy: Path, scenario: Path, case: Case) -> dict[tup
         harm = {
             (name, figure): (a, b)
             for (name, figure), (a, b) in means.items()
-            if (b - a if figure == "ms median" else a - b) > TOLERANCE[figure]
+            if name != ALL and (b - a if figure == "ms median" else a - b) > TOLERANCE[figure]
         }
         if not harm:
             break
-    return harm
+    return harm, means
 
 
 def main() -> int:
@@ -199,24 +203,29 @@ def main() -> int:
     policies[False].write_text(args.policy)
     policies[True].write_text(args.policy + FALLBACK_POLICY)
     numbers = args.only or range(args.cases)
-    harmed = 0
+    harmed = net_losses = 0
     by_figure: Counter[str] = Counter()
     for number in numbers:
         case = draw_case(args.seed, number, args.max_calls)
         policy, scenario = policies[case.has_fallback], folder / f"{number}.scenario.toml"
         scenario.write_text(case.scenario)
-        if not (harm := find_harm(binary, policy, scenario, case)):
+        harm, means = find_harm(binary, policy, scenario, case)
+        if not harm:
             scenario.unlink()
             continue
         harmed += 1
+        totals = {key: pair for key, pair in means.items() if key[0] == ALL}
+        plain, ours = totals[ALL, "succeed"]
+        net_losses += plain - ours > TOLERANCE["succeed"]
         by_figure.update({figure for _, figure in harm})
         print(f"case {number}: {case.summary}")
-        for (name, figure), (plain, ours) in harm.items():
+        for (name, figure), (plain, ours) in (harm | totals).items():
             form = ".0f" if figure == "ms median" else ".1%"
             print(f"  {name}: {ours:{form}} {figure}, against {plain:{form}} with no middleware")
         print(f"  {binary} simulate {policy} --scenario {scenario}", flush=True)
     counts = ", ".join(f"{by_figure[figure]} by `{figure}`" for figure in TOLERANCE)
     print(f"the policy does harm in {harmed} of {len(numbers)} cases: {counts}")
+    print(f"fewer calls succeed in all in {net_losses} of them")
     if not harmed:
         for policy in policies.values():
             policy.unlink()

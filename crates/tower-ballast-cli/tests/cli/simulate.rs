@@ -238,6 +238,56 @@ fn no_kind_of_call_does_worse_than_with_no_middleware() {
     }
 }
 
+/// A fault of `length` seconds, followed by as long a calm, `times` over.
+fn recurring(traffic: &str, fault: &str, length: u32, times: u32) -> String {
+    let faults = (0..times).map(|n| 4 + 2 * length * n);
+    let faults =
+        faults.map(|at| format!("{{ from = '{at}s', until = '{}s', {fault} }},", at + length));
+    let (faults, duration) = (String::from_iter(faults), 4 + 2 * length * times);
+    format!("{traffic}\nduration = '{duration}s'\nfaults = [{faults}]")
+}
+
+#[test]
+fn calls_that_have_waited_do_not_make_new_calls_late() {
+    for (policy, traffic, fault, length, times) in [
+        // Too few calls to give a rate.
+        (
+            HTTP_API,
+            "rate = 0.5",
+            "rate_limit = 0.2, retry_after = '5s'",
+            450,
+            5,
+        ),
+        // A backend with little room for the calls that catch up.
+        (
+            "preset = 'model'",
+            "rate = 58\nbackend = { latency = '137ms', workers = 13, queue = 0 }",
+            "error_rate = 1",
+            20,
+            1,
+        ),
+        // Replies so slow that a wait for a probe's, or for a rate, makes a call late.
+        (
+            HTTP_API,
+            "rate = 20\nbackend.latency = '2900ms'",
+            "latency = '1h'",
+            14,
+            6,
+        ),
+        (
+            HTTP_API,
+            "rate = 40\nbackend.latency = '2700ms'",
+            "error_rate = 0.27, code = 'HTTP_429'",
+            14,
+            2,
+        ),
+    ] {
+        let results = columns(policy, &recurring(traffic, fault, length, times), &[]);
+        let (plain, ours) = (prompt(&results[0]), prompt(&results[1]));
+        assert!(ours >= plain - 0.02, "{fault}: {ours} against {plain}");
+    }
+}
+
 #[test]
 fn random_errors_are_mended_at_any_rate() {
     for (rate, seconds) in [(5, 2_000), (40, 250), (1_000, 20)] {

@@ -43,6 +43,8 @@ struct Story {
     opened: Option<Instant>,
     /// The failures since the last success that came while it was closed.
     causes: Causes,
+    /// Whether any of them came after a good head.
+    has_cuts: bool,
 }
 
 /// Changes of state that listeners have yet to hear of. They are queued under the machine's lock and
@@ -112,8 +114,17 @@ impl Circuit {
     pub(super) fn forget_causes(&self) {
         let mut story = support::lock(&self.story);
         if story.opened.is_none() {
-            story.causes = Causes::default();
+            *story = Story::default();
         }
+    }
+
+    pub(super) fn note_cut(&self) {
+        support::lock(&self.story).has_cuts = true;
+    }
+
+    /// Whether bodies have been failing, so that a good head proves nothing.
+    pub(super) fn has_cuts(&self) -> bool {
+        support::lock(&self.story).has_cuts
     }
 
     /// When it opened and why, unless it is closed.

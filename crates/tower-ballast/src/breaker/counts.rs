@@ -6,9 +6,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::BreakerSettings;
+use crate::context::earliest;
 
 /// A waiting breaker's failures must have been sent over this long, so that one burst cannot open it.
 const LEAST_STREAK: Duration = Duration::from_secs(1);
+/// Timeouts must last so many times what a reply takes beyond a quick one, up to the longest streak.
+const STREAK_IN_REPLIES: u32 = 30;
+const QUICK_REPLY: Duration = Duration::from_millis(700);
+const LONGEST_STREAK: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(super) struct FailureCounts {
@@ -22,6 +27,7 @@ pub(super) struct FailureCounts {
     last_success: Option<Instant>,
     /// How long that took. Failures often come back sooner than the successes sent with them.
     success_took: Duration,
+    quickest_success: Option<Duration>,
 }
 
 impl FailureCounts {
@@ -40,6 +46,7 @@ impl FailureCounts {
             (self.in_a_row, self.streak_since) = (0, None);
         }
         (self.last_success, self.success_took) = (self.last_success.max(Some(sent)), now - sent);
+        self.quickest_success = earliest(self.quickest_success, Some(now - sent));
         self.advance(settings);
     }
 
@@ -56,7 +63,8 @@ impl FailureCounts {
         let since = self.streak_since.map_or(sent, |since| since.min(sent));
         self.streak_since = Some(since);
         let has_lasted = !settings.waits()
-            || (sent - since).min((now - since).saturating_sub(self.success_took)) >= LEAST_STREAK;
+            || (sent - since).min((now - since).saturating_sub(self.success_took))
+                >= self.least_streak(now - sent);
         self.in_a_row = self.in_a_row.saturating_add(1);
         self.advance(settings);
         // The share is of a whole window even before one has been seen, so that the first few calls
@@ -66,6 +74,15 @@ impl FailureCounts {
             self.failed.len() as f64 / f64::from(settings.window) >= rate
         });
         too_frequent || (self.in_a_row >= threshold && has_lasted)
+    }
+
+    /// When a hang ends, callers go on waiting until a probe's reply has come. Where replies are slow,
+    /// that makes them late, so the breaker opens only for a hang that is much longer than a reply.
+    fn least_streak(&self, failure_took: Duration) -> Duration {
+        // A success that nearly timed out may have been in a queue, which opening would drain.
+        let reply = (self.quickest_success).filter(|took| *took < failure_took * 3 / 4);
+        let excess = reply.unwrap_or_default().saturating_sub(QUICK_REPLY);
+        (excess.saturating_mul(STREAK_IN_REPLIES)).clamp(LEAST_STREAK, LONGEST_STREAK)
     }
 
     fn advance(&mut self, settings: &BreakerSettings) {

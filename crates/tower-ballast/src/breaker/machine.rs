@@ -206,8 +206,14 @@ impl Machine {
             (Evidence::Healthy, Some(outage)) => outage.note_success(now - sent),
             _ => {}
         }
-        // Any request that was sent during the outage is as good as a probe.
-        if matches!(self.phase, Phase::Open { since } if settings.waits() && sent >= since && evidence == Evidence::Healthy)
+        // Any request that was sent during the outage is as good as a probe, unless the outage is of
+        // another kind of call and goes on.
+        if evidence == Evidence::Healthy
+            && matches!(self.phase, Phase::Open { since } if settings.waits() && sent >= since)
+            && !self
+                .outage
+                .as_ref()
+                .is_some_and(|it| it.goes_on_beside(call, now))
         {
             let mut counts = FailureCounts::default();
             counts.succeed(settings, (sent, now));

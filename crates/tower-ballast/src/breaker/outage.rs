@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::LONGEST_PROBE_GAP;
 use crate::learning::{CatchUp, Suspects, Tokens};
 use crate::protocol::Traits;
 
@@ -19,6 +20,8 @@ pub(super) struct Outage {
     catch_up: CatchUp,
     /// For the calls that have waited, once the breaker has closed.
     turns: Tokens,
+    /// When the breaker last closed.
+    ended: Option<Instant>,
 }
 
 impl Outage {
@@ -29,12 +32,16 @@ impl Outage {
             failure_took: Duration::ZERO,
             catch_up: CatchUp::new(now),
             turns: Tokens::new(0.0, now),
+            ended: None,
         }
     }
 
     pub(super) fn note_failure(&mut self, call: Option<&Traits>, (sent, now): (Instant, Instant)) {
         self.suspects.blame(call, now - sent, now);
         self.last_failure = now;
+        if self.ended.is_some_and(|ended| sent >= ended) {
+            self.catch_up.note_failure(now);
+        }
         self.failure_took = (now - sent).max(self.failure_took * 3 / 4);
     }
 
@@ -48,6 +55,11 @@ impl Outage {
 
     pub(super) fn is_about(&self, call: Option<&Traits>) -> bool {
         self.suspects.include(call)
+    }
+
+    /// Whether calls unlike `call` are still failing.
+    pub(super) fn goes_on_beside(&self, call: Option<&Traits>, now: Instant) -> bool {
+        !self.is_about(call) && now - self.last_failure <= LONGEST_PROBE_GAP * 2 + self.failure_took
     }
 
     /// When the evidence against a call that came at `came` runs out, unless another failure comes.
@@ -67,10 +79,11 @@ impl Outage {
         };
         self.turns = Tokens::new(held_in_vain + 1.0, now);
         self.suspects = Suspects::default();
+        self.ended = Some(now);
     }
 
     /// Lets one of the calls that have waited go, or says when to ask again.
     pub(super) fn release(&mut self, now: Instant) -> Result<(), Instant> {
-        self.turns.take(self.catch_up.rate(), 1.0, now)
+        self.turns.take(self.catch_up.rate(now), 1.0, now)
     }
 }

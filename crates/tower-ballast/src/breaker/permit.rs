@@ -173,6 +173,7 @@ impl BreakerPermit {
     /// Tells the service's status of a body that was cut after a good head. A permit is all that such
     /// a call still holds.
     pub(crate) fn note_cut(&self, failure: &Failure) {
+        self.circuit.of(&self.chain).note_cut();
         if let Some(recorder) = self.chain.events.recorder() {
             recorder.cut(self.circuit.of(&self.chain).key.names().node, failure);
         }
@@ -184,8 +185,21 @@ impl BreakerPermit {
         self.for_each(&mut |each| {
             if each.ticket.probe.is_some() {
                 each.record(Evidence::Healthy);
+            } else if !each.circuit.of(&each.chain).is_clean() {
+                each.note_good_head();
             }
         });
+    }
+
+    /// Ends a waiting breaker's run of failed heads, which long streams would otherwise end too late.
+    #[cold]
+    fn note_good_head(&self) {
+        let circuit = self.circuit.of(&self.chain);
+        if self.chain.settings.waits() && !circuit.has_cuts() {
+            circuit.forget_causes();
+            let call = self.traits.as_deref();
+            (self.chain).settle(circuit, self.ticket, Evidence::Healthy, call, self.started);
+        }
     }
 
     /// Ends a failover in which every transport failed or had an open breaker.

@@ -15,7 +15,7 @@ use super::upload::Upload;
 use crate::admission::Permits;
 use crate::context::within_deadline;
 use crate::governance::Governed;
-use crate::outcome::{Account, BoxError, Error, Failure};
+use crate::outcome::{Account, BoxError, Category, Error, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
 use crate::support::Internal;
 use crate::telemetry::AttemptTelemetry;
@@ -173,15 +173,21 @@ where
     /// Starts the watch on kinds of call. The first failures were sent before it, so their traits
     /// come from the saved request, if there is one.
     fn find_traits_of_failure(&mut self, failure: &Failure) {
-        let is_trouble = failure.counts_against_backend() || failure.is_throttle();
+        let is_trouble = failure.counts_against_backend()
+            || failure.is_throttle()
+            || failure.category() == Category::Warmup;
         let Some(sent) = self.state.attempt.sent.filter(|_| is_trouble) else {
             return;
         };
-        self.state
-            .plan
-            .nodes
-            .watch
-            .renew(sent.elapsed(), Instant::now());
+        let (plan, now) = (&self.state.plan, Instant::now());
+        plan.nodes.watch.renew(now - sent, now);
+        if failure.is_throttle() {
+            let hint = failure
+                .hint()
+                .unwrap_or_default()
+                .min(plan.limits.max_hint());
+            plan.nodes.watch.note_throttle(hint, now);
+        }
         let saved = self.saved.as_ref().filter(|_| self.state.traits.is_none());
         if let Some(request) = saved.and_then(|saved| self.protocol.duplicate(saved)) {
             self.find_traits(&request);

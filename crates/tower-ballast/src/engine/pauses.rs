@@ -11,11 +11,14 @@ use super::backoff::Sleeps;
 use crate::event::EventKind;
 use crate::node::{NodeId, NodeRecord, PROBE_INTERVAL, PauseDecision};
 use crate::outcome::{CallId, Category, Error, ErrorKind, Failure, Stop};
+use crate::protocol::Traits;
 
 /// The longest that the retry of a timeout waits for its node to show that it has room.
 const LONGEST_DOUBT: Duration = Duration::from_secs(5);
 
 pub(super) struct Pauses {
+    /// What kind of call this is, once that is known.
+    pub(super) traits: Option<Arc<Traits>>,
     /// Where the attempt in hand goes.
     node: NodeId,
     /// That node's record, once it is known to have one.
@@ -33,6 +36,7 @@ pub(super) struct Pauses {
 impl Pauses {
     pub(super) fn at(node: NodeId) -> Self {
         Self {
+            traits: None,
             node,
             record: None,
             standing: PauseDecision::Open,
@@ -84,8 +88,13 @@ impl Pauses {
             .plan
             .nodes
             .find(self.node, &settings.retry.budget, now);
+        // A call that has met the start itself needs no likeness to others.
+        let kind = self
+            .traits
+            .as_deref()
+            .filter(|_| self.waiting_since.is_none());
         self.standing = self.record.as_ref().map_or(PauseDecision::Open, |node| {
-            node.with_pause(|pause| pause.decide(settings.warmup.is_some(), now))
+            node.with_pause(|pause| pause.decide(settings.warmup.is_some(), kind, now))
         });
         let held = |code, message, wait| {
             Error::refusal(ErrorKind::Paused, call, code, message).with_retry_after(wait)
@@ -192,8 +201,11 @@ impl Pauses {
             }
         }
         if let Some(warmup) = plan.settings.warmup_for(failure) {
+            let kind = self.traits.clone();
             let node = self.listed(plan, now);
-            return Some(node.with_pause(|pause| pause.note_starting(warmup, now)));
+            return Some(
+                node.with_pause(|pause| pause.note_starting(warmup, kind.as_deref(), now)),
+            );
         }
         // A connection that fails or hangs does not show that the start is over.
         if !matches!(failure.category(), Category::Connection | Category::Timeout) {

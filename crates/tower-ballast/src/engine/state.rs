@@ -127,12 +127,16 @@ impl CallState {
     }
 
     pub(super) fn decider(&mut self) -> &mut RetryDecider {
-        self.decider.get_or_insert_with(|| {
+        let decider = self.decider.get_or_insert_with(|| {
             let plan = self.plan.shared();
             let decider =
                 RetryDecider::new(plan, &self.offer, self.node, self.safety, self.deadline);
             Box::new(decider)
-        })
+        });
+        if decider.pauses.traits.is_none() {
+            decider.pauses.traits.clone_from(&self.traits);
+        }
+        decider
     }
 
     /// Takes up the settings now in force for `operation`, or else for the call's own.

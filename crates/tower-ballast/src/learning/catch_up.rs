@@ -2,7 +2,7 @@
 //!
 //! They come on top of the new calls, and whatever the node has no room for delays those. A quick node
 //! shows a queue of its own at once, in its latency, and the rate then falls. A slow node shows it too
-//! late, so it is given little more than its usual traffic.
+//! late, so it is given little more than its usual traffic. So is a node that turns calls away.
 
 use std::time::Duration;
 
@@ -16,6 +16,8 @@ const LEAST_SHARE: f64 = 0.2;
 const MOST_SHARE: f64 = 2.0;
 /// Beyond the least share, the calls that catch up may keep this many seconds of demand in flight.
 const EXTRA_WORK: f64 = 0.15;
+/// After a failure they get only the least share for this long.
+const CROWDED: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(crate) struct CatchUp {
@@ -27,6 +29,7 @@ pub(crate) struct CatchUp {
     last: Instant,
     /// Of recent successes, in seconds.
     latency: Option<f64>,
+    crowded_until: Instant,
 }
 
 impl CatchUp {
@@ -37,6 +40,7 @@ impl CatchUp {
             first: now,
             last: now,
             latency: None,
+            crowded_until: now,
         }
     }
 
@@ -56,10 +60,23 @@ impl CatchUp {
         *latency += (took - *latency) / 8.0;
     }
 
+    /// The node may have turned a call away for lack of room.
+    pub(crate) fn note_failure(&mut self, now: Instant) {
+        self.crowded_until = now + CROWDED;
+    }
+
     /// In calls a second.
-    pub(crate) fn rate(&self) -> f64 {
-        let latency = self.latency.unwrap_or(0.0);
-        self.demand() * (LEAST_SHARE + EXTRA_WORK / latency).min(MOST_SHARE)
+    pub(crate) fn rate(&self, now: Instant) -> f64 {
+        let extra = match now < self.crowded_until {
+            true => 0.0,
+            false => EXTRA_WORK / self.latency(),
+        };
+        self.demand() * (LEAST_SHARE + extra).min(MOST_SHARE)
+    }
+
+    /// In seconds, and zero until a success has been seen.
+    pub(crate) fn latency(&self) -> f64 {
+        self.latency.unwrap_or(0.0)
     }
 
     /// In calls a second.

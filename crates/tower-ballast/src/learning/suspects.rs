@@ -18,6 +18,8 @@ const ENOUGH_BLAME: f32 = 2.5;
 const MOST_BLAME: f32 = 4.0;
 /// Blame falls to a third in this time, plus twice the time that a failure takes to show.
 const FADE: Duration = Duration::from_secs(3);
+/// So many values of a trait may be a few tenants or routes, however few the failures.
+const MOST_STEADY_VALUES: u16 = 8;
 /// Counts are halved at this many failures, so that they follow a change.
 const MEMORY: u16 = 256;
 /// Of one trait, the values whose successes are counted. A further one is never cleared.
@@ -85,6 +87,16 @@ impl Suspects {
 
     /// Whether `call` is like the failures. Where the traits of either are unknown, it is.
     pub(crate) fn include(&self, call: Option<&Traits>) -> bool {
+        self.matches(call, MOST_STEADY_VALUES)
+    }
+
+    /// The same, but it takes a trait for an id as soon as two failures differ in it. That is too little
+    /// evidence to hold a new call by, and it is all that a few calls a minute give.
+    pub(crate) fn may_include(&self, call: Option<&Traits>) -> bool {
+        self.matches(call, 1)
+    }
+
+    fn matches(&self, call: Option<&Traits>, steady_values: u16) -> bool {
         let Some(call) = call.filter(|_| self.failures > 0) else {
             return true;
         };
@@ -92,7 +104,7 @@ impl Suspects {
         let enough = ENOUGH_BLAME.min(self.blame / 8.0);
         let matches = |each: &Trait| {
             let value = call.value(each.name);
-            (each.keeps_changing(self.failures) && !each.is_cleared(value))
+            (each.keeps_changing(self.failures, steady_values) && !each.is_cleared(value))
                 || each.blame_of(value) >= enough
         };
         self.traits.iter().all(matches) && !call.names().any(|name| self.is_new(name))
@@ -142,8 +154,8 @@ impl Trait {
     }
 
     /// Whether failures keep bringing new values, as with a request's id. The trait then says nothing.
-    fn keeps_changing(&self, failures: u16) -> bool {
-        self.new_values > (failures / 8).max(8)
+    fn keeps_changing(&self, failures: u16, steady_values: u16) -> bool {
+        self.new_values > (failures / 8).max(steady_values)
     }
 }
 

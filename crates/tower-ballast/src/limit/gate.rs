@@ -75,6 +75,8 @@ pub(crate) struct GateReading {
     pub(crate) side: &'static str,
     pub(crate) in_flight: u32,
     pub(crate) waiting: usize,
+    #[serde(skip)]
+    pub(crate) backlog: usize,
     pub(crate) concurrency: Option<u32>,
     pub(crate) rate: Option<f64>,
     /// The limits of the policy. Any other that is in force has been learned.
@@ -172,10 +174,15 @@ impl State {
         is_server: bool,
         (sent, now): (Instant, Instant),
     ) -> bool {
+        if let Some(rate) = &mut self.rate
+            && failure.is_some_and(Failure::counts_against_backend)
+        {
+            rate.note_failure(now);
+        }
         match failure {
             None => {
                 if let Some(rate) = &mut self.rate {
-                    rate.note_success(call, now - sent);
+                    rate.note_success(call, (sent, now));
                 }
                 if let Some(learned) = &mut self.concurrency {
                     learned.note_success(sent, now, self.unanswered);
@@ -366,6 +373,7 @@ impl Gate {
                 in_flight: state.in_flight,
                 stated: (state.max_concurrency, state.max_rate),
                 waiting,
+                backlog,
                 concurrency: state.concurrency(),
                 rate: state.rate(backlog > 0),
             })

@@ -37,6 +37,7 @@ mod retry_room;
 mod service;
 mod status;
 
+pub(crate) use contention::LONGEST_QUIET;
 pub(crate) use gate::{Gate, GateReading, Slot};
 pub use layer::LimitLayer;
 pub(crate) use limits::Limits;

@@ -16,7 +16,7 @@ use crate::protocol::Traits;
 
 /// Rates are counted over this long. As long with no throttle is a *calm*.
 const PERIOD: Duration = Duration::from_secs(1);
-/// All is forgotten after this long with no throttle and no waiting.
+/// All is forgotten after this long with no throttle, no waiting and no contention.
 const MEMORY: Duration = Duration::from_secs(10);
 /// The longest `Retry-After` for which it stays awake, to pace those who come back.
 const LONGEST_HINT: Duration = Duration::from_secs(3_600);
@@ -27,6 +27,8 @@ const STINT: u32 = 11;
 /// Sending more than is accepted is how a raised limit is found.
 const OVERSHOOT: f64 = 1.25;
 const LATE_OVERSHOOT: f64 = 1.1;
+/// Where replies take this long, a new call has no time to lose in a queue.
+const SLOW_REPLY: Duration = Duration::from_millis(1_700);
 /// A few calls together need no pacing.
 const BURST: f64 = 2.0;
 
@@ -177,18 +179,20 @@ impl LearnedRate {
 
     /// The rate that calls are held to, if any are.
     pub(super) fn rate(&self, has_waiters: bool) -> Option<f64> {
-        let is_pacing = matches!(self.phase, Phase::Pacing { .. });
-        (is_pacing || has_waiters).then(|| self.prompt_rate())
+        (self.holds_new_calls() || has_waiters).then(|| self.prompt_rate())
     }
 
     pub(super) fn applies_to(&self, call: Option<&Traits>) -> bool {
-        self.suspects.include(call)
+        match self.holds_new_calls() {
+            true => self.suspects.include(call),
+            false => self.suspects.may_include(call),
+        }
     }
 
     /// Whether a new call would go at once.
     pub(super) fn has_room(&self, now: Instant) -> bool {
         let (rate, mut turns) = (self.prompt_rate(), self.prompt_turns);
-        !matches!(self.phase, Phase::Pacing { .. }) || turns.take(rate, rate + BURST, now).is_ok()
+        !self.holds_new_calls() || turns.take(rate, rate + BURST, now).is_ok()
     }
 
     /// Takes note of a call, and says whether it may go without asking for a turn.
@@ -201,20 +205,22 @@ impl LearnedRate {
             self.catch_up.note_arrival(now);
         }
         let goes_freely = match self.phase {
-            Phase::Watching | Phase::Measuring(_) => urgency == Urgency::New,
-            Phase::Pacing { .. } => false,
             Phase::Resting { .. } => matches!(urgency, Urgency::New | Urgency::Prompt),
+            _ => urgency == Urgency::New && !self.holds_new_calls(),
         };
         if goes_freely {
             // It leaves that much less for the retries.
             let _ = self.take_prompt_turn(now);
             self.note_sent(true);
+            if urgency != Urgency::New {
+                self.contention.note_retry();
+            }
             return true;
         }
         self.backlog.size += 1.0;
         // Retries that come back together are no sign that the limit has gone.
         self.backlog.at_last_throttle += f64::from(urgency != Urgency::New);
-        if self.backlog.size > self.backlog.most + BURST {
+        if self.backlog.size > self.backlog.most {
             self.backlog.most = self.backlog.size;
             self.backlog.grew_at = now;
         }
@@ -262,6 +268,7 @@ impl LearnedRate {
 
     fn leave_backlog(&mut self, is_prompt: bool) {
         self.backlog.size -= 1.0;
+        self.contention.note_retry();
         self.note_sent(is_prompt);
     }
 
@@ -273,11 +280,17 @@ impl LearnedRate {
         }
     }
 
-    pub(super) fn note_success(&mut self, call: Option<&Traits>, took: Duration) {
+    pub(super) fn note_success(&mut self, call: Option<&Traits>, (sent, now): (Instant, Instant)) {
         if self.applies_to(call) {
-            self.catch_up.note_success(took);
+            self.catch_up.note_success(now - sent);
+            self.contention.note_success(now);
         }
         self.suspects.credit(call);
+    }
+
+    /// Of a failure that is no throttle.
+    pub(super) fn note_failure(&mut self, now: Instant) {
+        self.catch_up.note_failure(now);
     }
 
     /// Says whether a retry will be paced.
@@ -304,6 +317,9 @@ impl LearnedRate {
             self.period = Period::new(now);
         }
         self.period.throttled += f64::from(was_counted);
+        if !was_counted {
+            self.contention.note_new_call(now);
+        }
         self.contention.note_throttle();
         self.backlog.at_last_throttle = self.backlog.size;
         self.last_throttle = now;
@@ -319,7 +335,7 @@ impl LearnedRate {
             self.phase = self.next_phase(&ended, now);
             self.set_rates(&ended, now);
         }
-        now < self.awake_until
+        now < self.awake_until || self.contention.is_high(now)
     }
 
     fn next_phase(&self, ended: &Period, now: Instant) -> Phase {
@@ -387,12 +403,17 @@ impl LearnedRate {
                 Phase::Resting { .. } => 2.0,
                 _ => (1.0 + calm / 4.0).min(2.0),
             };
-            let most = self.catch_up.rate().max(self.safe_spare);
+            let most = self.catch_up.rate(now).max(self.safe_spare);
             // The node would have served the calls that were held during the calm.
             let held_in_vain = self.backlog.size - self.backlog.at_last_throttle;
             self.spare = (self.spare * growth + 1.0).min(most).max(held_in_vain);
         }
         self.backlog.at_last_throttle = self.backlog.size;
+    }
+
+    fn holds_new_calls(&self) -> bool {
+        matches!(self.phase, Phase::Pacing { .. })
+            && self.catch_up.latency() < SLOW_REPLY.as_secs_f64()
     }
 
     fn is_calm(&self, now: Instant) -> bool {

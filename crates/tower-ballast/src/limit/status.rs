@@ -39,9 +39,14 @@ impl LimitStatus {
         self.gate.in_flight
     }
 
-    /// The calls in the queue.
+    /// The calls that wait for any of these limits.
     pub fn waiting(&self) -> usize {
         self.gate.waiting
+    }
+
+    /// Those of them that wait for a learned rate. They have a queue, and a `max_waiting`, of their own.
+    pub fn waiting_for_learned_rate(&self) -> usize {
+        self.gate.backlog
     }
 
     /// The concurrency limit in force, stated or learned.

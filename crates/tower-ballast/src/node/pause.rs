@@ -1,10 +1,12 @@
-//! Holds every call to a node back while it starts, or while it has asked for a pause.
+//! Holds every call back while a node has asked for a pause, and like calls while it starts.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::learning::Suspects;
 use crate::policy::WarmupSettings;
+use crate::protocol::Traits;
 
 /// How often one of the waiting callers tries a node that is starting.
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,15 +41,24 @@ struct Starting {
     last_seen: Instant,
     last_probe: Instant,
     max: Duration,
+    /// One model may be loading while the node serves another.
+    suspects: Suspects,
 }
 
 impl Pause {
-    pub(crate) fn decide(&mut self, waits_for_warmup: bool, now: Instant) -> PauseDecision {
+    /// `call` is `None` for one that any start holds back.
+    pub(crate) fn decide(
+        &mut self,
+        waits_for_warmup: bool,
+        call: Option<&Traits>,
+        now: Instant,
+    ) -> PauseDecision {
         self.forget_the_past(now);
         if let Some(until) = self.paused_until {
             return PauseDecision::Paused(until - now);
         }
-        match self.starting.as_mut().filter(|_| waits_for_warmup) {
+        let applies = |it: &&mut Starting| waits_for_warmup && it.suspects.may_include(call);
+        match self.starting.as_mut().filter(applies) {
             None => PauseDecision::Open,
             Some(starting) if now - starting.since >= starting.max => PauseDecision::Overdue,
             Some(starting) if now - starting.last_probe < PROBE_INTERVAL => PauseDecision::Starting,
@@ -76,16 +87,24 @@ impl Pause {
     }
 
     /// Notes that the node is starting, and says whether it is still worth waiting for.
-    pub(crate) fn note_starting(&mut self, warmup: WarmupSettings, now: Instant) -> bool {
+    pub(crate) fn note_starting(
+        &mut self,
+        warmup: WarmupSettings,
+        call: Option<&Traits>,
+        now: Instant,
+    ) -> bool {
         self.forget_the_past(now);
         let new = Starting {
             since: now,
             last_seen: now,
             last_probe: now,
             max: warmup.max,
+            suspects: Suspects::default(),
         };
         let starting = self.starting.get_or_insert(new);
         starting.last_seen = now;
+        // Only one call a second is sent, so the blame must last for many.
+        starting.suspects.blame(call, UNSEEN_START, now);
         now - starting.since < starting.max
     }
 

@@ -116,6 +116,7 @@ impl Quotas {
             let (in_flight, waiting, [rate, _, slots]) = limiter.read();
             let concurrency = slots.map(|slots| slots.round() as u32);
             GateReading {
+                backlog: 0,
                 side: if side == "server" { "server" } else { "client" },
                 node,
                 operation,

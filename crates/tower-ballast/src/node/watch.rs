@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::limit::LONGEST_QUIET;
+
 /// Longer than a waiting breaker or a learned limit holds new calls after its last evidence.
 const LENGTH: Duration = Duration::from_secs(10);
 const OFF: u64 = 0;
@@ -20,7 +22,17 @@ pub(crate) struct Watch {
 impl Watch {
     /// Notes a failure that took `took` to show, or a call that waits.
     pub(crate) fn renew(&self, took: Duration, now: Instant) {
-        let until = self.seconds(now) + (LENGTH + took * 2).as_secs();
+        self.extend(took * 2, now);
+    }
+
+    /// Notes a throttle whose retry comes after `hint`. Like calls must be told from others meanwhile, even
+    /// where they are few.
+    pub(crate) fn note_throttle(&self, hint: Duration, now: Instant) {
+        self.extend(hint.saturating_add(LONGEST_QUIET), now);
+    }
+
+    fn extend(&self, extra: Duration, now: Instant) {
+        let until = self.seconds(now) + (LENGTH + extra).as_secs();
         self.until.fetch_max(until, Ordering::Relaxed);
     }
 

@@ -71,7 +71,8 @@ pub(crate) fn backend<W: Wire>(world: &World) -> Boxed<W> {
             let starting = matches!(result, Ok(Reply::Starting));
             end.end_with(Some(Answer {
                 hint,
-                throttled: true,
+                is_about_node: true,
+                throttled: matches!(result, Ok(Reply::Throttled { .. })),
                 starting,
             }));
             result.map(W::response).map_err(transport_error)

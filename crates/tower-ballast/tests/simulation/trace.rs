@@ -106,6 +106,7 @@ pub(crate) enum Note {
 pub(crate) struct Answer {
     pub(crate) hint: Option<Millis>,
     /// The hint is about the whole node.
+    pub(crate) is_about_node: bool,
     pub(crate) throttled: bool,
     pub(crate) starting: bool,
 }

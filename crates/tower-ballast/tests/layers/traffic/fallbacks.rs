@@ -182,7 +182,7 @@ async fn a_throttled_provider_is_left_alone_for_as_long_as_it_asks() {
         0 => status(429).retry_after(30),
         _ => status(200),
     });
-    together(3, secs(20), |n| rig.post(n)).await;
+    together(3, secs(20), |_| rig.post("chat")).await;
     assert_eq!(rig.backend.nodes(), ["node", "second", "second", "node"]);
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tower::{ServiceBuilder, service_fn};
+use tower_ballast::breaker::BreakerState;
 use tower_ballast::{CircuitBreakerLayer, LimitLayer, RetryLayer};
 
 use super::rig::*;
@@ -119,4 +120,36 @@ async fn a_route_that_recovers_while_another_still_fails_is_soon_let_through() {
     let reports = together(800, ms(50), |_| rig.get("report"));
     let (_, orders) = tokio::join!(reports, together(80, ms(500), |_| rig.post("orders")));
     assert_eq!(count(&orders[40..], "200"), 40, "{orders:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_healthy_route_does_not_close_the_breaker_while_another_still_fails() {
+    let rig = Rig::new("", bad_ones_get(status(500)));
+    let state = || rig.policies.breakers().summary()[0].state();
+    let healthy = async {
+        sleep(secs(4)).await;
+        together(5, secs(2), async |_| (rig.get("good").await, state())).await
+    };
+    let (_, healthy) = tokio::join!(together(600, ms(25), |_| rig.get("bad")), healthy);
+    assert_eq!(healthy, vec![("200".to_owned(), BreakerState::Open); 5]);
+
+    sleep(secs(5)).await;
+    rig.get("good").await;
+    assert_eq!(state(), BreakerState::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_that_is_loading_holds_no_call_to_another() {
+    let loading = crate::backend::reply(503, &[], r#"{"error":{"message":"Loading model"}}"#);
+    let rig = Rig::new("warmup.max = '20s'", bad_ones_get(loading));
+    let healthy = async {
+        sleep(secs(2)).await;
+        together(30, ms(300), |_| timed(rig.get("good"))).await
+    };
+    let (_, healthy) = tokio::join!(together(10, ms(10), |_| rig.get("bad")), healthy);
+    assert_eq!(healthy, vec![("200".to_owned(), LATENCY); 30]);
+    // Nor do those calls end the wait of the others, which send one probe a second.
+    let is_probe = |it: &Visit| it.target == "/bad" && (secs(2)..secs(12)).contains(&it.at);
+    let probes = rig.backend.visits().into_iter().filter(is_probe).count();
+    assert!(probes <= 10, "{probes}");
 }

@@ -143,7 +143,7 @@ async fn under_a_learned_rate_no_worker_of_a_fixed_pool_starves() {
     assert!(served >= 2_200 && fewest >= Some(1), "{served}, {fewest:?}");
     // A rescued call can still be throttled until its attempts or its time run out.
     assert!(
-        served * 100 >= outcomes.len() * 97,
+        served * 100 >= outcomes.len() * 98,
         "{served} of {}",
         outcomes.len()
     );
@@ -256,5 +256,18 @@ async fn a_server_with_several_slow_workers_stays_useful_at_twice_its_capacity()
             served * 100 >= calls as usize / 2 * 90,
             "{served} of {calls}, by {workers} workers"
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_makes_one_call_at_a_time_waits_only_as_long_as_it_is_told() {
+    let rig = Rig::new("", |visit| match visit.number % 3 {
+        2 => status(200),
+        _ => status(429).retry_after(3),
+    });
+    for n in 0..20 {
+        let (outcome, took) = timed(rig.get(n)).await;
+        assert!(outcome == "200" && took < secs(10), "{n}: {took:?}");
+        sleep(secs(4)).await;
     }
 }

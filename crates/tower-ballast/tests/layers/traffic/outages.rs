@@ -268,3 +268,15 @@ async fn a_safe_call_does_not_take_an_unsafe_ones_place_in_a_full_queue() {
     let (result, safe) = tokio::join!(biased; rig.send(unsafe_get("pay")), rig.get(1));
     assert_eq!([outcome(result).await, safe], ["200", "QueueFull"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_good_heads_of_long_streams_keep_a_flaky_backends_breaker_closed() {
+    let toml = format!("{ONCE}timeout.idle = '1h'");
+    let rig = Rig::new(&toml, |visit| match visit.number % 2 {
+        0 => status(200).body_after(secs(600)),
+        _ => status(500),
+    });
+    let call = async |n| (rig.send(request("GET", n)).await, breaker(&rig).state());
+    let replies = together(100, ms(50), call).await;
+    assert!(replies.iter().all(|(_, it)| *it == BreakerState::Closed));
+}

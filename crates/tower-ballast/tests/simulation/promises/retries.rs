@@ -190,7 +190,7 @@ pub(super) fn pauses_are_kept(scenario: &Scenario, trace: &Trace) -> Verdict {
                 answer:
                     Some(Answer {
                         hint: Some(hint),
-                        throttled: true,
+                        is_about_node: true,
                         ..
                     }),
                 ..

@@ -98,7 +98,10 @@ async fn drive(plan: &Plan) -> Facts {
 
 fn queues(policies: &Policies, service: &ServicePolicy) -> impl Iterator<Item = usize> + use<> {
     let breakers = policies.breakers().summary().into_iter();
-    let limits = service.limits().into_iter().map(|limit| limit.waiting());
+    let limits = service.limits().into_iter().flat_map(|limit| {
+        let for_rate = limit.waiting_for_learned_rate();
+        [for_rate, limit.waiting() - for_rate]
+    });
     limits.chain(breakers.map(|breaker| breaker.waiting()))
 }
 

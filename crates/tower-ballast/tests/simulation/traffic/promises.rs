@@ -103,14 +103,8 @@ fn within_rate(plan: &Plan, facts: &Facts) -> Verdict {
 
 fn within_queue_bound(plan: &Plan, facts: &Facts) -> Verdict {
     let mut cases = 0;
-    // A learned rate has a queue of its own, which a limit's status adds to that for slots.
-    let queues = if plan.is_adaptive { 2 } else { 1 };
     for length in facts.queues.iter().filter(|it| **it >= plan.max_waiting) {
-        case!(
-            cases,
-            *length <= queues * plan.max_waiting,
-            "{length} calls waited"
-        );
+        case!(cases, *length <= plan.max_waiting, "{length} calls waited");
     }
     Ok(cases)
 }
