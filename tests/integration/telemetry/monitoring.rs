@@ -71,6 +71,7 @@ async fn emitted() -> String {
     let protocol = FnProtocol::<String, ()>::new()
         .repeat(|_| tower_ballast::Repeat::Safe)
         .names(|node| Names::new().with_node(node).with_operation("spare"))
+        .strips_credentials()
         .stamp(|node, stamp| {
             if let Stamp::Endpoint(endpoint) = stamp {
                 *node = endpoint.node().to_owned();
