@@ -47,6 +47,8 @@ pub(crate) fn report_error(error: &anyhow::Error) -> ExitCode {
 pub(crate) fn report_error_to(mut log: impl Write, error: &anyhow::Error) -> ExitCode {
     let _ = match error.downcast_ref::<PolicyError>() {
         Some(problems) => writeln!(log, "{problems}"),
+        // A policy's problem, wrapped by the proxy, already has the prefix.
+        None if error.to_string().starts_with("error: ") => writeln!(log, "{error:#}"),
         None => writeln!(log, "error: {error:#}"),
     };
     let is_bad_option = error

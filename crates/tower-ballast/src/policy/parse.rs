@@ -1,6 +1,7 @@
 //! Checks what was written for a key, and makes a value of it.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::time::Duration;
 
 use super::document::Raw;
@@ -108,19 +109,10 @@ impl Key {
         let value = match (self.kind.parse(raw), &source) {
             _ if matches!(raw, Raw::Broken) => Value::Invalid,
             _ if says_off(raw) && self.optional && self.kind.keys().is_none() => Value::Off,
-            (Ok(Value::List(files)), Source::File { path, .. })
-                if matches!(self.kind, Kind::List(Kind::File)) =>
+            (Ok(files), Source::File { path, .. })
+                if matches!(self.kind, Kind::File | Kind::List(Kind::File)) =>
             {
-                let folder = path.parent().unwrap_or(path);
-                let files = files
-                    .iter()
-                    .filter_map(Value::as_text)
-                    .map(|file| folder.join(file));
-                Value::List(
-                    files
-                        .map(|file| Value::Text(file.to_string_lossy().into_owned()))
-                        .collect(),
-                )
+                in_folder(path.parent().unwrap_or(path), files)
             }
             (Ok(value), _) => value,
             (Err(refusal), _) => {
@@ -131,6 +123,18 @@ impl Key {
             }
         };
         values.set(path, value, source);
+    }
+}
+
+/// A file, or each of a list of files, as seen from `folder`.
+fn in_folder(folder: &Path, files: Value) -> Value {
+    match files {
+        Value::Text(file) => Value::Text(folder.join(file).to_string_lossy().into_owned()),
+        Value::List(files) => {
+            let files = files.into_iter().map(|file| in_folder(folder, file));
+            Value::List(files.collect())
+        }
+        other => other,
     }
 }
 

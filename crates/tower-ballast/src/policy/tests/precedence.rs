@@ -245,6 +245,18 @@ fn rules_add_up_and_are_found_beside_the_file_that_names_them() {
 }
 
 #[test]
+fn a_proxys_files_are_found_beside_the_file_that_names_them() {
+    let folder = folder(&[(
+        "a.toml",
+        "[proxy]\nca_file = 'ca.pem'\ntls_cert = '/etc/tls.pem'",
+    )]);
+    let policies = load(&folder).unwrap();
+    let proxy = policies.get("a").unwrap().settings().proxy.clone().unwrap();
+    assert_eq!(proxy.ca_file, Some(folder.path().join("ca.pem")));
+    assert_eq!(proxy.tls_cert, Some("/etc/tls.pem".into()));
+}
+
+#[test]
 fn a_file_alone_means_what_it_means_in_its_folder() {
     let folder = folder(&[
         ("defaults.toml", "retry.max_attempts = 2"),
