@@ -140,8 +140,10 @@ async fn a_healthy_route_does_not_close_the_breaker_while_another_still_fails() 
 
 #[tokio::test(start_paused = true)]
 async fn a_model_that_is_loading_holds_no_call_to_another() {
-    let loading = crate::backend::reply(503, &[], r#"{"error":{"message":"Loading model"}}"#);
-    let rig = Rig::new("warmup.max = '20s'", bad_ones_get(loading));
+    let loading = || crate::backend::reply(503, &[], r#"{"error":{"message":"Loading model"}}"#);
+    // A reply's body is sent only once, so each visit needs its own.
+    let script = move |visit: &Visit| bad_ones_get(loading())(visit);
+    let rig = Rig::new("warmup.max = '20s'", script);
     let healthy = async {
         sleep(secs(2)).await;
         together(30, ms(300), |_| timed(rig.get("good"))).await
