@@ -34,6 +34,8 @@ pub(super) struct LearnedConcurrency {
     timeouts: u32,
     /// When the latest success that had time to spare was sent.
     overtaker: Option<Instant>,
+    /// When the latest success of any speed was sent.
+    last_success: Option<Instant>,
     suspects: Suspects,
     rests_until: Instant,
     /// The quickest reply.
@@ -96,6 +98,7 @@ impl LearnedConcurrency {
             usual: Duration::ZERO,
             timeouts: 0,
             overtaker: None,
+            last_success: None,
             suspects: Suspects::default(),
             rests_until: now,
             best: Duration::MAX,
@@ -174,6 +177,7 @@ impl LearnedConcurrency {
         let took = now - sent;
         self.best = self.best.min(took);
         self.timeouts = 0;
+        self.last_success = self.last_success.max(Some(sent));
         if took < self.timeout * 3 / 4 {
             self.overtaker = self.overtaker.max(Some(sent));
         }
@@ -273,7 +277,9 @@ impl LearnedConcurrency {
             }
             return;
         }
-        let has_queue = self.has_collapsed && self.best < self.timeout / 3;
+        // A queue grows until its last success is barely in time. A hang begins all at once.
+        let has_grown = self.last_success > self.overtaker;
+        let has_queue = self.has_collapsed && has_grown && self.best < self.timeout / 3;
         if self.limit.is_some() || (has_queue && now >= self.rests_until) {
             // Little's law: what it has in flight when it serves as many, and replies take this long.
             let latency = self.best.max(self.usual).max(self.timeout / 5);
