@@ -34,8 +34,8 @@ pub(super) struct LearnedConcurrency {
     timeouts: u32,
     /// When the latest success that had time to spare was sent.
     overtaker: Option<Instant>,
-    /// When the latest success of any speed was sent.
-    last_success: Option<Instant>,
+    /// When the latest success of any speed was sent, and how long it took.
+    last_success: Option<(Instant, Duration)>,
     suspects: Suspects,
     rests_until: Instant,
     /// The quickest reply.
@@ -157,7 +157,9 @@ impl LearnedConcurrency {
             false => took,
         };
         self.timeouts = self.timeouts.saturating_add(1);
-        self.has_collapsed |= self.timeouts >= LEAST_TIMEOUTS;
+        // A queue grows until its last success is barely in time. A hang begins all at once.
+        let is_hang = (self.last_success).is_some_and(|(_, took)| self.had_time_to_spare(took));
+        self.has_collapsed |= self.timeouts >= LEAST_TIMEOUTS && !is_hang;
         if self.overtaker > Some(sent) {
             self.timeouts = 0;
             self.has_collapsed = false;
@@ -177,8 +179,8 @@ impl LearnedConcurrency {
         let took = now - sent;
         self.best = self.best.min(took);
         self.timeouts = 0;
-        self.last_success = self.last_success.max(Some(sent));
-        if took < self.timeout * 3 / 4 {
+        self.last_success = self.last_success.max(Some((sent, took)));
+        if self.had_time_to_spare(took) {
             self.overtaker = self.overtaker.max(Some(sent));
         }
         if took <= self.part_way(4) {
@@ -203,6 +205,10 @@ impl LearnedConcurrency {
                 self.count_reply(took, now, in_flight);
             }
         }
+    }
+
+    fn had_time_to_spare(&self, took: Duration) -> bool {
+        took < self.timeout * 3 / 4
     }
 
     /// The time that lies one of so many `parts` of the way from the best reply to the timeout.
@@ -277,9 +283,7 @@ impl LearnedConcurrency {
             }
             return;
         }
-        // A queue grows until its last success is barely in time. A hang begins all at once.
-        let has_grown = self.last_success > self.overtaker;
-        let has_queue = self.has_collapsed && has_grown && self.best < self.timeout / 3;
+        let has_queue = self.has_collapsed && self.best < self.timeout / 3;
         if self.limit.is_some() || (has_queue && now >= self.rests_until) {
             // Little's law: what it has in flight when it serves as many, and replies take this long.
             let latency = self.best.max(self.usual).max(self.timeout / 5);
