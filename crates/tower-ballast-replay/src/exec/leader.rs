@@ -117,3 +117,32 @@ impl Drop for Leaders {
         self.idle().iter().for_each(Leader::kill);
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_command_that_was_never_named_is_ended_with_what_left_its_group() {
+        let folder = tempfile::tempdir().unwrap();
+        let leader = Leader::start(&folder.path().join("lock")).unwrap();
+        let mut command = Command::new("/bin/sh")
+            .args(["-c", "timeout 300 sh -c 'echo; exec sleep 300'; true"])
+            .process_group(leader.group().unwrap().as_raw_nonzero().get())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut output = command.stdout.take().unwrap();
+        output.read_u8().await.unwrap();
+
+        drop(leader);
+        // The pipe closes when the last process that holds it has gone.
+        let end = tokio::time::timeout(Duration::from_secs(120), output.read_u8()).await;
+        assert_eq!(
+            end.unwrap().unwrap_err().kind(),
+            io::ErrorKind::UnexpectedEof
+        );
+    }
+}

@@ -3,10 +3,10 @@
 trap '' HUP INT TERM
 
 # Adds a process and, where /proc shows them, its descendants to $tree, children first.
-# Each is stopped, so that it can neither start another nor go on to its next command.
+# Each gets $signal. Once stopped, it can neither start another nor go on to its next command.
 collect() {
     case " $tree " in *" $1 "*) return ;; esac
-    kill -s STOP "$1" || return
+    kill -s "$signal" "$1" || return
     tree="$1 $tree"
     for list in /proc/"$1"/task/*/children; do
         children=
@@ -25,6 +25,18 @@ inspect() {
 
 roots= tree=
 while read -r line; do roots=$line; done
+
+# The runner may have died before it could name the command that it had started.
+[ -n "$roots" ] || for folder in /proc/[0-9]*; do
+    id=${folder#/proc/}
+    [ "$id" != $$ ] && [ -r "$folder/stat" ] && inspect "$id" && [ "$group" = $$ ] && roots="$roots $id"
+done
+
+# All are listed before any is stopped. The kernel hangs up a group that has a stopped member as the
+# runner dies, and a parent that is gone leads to no children.
+signal=0
+for id in $roots; do collect "$id"; done
+roots="$roots $tree" tree= signal=STOP
 for id in $roots; do collect "$id"; done
 
 # Each gets it once, since many programs take a second SIGTERM as an order to stop at once.
