@@ -180,6 +180,7 @@ impl LearnedConcurrency {
         self.best = self.best.min(took);
         self.timeouts = 0;
         self.last_success = self.last_success.max(Some((sent, took)));
+        self.retry_room.note_success();
         if self.had_time_to_spare(took) {
             self.overtaker = self.overtaker.max(Some(sent));
         }

@@ -12,11 +12,15 @@ const TRUSTED: f64 = 2.0;
 /// Trust comes back with so many quick replies, or after this long with no timeout.
 const REPLIES_FOR_TRUST: f64 = 40.0;
 const DISTRUST: Duration = Duration::from_secs(60);
+/// The same while nothing has succeeded since. Many clients that each call seldom would otherwise all
+/// trust the node afresh, and their retries would keep its queue full.
+const SILENT_DISTRUST: Duration = Duration::from_secs(600);
 
 #[derive(Debug)]
 pub(super) struct RetryRoom {
     trusted: f64,
-    distrusted_until: Instant,
+    last_timeout: Instant,
+    distrust: Duration,
     earned: f64,
     earned_until: Instant,
 }
@@ -25,7 +29,8 @@ impl RetryRoom {
     pub(super) fn new(now: Instant) -> Self {
         Self {
             trusted: TRUSTED,
-            distrusted_until: now,
+            last_timeout: now,
+            distrust: Duration::ZERO,
             earned: 0.0,
             earned_until: now,
         }
@@ -35,7 +40,11 @@ impl RetryRoom {
         if self.is_as_good_as_new(now) {
             self.trusted = TRUSTED;
         }
-        self.distrusted_until = now + DISTRUST;
+        (self.last_timeout, self.distrust) = (now, SILENT_DISTRUST);
+    }
+
+    pub(super) fn note_success(&mut self) {
+        self.distrust = self.distrust.min(DISTRUST);
     }
 
     /// It earns one retry, which must be used within `lasts`.
@@ -55,7 +64,7 @@ impl RetryRoom {
     }
 
     pub(super) fn is_as_good_as_new(&self, now: Instant) -> bool {
-        self.trusted >= TRUSTED || now >= self.distrusted_until
+        self.trusted >= TRUSTED || now - self.last_timeout >= self.distrust
     }
 
     fn earned(&self, now: Instant) -> f64 {

@@ -211,6 +211,13 @@ async fn a_server_learns_its_limit_from_callers_that_hang_up() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_that_seldom_calls_does_not_retry_timeouts_afresh_each_time() {
+    let rig = Rig::new("timeout.attempt = '1s'", |_| status(200).after(FOREVER));
+    together(10, secs(100), |n| rig.get(n)).await;
+    assert_eq!(rig.backend.count(), 10 + 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_few_requests_that_hang_are_no_overload() {
     let rig = Rig::new("adaptive = true\ntimeout.attempt = '1s'", |visit| {
         status(200).after(if visit.number.is_multiple_of(10) {
