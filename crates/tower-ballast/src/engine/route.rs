@@ -15,7 +15,7 @@ use crate::quota::Demand;
 use crate::support::Internal;
 
 /// How long a call waits for its own group's rate or quota, before a later group may have it.
-pub(super) const BRIEF_WAIT: Duration = Duration::from_secs(2);
+const BRIEF_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct Route {
@@ -33,8 +33,6 @@ pub(super) struct Route {
     pub(super) is_pinned: bool,
     /// The fallbacks up to this one have failed the call, and it has gone back to the first group.
     closed: usize,
-    /// Until then it waits for the chosen group, though a later one may be free.
-    pub(super) stays_until: Option<Instant>,
     /// A fallback has rejected the request, so the call waits for an open breaker only until then.
     pub(super) answer_by: Option<Instant>,
     /// An earlier call may have done the work at this node, so no other is chosen.
@@ -47,8 +45,8 @@ pub(super) struct Choice {
     /// `None` is the request's own address.
     pub(super) member: Option<Member>,
     pub(super) node: NodeId,
-    /// It has no room now, and will have within [`BRIEF_WAIT`].
-    pub(super) is_worth_waiting_for: bool,
+    /// Until then the call waits for this group, though a later one may be free. Set at its first wait.
+    stays_until: Option<Instant>,
 }
 
 /// What a choice goes by.
@@ -148,7 +146,6 @@ impl Route {
             furthest,
             is_pinned,
             closed: 0,
-            stays_until: None,
             answer_by: None,
             only_node: None,
         }
@@ -220,10 +217,41 @@ impl Route {
     pub(super) fn find_soon(&self, candidates: Candidates<'_>) -> Option<Choice> {
         let ready = self.find_ready(candidates, 0..)?;
         let earlier = self.find_within(candidates, 0..ready.group, BRIEF_WAIT);
-        Some(earlier.map_or(ready, |choice| Choice {
-            is_worth_waiting_for: true,
-            ..choice
-        }))
+        earlier.or(Some(ready))
+    }
+
+    /// Moves a waiting call to another endpoint that is free, and says whether there was one.
+    pub(super) fn move_if_free(&mut self, candidates: Candidates<'_>) -> bool {
+        let last = match self.stays_in_group(candidates) {
+            true => self.group(),
+            false => usize::MAX,
+        };
+        let here = self.choice.as_ref().map(|choice| choice.node);
+        let free = self.find_ready(candidates, 0..=last);
+        let Some(free) = free.filter(|free| Some(free.node) != here) else {
+            return false;
+        };
+        self.choice = Some(free);
+        true
+    }
+
+    /// Settled when the wait begins and not at the choice, since a call on another thread may take
+    /// the endpoint's room in between.
+    fn stays_in_group(&mut self, candidates: Candidates<'_>) -> bool {
+        let Some(choice) = &self.choice else {
+            return false;
+        };
+        let now = candidates.now;
+        let until = choice.stays_until.unwrap_or_else(|| {
+            match candidates.can_admit(self.names(), choice.group, BRIEF_WAIT) {
+                true => now + BRIEF_WAIT,
+                false => now,
+            }
+        });
+        if let Some(choice) = &mut self.choice {
+            choice.stays_until = Some(until);
+        }
+        now < until
     }
 
     fn find_within(
@@ -307,7 +335,7 @@ impl Route {
                     group,
                     member,
                     node,
-                    is_worth_waiting_for: false,
+                    stays_until: None,
                 })
             })
     }

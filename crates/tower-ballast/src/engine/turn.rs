@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Role;
-use super::route::{BRIEF_WAIT, Candidates};
+use super::route::Candidates;
 use super::state::CallState;
 use super::trail::sent_elsewhere;
 use crate::admission::{Decision, WaitContext, Waiter};
@@ -190,26 +190,16 @@ impl<'a, R: FnMut()> Turn<'a, R> {
 
     /// Moves to another endpoint if one is free, and otherwise says when to look again.
     fn look_elsewhere(&mut self, now: Instant, until: Instant) -> Result<Instant, Interruption> {
-        let Some(route) = &self.call.route else {
+        let Some(mut route) = self.call.route.take() else {
             return Ok(until);
         };
-        let here = route.choice.as_ref().map(|choice| choice.node);
-        let last = match route.stays_until > Some(now) {
-            true => route.group(),
-            false => usize::MAX,
-        };
-        let free = route.find_ready(self.call.candidates(now), 0..=last);
-        match (
-            free.filter(|free| Some(free.node) != here),
-            &mut self.call.route,
-        ) {
-            (Some(free), Some(route)) => {
-                route.choice = Some(free);
-                self.waiter.step_out();
-                Err(Interruption::StartOver)
-            }
-            _ => Ok(until.min(now + LOOK_ELSEWHERE)),
+        let has_moved = route.move_if_free(self.call.candidates(now));
+        self.call.route = Some(route);
+        if has_moved {
+            self.waiter.step_out();
+            return Err(Interruption::StartOver);
         }
+        Ok(until.min(now + LOOK_ELSEWHERE))
     }
 
     /// Chooses an endpoint that has not been tried, in the first group that has one free.
@@ -219,7 +209,6 @@ impl<'a, R: FnMut()> Turn<'a, R> {
             return Ok(Decision::Go(()));
         };
         let candidates = call.candidates(now);
-        let is_new_choice = route.choice.is_none();
         let choice = (route.choice.clone())
             .or_else(|| route.find_soon(candidates))
             .or_else(|| route.find(candidates, 0.., |_| true));
@@ -233,9 +222,6 @@ impl<'a, R: FnMut()> Turn<'a, R> {
                 .poll_no_endpoint(ask, &call.plan.nodes.unaddressed);
         };
         let (group, node) = (choice.group, choice.node);
-        if is_new_choice {
-            route.stays_until = choice.is_worth_waiting_for.then(|| now + BRIEF_WAIT);
-        }
         route.choice = Some(choice);
         if group > route.furthest {
             route.furthest = group;

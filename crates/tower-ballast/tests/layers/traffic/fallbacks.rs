@@ -246,3 +246,14 @@ async fn a_fallback_may_be_another_path_on_the_same_node() {
     assert_eq!(rig.get(0).await, "200");
     assert_eq!(rig.backend.targets(), ["/a/0", "/b/0"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_waits_briefly_for_its_own_rate_though_it_came_while_the_fallback_was_busy() {
+    let toml = "limit.max_rate = 10\n[[fallback]]\nurls = ['http://second']";
+    let rig = Rig::new(toml, |visit| {
+        status(if visit.number == 0 { 500 } else { 200 })
+    });
+    assert_eq!(rig.get(0).await, "200");
+    assert_eq!(count(&together(8, ms(0), |n| rig.get(n)).await, "200"), 8);
+    assert_eq!(rig.backend.count_at("second"), 1);
+}
