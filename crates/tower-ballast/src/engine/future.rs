@@ -8,6 +8,7 @@ use tower::Service;
 use super::RunningCall;
 use super::keyed::NoClaim;
 use crate::context::{Context, Scoped};
+use crate::governance::RulesBelow;
 use crate::idempotency::{Codec, KeyedCall, Refusal};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -36,6 +37,7 @@ where
     pub(crate) fn keyed<C: Codec<Req, Res>>(
         self,
         codec: Option<&C>,
+        rules_below: Option<&RulesBelow>,
         request: Req,
     ) -> BoxFuture<'static, Result<Res, Error>>
     where
@@ -46,10 +48,14 @@ where
         Res: Send + 'static,
         Saved: Send + 'static,
     {
+        let claim = |keyed: KeyedCall<P, C>| {
+            let rules = rules_below.map(|rules| rules.of(&request));
+            Self::in_task(keyed.guarded_by(rules.unwrap_or_default()))
+        };
         let key = match codec {
             Some(codec) => self
                 .key(codec, &request)
-                .map(|key| Box::new(key.map(Self::in_task))),
+                .map(|key| Box::new(key.map(claim))),
             None => self
                 .refusal_without_codec(&request)
                 .map(|refusal| Box::new(Err(refusal))),

@@ -45,12 +45,22 @@ impl ServicePlans {
         (0..plans.len()).map(entry).collect()
     }
 
+    pub(super) fn current(&self) -> &CurrentPlans {
+        &self.each[0].0.current
+    }
+
+    /// Whether the next call might claim a key.
+    #[inline]
+    pub(super) fn may_have_keys(&self) -> bool {
+        self.each[0].is_outdated() || self.each.iter().any(|plan| plan.keys.is_some())
+    }
+
     /// The plan for a new call.
     #[inline(always)]
     pub(super) fn plan_of(&mut self, operation: &str) -> PlanInForce {
         self.calls = self.calls.saturating_add(1);
         if self.calls == BUSY || self.each[0].is_outdated() {
-            self.each = Self::now_in_force(&self.each[0].0.current);
+            self.each = Self::now_in_force(self.current());
         }
         self.each[self.each[0].0.plans.index_of(operation)].clone()
     }

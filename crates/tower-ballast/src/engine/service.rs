@@ -11,6 +11,7 @@ use super::in_force::ServicePlans;
 use super::plan::CurrentPlans;
 use super::state::CallState;
 use crate::context::{self, Link};
+use crate::governance;
 use crate::outcome::{BoxError, Error, ErrorKind};
 use crate::protocol::Protocol;
 use crate::support::take_readied;
@@ -63,6 +64,27 @@ impl<P> Engine<P> {
     }
 
     #[inline]
+    pub(crate) fn may_have_keys(&self) -> bool {
+        self.plans.may_have_keys()
+    }
+
+    /// Tells a layer further out that stores results of the policy's governance. `naming` makes the
+    /// function that gives a request's operation.
+    #[inline]
+    pub(crate) fn announce_rules<Req: 'static, N>(&self, naming: impl FnOnce(&P) -> N)
+    where
+        N: Fn(&Req) -> String + Send + Sync + 'static,
+    {
+        governance::announce::<Req>(|| {
+            let (current, operation_of) = (self.plans.current().clone(), naming(&self.protocol));
+            Arc::new(move |request| {
+                let (plans, operation) = (current.get(), operation_of(request.downcast_ref()?));
+                plans.at(plans.index_of(&operation)).governance.clone()
+            })
+        });
+    }
+
+    #[inline]
     pub(crate) fn poll_ready<S, Req>(
         &self,
         inner: &mut S,
@@ -73,9 +95,7 @@ impl<P> Engine<P> {
     {
         if self.waits_for_ready {
             context::withdraw_offer();
-            if crate::governance::is_searched_for() {
-                let _ = inner.clone().poll_ready(cx);
-            }
+            governance::pass_search_on(inner, cx);
             return Poll::Ready(Ok(()));
         }
         context::poll_ready(inner, cx)

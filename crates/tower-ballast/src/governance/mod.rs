@@ -32,6 +32,7 @@
 //! spends no retry budget and counts against no breaker. In a stack made from a policy, supply the
 //! backends with [`Policies::with_ledger`](crate::Policies::with_ledger) and its neighbours.
 
+mod below;
 #[cfg(feature = "cedar")]
 mod cedar;
 mod check;
@@ -45,6 +46,7 @@ mod plan;
 mod rules;
 mod service;
 
+pub(crate) use below::{RulesBelow, announce, check_replay, pass_search_on};
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
 pub(crate) use check::Position;
@@ -52,7 +54,7 @@ pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
-pub(crate) use order::{OuterChecks, check_replay, find_below, is_searched_for};
+pub(crate) use order::OuterChecks;
 pub(crate) use plan::GovernancePlan;
 pub use service::Governance;
 

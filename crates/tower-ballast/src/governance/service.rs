@@ -36,7 +36,10 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        super::order::announce::<Req>(&self.plan);
+        super::announce::<Req>(|| {
+            let plan = self.plan.clone();
+            Arc::new(move |_| Some(plan.clone()))
+        });
         context::poll_ready(&mut self.inner, cx)
     }
 

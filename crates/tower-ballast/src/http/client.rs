@@ -128,7 +128,9 @@ where
     type Future = ClientFuture<<HttpStack<S> as Service<Request<B::Sent>>>::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.stack.poll_ready(cx)
+        let naming = |_: &_| labels::naming(self.shared.service.clone(), labels::match_operation);
+        self.stack
+            .poll_ready_naming::<Request<B::Sent>, _>(cx, naming)
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {

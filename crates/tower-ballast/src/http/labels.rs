@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::Request;
 
 use crate::protocol::Names;
-use crate::stack::PolicyVersion;
+use crate::stack::{PolicyVersion, ServicePolicy};
 
 /// A request extension that names the kind of work. The policy's `[operations.NAME]` then applies,
 /// whatever its `match`.
@@ -54,6 +54,21 @@ pub(super) fn match_served_operation<B>(current: &PolicyVersion, request: &mut R
         return note_match(current, name, request);
     }
     match_operation(current, request);
+}
+
+/// Makes the function that gives the operation which `matching` would find for a request.
+pub(super) fn naming<B>(
+    service: ServicePolicy,
+    matching: fn(&PolicyVersion, &mut Request<()>),
+) -> impl Fn(&Request<B>) -> String {
+    move |request| {
+        let mut head = Request::new(());
+        head.method_mut().clone_from(request.method());
+        head.uri_mut().clone_from(request.uri());
+        head.extensions_mut().clone_from(request.extensions());
+        matching(&service.current(), &mut head);
+        operation(&head).to_owned()
+    }
 }
 
 #[inline]

@@ -17,7 +17,7 @@ use tracing::instrument::WithSubscriber;
 use super::refusal::Refusal;
 use super::{Acquired, ClaimRequest, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
-use crate::governance::check_replay;
+use crate::governance::{GovernancePlan, check_replay};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
 
@@ -28,6 +28,8 @@ pub(crate) struct KeyedCall<P, C> {
     claim_request: ClaimRequest,
     protocol: P,
     codec: C,
+    /// The rules further in, which a stored result would bypass.
+    rules_below: Vec<Arc<GovernancePlan>>,
 }
 
 /// What the task sends to its caller.
@@ -61,7 +63,15 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             claim_request,
             protocol: protocol.clone(),
             codec: codec.clone(),
+            rules_below: Vec::new(),
         }))
+    }
+
+    pub(crate) fn guarded_by(self, rules_below: Vec<Arc<GovernancePlan>>) -> Self {
+        Self {
+            rules_below,
+            ..self
+        }
     }
 
     /// The caller's side. Until the request has been read, dropping it leaves no trace.
@@ -169,8 +179,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             Ok(Acquired::Key(owner)) => Arc::new(owner),
             Ok(Acquired::Result(stored)) => {
                 drop(work);
-                let rules = plan.rules_below.get().map_or(&[][..], Vec::as_slice);
-                let check = check_replay(rules, call, &self.protocol, &request);
+                let check = check_replay(&self.rules_below, call, &self.protocol, &request);
                 if let Err(denial) = check.await {
                     return send(Err(denial).into());
                 }

@@ -32,7 +32,6 @@ impl<P, C> IdempotencyLayer<P, C> {
             store: Arc::new(store),
             tasks,
             events,
-            rules_below: Default::default(),
         };
         Self {
             protocol,
@@ -150,6 +149,7 @@ impl<S: IsClone, P: Clone, C: Clone> Layer<S> for IdempotencyLayer<P, C> {
                 events: self.plan.events.or_named(),
                 ..self.plan.clone()
             }),
+            rules_below: Default::default(),
         }
     }
 }

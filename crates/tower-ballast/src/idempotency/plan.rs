@@ -1,10 +1,9 @@
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::tasks::KeyedTasks;
 use super::{Refusal, Store};
 use crate::event::EventKind;
-use crate::governance::GovernancePlan;
 use crate::outcome::{CallId, Error};
 use crate::policy::{IdempotencySettings, Settings};
 use crate::telemetry::Events;
@@ -33,8 +32,6 @@ pub(crate) struct KeyPlan {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) tasks: KeyedTasks,
     pub(crate) events: Events,
-    /// The rules of governance layers further in, which a stored result would bypass.
-    pub(crate) rules_below: OnceLock<Vec<Arc<GovernancePlan>>>,
 }
 
 impl KeyPlan {

@@ -7,7 +7,7 @@ use super::future::ResponseFuture;
 use super::{Codec, KeyPlan, KeyedCall, check_may_begin};
 use crate::bounds::{ErrorOf, ResponseOf};
 use crate::context::{self, Context, Link};
-use crate::governance;
+use crate::governance::RulesBelow;
 use crate::outcome::{BoxError, Error, into_cause};
 use crate::protocol::Protocol;
 use crate::support::{release_readiness, take_readied};
@@ -19,6 +19,7 @@ pub struct Idempotency<S, P, C> {
     pub(super) protocol: P,
     pub(super) codec: C,
     pub(super) plan: Arc<KeyPlan>,
+    pub(super) rules_below: RulesBelow,
 }
 
 impl<S, P, C> Idempotency<S, P, C> {
@@ -41,15 +42,7 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        if self.plan.rules_below.get().is_some() && !governance::is_searched_for() {
-            return context::poll_ready(&mut self.inner, cx);
-        }
-        let (readiness, rules) =
-            governance::find_below::<Req, _>(|| context::poll_ready(&mut self.inner, cx));
-        if let Poll::Ready(Ok(())) = readiness {
-            self.plan.rules_below.get_or_init(|| rules);
-        }
-        readiness
+        (self.rules_below).poll_ready::<Req>(|| context::poll_ready(&mut self.inner, cx))
     }
 
     #[inline]
@@ -57,7 +50,7 @@ where
         let (link, mut offer) = Link::join::<Self>();
         let call = match KeyedCall::of(&self.plan, &self.protocol, &self.codec, &request, false) {
             None => return ResponseFuture::passed(offer.call(&mut self.inner, request), link),
-            Some(Ok(call)) => call,
+            Some(Ok(call)) => call.guarded_by(self.rules_below.of(&request)),
             Some(Err(refusal)) => {
                 release_readiness(&mut self.inner);
                 return ResponseFuture::refused(self.plan.refuse(refusal, link.call), link);

@@ -1,5 +1,6 @@
 //! The stack as a tower layer and service.
 
+use std::sync::Mutex;
 use std::task::{self, Poll};
 
 use tower::{Layer, Service};
@@ -8,10 +9,12 @@ use super::ServicePolicy;
 use crate::bounds::{ErrorOf, FutureOf, IsClone, ProtocolFor, ResponseOf};
 use crate::engine::{Engine, ResponseFuture, Role, in_callers_context};
 use crate::event::Side;
+use crate::governance::RulesBelow;
 use crate::idempotency::{Codec, NoCodec};
 use crate::not_send::{HasEngine, LocalLayer};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
+use crate::support::lock;
 
 impl ServicePolicy {
     /// The whole stack, for any `Service` whose requests `protocol` describes.
@@ -82,6 +85,7 @@ impl<S: IsClone, P: Clone, C: Clone> Layer<S> for StackLayer<P, C> {
             inner,
             engine: self.engine(),
             codec: self.codec.clone(),
+            rules_below: self.codec.is_some().then(RulesBelow::default),
         }
     }
 }
@@ -92,6 +96,30 @@ pub struct Stack<S, P, C = NoCodec> {
     inner: S,
     engine: Engine<P>,
     codec: Option<C>,
+    /// Set with a codec, since only then are results stored.
+    rules_below: Option<RulesBelow>,
+}
+
+impl<S, P, C> Stack<S, P, C> {
+    /// `poll_ready`, for a wrapper that names a request's operation in a way of its own.
+    #[inline]
+    pub(crate) fn poll_ready_naming<Req: 'static, N>(
+        &mut self,
+        cx: &mut task::Context<'_>,
+        naming: impl FnOnce(&P) -> N,
+    ) -> Poll<Result<(), Error>>
+    where
+        S: Service<Req, Error: Into<BoxError> + 'static> + Clone,
+        N: Fn(&Req) -> String + Send + Sync + 'static,
+    {
+        let engine = &self.engine;
+        engine.announce_rules(naming);
+        let mut poll_ready = || engine.poll_ready(&mut self.inner, cx);
+        match &self.rules_below {
+            Some(rules) if engine.may_have_keys() => rules.poll_ready::<Req>(poll_ready),
+            _ => poll_ready(),
+        }
+    }
 }
 
 impl<S, P, C, Req, Saved> Service<Req> for Stack<S, P, C>
@@ -112,7 +140,7 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
-        self.engine.poll_ready(&mut self.inner, cx)
+        self.poll_ready_naming(cx, naming_by::<P, Req, S::Response>)
     }
 
     #[inline]
@@ -120,6 +148,15 @@ where
         let call = self
             .engine
             .start::<Self, _, _, _>(&mut self.inner, &request);
-        in_callers_context(call.keyed(self.codec.as_ref(), request))
+        in_callers_context(call.keyed(self.codec.as_ref(), self.rules_below.as_ref(), request))
     }
+}
+
+/// Makes the function that gives the operation which `protocol` names.
+pub(super) fn naming_by<P: Protocol<Req, Res>, Req, Res>(
+    protocol: &P,
+) -> impl Fn(&Req) -> String + use<P, Req, Res> {
+    // A protocol need not be `Sync`.
+    let protocol = Mutex::new(protocol.clone());
+    move |request| lock(&protocol).names(request).operation.to_owned()
 }

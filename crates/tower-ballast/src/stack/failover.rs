@@ -6,10 +6,12 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use super::ServicePolicy;
+use super::assembly::naming_by;
 use crate::bounds::IsClone;
 use crate::context;
 use crate::engine::{Engine, ResponseFuture, in_callers_context};
 use crate::event::Side;
+use crate::governance::{self, RulesBelow};
 use crate::idempotency::{Codec, NoCodec};
 use crate::outcome::{BoxError, Error};
 use crate::protocol::Protocol;
@@ -36,6 +38,7 @@ impl ServicePolicy {
             services,
             engine: self.engine(Side::Client, protocol),
             codec: None,
+            rules_below: RulesBelow::default(),
         }
     }
 }
@@ -49,6 +52,7 @@ pub struct Failover<S, P, C = NoCodec> {
     services: Vec<S>,
     engine: Engine<P>,
     codec: Option<C>,
+    rules_below: RulesBelow,
 }
 
 impl<S, P> Failover<S, P> {
@@ -61,6 +65,7 @@ impl<S, P> Failover<S, P> {
             services: self.services,
             engine: self.engine,
             codec: Some(codec),
+            rules_below: self.rules_below,
         }
     }
 }
@@ -77,9 +82,19 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Response>;
 
-    fn poll_ready(&mut self, _: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
+    fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Error>> {
         context::withdraw_offer();
-        Poll::Ready(Ok(()))
+        self.engine.announce_rules(naming_by::<P, Req, S::Response>);
+        let mut poll_ready = || {
+            for service in &self.services {
+                governance::pass_search_on(service, cx);
+            }
+            Poll::Ready(Ok(()))
+        };
+        match self.engine.may_have_keys() {
+            true => self.rules_below.poll_ready::<Req>(poll_ready),
+            false => poll_ready(),
+        }
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
@@ -88,7 +103,7 @@ where
             .engine
             .start_failover::<Self, _, _, _>(names, services, &request);
         in_callers_context(match call {
-            Ok(call) => call.keyed(self.codec.as_ref(), request),
+            Ok(call) => call.keyed(self.codec.as_ref(), Some(&self.rules_below), request),
             Err(refusal) => Box::pin(std::future::ready(Err(refusal))),
         })
     }

@@ -57,7 +57,6 @@ impl Keys {
             store: self.store.clone()?,
             tasks: self.tasks.clone(),
             events: events.clone(),
-            rules_below: Default::default(),
         }))
     }
 }

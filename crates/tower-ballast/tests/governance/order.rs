@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use http::{Request, Response};
 use tokio::time::sleep;
-use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower::buffer::Buffer;
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_ballast::governance::Declaration;
-use tower_ballast::http::{Body, Http};
+use tower_ballast::http::{Body, Http, HttpCodec};
 use tower_ballast::idempotency::{MemoryStore, Scope};
 use tower_ballast::{
-    CircuitBreakerLayer, FnProtocol, GovernanceLayer, IdempotencyLayer, LimitLayer, Policies,
-    Repeat, RetryLayer,
+    CircuitBreakerLayer, Error, FnProtocol, GovernanceLayer, IdempotencyLayer, LimitLayer,
+    Policies, Repeat, RetryLayer,
 };
 
 use crate::rig::*;
@@ -140,4 +141,83 @@ async fn above_a_stack_it_checks_the_endpoint_that_was_chosen() {
     let request = Request::put("http://archive/").extension(Declaration::new().dataset("sites"));
     let result = client.oneshot(request.body(Body::empty()).unwrap()).await;
     assert_eq!(denial(result), "DestinationNotListed");
+}
+
+/// Pays as `ann` under one key, until `world` withdraws her consent.
+async fn assert_replays_until_withdrawn<S>(world: &World, path: &str, service: S)
+where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Error> + Clone,
+{
+    let pay = || {
+        let request = Request::post(format!("http://a{path}")).header("idempotency-key", "k");
+        let request = request.body(Body::empty()).unwrap();
+        on_behalf_of("ann", service.clone().oneshot(request))
+    };
+    pay().await.unwrap();
+    let repeat = pay().await.unwrap();
+    assert!(repeat.headers().contains_key("idempotent-replayed"));
+    world.withdraw();
+    assert_eq!(denial(pay().await), "NoConsent");
+}
+
+fn keys() -> IdempotencyLayer<Http, HttpCodec> {
+    let (store, http) = (MemoryStore::new(10, 1 << 20), Http::new());
+    IdempotencyLayer::new("api", Scope::None, store, http.clone(), http.client_codec())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_policys_rules_guard_the_results_of_keys_above_its_stack() {
+    let world = World::new();
+    let policy = world.service("governance.require = ['consent']");
+    let stack = (policy.stack(Http::new()), Http::new().adapter()).layer(service_fn(ok));
+    assert_replays_until_withdrawn(&world, "/", keys().layer(stack)).await;
+
+    // Only the rules of the operation that the request matches apply.
+    let world = World::new();
+    let policy = world.service(
+        "[operations.people]
+        match = { path = '/people/*' }
+        governance.require = ['consent']
+        [operations.exports]
+        match = { path = '/exports/*' }
+        governance.require = ['masked']",
+    );
+    let client = (keys(), policy.http_client()).layer(service_fn(ok));
+    assert_replays_until_withdrawn(&world, "/people/ann", client).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn below_a_stack_it_guards_that_stacks_stored_results() {
+    let world = World::new();
+    let policy = world.service("idempotency.scope = 'none'");
+    let layers = (policy.http_client(), consent(&world, Http::new()));
+    assert_replays_until_withdrawn(&world, "/", layers.layer(service_fn(ok))).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn stored_results_are_guarded_on_either_side_of_a_failover() {
+    let (world, http) = (World::new(), Http::new());
+    let policy = world.service("governance.require = ['consent']");
+    let transport = http.adapter().layer(service_fn(ok));
+    let failover = policy.failover(http.clone(), [("http", transport.clone())]);
+    assert_replays_until_withdrawn(&world, "/", keys().layer(failover)).await;
+
+    let world = World::new();
+    let policy = world.service("idempotency.scope = 'none'");
+    let governed = consent(&world, http.clone()).layer(transport);
+    let failover = policy.failover(http.clone(), [("http", governed)]);
+    assert_replays_until_withdrawn(&world, "/", failover.codec(http.client_codec())).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn behind_a_buffer_it_has_no_subject_so_nothing_is_sent_or_stored() {
+    let world = World::new();
+    let governed = (consent(&world, Http::new()), Http::new().adapter()).layer(service_fn(ok));
+    let service = keys().layer(Buffer::new(governed, 1));
+    for _ in 0..2 {
+        let request = Request::post("http://a/").header("idempotency-key", "k");
+        let call = (service.clone()).oneshot(request.body(Body::empty()).unwrap());
+        assert!(on_behalf_of("ann", call).await.is_err());
+    }
+    assert_eq!(world.story()[0], "denied 1 SubjectMissing");
 }

@@ -87,7 +87,11 @@ where
         ServerFuture<<Stack<Handler<S>, Http, HttpCodec> as Service<Request<B::Sent>>>::Future>;
 
     fn poll_ready(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<(), Infallible>> {
-        let readiness = ready!(self.stack.poll_ready(cx));
+        let naming = |_: &_| labels::naming(self.service.clone(), labels::match_served_operation);
+        let readiness = ready!(
+            self.stack
+                .poll_ready_naming::<Request<B::Sent>, _>(cx, naming)
+        );
         self.broken = readiness
             .inspect_err(|error| tracing::error!("{error:#}"))
             .is_err();

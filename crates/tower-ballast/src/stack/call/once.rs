@@ -41,7 +41,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Once<T> {
         let work = self
             .call
             .start(attempt)?
-            .keyed(Some(&codec), Target::default());
+            .keyed(Some(&codec), None, Target::default());
         in_callers_context(work).await
     }
 
