@@ -45,15 +45,13 @@ pub(crate) fn report_error(error: &anyhow::Error) -> ExitCode {
 }
 
 pub(crate) fn report_error_to(mut log: impl Write, error: &anyhow::Error) -> ExitCode {
-    let _ = match error.downcast_ref::<PolicyError>() {
+    let of_proxy = error.downcast_ref::<tower_ballast_proxy::Error>();
+    let problems = error.downcast_ref::<PolicyError>();
+    let _ = match problems.or_else(|| of_proxy?.policy_error()) {
         Some(problems) => writeln!(log, "{problems}"),
-        // A policy's problem, wrapped by the proxy, already has the prefix.
-        None if error.to_string().starts_with("error: ") => writeln!(log, "{error:#}"),
         None => writeln!(log, "error: {error:#}"),
     };
-    let is_bad_option = error
-        .downcast_ref()
-        .is_some_and(tower_ballast_proxy::Error::is_bad_option);
+    let is_bad_option = of_proxy.is_some_and(tower_ballast_proxy::Error::is_bad_option);
     ExitCode::from(if error.is::<WrongCall>() || is_bad_option {
         2
     } else {

@@ -1,5 +1,7 @@
 use std::fmt;
 
+use tower_ballast::policy::PolicyError;
+
 /// Why the proxy cannot start.
 #[derive(Debug)]
 pub struct Error(pub(crate) anyhow::Error);
@@ -8,6 +10,11 @@ impl Error {
     /// Whether the [`RouteOptions`](crate::RouteOptions) are at fault, and not a file or the system.
     pub fn is_bad_option(&self) -> bool {
         self.0.is::<BadOption>()
+    }
+
+    /// The problems of a policy, if they are the cause.
+    pub fn policy_error(&self) -> Option<&PolicyError> {
+        self.0.downcast_ref()
     }
 }
 

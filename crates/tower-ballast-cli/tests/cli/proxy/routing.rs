@@ -96,6 +96,18 @@ async fn no_spelling_of_a_path_leaves_the_base_path() {
 }
 
 #[test]
+fn a_problem_that_the_proxy_finds_in_a_policy_is_called_an_error_once() {
+    let policy = "proxy.upstream = 'http://127.0.0.1:1'
+        [[fallback]]
+        urls = ['http://127.0.0.1:2']
+        headers = { x-key = { env = 'BALLAST_TEST_NEVER_SET' } }";
+    let files = folder(&[("a.toml", policy)]);
+    let run = ballast(&files, &["proxy", ".", "--listen", "127.0.0.1:0"]);
+    let is_said = run.stderr.starts_with("error: a fallback of `a`");
+    assert!(run.code == 1 && is_said, "{}", run.stderr);
+}
+
+#[test]
 fn a_bad_route_fails_the_check_and_the_start() {
     const UPSTREAM: &str = "proxy.upstream = 'http://127.0.0.1:1'\n";
     for (second, expected) in [
