@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::BreakerSettings;
 use crate::context::earliest;
+use crate::learning::had_time_to_spare;
 
 /// A waiting breaker's failures must have been sent over this long, so that one burst cannot open it.
 const LEAST_STREAK: Duration = Duration::from_secs(1);
@@ -80,7 +81,7 @@ impl FailureCounts {
     /// that makes them late, so the breaker opens only for a hang that is much longer than a reply.
     fn least_streak(&self, failure_took: Duration) -> Duration {
         // A success that nearly timed out may have been in a queue, which opening would drain.
-        let reply = (self.quickest_success).filter(|took| *took < failure_took * 3 / 4);
+        let reply = (self.quickest_success).filter(|took| had_time_to_spare(*took, failure_took));
         let excess = reply.unwrap_or_default().saturating_sub(QUICK_REPLY);
         (excess.saturating_mul(STREAK_IN_REPLIES)).clamp(LEAST_STREAK, LONGEST_STREAK)
     }

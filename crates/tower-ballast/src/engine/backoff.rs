@@ -58,7 +58,7 @@ pub(super) fn ceiling(base: Duration, max: Duration, retries_made: u32) -> Durat
 }
 
 /// A uniform draw from `0..=ceiling`.
-pub(super) fn jitter(rng: &mut impl Rng, ceiling: Duration) -> Duration {
+fn jitter(rng: &mut impl Rng, ceiling: Duration) -> Duration {
     rng.random_range(Duration::ZERO..=ceiling)
 }
 

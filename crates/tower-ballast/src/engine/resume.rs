@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Plan, backoff};
+use super::Plan;
+use super::backoff::{self, Sleeps};
 use crate::outcome::Failure;
 
 /// What a body had done when it was cut.
@@ -29,8 +30,7 @@ impl Plan {
         now: Instant,
     ) -> Option<Duration> {
         let (retry, nodes) = (&self.settings.retry, &self.nodes);
-        let fits = |delay: Duration| deadline.is_none_or(|deadline| delay < deadline - now);
-        if !retry.is_transient(cut) || !fits(Duration::ZERO) {
+        if !retry.is_transient(cut) || deadline.is_some_and(|deadline| deadline <= now) {
             return None;
         }
         let tries = match headway {
@@ -39,11 +39,8 @@ impl Plan {
             Headway::Trickle(tries) | Headway::None(tries) => tries,
         };
         let ceiling = backoff::ceiling(retry.base_delay, retry.max_delay, tries.saturating_sub(1));
-        let delay = nodes.draw(|rng| backoff::jitter(rng, ceiling));
-        let pay = || {
-            let node = nodes.list(nodes.id(node), &retry.budget, now);
-            node.bucket.withdraw(retry.budget, now)
-        };
-        (fits(delay) && pay()).then_some(delay)
+        let delay = Sleeps::new(self, deadline, now).delay(None, ceiling).ok()?;
+        let node = nodes.list(nodes.id(node), &retry.budget, now);
+        node.bucket.withdraw(retry.budget, now).then_some(delay)
     }
 }

@@ -15,3 +15,8 @@ pub(crate) const PROMPT: Duration = Duration::from_secs(2);
 
 /// A learned limit that has not helped is not tried again for this long.
 pub(crate) const REST: Duration = Duration::from_secs(30);
+
+/// Whether a success came well before its timeout. One that did not may have been in a queue.
+pub(crate) fn had_time_to_spare(took: Duration, timeout: Duration) -> bool {
+    took < timeout * 3 / 4
+}

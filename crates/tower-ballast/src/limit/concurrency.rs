@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::retry_room::RetryRoom;
-use crate::learning::{REST, Suspects};
+use crate::learning::{REST, Suspects, had_time_to_spare};
 use crate::protocol::Traits;
 
 /// Fewer timeouts in a row may be a few slow requests, or callers who changed their minds.
@@ -158,7 +158,8 @@ impl LearnedConcurrency {
         };
         self.timeouts = self.timeouts.saturating_add(1);
         // A queue grows until its last success is barely in time. A hang begins all at once.
-        let is_hang = (self.last_success).is_some_and(|(_, took)| self.had_time_to_spare(took));
+        let is_hang =
+            (self.last_success).is_some_and(|(_, took)| had_time_to_spare(took, self.timeout));
         self.has_collapsed |= self.timeouts >= LEAST_TIMEOUTS && !is_hang;
         if self.overtaker > Some(sent) {
             self.timeouts = 0;
@@ -181,7 +182,7 @@ impl LearnedConcurrency {
         self.timeouts = 0;
         self.last_success = self.last_success.max(Some((sent, took)));
         self.retry_room.note_success();
-        if self.had_time_to_spare(took) {
+        if had_time_to_spare(took, self.timeout) {
             self.overtaker = self.overtaker.max(Some(sent));
         }
         if took <= self.part_way(4) {
@@ -206,10 +207,6 @@ impl LearnedConcurrency {
                 self.count_reply(took, now, in_flight);
             }
         }
-    }
-
-    fn had_time_to_spare(&self, took: Duration) -> bool {
-        took < self.timeout * 3 / 4
     }
 
     /// The time that lies one of so many `parts` of the way from the best reply to the timeout.
