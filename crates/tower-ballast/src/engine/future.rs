@@ -49,6 +49,7 @@ where
         Saved: Send + 'static,
     {
         let claim = |keyed: KeyedCall<P, C>| {
+            std::hint::cold_path();
             let rules = rules_below.map(|rules| rules.of(&request));
             Self::in_task(keyed.guarded_by(rules.unwrap_or_default()))
         };

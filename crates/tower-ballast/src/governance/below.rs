@@ -40,6 +40,7 @@ impl RulesBelow {
         if self.0.get().is_some() {
             return poll_ready();
         }
+        std::hint::cold_path();
         let outer = SEARCH.replace(Some((typeid::of::<Req>(), Vec::new())));
         let readiness = poll_ready();
         let found = SEARCH
@@ -88,6 +89,7 @@ pub(crate) fn announce<Req>(rules: impl FnOnce() -> RulesFor) {
         if let Some((wanted, found)) = &mut *search.borrow_mut()
             && *wanted == typeid::of::<Req>()
         {
+            std::hint::cold_path();
             found.push(rules());
         }
     });
