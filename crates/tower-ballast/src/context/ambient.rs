@@ -10,6 +10,7 @@ use std::time::Duration;
 use pin_project::{pin_project, pinned_drop};
 use tokio::time::Instant;
 
+use crate::governance::Reliance;
 use crate::idempotency::Trail;
 use crate::local;
 use crate::outcome::Report;
@@ -52,6 +53,7 @@ struct Facts {
     /// The checks of governance layers further out, which a call repeats after a wait.
     checks: Option<Arc<dyn Any + Send + Sync>>,
     trails: Option<Arc<TrailOf>>,
+    reliance: Option<Arc<Reliance>>,
 }
 
 type TrailOf = dyn Fn(&str) -> Arc<dyn Trail> + Send + Sync;
@@ -313,6 +315,14 @@ impl Context {
 
     pub(crate) fn audit<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
         self.facts.as_ref()?.audit.clone()?.downcast().ok()
+    }
+
+    pub(crate) fn set_reliance(&mut self, reliance: Arc<Reliance>) {
+        self.facts_mut().reliance = Some(reliance);
+    }
+
+    pub(crate) fn reliance(&self) -> Option<Arc<Reliance>> {
+        self.facts.as_ref()?.reliance.clone()
     }
 
     fn facts_mut(&mut self) -> &mut Facts {

@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
 use super::rules::{Denial, GATE_FAILED, LEDGER_FAILED};
-use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernancePlan};
+use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernancePlan, Reliance};
 use crate::context::{Context, Offer, has_expired};
 use crate::event::EventKind;
 use crate::outcome::{CallId, Category, Error, ErrorKind, Failure};
@@ -54,6 +54,8 @@ pub(super) struct Check {
     attempt: Attempt,
     /// `None` for an attempt that met no admission layer.
     audit: Option<Arc<CallAudit>>,
+    /// Set within keyed work.
+    reliance: Option<Arc<Reliance>>,
 }
 
 impl Check {
@@ -120,9 +122,7 @@ impl Check {
                 .subject()
                 .filter(|name| !name.trim().is_empty())
                 .map(str::to_owned),
-            purpose: purpose
-                .or_else(|| plan.settings.purpose.clone())
-                .unwrap_or_else(|| service.to_owned()),
+            purpose: purpose.unwrap_or_else(|| plan.default_purpose().to_owned()),
             dataset: dataset.or_else(|| plan.settings.dataset.clone()),
             masked: audit.as_ref().map_or(masked, |audit| audit.masked),
             validated: audit.as_ref().map_or(validated, |audit| audit.validated),
@@ -135,6 +135,7 @@ impl Check {
             deadline: context.deadline(),
             attempt,
             audit,
+            reliance: context.reliance(),
         }
     }
 
@@ -173,7 +174,14 @@ impl Check {
     /// Gives `Ok` once the request may be sent, and its entry is durable.
     pub(super) async fn run(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
         let decision = self.decide(self.needs_digest().then_some(digest), true);
-        self.conclude(decision).await
+        self.conclude(decision).await?;
+        let attempt = &self.attempt;
+        if let (Some(reliance), Some(subject)) = (&self.reliance, &attempt.subject)
+            && !attempt.erasure
+        {
+            reliance.note(&self.plan, self.call, subject, &attempt.purpose);
+        }
+        Ok(())
     }
 
     /// The same for work that has passed once. Only a retry gets another entry.

@@ -46,6 +46,7 @@ impl<P> GovernanceLayer<P> {
     pub fn require_consent(mut self, consents: impl Consents, purpose: impl Into<String>) -> Self {
         self.plan.consents = Some(Arc::new(consents));
         self.plan.settings.purpose = Some(purpose.into());
+        self.plan.register_consents();
         self
     }
 

@@ -43,6 +43,7 @@ mod layer;
 mod ledger;
 mod order;
 mod plan;
+mod reliance;
 mod rules;
 mod service;
 
@@ -56,6 +57,7 @@ pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
 pub(crate) use order::OuterChecks;
 pub(crate) use plan::GovernancePlan;
+pub(crate) use reliance::{Grant, MetRecords, Reliance};
 pub use service::Governance;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

@@ -24,6 +24,11 @@ impl GovernancePlan {
         self.settings.require.contains(&requirement)
     }
 
+    /// The purpose of a request that declares none.
+    pub(super) fn default_purpose(&self) -> &str {
+        (self.settings.purpose.as_deref()).unwrap_or(self.events.service())
+    }
+
     pub(super) fn has_rules_of(&self, other: &Self) -> bool {
         fn address<T: ?Sized>(backend: &Arc<T>) -> *const () {
             Arc::as_ptr(backend).cast()

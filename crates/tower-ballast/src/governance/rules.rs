@@ -150,8 +150,7 @@ impl GovernancePlan {
         subject: Option<&str>,
         declared: &super::Declaration,
     ) -> bool {
-        let purpose = declared.purpose.as_ref().or(self.settings.purpose.as_ref());
-        let purpose = purpose.map_or(self.events.service(), String::as_str);
+        let purpose = (declared.purpose.as_deref()).unwrap_or(self.default_purpose());
         declared.erasure
             || self.settings.erasure
             || self.check_consent(subject, purpose).await.is_ok()

@@ -7,8 +7,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Either, select};
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::Instrument;
@@ -17,7 +17,7 @@ use tracing::instrument::WithSubscriber;
 use super::refusal::Refusal;
 use super::{Acquired, ClaimRequest, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
-use crate::governance::{GovernancePlan, check_replay};
+use crate::governance::{GovernancePlan, Reliance, check_replay};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
 
@@ -177,9 +177,11 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let refused = |refusal| TaskResult::from(Err(plan.refuse(refusal, call)));
         let owner = match self.claim_request.acquire().await {
             Ok(Acquired::Key(owner)) => Arc::new(owner),
-            Ok(Acquired::Result(stored)) => {
+            Ok(Acquired::Result(stored, grants)) => {
                 drop(work);
                 let check = check_replay(&self.rules_below, call, &self.protocol, &request);
+                let records = &plan.tasks.consent_records;
+                let check = check.and_then(|()| records.confirm(grants, call, &plan.events));
                 if let Err(denial) = check.await {
                     return send(Err(denial).into());
                 }
@@ -212,9 +214,11 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         }
 
         let total = plan.total();
-        let context = total
+        let mut context = total
             .into_iter()
             .fold(Context::current(), Context::with_timeout);
+        let records = plan.tasks.consent_records.clone();
+        let reliance = Reliance::start(call, self.rules_below, records, &mut context);
         let (work, max_result) = (move || work(request), owner.claim.max_result);
         let work = perform(work, self.protocol, self.codec, max_result, call);
         let work = owner.clone().scope(context.scope(work));
@@ -235,6 +239,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             },
             () = owner.hold() => return send(refused(Refusal::Lost)),
         };
+        let ending = owner.note_grants(ending, &reliance);
         owner.settle(ending, || send(answer)).await;
     }
 }

@@ -8,6 +8,7 @@ use super::lease::Moment;
 use super::store::{ANSWER_LIMIT, ask};
 use super::terms::{Comparison, Terms};
 use super::{Claim, Claimed, Ending, Field, KeyPlan, Lease, Owner, Record, Refusal, State};
+use crate::governance::Grant;
 
 pub(super) struct ClaimRequest {
     pub(super) plan: Arc<KeyPlan>,
@@ -33,7 +34,7 @@ pub(super) struct ClaimRequest {
 )]
 pub(super) enum Acquired {
     Key(Owner),
-    Result(Vec<u8>),
+    Result(Vec<u8>, Vec<Grant>),
 }
 
 impl ClaimRequest {
@@ -62,7 +63,10 @@ impl ClaimRequest {
                 (State::Done, Some(_)) if first.is_some() && self.hides_its_caller() => {
                     return Err(Refusal::UnseenCaller);
                 }
-                (State::Done, Some(result)) => return Ok(Acquired::Result(result)),
+                (State::Done, Some(result)) => {
+                    let grants = first.map(|first| first.grants).unwrap_or_default();
+                    return Ok(Acquired::Result(result, grants));
+                }
                 (State::Running, _) => return Err(Refusal::InFlight),
                 // Another repeat took the key over first.
                 (State::Unknown, _) if self.claim.replaces.is_some() => {

@@ -11,6 +11,7 @@ use super::lease::Moment;
 use super::store::ask;
 use super::terms::Terms;
 use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
+use crate::governance::Reliance;
 use crate::outcome::BoxError;
 use crate::support::{clip, lock};
 
@@ -66,6 +67,21 @@ impl Owner {
         lock(&self.terms).cause = Some(clip(code).to_owned());
     }
 
+    /// Notes the consent that a result needs. With too much to note, the result is not kept.
+    pub(super) fn note_grants(&self, ending: Ending, reliance: &Reliance) -> Ending {
+        match (reliance.grants(), ending) {
+            (Some(grants), ending) => {
+                let known = &mut lock(&self.terms).grants;
+                known.extend(grants);
+                known.sort();
+                known.dedup();
+                ending
+            }
+            (None, Ending::Done(_)) => Ending::TooLarge,
+            (None, ending) => ending,
+        }
+    }
+
     async fn store_terms(&self, terms: Arc<str>) -> Result<bool, BoxError> {
         let noted = Claim {
             terms: Some(terms),
@@ -119,7 +135,7 @@ impl Owner {
             let _ = self.store_terms(terms).await;
         }
         let outcome = loop {
-            let error = match ask(plan.store.settle(claim, ending.clone())).await {
+            let error = match self.try_to_store(ending.clone()).await {
                 Ok(true) => break ending.state().map_or("released", State::as_str),
                 Ok(false) => break "lost",
                 Err(error) => error,
@@ -133,6 +149,15 @@ impl Owner {
             pause = LONGEST_PAUSE.min(pause * 2);
         };
         plan.report(outcome);
+    }
+
+    async fn try_to_store(&self, ending: Ending) -> Result<bool, BoxError> {
+        // The grants go first, so that no result is ever stored without them.
+        if ending.result().is_some() && !lock(&self.terms).grants.is_empty() {
+            let terms = lock(&self.terms).to_stored();
+            self.store_terms(terms).await?;
+        }
+        ask(self.plan.store.settle(&self.claim, ending)).await
     }
 }
 

@@ -1,4 +1,5 @@
-//! What outlasts single calls: the running tasks, the reconcile hook and sweeping.
+//! What outlasts single calls: the running tasks, the reconcile hook, sweeping, and the consent
+//! records that guard results.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -10,6 +11,7 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Claim, Ending, Record, Store};
+use crate::governance::MetRecords;
 use crate::outcome::BoxError;
 use crate::support::lock;
 
@@ -24,6 +26,7 @@ pub(crate) struct KeyedTasks {
     running: TaskTracker,
     swept: Arc<Mutex<Option<Instant>>>,
     reconcile: Option<Arc<Reconcile>>,
+    pub(super) consent_records: MetRecords,
 }
 
 impl KeyedTasks {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Fingerprint, Refusal};
+use crate::governance::Grant;
 use crate::support::clip;
 
 const VERSION: u32 = 1;
@@ -90,6 +91,9 @@ pub(super) struct Terms {
     /// The node that the work may have reached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) sent_to: Option<String>,
+    /// The consent that the result needs, beyond what a repeat is checked for anyway.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) grants: Vec<Grant>,
     /// This and the fields below bind nothing. They help a person to find out what became of the work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) path: Option<String>,

@@ -63,14 +63,16 @@ impl Backends {
             return Err(missing("governance.require", "a gate", "with_gate"));
         }
         let rules = section.rules.iter().filter_map(|path| rules.get(&**path));
-        Ok(GovernancePlan {
+        let plan = GovernancePlan {
             settings: section.clone(),
             ledger: ledger.transpose()?,
             consents: consents.transpose()?,
             gates: rules.chain(&self.gates).cloned().collect(),
             events: events.clone(),
             follows_redirects: false,
-        })
+        };
+        plan.register_consents();
+        Ok(plan)
     }
 }
 
