@@ -10,7 +10,7 @@ use tower_ballast::{
 
 use crate::{
     Database,
-    db::{Conn, millis, sql, time},
+    db::{Batched, Batcher, Conn, ROWS_AT_ONCE, millis, sql, time},
     error::{Error, ErrorKind, Result},
     keys, ledger, outbox,
 };
@@ -25,7 +25,10 @@ const MAX_NAME_CHARS: usize = 255;
 /// Subjects and purposes are compared exactly, and have 1 to 255 characters. Nothing is cached, so a
 /// withdrawal holds in every process as soon as it returns.
 #[derive(Clone, Debug)]
-pub struct ConsentStore(Database);
+pub struct ConsentStore {
+    database: Database,
+    look_ups: Batcher<LookUp>,
+}
 
 /// What a withdrawal of consent deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +43,10 @@ pub struct Purged {
 impl ConsentStore {
     /// The consent records in `database`.
     pub fn new(database: &Database) -> Self {
-        Self(database.clone())
+        Self {
+            database: database.clone(),
+            look_ups: Batcher::new(database.clone()),
+        }
     }
 
     /// Records consent to `purpose`, or with `None` to every purpose that has not been withdrawn by
@@ -96,7 +102,7 @@ impl ConsentStore {
         });
         ledger::append(&mut conn, &[&entry]).await?;
         conn.commit().await?;
-        self.0.erase_deleted().await?;
+        self.database.erase_deleted().await?;
         Ok(Purged { results, messages })
     }
 
@@ -104,13 +110,16 @@ impl ConsentStore {
     pub async fn knows(&self, subject: &str) -> Result<bool> {
         let any =
             sql("SELECT granted FROM ballast_consent WHERE subject = $1 LIMIT 1").bind(subject);
-        Ok(any.optional(&mut self.0.read().await?).await?.is_some())
+        Ok(any
+            .optional(&mut self.database.read().await?)
+            .await?
+            .is_some())
     }
 
     async fn begin_change(&self, subject: &str, purpose: &str) -> Result<Conn> {
         check_name("subject", subject)?;
         check_name("purpose", purpose)?;
-        let mut conn = self.0.begin().await?;
+        let mut conn = self.database.begin().await?;
         conn.lock(&format!("consent:{subject}")).await?;
         Ok(conn)
     }
@@ -119,13 +128,38 @@ impl ConsentStore {
 #[async_trait]
 impl Consents for ConsentStore {
     async fn in_force(&self, subject: &str, purpose: &str) -> Result<bool, BoxError> {
-        let grant = sql("SELECT granted FROM ballast_consent
-             WHERE subject = $1 AND purpose IN ($2, '*') AND granted = 1
-               AND (expires_at IS NULL OR expires_at > {now})
-               AND NOT EXISTS (SELECT 1 FROM ballast_consent WHERE subject = $1 AND purpose = $2 AND granted = 0)")
-        .bind(subject)
-        .bind(purpose);
-        Ok(grant.optional(&mut self.0.read().await?).await?.is_some())
+        let (subject, purpose) = (subject.to_owned(), purpose.to_owned());
+        Ok(self.look_ups.run(LookUp { subject, purpose }).await?)
+    }
+}
+
+struct LookUp {
+    subject: String,
+    purpose: String,
+}
+
+// Each look-up has a bit of its own, and one row has the answers, since a row costs more than a search.
+const IN_FORCE: &str = "
+    SELECT CAST(coalesce(sum(column1), 0) AS BIGINT) AS bits FROM (VALUES {rows}) AS asked
+    WHERE coalesce((SELECT granted FROM ballast_consent WHERE subject = column2 AND purpose = column3), 1) = 1
+      AND EXISTS (SELECT 1 FROM ballast_consent WHERE subject = column2 AND purpose IN (column3, '*')
+                    AND granted = 1 AND (expires_at IS NULL OR expires_at > {now}))";
+
+impl Batched for LookUp {
+    type Output = bool;
+    const ONLY_READS: bool = true;
+
+    async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<bool>> {
+        let mut answers = Vec::with_capacity(batch.len());
+        for asked in batch.chunks(ROWS_AT_ONCE) {
+            let mut query = sql(IN_FORCE);
+            for (place, Self { subject, purpose }) in asked.iter().enumerate() {
+                query = query.row([(1_i64 << place).into(), subject.into(), purpose.into()]);
+            }
+            let bits: i64 = query.one(conn).await?.get("bits")?;
+            answers.extend((0..asked.len()).map(|place| bits >> place & 1 == 1));
+        }
+        Ok(answers)
     }
 }
 

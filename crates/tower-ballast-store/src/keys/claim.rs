@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use tower_ballast::idempotency::{Claim, Claimed};
 
-use super::rows::{ROWS_AT_ONCE, record};
+use super::rows::record;
 use crate::{
-    db::{Conn, Write, millis, sql},
+    db::{Batched, Conn, ROWS_AT_ONCE, millis, sql},
     error::{Error, ErrorKind, Result},
 };
 
@@ -37,7 +37,7 @@ const READ: &str = "
     FROM (VALUES {rows}) AS bids
     JOIN ballast_keys ON service = column1 AND scope = column2 AND name = column3";
 
-impl Write for Bid {
+impl Batched for Bid {
     type Output = Claimed;
 
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<Claimed>> {

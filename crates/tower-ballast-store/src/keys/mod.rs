@@ -17,7 +17,7 @@ use self::rows::record;
 pub(crate) use self::update::Update;
 use crate::{
     Database,
-    db::{Conn, GroupWriter, millis, sql},
+    db::{Batcher, Conn, millis, sql},
     error::Result,
 };
 
@@ -29,8 +29,8 @@ const SWEEP_AT_ONCE: u32 = 1000;
 pub struct KeyStore {
     database: Database,
     // Two queues, so that each transaction locks its rows in one pass, in order of key.
-    bids: GroupWriter<Bid>,
-    updates: GroupWriter<Update>,
+    bids: Batcher<Bid>,
+    updates: Batcher<Update>,
 }
 
 impl KeyStore {
@@ -38,8 +38,8 @@ impl KeyStore {
     pub fn new(database: &Database) -> Self {
         Self {
             database: database.clone(),
-            bids: GroupWriter::new(database.clone()),
-            updates: GroupWriter::new(database.clone()),
+            bids: Batcher::new(database.clone()),
+            updates: Batcher::new(database.clone()),
         }
     }
 
@@ -76,17 +76,17 @@ impl Store for KeyStore {
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Claimed, BoxError> {
-        Ok(self.bids.write(Bid(claim.clone())).await?)
+        Ok(self.bids.run(Bid(claim.clone())).await?)
     }
 
     async fn renew(&self, claim: &Claim) -> Result<bool, BoxError> {
-        Ok(self.updates.write(Update::renew(claim)).await?)
+        Ok(self.updates.run(Update::renew(claim)).await?)
     }
 
     async fn settle(&self, claim: &Claim, ending: Ending) -> Result<bool, BoxError> {
         Ok(self
             .updates
-            .write(Update::end(&claim.key, claim.token, ending))
+            .run(Update::end(&claim.key, claim.token, ending))
             .await?)
     }
 

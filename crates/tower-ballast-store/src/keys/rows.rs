@@ -5,9 +5,6 @@ use tower_ballast::idempotency::{Key, Record, State};
 use crate::db::{Row, time};
 use crate::error::{Error, ErrorKind, Result};
 
-/// Rows in one statement. Each count is prepared and cached separately.
-pub(super) const ROWS_AT_ONCE: usize = 32;
-
 pub(super) fn record(row: &Row) -> Result<Record> {
     let damaged = |what| {
         Error::new(

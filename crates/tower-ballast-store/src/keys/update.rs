@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use tower_ballast::idempotency::{Claim, Ending, Key, State};
 
-use super::rows::ROWS_AT_ONCE;
 use crate::{
-    db::{Conn, Value, Write, millis, sql},
+    db::{Batched, Conn, ROWS_AT_ONCE, Value, millis, sql},
     error::Result,
 };
 
@@ -89,7 +88,7 @@ impl Update {
     }
 }
 
-impl Write for Update {
+impl Batched for Update {
     type Output = bool;
 
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<bool>> {

@@ -20,14 +20,12 @@ use self::subject::Secret;
 pub use self::verify::{Damage, Fault, Head};
 use crate::{
     Database,
-    db::{Conn, GroupWriter, Write, sql},
+    db::{Batched, Batcher, Conn, ROWS_AT_ONCE, sql},
     error::{Error, ErrorKind, Result},
 };
 
 const FORMAT: u32 = 1;
 const MAX_ENTRY_BYTES: usize = 64 << 10;
-/// Rows in one statement. Each count is prepared and cached separately.
-const ROWS_AT_ONCE: usize = 32;
 const PAGE: u32 = 1000;
 
 /// The [`Ledger`] in a [`Database`]. Any number of processes may append to it at once, and
@@ -35,7 +33,7 @@ const PAGE: u32 = 1000;
 #[derive(Clone, Debug)]
 pub struct LedgerStore {
     database: Database,
-    writer: GroupWriter<Append>,
+    writer: Batcher<Append>,
 }
 
 /// An [`Entry`] in its place in the ledger.
@@ -70,7 +68,7 @@ impl LedgerStore {
     pub fn new(database: &Database) -> Self {
         Self {
             database: database.clone(),
-            writer: GroupWriter::new(database.clone()),
+            writer: Batcher::new(database.clone()),
         }
     }
 
@@ -119,7 +117,7 @@ impl LedgerStore {
 #[async_trait]
 impl Ledger for LedgerStore {
     async fn append(&self, entry: Entry) -> Result<(), BoxError> {
-        Ok(self.writer.write(Append(entry)).await?)
+        Ok(self.writer.run(Append(entry)).await?)
     }
 
     fn location(&self) -> String {
@@ -150,7 +148,7 @@ impl Stored {
 
 struct Append(Entry);
 
-impl Write for Append {
+impl Batched for Append {
     type Output = ();
 
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<()>> {

@@ -1,4 +1,6 @@
-//! Group commit: writes that arrive while one commit is under way share the next.
+//! Batching: the writes, or the look-ups, that arrive while one transaction is under way share the next.
+//!
+//! A batch begins after all of its members have arrived, so a look-up sees every change that came before it.
 
 use std::{
     collections::VecDeque,
@@ -15,13 +17,14 @@ use crate::error::{Error, ErrorKind, Result};
 const MAX_BATCH: usize = 256;
 const MAX_WAITING: usize = 65_536;
 
-/// A kind of write that can share a transaction with others of its kind.
-pub(crate) trait Write: Sized + Send + Sync + 'static {
+/// A kind of work that can share a transaction with others of its kind.
+pub(crate) trait Batched: Sized + Send + Sync + 'static {
     type Output: Send + 'static;
+    const ONLY_READS: bool = false;
 
-    /// Applies `batch`, which is in order of arrival, and gives one output for each write, in that
+    /// Applies `batch`, which is in order of arrival, and gives one output for each member, in that
     /// order. It may run again after a rollback. A statement costs far more than a row, so prefer
-    /// one statement with `{rows}` to one for each write.
+    /// one statement with `{rows}` to one for each member.
     fn apply(
         conn: &mut Conn,
         batch: &[Self],
@@ -35,21 +38,21 @@ fn unavailable(why: &str) -> Error {
     )
 }
 
-/// Commits writes in groups. Clones share one queue. A lone write waits for nobody, and no task
+/// Runs work in batches. Clones share one queue. Work that comes alone waits for nobody, and no task
 /// runs while the queue is empty.
-pub(crate) struct GroupWriter<W: Write> {
+pub(crate) struct Batcher<W: Batched> {
     database: Database,
     queue: Arc<Mutex<Queue<W>>>,
 }
 
-type Reply<W> = oneshot::Sender<Result<<W as Write>::Output>>;
+type Reply<W> = oneshot::Sender<Result<<W as Batched>::Output>>;
 
-struct Queue<W: Write> {
+struct Queue<W: Batched> {
     waiting: VecDeque<(Instant, (W, Reply<W>))>,
     draining: bool,
 }
 
-impl<W: Write> GroupWriter<W> {
+impl<W: Batched> Batcher<W> {
     pub(crate) fn new(database: Database) -> Self {
         Self {
             database,
@@ -60,21 +63,21 @@ impl<W: Write> GroupWriter<W> {
         }
     }
 
-    /// Returns once `write` is durable. Dropping the future does not withdraw the write.
-    pub(crate) async fn write(&self, write: W) -> Result<W::Output> {
+    /// Returns once `work` is done and durable. Dropping the future does not withdraw it.
+    pub(crate) async fn run(&self, work: W) -> Result<W::Output> {
         let (reply, answer) = oneshot::channel();
         let was_draining = {
             let mut queue = self.queue();
             if queue.waiting.len() >= MAX_WAITING {
-                return Err(unavailable("too many writes are waiting"));
+                return Err(unavailable("too many calls are waiting for it"));
             }
-            queue.waiting.push_back((Instant::now(), (write, reply)));
+            queue.waiting.push_back((Instant::now(), (work, reply)));
             std::mem::replace(&mut queue.draining, true)
         };
         if !was_draining {
             tokio::spawn(
                 Drain {
-                    writer: self.clone(),
+                    batcher: self.clone(),
                     finished: false,
                 }
                 .run(),
@@ -82,7 +85,7 @@ impl<W: Write> GroupWriter<W> {
         }
         answer
             .await
-            .unwrap_or_else(|_| Err(unavailable("its writer was stopped")))
+            .unwrap_or_else(|_| Err(unavailable("its task was stopped")))
     }
 
     fn queue(&self) -> MutexGuard<'_, Queue<W>> {
@@ -106,37 +109,44 @@ impl<W: Write> GroupWriter<W> {
         if overdue > 0 {
             Self::answer(
                 self.take(overdue).1,
-                Err(unavailable("a write waited too long for its turn")),
+                Err(unavailable("a call waited too long for its turn")),
             );
+        }
+    }
+
+    async fn begin(&self) -> Result<Conn> {
+        match W::ONLY_READS {
+            true => self.database.read().await,
+            false => self.database.begin().await,
         }
     }
 
     async fn commit_next(&self) {
         // The batch is taken last, so that it includes whatever arrived while waiting for the lock.
-        let mut conn = match self.database.begin().await {
+        let mut conn = match self.begin().await {
             Ok(conn) => conn,
             Err(error) => return Self::answer(self.take(usize::MAX).1, Err(error)),
         };
         let (batch, replies) = self.take(MAX_BATCH);
         match W::apply(&mut conn, &batch).await {
             Ok(outputs) => Self::answer(replies, conn.commit().await.map(|()| outputs)),
-            // One write's fault must not fail the writes that happened to travel with it.
+            // One member's fault must not fail those that happened to travel with it.
             Err(error)
                 if batch.len() > 1
                     && matches!(error.kind(), ErrorKind::Statement | ErrorKind::Invalid) =>
             {
                 drop(conn);
-                for (write, reply) in batch.into_iter().zip(replies) {
-                    Self::answer(vec![reply], self.commit_alone(write).await);
+                for (work, reply) in batch.into_iter().zip(replies) {
+                    Self::answer(vec![reply], self.commit_alone(work).await);
                 }
             }
             Err(error) => Self::answer(replies, Err(error)),
         }
     }
 
-    async fn commit_alone(&self, write: W) -> Result<Vec<W::Output>> {
-        let mut conn = self.database.begin().await?;
-        let outputs = W::apply(&mut conn, &[write]).await?;
+    async fn commit_alone(&self, work: W) -> Result<Vec<W::Output>> {
+        let mut conn = self.begin().await?;
+        let outputs = W::apply(&mut conn, &[work]).await?;
         conn.commit().await.map(|()| outputs)
     }
 
@@ -153,35 +163,35 @@ impl<W: Write> GroupWriter<W> {
     }
 }
 
-/// The one task that empties a queue. If it is cut short, the waiting writes fail rather than hang.
-struct Drain<W: Write> {
-    writer: GroupWriter<W>,
+/// The one task that empties a queue. If it is cut short, the waiting calls fail rather than hang.
+struct Drain<W: Batched> {
+    batcher: Batcher<W>,
     finished: bool,
 }
 
-impl<W: Write> Drain<W> {
+impl<W: Batched> Drain<W> {
     async fn run(mut self) {
         while !self.finished {
-            self.writer.commit_next().await;
-            self.writer.refuse_overdue();
-            let mut queue = self.writer.queue();
+            self.batcher.commit_next().await;
+            self.batcher.refuse_overdue();
+            let mut queue = self.batcher.queue();
             self.finished = queue.waiting.is_empty();
             queue.draining = !self.finished;
         }
     }
 }
 
-impl<W: Write> Drop for Drain<W> {
+impl<W: Batched> Drop for Drain<W> {
     fn drop(&mut self) {
         if !self.finished {
-            let mut queue = self.writer.queue();
+            let mut queue = self.batcher.queue();
             queue.waiting.clear();
             queue.draining = false;
         }
     }
 }
 
-impl<W: Write> Clone for GroupWriter<W> {
+impl<W: Batched> Clone for Batcher<W> {
     fn clone(&self) -> Self {
         Self {
             database: self.database.clone(),
@@ -190,9 +200,9 @@ impl<W: Write> Clone for GroupWriter<W> {
     }
 }
 
-impl<W: Write> fmt::Debug for GroupWriter<W> {
+impl<W: Batched> fmt::Debug for Batcher<W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("GroupWriter").field(&self.database).finish()
+        f.debug_tuple("Batcher").field(&self.database).finish()
     }
 }
 
@@ -206,7 +216,7 @@ mod tests {
     /// Inserts a number, and answers with the size of the batch that it was in.
     struct Insert(i64);
 
-    impl Write for Insert {
+    impl Batched for Insert {
         type Output = usize;
 
         async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<usize>> {
@@ -233,10 +243,10 @@ mod tests {
             .unwrap();
         conn.commit().await.unwrap();
 
-        let writer = GroupWriter::new(database.clone());
+        let writer = Batcher::new(database.clone());
         let writes = numbers
             .map(|n| (writer.clone(), n))
-            .map(|(writer, n)| async move { writer.write(Insert(n)).await });
+            .map(|(writer, n)| async move { writer.run(Insert(n)).await });
         let results = writes.collect::<JoinSet<_>>().join_all().await;
         let count = sql("SELECT count(*) AS n FROM numbers WHERE square = n * n");
         (
@@ -261,7 +271,7 @@ mod tests {
     async fn only_writes_that_have_waited_too_long_are_refused() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state.db");
-        let writer = GroupWriter::new(Database::open(path.to_str().unwrap()).await.unwrap());
+        let writer = Batcher::new(Database::open(path.to_str().unwrap()).await.unwrap());
         let [mut old, mut new] =
             [Instant::now() - 2 * STATEMENT_LIMIT, Instant::now()].map(|since| {
                 let (reply, answer) = oneshot::channel();
