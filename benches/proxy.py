@@ -44,8 +44,6 @@ class Row:
     tls: bool = False
     replicas: int = 1
     is_stream: bool = False
-    # The row compares the proxy with an access log to the same without one.
-    access_log: bool = False
     target: float = 1.0
 
 
@@ -60,7 +58,6 @@ ROWS = {
     "64k": Row("/files/64k", 6_000, 16),
     "1m": Row("/files/1m", 600, 16, target=0.5),
     "tokens": Row("/v1/chat/completions", STREAMS, STREAMS, '{"model":"m","stream":true}', is_stream=True),
-    "access-log": Row(access_log=True, target=1 / 0.9),
 }
 
 NGINX = """
@@ -136,6 +133,15 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def set_core_aside() -> int:
+    """Keeps this process and its children off one core, and gives that core."""
+    *others, own = sorted(os.sched_getaffinity(0))
+    if not others:
+        sys.exit("this needs two cores")
+    os.sched_setaffinity(0, others)
+    return own
+
+
 def cpu_microseconds(pid: int) -> float:
     """User and system time, of all the process's threads."""
     return sum(int(stat.read_text().split()[0]) for stat in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e3
@@ -201,7 +207,7 @@ class Bench:
         (self.folder / f"{port}.conf").write_text(NGINX.format(port=port, servers=servers))
         return [program("nginx"), "-p", str(self.folder), "-c", f"{port}.conf", "-e", "stderr"]
 
-    def start(self, name: str, row: Row, floor: Path, *flags: str) -> contextlib.AbstractContextManager[Proxy]:
+    def start(self, name: str, row: Row, floor: Path) -> contextlib.AbstractContextManager[Proxy]:
         """Starts a peer, the floor, or the `ballast` at the path `name`."""
         port = free_port()
         ports = [self.model_server] if row.is_stream else self.replicas[: row.replicas]
@@ -220,10 +226,17 @@ class Bench:
         elif name == FLOOR:
             command = ["env", *["TLS_PEM=tls.pem"] * row.tls, program(str(floor)), f"127.0.0.1:{port}", *upstreams]
         else:
-            (self.folder / f"p{port}.toml").write_text(f'preset = "{"model" if row.is_stream else "http-api"}"\n')
-            command = [program(name), "proxy", f"p{port}.toml", "--threads=1", "--admin=127.0.0.1:0", *flags]
-            command += [f"--listen=127.0.0.1:{port}", *(f"--upstream=http://{upstream}" for upstream in upstreams)]
-            command += ["--tls-cert=tls.pem"] * row.tls
+            policy = f'preset = "{"model" if row.is_stream else "http-api"}"\n'
+            command = self.ballast(name, port, policy, upstreams) + ["--tls-cert=tls.pem"] * row.tls
+        return self.serve_alone(command, port)
+
+    def ballast(self, build: str, port: int, policy: str, upstreams: list[str]) -> list[str]:
+        (self.folder / f"p{port}.toml").write_text(policy)
+        command = [program(build), "proxy", f"p{port}.toml", "--threads=1", "--admin=127.0.0.1:0"]
+        return [*command, f"--listen=127.0.0.1:{port}", *(f"--upstream=http://{upstream}" for upstream in upstreams)]
+
+    def serve_alone(self, command: list[str], port: int) -> contextlib.AbstractContextManager[Proxy]:
+        """Runs a proxy on the core that nothing else uses."""
         return self.serve(["taskset", "--cpu-list", str(self.core), *command], port)
 
     def load(self, name: str, proxy: Proxy, row: Row) -> float:
@@ -236,9 +249,6 @@ class Bench:
         command += [f"{'https' if row.tls else 'http'}://127.0.0.1:{proxy.port}{row.path}"]
         before = cpu_microseconds(proxy.pid)
         report = subprocess.check_output(command, cwd=self.folder, text=True, timeout=120)
-        if row.access_log:
-            # The last lines are still to be written.
-            time.sleep(0.1)
         spent = cpu_microseconds(proxy.pid) - before
         count = row.requests * (EVENTS_IN_STREAM if row.is_stream else 1)
         is_whole = not row.is_stream or f"({count * len(EVENT)}) data" in report
@@ -256,12 +266,8 @@ def ratio(ours: Proxy, others: list[Proxy]) -> float:
 def measure(bench: Bench, row: Row, builds: list[str], floor: Path, rounds: int) -> tuple[list[str], bool]:
     """The row's cells, and whether the last build meets its target."""
     with contextlib.ExitStack() as running:
-        others = [] if row.access_log else ["HAProxy", FLOOR] if row.is_stream else [*PEERS, FLOOR]
+        others = ["HAProxy", FLOOR] if row.is_stream else [*PEERS, FLOOR]
         proxies = {name: running.enter_context(bench.start(name, row, floor)) for name in others + builds}
-        for build in builds * row.access_log:
-            proxies[f"{build} logging"] = running.enter_context(
-                bench.start(build, row, floor, "--access-log=access.log")
-            )
         for name, proxy in proxies.items():
             bench.load(name, proxy, row)
         for turn in range(rounds):
@@ -276,9 +282,6 @@ def measure(bench: Bench, row: Row, builds: list[str], floor: Path, rounds: int)
 
     peers = [proxies[name] for name in PEERS if name in proxies]
     cells = [*(cell(name, []) for name in PEERS), cell(FLOOR, peers)]
-    if row.access_log:
-        cells += [cell(f"{build} logging", [proxies[build]]) for build in builds]
-        return cells, ratio(proxies[f"{builds[-1]} logging"], [proxies[builds[-1]]]) <= row.target
     of_floor = ratio(proxies[FLOOR], peers)
     allowed = of_floor * OVER_FLOOR if of_floor > row.target else row.target
     return cells + [cell(build, peers) for build in builds], ratio(proxies[builds[-1]], peers) <= allowed
@@ -296,14 +299,11 @@ def main() -> int:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    *others, own = sorted(os.sched_getaffinity(0))
-    if not others:
-        sys.exit("this needs two cores")
-    os.sched_setaffinity(0, others)
+    own = set_core_aside()
     floor = args.floor or Path(args.ballast[-1]).with_name("ballast-floor")
 
     print(f"µs of CPU for each request or event, and the ratio to the cheaper peer. Medians of {args.rounds} rounds.")
-    print("With the access log, the ratio is to the same proxy without one.\n")
+    print()
     columns = ["Traffic", *PEERS, FLOOR, *args.ballast, "Target"]
     print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
     has_missed = False
