@@ -30,10 +30,12 @@ pub(crate) fn take<B>(request: &mut Request<B>) -> Result<Context, &'static str>
 
 /// A name that is given twice is refused, since either choice could be the wrong person's.
 fn take_name(headers: &mut HeaderMap, name: &'static str) -> Result<Option<String>, &'static str> {
-    let once = headers.get_all(name).iter().count() == 1;
-    let Some(value) = headers.remove(name) else {
+    // Most are absent, and a pass over the names costs less than hashing one.
+    let Some(name) = headers.keys().find(|each| each.as_str() == name).cloned() else {
         return Ok(None);
     };
+    let once = headers.get_all(&name).iter().count() == 1;
+    let value = headers.remove(name).expect("found above");
     match str::from_utf8(value.as_bytes()) {
         Ok(text) if once && text.len() <= MAX_NAME_BYTES => {
             Ok((!text.is_empty()).then(|| text.to_owned()))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::outcome::{Failure, Report};
-use crate::protocol::Names;
+use crate::protocol::{Names, OwnedNames};
 
 /// Something that a layer did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -160,11 +160,16 @@ pub(crate) const DEFAULT_BREAKER: &str = "default";
 
 /// The names that tell one breaker from the others of its service.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BreakerKey(Arc<[Box<str>; 4]>, Arc<str>);
+pub struct BreakerKey(OwnedNames, Arc<str>);
 
 impl BreakerKey {
     pub(crate) fn new(breaker: &Arc<str>, names: Names<'_>) -> Self {
-        Self(Arc::new(names.parts().map(Box::from)), breaker.clone())
+        Self(OwnedNames::of(names), breaker.clone())
+    }
+
+    #[inline]
+    pub(crate) fn has_names(&self, names: Names<'_>) -> bool {
+        self.0.are(names)
     }
 
     /// The NAME of `[breakers.NAME]`, or else `default`. A server's own has `server.` before it.
@@ -175,14 +180,7 @@ impl BreakerKey {
     /// The names. Those that the breaker is not keyed by are empty.
     #[inline]
     pub fn names(&self) -> Names<'_> {
-        let [node, transport, stage, operation] = &*self.0;
-        Names {
-            node,
-            transport,
-            stage,
-            operation,
-            traits: None,
-        }
+        self.0.names()
     }
 }
 

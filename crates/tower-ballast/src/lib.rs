@@ -61,6 +61,7 @@ mod protocol;
 mod queue;
 pub mod quota;
 pub mod retry;
+mod seldom_replaced;
 pub mod stack;
 pub mod status;
 mod support;

@@ -18,6 +18,13 @@ pub(crate) fn take_readied<S: Clone>(service: &mut S) -> S {
     std::mem::replace(service, fresh)
 }
 
+/// `a == b`, for names that are often empty. `memcmp` takes a hundred nanoseconds over those on some
+/// processors, since they point at no memory.
+#[inline]
+pub(crate) fn is_same(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && (a.is_empty() || a == b)
+}
+
 /// `Debug` for a type whose fields are nobody's business.
 macro_rules! opaque_debug {
     ($name:ident $(<$($parameter:ident),+>)?) => {

@@ -67,16 +67,7 @@ impl Chain {
     }
 
     /// This chain's breaker for a call, if it has one yet.
-    #[inline(always)]
     pub(super) fn find(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
-        if names.is_empty() && self.stage.is_none() {
-            self.table.find_unnamed()
-        } else {
-            self.find_named(names)
-        }
-    }
-
-    fn find_named(&self, names: Names<'_>) -> Option<Arc<Circuit>> {
         self.table.find(self.key_of(names))
     }
 

@@ -19,11 +19,13 @@ const NOT_CLOSED: u64 = 0b01;
 const NOT_CLEAN: u64 = 0b10;
 const FLAG_BITS: u32 = 2;
 
+// In this order, so that a healthy call touches one cache line: the reference count and the summary.
+#[repr(C)]
 #[derive(Debug)]
 pub(super) struct Circuit {
-    pub(super) key: BreakerKey,
     /// The machine's epoch and two flags, so that calls to a healthy backend neither lock nor write.
     summary: AtomicU64,
+    pub(super) key: BreakerKey,
     machine: Mutex<Machine>,
     /// Set when this breaker stands for a whole node.
     entry: Option<OpenNodesEntry>,

@@ -29,13 +29,37 @@ pub(crate) struct BreakerPermit {
     next: Option<Box<BreakerPermit>>,
 }
 
-/// `None` is the one for calls with no names, which its table keeps for good.
-struct HeldCircuit(Option<Arc<Circuit>>);
+/// A table keeps two of its breakers for good, and those need no counted reference.
+enum HeldCircuit {
+    Unnamed,
+    First,
+    Other(Arc<Circuit>),
+}
 
 impl HeldCircuit {
     #[inline(always)]
+    fn find(chain: &Chain, names: Names<'_>) -> Option<Self> {
+        if names.is_empty() && chain.stage.is_none() {
+            return chain.table.has_unnamed().then_some(Self::Unnamed);
+        }
+        Self::find_named(chain, names)
+    }
+
+    fn find_named(chain: &Chain, names: Names<'_>) -> Option<Self> {
+        let key = chain.key_of(names);
+        match chain.table.first() {
+            Some(first) if first.key.has_names(key) => Some(Self::First),
+            _ => chain.table.find(key).map(Self::Other),
+        }
+    }
+
+    #[inline(always)]
     fn of<'a>(&'a self, chain: &'a Chain) -> &'a Circuit {
-        self.0.as_ref().unwrap_or_else(|| chain.table.unnamed())
+        match self {
+            Self::Unnamed => chain.table.unnamed(),
+            Self::First => chain.table.first().expect("it is never forgotten"),
+            Self::Other(circuit) => circuit,
+        }
     }
 }
 
@@ -73,13 +97,8 @@ impl BreakerPermit {
     /// Admission that takes no lock. `None` unless `chain` is one breaker, and that is closed.
     #[inline]
     fn pass(chain: &Chain, names: Names<'_>) -> Option<(HeldCircuit, Ticket)> {
-        let circuit = HeldCircuit(match chain.next() {
-            Some(_) => return None,
-            None if names.is_empty() && chain.stage.is_none() => {
-                chain.table.has_unnamed().then_some(None)?
-            }
-            None => Some(chain.find(names)?),
-        });
+        chain.next().is_none().then_some(())?;
+        let circuit = HeldCircuit::find(chain, names)?;
         let ticket = circuit.of(chain).admit_if_closed()?;
         Some((circuit, ticket))
     }
@@ -131,7 +150,7 @@ impl BreakerPermit {
                 probe.map_err(|wait| refusal(&circuit.key, wait, offer.call))?
             }
         };
-        let pass = (HeldCircuit(Some(circuit)), ticket);
+        let pass = (HeldCircuit::Other(circuit), ticket);
         let mut permit = Box::new(Self::new(chain, pass, names, &mut offer, deadline));
         // If a later breaker refuses, the ticket goes back unused.
         permit.on_drop = OnDrop::GiveBack;

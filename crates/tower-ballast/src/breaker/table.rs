@@ -19,11 +19,15 @@ use crate::sync::{RwLock, RwLockReadGuard};
 const EVICTION_SCAN: usize = 32;
 /// Longer names are cut to this many bytes, which bounds the size of a key.
 const MAX_NAME: usize = 512;
+/// A smaller table cannot spare room for a breaker that is never forgotten.
+const ROOMY: usize = 100;
 
 pub(crate) struct Table {
     name: Arc<str>,
     /// The breaker for calls with no names, reached without a lookup.
     unnamed: OnceLock<Arc<Circuit>>,
+    /// Most services call one node, so the first of the named is kept for good, and reached without a lock.
+    first: OnceLock<Arc<Circuit>>,
     named: RwLock<Named>,
     /// For the jitter.
     seed: u64,
@@ -45,9 +49,7 @@ struct Named {
 impl Equivalent<BreakerKey> for Names<'_> {
     #[inline]
     fn equivalent(&self, key: &BreakerKey) -> bool {
-        // Most names are empty, and comparing even those would call `memcmp`.
-        let same = |(a, b): (&str, &str)| a.len() == b.len() && (a.is_empty() || a == b);
-        self.parts().into_iter().zip(key.names().parts()).all(same)
+        key.has_names(*self)
     }
 }
 
@@ -67,6 +69,7 @@ impl Table {
         Self {
             name: name.into(),
             unnamed: OnceLock::new(),
+            first: OnceLock::new(),
             named: RwLock::default(),
             seed,
             open_nodes,
@@ -95,7 +98,7 @@ impl Table {
     #[inline]
     pub(super) fn find(&self, mut key: Names<'_>) -> Option<Arc<Circuit>> {
         if key.is_empty() {
-            return self.find_unnamed();
+            return self.unnamed.get().cloned();
         }
         if key.parts().iter().any(|name| name.len() > MAX_NAME) {
             key = shorten(key);
@@ -104,13 +107,13 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn find_unnamed(&self) -> Option<Arc<Circuit>> {
-        self.unnamed.get().cloned()
+    pub(super) fn has_unnamed(&self) -> bool {
+        self.unnamed.get().is_some()
     }
 
     #[inline]
-    pub(super) fn has_unnamed(&self) -> bool {
-        self.unnamed.get().is_some()
+    pub(super) fn first(&self) -> Option<&Arc<Circuit>> {
+        self.first.get()
     }
 
     #[inline]
@@ -161,12 +164,17 @@ impl Table {
         if let Some(raced) = named.circuits.get(&key) {
             return Some(raced.clone());
         }
-        while named.circuits.len() >= settings.max_keys {
-            let victim = named.least_needed(settings, now)?;
+        // A reload may have made the table small since it kept its first breaker.
+        let least_room = 1 + usize::from(self.first().is_some());
+        while named.circuits.len() >= settings.max_keys.max(least_room) {
+            let victim = named.least_needed(self.first(), settings, now)?;
             named.circuits.swap_remove_index(victim);
         }
         let circuit = self.make(key);
         named.circuits.insert(circuit.key.clone(), circuit.clone());
+        if settings.max_keys >= ROOMY {
+            self.first.get_or_init(|| circuit.clone());
+        }
         Some(circuit)
     }
 
@@ -189,12 +197,19 @@ impl Table {
 
 impl Named {
     /// An idle, healthy breaker if one is near the hand; else any that is not open.
-    fn least_needed(&mut self, settings: &BreakerSettings, now: Instant) -> Option<usize> {
+    fn least_needed(
+        &mut self,
+        kept: Option<&Arc<Circuit>>,
+        settings: &BreakerSettings,
+        now: Instant,
+    ) -> Option<usize> {
         let mut second_best = None;
         for _ in 0..EVICTION_SCAN.min(self.circuits.len()) {
             self.hand = (self.hand + 1) % self.circuits.len();
             let circuit = &self.circuits[self.hand];
-            if circuit.read(|machine| machine.must_be_kept(settings, now)) {
+            if kept.is_some_and(|kept| Arc::ptr_eq(kept, circuit))
+                || circuit.read(|machine| machine.must_be_kept(settings, now))
+            {
                 continue;
             }
             if circuit.is_clean() && Arc::strong_count(circuit) == 1 {

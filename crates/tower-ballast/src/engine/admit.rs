@@ -168,9 +168,13 @@ where
             return Ok(());
         };
         let mut context = state.context().until(state.latest_start());
+        let position = match std::mem::take(&mut state.is_just_admitted) {
+            true => Position::AttemptOnAdmission,
+            false => Position::Attempt,
+        };
         let governed = Governed::open(
             rules,
-            Position::Attempt,
+            position,
             state.offer,
             &self.protocol,
             request,

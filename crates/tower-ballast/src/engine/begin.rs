@@ -102,6 +102,7 @@ where
             admitted = self.govern_call(request).await;
         }
         self.state.note_time_passed();
+        self.state.is_just_admitted = self.state.admission.is_some();
         admitted.map_err(|refusal| self.state.turn_away(refusal))
     }
 

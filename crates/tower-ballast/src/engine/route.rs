@@ -10,7 +10,7 @@ use crate::balance::Member;
 use crate::breaker::Chain;
 use crate::node::NodeId;
 use crate::outcome::CallId;
-use crate::protocol::{Endpoint, Names, PossibleCredential, Protocol, Traits};
+use crate::protocol::{Endpoint, Names, OwnedNames, PossibleCredential, Protocol, Traits};
 use crate::quota::Demand;
 use crate::support::Internal;
 
@@ -20,7 +20,7 @@ const BRIEF_WAIT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(super) struct Route {
     /// The request's own, kept because a choice is made while it is away.
-    names: [String; 4],
+    names: OwnedNames,
     /// What may be a credential in the request. It skips a fallback that does not say which it is.
     possible_credentials: Vec<PossibleCredential>,
     /// Where the attempt in hand goes, once that is settled.
@@ -135,11 +135,7 @@ impl Route {
         }
         let (choice, tried, furthest, is_pinned) = Default::default();
         Self {
-            names: protocol
-                .names(request)
-                .on(transport)
-                .parts()
-                .map(str::to_owned),
+            names: OwnedNames::of(protocol.names(request).on(transport)),
             possible_credentials,
             choice,
             tried,
@@ -176,21 +172,13 @@ impl Route {
     }
 
     fn names_at<'a>(&'a self, endpoint: Option<&'a Endpoint>) -> Names<'a> {
-        let [node, transport, stage, operation] = &self.names;
-        Names {
-            node: endpoint.map_or(node, Endpoint::node),
-            transport,
-            stage,
-            operation,
-            traits: None,
-        }
+        let own = self.names.names();
+        own.with_node(endpoint.map_or(own.node, Endpoint::node))
     }
 
     /// An endpoint may change more of a request's names than its node.
     pub(super) fn correct_names(&mut self, stamped: Names<'_>) {
-        for (own, name) in self.names.iter_mut().zip(stamped.parts()).skip(1) {
-            name.clone_into(own);
-        }
+        self.names = OwnedNames::of(stamped.with_node(self.names.names().node));
     }
 
     pub(super) fn note_tried(&mut self) {

@@ -53,6 +53,8 @@ pub(super) struct CallState {
     pub(super) is_traced: bool,
     /// Set under governance.
     pub(super) admission: Option<Box<Admission>>,
+    /// The call has not waited since that admission, so its consent need not be looked up again.
+    pub(super) is_just_admitted: bool,
     /// Set where the policy chooses the endpoint.
     pub(super) route: Option<Box<Route>>,
     /// Set for work whose destination is stored before it is sent.
@@ -105,6 +107,7 @@ impl CallState {
                 timeline: Timeline::default(),
                 is_traced: false,
                 admission: None,
+                is_just_admitted: false,
                 route: None,
                 trail: None,
                 failover: None,
@@ -154,6 +157,7 @@ impl CallState {
     #[inline]
     pub(super) fn note_time_passed(&mut self) {
         self.offer = self.offer.resumed();
+        self.is_just_admitted = false;
     }
 
     /// The last moment at which an attempt may begin.

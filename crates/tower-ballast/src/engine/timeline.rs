@@ -33,7 +33,7 @@ impl Timeline {
     #[inline(always)]
     pub(super) fn name(&mut self, node: &str) {
         if !node.is_empty() {
-            self.node = SmallVec::from_slice(node.as_bytes());
+            self.node.extend_from_slice(node.as_bytes());
         }
     }
 

@@ -259,7 +259,11 @@ impl<'a, R: FnMut()> Turn<'a, R> {
 
     /// Waits while the node has asked for a pause, or is still starting.
     async fn wait_out_pause(&mut self) -> Result<(), Interruption> {
-        if self.call.role == Role::Limit {
+        let call = &*self.call;
+        let is_untroubled = call.decider.is_none()
+            && call.role != Role::Hedge
+            && !call.plan.nodes.may_have_record(call.node);
+        if is_untroubled || call.role == Role::Limit {
             return Ok(());
         }
         let (now, mut offer) = (self.call.offer.now(), self.call.offer);

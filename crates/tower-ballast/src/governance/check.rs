@@ -26,6 +26,8 @@ pub(crate) enum Position {
     Admission,
     /// Below retry: sees one attempt.
     Attempt,
+    /// The same, for a stack's first attempt where nothing has waited since the admission.
+    AttemptOnAdmission,
 }
 
 /// What admission and the attempts of one call share. It travels in the [`Context`].
@@ -94,7 +96,7 @@ impl Check {
                 context.set_audit(audit.clone());
                 (Some(audit), 0)
             }
-            Position::Attempt => match context
+            Position::Attempt | Position::AttemptOnAdmission => match context
                 .audit::<CallAudit>()
                 .filter(|audit| audit.call == offer.call)
             {
@@ -150,7 +152,7 @@ impl Check {
     }
 
     pub(super) fn is_of_an_attempt(&self) -> bool {
-        self.position == Position::Attempt
+        self.position != Position::Admission
     }
 
     /// The same check, for an attempt that a layer further in is about to make.
@@ -168,7 +170,7 @@ impl Check {
     }
 
     pub(super) fn needs_digest(&self) -> bool {
-        self.position == Position::Attempt && self.plan.needs_digest()
+        self.is_of_an_attempt() && self.plan.needs_digest()
     }
 
     /// Gives `Ok` once the request may be sent, and its entry is durable.
@@ -222,7 +224,9 @@ impl Check {
         if let Some(digest) = digest {
             payload = Some(plan.check_payload(attempt, digest).await?);
         }
-        plan.ask_backends(attempt).await?;
+        if payload.is_some() || !self.has_fresh_consent() {
+            plan.ask_backends(attempt).await?;
+        }
 
         let entry = match attempt.number {
             _ if !is_recorded => return Ok(()),
@@ -238,6 +242,14 @@ impl Check {
             LEDGER_FAILED,
             "the attempt could not be recorded",
         ))
+    }
+
+    /// Whether the admission has only now looked up all that these rules ask about.
+    fn has_fresh_consent(&self) -> bool {
+        let has_same_rules = |audit: &Arc<CallAudit>| Arc::ptr_eq(&audit.plan, &self.plan);
+        self.position == Position::AttemptOnAdmission
+            && self.plan.gates.is_empty()
+            && self.audit.as_ref().is_some_and(has_same_rules)
     }
 
     async fn deny(&self, denial: Denial) -> Error {
@@ -270,7 +282,7 @@ impl Check {
     }
 
     pub(super) fn note_sent(&self) {
-        if let (Position::Attempt, Some(audit)) = (self.position, &self.audit) {
+        if let Some(audit) = self.audit.as_ref().filter(|_| self.is_of_an_attempt()) {
             lock(&audit.sent).attempts = self.attempt.number;
         }
     }
@@ -282,7 +294,7 @@ impl Check {
         error: Option<&Error>,
     ) -> Option<JoinHandle<()>> {
         let code = failure.and_then(|failure| text(failure.code()));
-        if self.position == Position::Attempt {
+        if self.is_of_an_attempt() {
             lock(&self.audit.as_ref()?.sent).last_code = code;
             return None;
         }

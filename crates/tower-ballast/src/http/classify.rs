@@ -83,7 +83,7 @@ fn failure<B>(response: &Response<B>, from_body: Option<&BodyVerdict>) -> Failur
     let named = from_body.map(|verdict| verdict.0.clone());
     let invited_back = hint::read(headers);
     let mut failure = named.or_else(|| grpc::failure(headers)).unwrap_or_else(|| {
-        let failure = Failure::from_code(format!("HTTP_{}", status.as_u16()));
+        let failure = Failure::from_code(["HTTP_", status.as_str()].concat());
         // Only where nothing more exact is said: MinIO names a wait on every 503.
         match status.as_u16() {
             413 | 503 if invited_back.is_some() => failure.with_effect(Effect::NotApplied),

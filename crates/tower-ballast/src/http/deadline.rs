@@ -101,12 +101,14 @@ fn format(name: &HeaderName, left: Duration) -> HeaderValue {
 
 fn in_millis(left: Duration) -> HeaderValue {
     /// An attempt mostly has all of its limit, and that is whole seconds. Their text is made once.
-    static SECONDS: [OnceLock<String>; 601] = [const { OnceLock::new() }; _];
+    static SECONDS: [OnceLock<HeaderValue>; 601] = [const { OnceLock::new() }; _];
     let millis = left.as_millis().clamp(1, MILLIS_MAX) as u64;
     let text = usize::try_from(millis / 1_000).ok();
     match text.and_then(|seconds| SECONDS.get(seconds)) {
         Some(text) if millis.is_multiple_of(1_000) => {
-            HeaderValue::from_static(text.get_or_init(|| millis.to_string()))
+            // Static text is cloned with no count of references.
+            let make = || HeaderValue::from_static(millis.to_string().leak());
+            text.get_or_init(make).clone()
         }
         _ => millis.into(),
     }

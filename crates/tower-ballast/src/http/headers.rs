@@ -28,9 +28,16 @@ pub(super) fn rare<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a 
     is_there.then(|| headers.get(name))?
 }
 
-/// A header's first value, trimmed, if it is text.
-pub(super) fn text(headers: &HeaderMap, name: impl http::header::AsHeaderName) -> Option<&str> {
-    Some(headers.get(name)?.to_str().ok()?.trim())
+/// A header's first value, trimmed, if it is text. Most that are asked for are [`rare`].
+pub(super) fn text(headers: &HeaderMap, name: impl AsRef<str>) -> Option<&str> {
+    let is_asked = |each: &&HeaderName| each.as_str().eq_ignore_ascii_case(name.as_ref());
+    Some(
+        headers
+            .get(headers.keys().find(is_asked)?)?
+            .to_str()
+            .ok()?
+            .trim(),
+    )
 }
 
 /// A header that says `true` or `false`.

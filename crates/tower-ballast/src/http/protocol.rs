@@ -106,7 +106,7 @@ impl Http {
     pub(super) fn setting<T>(&self, operation: &str, read: impl FnOnce(&Settings) -> T) -> T {
         match &self.0 {
             Source::ByHand(settings) => read(settings),
-            Source::Policy(service) => read(&service.current().operation(operation).settings),
+            Source::Policy(service) => service.setting(operation, read),
         }
     }
 

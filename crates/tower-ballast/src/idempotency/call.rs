@@ -144,7 +144,8 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let admitted = plan.tasks.admit();
         let admitted = admitted.map_err(|(code, why)| refuse(Refusal::NotNow(code, why)))?;
         let (reply, answer) = oneshot::channel();
-        let task = self.own(request, work, call, reply);
+        // Boxed, here and in `own`, because each wrapper would copy the whole future.
+        let task = Box::pin(self.own(request, work, call, reply));
         let task = context
             .without_deadline()
             .scope(task)
@@ -220,7 +221,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let records = plan.tasks.consent_records.clone();
         let reliance = Reliance::start(call, self.rules_below, records, &mut context);
         let (work, max_result) = (move || work(request), owner.claim.max_result);
-        let work = perform(work, self.protocol, self.codec, max_result, call);
+        let work = Box::pin(perform(work, self.protocol, self.codec, max_result, call));
         let work = owner.clone().scope(context.scope(work));
         let limit = total.unwrap_or(Duration::MAX).saturating_add(GRACE);
         let (answer, ending) = tokio::select! {

@@ -141,7 +141,7 @@ impl Terms {
     }
 
     pub(super) fn to_stored(&self) -> Arc<str> {
-        serde_json::json!(self).to_string().into()
+        serde_json::to_string(self).expect("it is all text").into()
     }
 
     /// Refuses a repeat whose `fields` are not those of the first request.

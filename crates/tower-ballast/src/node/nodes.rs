@@ -63,7 +63,7 @@ impl Nodes {
         budget: &BudgetSettings,
         now: impl FnOnce() -> Instant,
     ) -> bool {
-        if !self.records.may_have(id) {
+        if !self.may_have_record(id) {
             return false;
         }
         std::hint::cold_path();
@@ -73,6 +73,11 @@ impl Nodes {
         })
     }
 
+    #[inline]
+    pub(crate) fn may_have_record(&self, id: NodeId) -> bool {
+        self.records.may_have(id)
+    }
+
     /// A node's record, if it has one.
     pub(crate) fn find(
         &self,
@@ -80,6 +85,7 @@ impl Nodes {
         budget: &BudgetSettings,
         now: Instant,
     ) -> Option<Arc<NodeRecord>> {
+        self.may_have_record(id).then_some(())?;
         self.records
             .find(id, now, |node| node.is_as_good_as_new(*budget, now))
     }

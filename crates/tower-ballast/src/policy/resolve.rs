@@ -50,6 +50,7 @@ impl Policy {
     }
 
     /// The name and the settings of each operation, in the order in which they are matched.
+    #[inline]
     pub fn operations(&self) -> impl Iterator<Item = (&str, &Settings)> {
         self.operations.iter().map(|it| (&*it.name, &it.settings))
     }

@@ -25,6 +25,7 @@ pub use digest::{Digest, DigestFuture};
 pub use endpoint::{Endpoint, InvalidEndpoint};
 pub(crate) use fallback::{FallbackGroup, PossibleCredential, UNSEEN_HEADERS};
 pub use names::Names;
+pub(crate) use names::OwnedNames;
 pub use served::Served;
 pub use stream::{StreamEnd, StreamLimit};
 pub(crate) use traits::MAX_TRAITS;

@@ -1,8 +1,9 @@
+use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use super::Traits;
-use crate::support::{OTHER, clip};
+use crate::support::{OTHER, clip, is_same};
 
 /// Where a request goes and what it does. Breakers and budgets are keyed by these names, and the
 /// operation chooses a policy's overrides. An empty name is no name.
@@ -20,8 +21,9 @@ impl Hash for Names<'_> {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         // Most are empty, and a breaker hashes them on every call.
-        for name in self.parts().into_iter().filter(|name| !name.is_empty()) {
-            state.write(name.as_bytes());
+        state.write(self.node.as_bytes());
+        if self.transport.len() + self.stage.len() + self.operation.len() > 0 {
+            (self.transport, self.stage, self.operation).hash(state);
         }
     }
 }
@@ -135,5 +137,54 @@ impl<'a> Names<'a> {
     /// Whether a node is the only name.
     pub(crate) fn is_node(&self) -> bool {
         !self.node.is_empty() && *self == Names::new().with_node(self.node)
+    }
+}
+
+/// A copy of [`Names`] in one allocation, so that comparing them costs one look at memory.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct OwnedNames {
+    text: Arc<str>,
+    /// Where each name but the first begins.
+    starts: [usize; 3],
+}
+
+impl OwnedNames {
+    pub(crate) fn of(names: Names<'_>) -> Self {
+        let transport = names.node.len();
+        let stage = transport + names.transport.len();
+        Self {
+            text: names.parts().concat().into(),
+            starts: [transport, stage, stage + names.stage.len()],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn are(&self, names: Names<'_>) -> bool {
+        let ([transport, stage, operation], text) = (self.starts, self.text.as_bytes());
+        let is_at = |range, name: &str| {
+            text.get(range)
+                .is_some_and(|own| is_same(own, name.as_bytes()))
+        };
+        is_at(0..transport, names.node)
+            && is_at(transport..stage, names.transport)
+            && is_at(stage..operation, names.stage)
+            && is_at(operation..text.len(), names.operation)
+    }
+
+    pub(crate) fn names(&self) -> Names<'_> {
+        let [transport, stage, operation] = self.starts;
+        Names {
+            node: &self.text[..transport],
+            transport: &self.text[transport..stage],
+            stage: &self.text[stage..operation],
+            operation: &self.text[operation..],
+            traits: None,
+        }
+    }
+}
+
+impl fmt::Debug for OwnedNames {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.names().parts().fmt(f)
     }
 }

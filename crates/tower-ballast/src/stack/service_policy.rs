@@ -21,6 +21,7 @@ use crate::limit::LimitStatus;
 use crate::outcome::{CallId, Error, Failure};
 use crate::policy::{Policy, PolicyError, Problem};
 use crate::protocol::{Endpoint, Names};
+use crate::seldom_replaced::SeldomReplaced;
 
 type Classifier = dyn Fn(&Error) -> Option<Failure> + Send + Sync;
 
@@ -31,6 +32,8 @@ pub struct ServicePolicy(Arc<Shared>);
 struct Shared {
     state: State,
     version: ArcSwap<PolicyVersion>,
+    /// That version's. Only this may outlast a reload, since the rest holds breakers that must go.
+    policy: SeldomReplaced<Policy>,
     /// For each of [`SIDES`].
     plans: [CurrentPlans; 2],
     classifier: ArcSwapOption<Box<Classifier>>,
@@ -43,6 +46,7 @@ impl ServicePolicy {
         Self(Arc::new(Shared {
             state,
             plans: SIDES.map(|side| CurrentPlans::new(version.plans(side))),
+            policy: SeldomReplaced::new(policy.clone()),
             version: ArcSwap::from_pointee(version),
             classifier: ArcSwapOption::empty(),
         }))
@@ -54,6 +58,7 @@ impl ServicePolicy {
         for side in SIDES {
             self.plans(side).set(version.plans(side));
         }
+        shared.policy.store(version.policy.clone());
         shared.version.store(version.clone());
         shared.state.nodes.wake_gates();
         Chain::install_brakes(&shared.state.breakers.open_nodes, &version.breakers());
@@ -63,6 +68,19 @@ impl ServicePolicy {
     #[inline]
     pub(crate) fn current(&self) -> Guard<Arc<PolicyVersion>> {
         self.0.version.load()
+    }
+
+    /// Reads from the settings now in force for `operation`.
+    #[cfg(feature = "http-core")]
+    #[inline]
+    pub(crate) fn setting<T>(
+        &self,
+        operation: &str,
+        read: impl FnOnce(&crate::policy::Settings) -> T,
+    ) -> T {
+        let policy = self.0.policy.load();
+        let own = policy.operations().find(|(name, _)| *name == operation);
+        read(own.map_or(policy.settings(), |(_, settings)| settings))
     }
 
     pub(super) fn state(&self) -> &State {
@@ -88,7 +106,7 @@ impl ServicePolicy {
 
     /// The policy that is in force now. A reload leaves the returned one as it is.
     pub fn policy(&self) -> Arc<Policy> {
-        self.current().policy.clone()
+        self.0.policy.load().clone()
     }
 
     /// Spreads this service's calls over `endpoints` from now on, in place of the policy's

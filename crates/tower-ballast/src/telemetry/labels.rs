@@ -1,53 +1,86 @@
 //! Keeps the values of a label few and short.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::hash::BuildHasher;
+use std::sync::{Mutex, OnceLock};
 
-use arc_swap::ArcSwap;
+use foldhash::fast::FixedState;
 
-use crate::support::{OTHER, clip, lock};
+use crate::support::{OTHER, clip, is_same, lock};
 
 /// How many values one label of one metric takes for one service, besides [`OTHER`].
 const MAX_VALUES: usize = 100;
+const BUCKETS: usize = 16;
 
-type Handles<T> = HashMap<Box<str>, T, foldhash::fast::RandomState>;
-
-/// The handles of a metric, by the value of one label. Finding one takes no lock.
+/// The handles of a metric, by the value of one label. They are never removed, so finding one takes no
+/// lock and writes nothing.
 #[derive(Debug)]
 pub(super) struct ByLabel<T> {
-    known: ArcSwap<Handles<T>>,
-    adding: Mutex<()>,
+    buckets: [List<T>; BUCKETS],
+    /// Made once there is no room for more values.
+    other: OnceLock<T>,
+    count: Mutex<usize>,
+}
+
+type List<T> = OnceLock<Box<Entry<T>>>;
+
+#[derive(Debug)]
+struct Entry<T> {
+    value: Box<str>,
+    handle: T,
+    next: List<T>,
 }
 
 impl<T> Default for ByLabel<T> {
     fn default() -> Self {
-        let (known, adding) = Default::default();
-        Self { known, adding }
+        let (buckets, other, count) = Default::default();
+        Self {
+            buckets,
+            other,
+            count,
+        }
     }
 }
 
-impl<T: Clone> ByLabel<T> {
+impl<T> ByLabel<T> {
     pub(super) fn is_half_empty(&self) -> bool {
-        self.known.load().len() < MAX_VALUES / 2
+        *lock(&self.count) < MAX_VALUES / 2
     }
 
     /// The handle for `value`. `register` makes a missing one, for the label value that it is given.
-    pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> T {
-        let (value, known) = (clip(value), self.known.load());
-        if let Some(handle) = known
-            .get(value)
-            .or_else(|| known.get(OTHER).filter(|_| known.len() >= MAX_VALUES))
-        {
-            return handle.clone();
+    #[inline]
+    pub(super) fn get(&self, value: &str, register: impl FnOnce(String) -> T) -> &T {
+        let value = clip(value);
+        if let Some(handle) = self.find(value).ok().or_else(|| self.other.get()) {
+            return handle;
         }
-        let _adding = lock(&self.adding);
-        let mut known = Handles::clone(&self.known.load());
-        let fits = known.len() < MAX_VALUES || known.contains_key(value);
-        let value = if fits { value } else { OTHER };
-        let handle = known.entry(value.into());
-        let handle = handle.or_insert_with(|| register(value.to_owned())).clone();
-        self.known.store(Arc::new(known));
-        handle
+        std::hint::cold_path();
+        let mut count = lock(&self.count);
+        match self.find(value) {
+            Ok(raced) => raced,
+            Err(_) if *count == MAX_VALUES => self.other.get_or_init(|| register(OTHER.to_owned())),
+            Err(end) => {
+                *count += 1;
+                let entry = Box::new(Entry {
+                    value: value.into(),
+                    handle: register(value.to_owned()),
+                    next: List::new(),
+                });
+                &end.get_or_init(|| entry).handle
+            }
+        }
+    }
+
+    /// The handle for `value`, or else the end of the list that it belongs in.
+    #[inline]
+    fn find(&self, value: &str) -> Result<&T, &List<T>> {
+        let mut list = &self.buckets[FixedState::default().hash_one(value) as usize % BUCKETS];
+        while let Some(entry) = list.get() {
+            if is_same(entry.value.as_bytes(), value.as_bytes()) {
+                return Ok(&entry.handle);
+            }
+            list = &entry.next;
+        }
+        Err(list)
     }
 }
 

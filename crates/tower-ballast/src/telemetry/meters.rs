@@ -1,15 +1,15 @@
 //! One service's metrics.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use arc_swap::ArcSwapOption;
 use metrics::{Counter, Gauge, Histogram, Unit, counter, gauge, histogram};
 
 use super::labels::ByLabel;
 use super::outcome::Outcome;
 use crate::event::{BreakerKey, BreakerState, EventKind, Side};
 use crate::outcome::Failure;
+use crate::seldom_replaced::SeldomReplaced;
 
 const CALLS: &str = "ballast_calls_total";
 const DURATION: &str = "ballast_call_duration_seconds";
@@ -90,11 +90,11 @@ pub(crate) fn recorder_id() -> Option<usize> {
 /// Keeps a service's handles for as long as the recorder stays the same, so that a recorder may be
 /// installed after the layers are built.
 #[derive(Debug, Default)]
-pub(super) struct MeterCache(ArcSwapOption<Meters>);
+pub(super) struct MeterCache(OnceLock<SeldomReplaced<Meters>>);
 
 impl MeterCache {
     pub(super) const fn new() -> Self {
-        Self(ArcSwapOption::const_empty())
+        Self(OnceLock::new())
     }
 
     #[inline(never)]
@@ -103,14 +103,16 @@ impl MeterCache {
         recorder: usize,
         service: &str,
         f: impl FnOnce(&Arc<Meters>) -> R,
-    ) -> Option<R> {
-        let mut cached = self.0.load();
-        if cached.as_ref().is_none_or(|m| m.recorder != recorder) {
-            let fresh = Some(Arc::new(Meters::new(recorder, service)));
-            self.0.compare_and_swap(&cached, fresh.clone());
-            cached = arc_swap::Guard::from_inner(fresh);
+    ) -> R {
+        let make = || Meters::new(recorder, service);
+        let cache = self.0.get_or_init(|| SeldomReplaced::new(make()));
+        let cached = cache.load();
+        if cached.recorder == recorder {
+            return f(&cached);
         }
-        cached.as_ref().map(f)
+        let fresh = Arc::new(make());
+        cache.store(fresh.clone());
+        f(&fresh)
     }
 }
 
@@ -190,16 +192,16 @@ pub(crate) struct Meters {
     keyed: ByLabel<Counter>,
     hedges: Counter,
     /// Made by the first call that has a cost.
-    tokens: std::sync::OnceLock<TokenCounters>,
+    tokens: OnceLock<TokenCounters>,
     injected: Counter,
     fallbacks: ByLabel<Counter>,
     waits: ByLabel<(Gauge, Histogram)>,
     /// The nodes that the limits' gauges name, which bounds them.
     limited_nodes: ByLabel<String>,
     /// By code, then category.
-    failures: ByLabel<Arc<Group<Counter>>>,
+    failures: ByLabel<Group<Counter>>,
     /// By node, then breaker, then state.
-    transitions: ByLabel<Arc<Group<[Counter; STATES.len()]>>>,
+    transitions: ByLabel<Group<[Counter; STATES.len()]>>,
 }
 
 /// The counters that share a value of their first label.
@@ -210,9 +212,9 @@ struct Group<T> {
 }
 
 impl<T> Group<T> {
-    fn new(value: String) -> Arc<Self> {
+    fn new(value: String) -> Self {
         let counters = ByLabel::default();
-        Arc::new(Self { value, counters })
+        Self { value, counters }
     }
 }
 
@@ -309,7 +311,7 @@ impl Meters {
             })
         });
         series.in_flight.increment(1);
-        series
+        series.clone()
     }
 
     pub(super) fn count_attempt(&self, number: u32, failure: Option<&Failure>) {
@@ -338,10 +340,10 @@ impl Meters {
     pub(crate) fn count_as_waiting(&self, cause: &str) -> Counted {
         let (gauge, _) = self.waits(cause);
         gauge.increment(1);
-        Counted(gauge)
+        Counted(gauge.clone())
     }
 
-    fn waits(&self, cause: &str) -> (Gauge, Histogram) {
+    fn waits(&self, cause: &str) -> &(Gauge, Histogram) {
         let labels = || self.labels([("cause", cause)]);
         self.waits.get(cause, |_| {
             (gauge!(WAITING, labels()), histogram!(WAITS, labels()))
@@ -355,7 +357,7 @@ impl Meters {
             "client"
         };
         let node = self.limited_nodes.get(node, |node| node);
-        let labels = [("side", side), ("node", &node), ("operation", operation)];
+        let labels = [("side", side), ("node", node), ("operation", operation)];
         LimitGauges([CONCURRENCY_LIMIT, RATE_LIMIT].map(|name| gauge!(name, self.labels(labels))))
     }
 
@@ -364,7 +366,7 @@ impl Meters {
         QuotaGauges(["rate", "tokens", "concurrency"].map(|limit| {
             let labels = [
                 ("side", side),
-                ("node", &node),
+                ("node", node),
                 ("operation", operation),
                 ("limit", limit),
             ];
@@ -417,7 +419,7 @@ impl Meters {
     /// labels are kept for nodes whose breakers do open.
     pub(crate) fn introduce_breaker(&self, key: &BreakerKey) {
         if self.transitions.is_half_empty() {
-            drop(self.transitions_of(key));
+            self.transitions_of(key);
         }
     }
 
@@ -427,7 +429,7 @@ impl Meters {
         }
     }
 
-    fn transitions_of(&self, key: &BreakerKey) -> [Counter; STATES.len()] {
+    fn transitions_of(&self, key: &BreakerKey) -> &[Counter; STATES.len()] {
         let node = self.transitions.get(key.names().public_node(), Group::new);
         node.counters.get(key.breaker(), |breaker| {
             STATES.map(|state| {

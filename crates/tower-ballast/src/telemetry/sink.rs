@@ -146,7 +146,7 @@ impl Events {
         static UNNAMED: MeterCache = MeterCache::new();
         let recorder = recorder_id()?;
         let cache = self.0.as_ref().map_or(&UNNAMED, |sink| &sink.meters);
-        cache.with(recorder, self.service(), f)
+        Some(cache.with(recorder, self.service(), f))
     }
 
     pub(crate) fn emit(&self, kind: EventKind) {

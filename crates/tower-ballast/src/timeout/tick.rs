@@ -5,7 +5,7 @@
 //! woken, and arms a timer of its own.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{self, Wake, Waker};
 use std::time::Duration;
 
@@ -20,9 +20,18 @@ use crate::support::lock;
 /// Long beside most calls, which are then never woken early, and short beside most time limits.
 const PERIOD: Duration = Duration::from_secs(1);
 
+/// The lists of ticks that have come. A list is reused and never freed, so a call needs no counted
+/// reference to it. There are about as many as threads have waited at once.
+static SPARE_LISTS: Mutex<Vec<&'static List>> = Mutex::new(Vec::new());
+
 enum ThreadTick {
     NotStarted,
-    Started(Arc<Tick>),
+    Started {
+        tick: Tick,
+        due: Instant,
+        /// The runtime that drives it, where the thread might go on to run another. A worker never does.
+        runtime: Option<runtime::Id>,
+    },
     /// This thread's clock is paused, and would jump to a tick that outlives its calls.
     Never,
 }
@@ -31,17 +40,28 @@ thread_local! {
     static TICK: RefCell<ThreadTick> = const { RefCell::new(ThreadTick::NotStarted) };
 }
 
+/// Aligned, so that two threads' lists share no cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct List(Mutex<Waiting>);
+
+#[derive(Default)]
+struct Waiting {
+    /// How many ticks of this list have come.
+    round: u64,
+    wakers: Slab<Waker>,
+}
+
+/// One round of a list.
+#[derive(Clone, Copy)]
 struct Tick {
-    due: Instant,
-    /// The runtime that drives it, where the thread might go on to run another. A worker never does.
-    runtime: Option<runtime::Id>,
-    /// `None` once the tick has come.
-    waiting: Mutex<Option<Slab<Waker>>>,
+    list: &'static List,
+    round: u64,
 }
 
 /// A call's place in a tick's list, which it leaves on drop.
 pub(super) struct Place {
-    tick: Arc<Tick>,
+    tick: Tick,
     index: usize,
 }
 
@@ -52,16 +72,15 @@ impl Place {
         let place = TICK.try_with(|current| {
             let current = &mut *current.borrow_mut();
             loop {
-                match current {
+                match *current {
                     ThreadTick::Never => return None,
                     ThreadTick::NotStarted => {}
-                    ThreadTick::Started(tick) if tick.is_of_another_runtime() => {}
-                    ThreadTick::Started(tick) => match &mut *lock(&tick.waiting) {
+                    ThreadTick::Started { runtime, .. } if is_another(runtime) => {}
+                    ThreadTick::Started { tick, due, .. } => match tick.waiting() {
                         None => {}
-                        Some(_) if at <= tick.due => return None,
-                        Some(waiting) => {
-                            let index = waiting.insert(waker.clone());
-                            let tick = tick.clone();
+                        Some(_) if at <= due => return None,
+                        Some(mut waiting) => {
+                            let index = waiting.wakers.insert(waker.clone());
                             return Some(Self { tick, index });
                         }
                     },
@@ -74,28 +93,52 @@ impl Place {
 
     /// Whether the tick is still to come, and will wake `waker`.
     pub(super) fn is_waiting(&self, waker: &Waker) -> bool {
-        let mut waiting = lock(&self.tick.waiting);
-        let own = waiting.as_mut().map(|waiting| &mut waiting[self.index]);
-        own.map(|own| own.clone_from(waker)).is_some()
+        let renew =
+            |mut waiting: MutexGuard<'_, Waiting>| waiting.wakers[self.index].clone_from(waker);
+        self.tick.waiting().map(renew).is_some()
     }
 }
 
 impl Drop for Place {
     #[inline]
     fn drop(&mut self) {
-        let mut waiting = lock(&self.tick.waiting);
-        let waker = waiting.as_mut().map(|waiting| waiting.remove(self.index));
-        // Dropping a waker can drop its task, and with it other places.
-        drop(waiting);
+        // Dropping a waker can drop its task, and with it other places, so the lock goes first.
+        let waker = (self.tick.waiting()).map(|mut waiting| waiting.wakers.remove(self.index));
         drop(waker);
     }
 }
 
+#[inline]
+fn is_another(runtime: Option<runtime::Id>) -> bool {
+    let current = || Handle::try_current().ok().map(|runtime| runtime.id());
+    runtime.is_some() && runtime != current()
+}
+
 impl Tick {
+    fn new() -> Self {
+        let spare = lock(&SPARE_LISTS).pop();
+        let list = spare.unwrap_or_else(|| Box::leak(Box::default()));
+        let round = lock(&list.0).round;
+        Self { list, round }
+    }
+
+    /// `None` once the tick has come.
     #[inline]
-    fn is_of_another_runtime(&self) -> bool {
-        let current = || Handle::try_current().ok().map(|runtime| runtime.id());
-        self.runtime.is_some() && self.runtime != current()
+    fn waiting(self) -> Option<MutexGuard<'static, Waiting>> {
+        Some(lock(&self.list.0)).filter(|waiting| waiting.round == self.round)
+    }
+
+    fn come(self) {
+        let Some(mut waiting) = self.waiting() else {
+            return;
+        };
+        waiting.round += 1;
+        let wakers = std::mem::take(&mut waiting.wakers);
+        drop(waiting);
+        lock(&SPARE_LISTS).push(self.list);
+        for (_, waker) in wakers {
+            waker.wake();
+        }
     }
 }
 
@@ -110,15 +153,11 @@ impl ThreadTick {
         }
         let is_worker = runtime.runtime_flavor() == RuntimeFlavor::MultiThread
             && tokio::task::try_id().is_some();
-        let tick = Arc::new(Tick {
-            due: now + PERIOD,
-            runtime: (!is_worker).then(|| runtime.id()),
-            waiting: Mutex::new(Some(Slab::new())),
-        });
-        let alarm = WakeAllOnDrop(tick.clone());
+        let (tick, due) = (Tick::new(), now + PERIOD);
+        let alarm = WakeAllOnDrop(tick);
         // Armed here, because the task cannot start while this thread is blocked.
-        let mut sleep = Box::pin(unconstrained(sleep_until(tick.due)));
-        let waker = Waker::from(tick.clone());
+        let mut sleep = Box::pin(unconstrained(sleep_until(due)));
+        let waker = Waker::from(Arc::new(tick));
         sleep
             .poll_unpin(&mut task::Context::from_waker(&waker))
             .is_pending()
@@ -127,25 +166,22 @@ impl ThreadTick {
             sleep.await;
             drop(alarm);
         });
-        let is_to_come = lock(&tick.waiting).is_some();
-        is_to_come.then_some(Self::Started(tick))
+        let runtime = (!is_worker).then(|| runtime.id());
+        tick.waiting().map(|_| Self::Started { tick, due, runtime })
     }
 }
 
 /// On drop, so that nobody is left waiting when a runtime shuts down.
-struct WakeAllOnDrop(Arc<Tick>);
+struct WakeAllOnDrop(Tick);
 
 impl Drop for WakeAllOnDrop {
     fn drop(&mut self) {
-        self.0.wake_by_ref();
+        self.0.come();
     }
 }
 
 impl Wake for Tick {
     fn wake(self: Arc<Self>) {
-        let waiting = lock(&self.waiting).take();
-        for (_, waker) in waiting.into_iter().flatten() {
-            waker.wake();
-        }
+        self.come();
     }
 }

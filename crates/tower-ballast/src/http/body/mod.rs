@@ -23,6 +23,7 @@ use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
+use tokio::time::Instant;
 
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
@@ -32,6 +33,7 @@ pub(super) use replay::Upload;
 pub(super) use upload::watch_upload;
 use watch::{Classify, StreamWatch};
 
+use crate::context::earliest;
 use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::{StreamEnd, StreamLimit};
 use crate::support::lock;
@@ -47,6 +49,8 @@ pub struct Body {
     rest: Rest,
     /// Boxed, because a response is moved many times.
     watch: Option<Box<StreamWatch>>,
+    /// Of bytes that are all in hand, and so need no watch.
+    deadline: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -135,15 +139,20 @@ impl Body {
     }
 
     pub(super) fn limit(&mut self, limit: StreamLimit) {
-        // The proxy gives a caller no longer than this to read even bytes that are in hand.
-        if !matches!(self.rest, Rest::End) {
-            self.watch.get_or_insert_default().timer.add(limit);
+        match (&self.rest, limit) {
+            // The proxy gives a caller no longer than this to read even bytes that are in hand.
+            (Rest::Bytes(_), StreamLimit::Deadline(at)) => {
+                self.deadline = earliest(self.deadline, Some(at));
+            }
+            (Rest::End | Rest::Bytes(_), _) => {}
+            _ => self.watch.get_or_insert_default().timer.add(limit),
         }
     }
 
     /// When a response must have ended. The body enforces that only while it is polled.
-    pub fn deadline(&self) -> Option<tokio::time::Instant> {
-        self.watch.as_ref()?.timer.deadline
+    pub fn deadline(&self) -> Option<Instant> {
+        let watched = self.watch.as_ref().and_then(|watch| watch.timer.deadline);
+        earliest(self.deadline, watched)
     }
 
     /// Whether the backend has more to send.
@@ -256,7 +265,7 @@ impl http_body::Body for Body {
             None if !matches!(this.rest, Rest::Failed) => this.rest = Rest::End,
             _ => return Poll::Ready(frame),
         }
-        this.watch = None;
+        (this.watch, this.deadline) = (None, None);
         Poll::Ready(frame)
     }
 

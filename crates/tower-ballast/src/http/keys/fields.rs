@@ -48,15 +48,15 @@ const PER_TRY_WORDS: &[&str] = &[
 ];
 
 fn is_per_try(name: &HeaderName) -> bool {
-    let (name, words) = (
-        name.as_str(),
-        format!("-{}-", name.as_str().replace('_', "-")),
-    );
+    let (name, words) = (name.as_str(), name.as_str().replace('_', "-"));
+    let begins_at = |at: usize| {
+        let ends_word = |rest: &str| rest.is_empty() || rest.starts_with('-');
+        (PER_TRY_WORDS.iter()).any(|it| words[at..].strip_prefix(it).is_some_and(ends_word))
+    };
     let is_listed = PER_TRY.contains(&name)
         || PER_TRY_PREFIXES.iter().any(|it| name.starts_with(it))
-        || PER_TRY_WORDS
-            .iter()
-            .any(|it| words.contains(&format!("-{it}-")));
+        || begins_at(0)
+        || words.match_indices('-').any(|(at, _)| begins_at(at + 1));
     // A vendor's prefix also covers its tokens, such as `X-Vercel-Oidc-Token`.
     is_listed && credential::header(name, b"") == Secrecy::Ordinary
 }

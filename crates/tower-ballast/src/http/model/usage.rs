@@ -108,10 +108,11 @@ impl Drop for UsageReader {
 /// The last number under this name. A model's own text never matches, since its quotes are escaped.
 fn last_count(text: &str, name: &str) -> Option<u64> {
     // Most names are absent, and `contains` is much the quicker search.
-    let quoted = Some(format!("\"{name}\"")).filter(|quoted| text.contains(quoted))?;
-    text.rmatch_indices(&quoted).find_map(|(at, _)| {
-        let value = text[at + quoted.len()..].trim_start().strip_prefix(':')?;
-        let value = value.trim_start();
+    text.contains(name).then_some(())?;
+    text.rmatch_indices(name).find_map(|(at, _)| {
+        text[..at].ends_with('"').then_some(())?;
+        let after = text[at + name.len()..].strip_prefix('"')?;
+        let value = after.trim_start().strip_prefix(':')?.trim_start();
         value[..value.find(|c: char| !c.is_ascii_digit())?]
             .parse()
             .ok()
