@@ -39,8 +39,8 @@ impl Settings {
             self.retry.max_attempts = 1;
             self.retry.upstream_honors_key = false;
             self.retry.pause_on_throttle = false;
-            self.http.resume = false;
         }
+        self.http.resume = self.resumes();
         if !self.retry.budget.enabled {
             self.retry.budget = BudgetSettings::UNLIMITED;
         }
@@ -58,6 +58,12 @@ impl Settings {
             self.telemetry.spans = Spans::Never;
         }
         self
+    }
+
+    /// Asking for the rest of a download is a retry.
+    #[inline]
+    pub(crate) fn resumes(&self) -> bool {
+        self.http.resume && self.retry.enabled
     }
 
     /// Whether some fallback has a model of its own.

@@ -135,18 +135,20 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let _remote_parent = telemetry::http::resume_relayed(request.headers());
-        let (mut request, current) = (request.map(B::into_sent), self.shared.service.current());
-        labels::match_operation(&current, &mut request);
+        let (mut request, policy) = (
+            request.map(B::into_sent),
+            self.shared.service.current_policy(),
+        );
+        labels::match_operation(&policy, &mut request);
         if let Some(unseen) = self.shared.unseen {
             request.extensions_mut().get_or_insert(unseen);
         }
-        let operation = current.operation(labels::operation(&request));
-        Statements::keep(&mut request, |_| operation.settings.http.replay_limit);
-        let may_resume = request.method() == Method::GET
-            && self.shared.may_resume
-            && operation.resuming().is_some();
-        let consent = StreamConsent::of(&self.shared.service, &operation.settings, &request);
-        drop(current);
+        let settings = policy.settings_of(labels::operation(&request));
+        Statements::keep(&mut request, |_| settings.http.replay_limit);
+        let may_resume =
+            request.method() == Method::GET && self.shared.may_resume && settings.resumes();
+        let consent = StreamConsent::of(&self.shared.service, settings, &request);
+        drop(policy);
         if may_resume {
             self.shared.send_again.get_or_init(|| {
                 let spare = Mutex::new(self.stack.clone());

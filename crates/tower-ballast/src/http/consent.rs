@@ -54,7 +54,7 @@ async fn follow(service: ServicePolicy, mut head: Request<()>, subject: Option<S
         tokio::time::sleep(LOOK_UP_EVERY).await;
         let rules = {
             let current = service.current();
-            labels::match_served_operation(&current, &mut head);
+            labels::match_served_operation(&current.policy, &mut head);
             current.operation(labels::operation(&head)).governance()
         };
         if let Some(rules) = rules

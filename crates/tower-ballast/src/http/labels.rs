@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use http::Request;
 
+use crate::policy::Policy;
 use crate::protocol::Names;
-use crate::stack::{PolicyVersion, ServicePolicy};
+use crate::stack::ServicePolicy;
 
 /// A request extension that names the kind of work. The policy's `[operations.NAME]` then applies,
 /// whatever its `match`.
@@ -36,52 +37,52 @@ struct Matched(Arc<str>);
 
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
-pub(super) fn match_operation<B>(current: &PolicyVersion, request: &mut Request<B>) {
-    let taker = current.operation_matching(request.method().as_str(), request.uri().path());
-    note_match(current, taker.map(|taker| taker.name.clone()), request);
+pub(super) fn match_operation<B>(policy: &Policy, request: &mut Request<B>) {
+    let taker = policy.operation_matching(request.method().as_str(), request.uri().path());
+    note_match(policy, taker, request);
 }
 
 /// The same on a server, where a nested router hides the start of the path that the caller sent.
 #[inline]
-pub(super) fn match_served_operation<B>(current: &PolicyVersion, request: &mut Request<B>) {
+pub(super) fn match_served_operation<B>(policy: &Policy, request: &mut Request<B>) {
     #[cfg(feature = "axum-08")]
     if let Some(axum::extract::OriginalUri(sent)) = request.extensions().get()
         && sent.path() != request.uri().path()
     {
-        let (policy, method) = (&current.policy, request.method().as_str());
+        let method = request.method().as_str();
         let taker = policy.operation_matching_either(method, sent.path(), request.uri().path());
-        let name = taker.map(|at| policy.operations[at].name.as_str().into());
-        return note_match(current, name, request);
+        return note_match(policy, taker, request);
     }
-    match_operation(current, request);
+    match_operation(policy, request);
 }
 
 /// Makes the function that gives the operation which `matching` would find for a request.
 pub(super) fn naming<B>(
     service: ServicePolicy,
-    matching: fn(&PolicyVersion, &mut Request<()>),
+    matching: fn(&Policy, &mut Request<()>),
 ) -> impl Fn(&Request<B>) -> String {
     move |request| {
         let mut head = Request::new(());
         head.method_mut().clone_from(request.method());
         head.uri_mut().clone_from(request.uri());
         head.extensions_mut().clone_from(request.extensions());
-        matching(&service.current(), &mut head);
+        matching(&service.current_policy(), &mut head);
         operation(&head).to_owned()
     }
 }
 
 #[inline]
-fn note_match<B>(current: &PolicyVersion, taker: Option<Arc<str>>, request: &mut Request<B>) {
-    if let Some(name) = taker {
+fn note_match<B>(policy: &Policy, taker: Option<usize>, request: &mut Request<B>) {
+    if let Some(at) = taker {
+        let name = policy.operations[at].name.clone();
         request.extensions_mut().insert(Matched(name));
         return;
     }
     // A forwarded request may still carry another service's match.
     request.extensions_mut().remove::<Matched>();
     // Its method or route now names it, which must not get it past a `match` that left it out.
-    let mut operations = current.policy.operations.iter();
-    if operations.any(|known| known.matcher.is_some() && known.name == operation(request)) {
+    let mut operations = policy.operations.iter();
+    if operations.any(|known| known.matcher.is_some() && *known.name == *operation(request)) {
         request.extensions_mut().insert(Matched(Arc::default()));
     }
 }

@@ -95,7 +95,7 @@ impl Http {
     fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = match self.0 {
             Source::ByHand(settings) => settings,
-            Source::Policy(service) => service.current().operation("").settings.clone(),
+            Source::Policy(service) => Arc::new(service.current_policy().settings().clone()),
         };
         change(Arc::make_mut(&mut settings));
         Self(Source::ByHand(settings))
@@ -106,7 +106,7 @@ impl Http {
     pub(super) fn setting<T>(&self, operation: &str, read: impl FnOnce(&Settings) -> T) -> T {
         match &self.0 {
             Source::ByHand(settings) => read(settings),
-            Source::Policy(service) => service.setting(operation, read),
+            Source::Policy(service) => read(service.current_policy().settings_of(operation)),
         }
     }
 

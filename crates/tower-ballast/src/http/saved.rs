@@ -39,10 +39,8 @@ impl SavedRequest {
                 body,
             },
         );
-        parts.headers.reserve_exact(request.headers().len());
-        for (name, value) in request.headers() {
-            parts.headers.push((name.clone(), value.clone()));
-        }
+        let headers = request.headers().iter();
+        (parts.headers).extend(headers.map(|(name, value)| (name.clone(), value.clone())));
         Self(parts)
     }
 

@@ -38,7 +38,7 @@ impl Policy {
     /// Each effective setting with its source, and the worst case in time and load.
     pub fn explain(&self) -> Explanation {
         let explain = |operation: &Operation| OperationExplanation {
-            name: operation.name.clone(),
+            name: operation.name.to_string(),
             matcher: operation.matcher.clone(),
             settings: Rows::of(&operation.values),
             worst_case: WorstCase::of(&operation.settings),

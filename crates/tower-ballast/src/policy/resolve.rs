@@ -1,5 +1,6 @@
 //! Lays the sources of a policy over one another, in order.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::document::Raw;
@@ -29,7 +30,7 @@ pub struct Policy {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Operation {
-    pub(crate) name: String,
+    pub(crate) name: Arc<str>,
     /// `None` applies only to calls that are given this operation's name in code.
     pub(crate) matcher: Option<Matcher>,
     pub(crate) settings: Settings,
@@ -53,6 +54,14 @@ impl Policy {
     #[inline]
     pub fn operations(&self) -> impl Iterator<Item = (&str, &Settings)> {
         self.operations.iter().map(|it| (&*it.name, &it.settings))
+    }
+
+    /// The settings of the operation of that name, or else the service's own.
+    #[cfg(feature = "http-core")]
+    #[inline]
+    pub(crate) fn settings_of(&self, operation: &str) -> &Settings {
+        let own = self.operations.iter().find(|it| *it.name == *operation);
+        own.map_or(&self.base, |own| &own.settings)
     }
 
     /// The service's own settings, then each operation's.
@@ -132,7 +141,7 @@ impl<'a> Resolver<'a> {
             let prefix = join("operations", &operation.name);
             let (values, asks_for_breaker) = effective(&operation.values, &prefix, problems);
             operations.push(values.get("").map(|settings| Operation {
-                name: operation.name.clone(),
+                name: operation.name.as_str().into(),
                 matcher: operation.matcher.clone(),
                 settings,
                 asks_for_breaker,

@@ -158,7 +158,7 @@ impl OwnedNames {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn are(&self, names: Names<'_>) -> bool {
         let ([transport, stage, operation], text) = (self.starts, self.text.as_bytes());
         let is_at = |range, name: &str| {

@@ -25,5 +25,3 @@ pub use policies::Policies;
 pub use registry::BreakerRegistry;
 pub use reload::Watch;
 pub use service_policy::ServicePolicy;
-#[cfg(feature = "http-core")]
-pub(crate) use version::PolicyVersion;

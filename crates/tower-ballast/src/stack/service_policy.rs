@@ -21,7 +21,7 @@ use crate::limit::LimitStatus;
 use crate::outcome::{CallId, Error, Failure};
 use crate::policy::{Policy, PolicyError, Problem};
 use crate::protocol::{Endpoint, Names};
-use crate::seldom_replaced::SeldomReplaced;
+use crate::seldom_replaced::{Current, SeldomReplaced};
 
 type Classifier = dyn Fn(&Error) -> Option<Failure> + Send + Sync;
 
@@ -70,17 +70,10 @@ impl ServicePolicy {
         self.0.version.load()
     }
 
-    /// Reads from the settings now in force for `operation`.
-    #[cfg(feature = "http-core")]
+    /// The same without the plans, which is quicker to get.
     #[inline]
-    pub(crate) fn setting<T>(
-        &self,
-        operation: &str,
-        read: impl FnOnce(&crate::policy::Settings) -> T,
-    ) -> T {
-        let policy = self.0.policy.load();
-        let own = policy.operations().find(|(name, _)| *name == operation);
-        read(own.map_or(policy.settings(), |(_, settings)| settings))
+    pub(crate) fn current_policy(&self) -> Current<'_, Policy> {
+        self.0.policy.load()
     }
 
     pub(super) fn state(&self) -> &State {
@@ -106,7 +99,7 @@ impl ServicePolicy {
 
     /// The policy that is in force now. A reload leaves the returned one as it is.
     pub fn policy(&self) -> Arc<Policy> {
-        self.0.policy.load().clone()
+        self.current_policy().clone()
     }
 
     /// Spreads this service's calls over `endpoints` from now on, in place of the policy's

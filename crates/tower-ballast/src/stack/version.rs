@@ -98,13 +98,6 @@ impl PolicyVersion {
     pub(super) fn all(&self) -> impl Iterator<Item = &Operation> {
         std::iter::once(&self.base).chain(&self.operations)
     }
-
-    /// The first operation whose `match` takes this request.
-    #[cfg(feature = "http-core")]
-    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<&Operation> {
-        self.operations
-            .get(self.policy.operation_matching(method, path)?)
-    }
 }
 
 impl Operation {

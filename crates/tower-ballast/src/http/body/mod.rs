@@ -215,6 +215,23 @@ impl Body {
         }
     }
 
+    fn poll_stream(&mut self, cx: &mut task::Context<'_>) -> Polled {
+        let was_in_hand = matches!(self.rest, Rest::Unread(_));
+        let polled = self.poll_rest(cx);
+        let frame = ready!(match self.watch.as_mut().filter(|_| !was_in_hand) {
+            Some(watch) => watch.observe(polled, self.rest.is_at_end(), cx),
+            None => polled,
+        });
+        match &frame {
+            // Dropping the stream is what cancels the exchange.
+            Some(Err(_)) => self.rest = Rest::Failed,
+            None if !matches!(self.rest, Rest::Failed) => self.rest = Rest::End,
+            _ => return Poll::Ready(frame),
+        }
+        self.watch = None;
+        Poll::Ready(frame)
+    }
+
     fn poll_rest(&mut self, cx: &mut task::Context<'_>) -> Polled {
         let failed = |error: BoxError| match error.downcast::<Error>() {
             Ok(ours) => *ours,
@@ -235,12 +252,11 @@ impl Body {
             Rest::Last(_) | Rest::Bytes(_) | Rest::Unread(_) => {
                 match std::mem::take(&mut self.rest) {
                     Rest::Last(last) => Poll::Ready(Some(*last)),
-                    Rest::Bytes(bytes) => Poll::Ready(Some(Ok(Frame::data(bytes)))),
                     Rest::Unread(both) => {
                         self.rest = both.1;
                         Poll::Ready(Some(Ok(Frame::data(both.0))))
                     }
-                    _ => unreachable!("matched above"),
+                    _ => unreachable!("`poll_frame` gives out bytes that are in hand"),
                 }
             }
         }
@@ -251,22 +267,18 @@ impl http_body::Body for Body {
     type Data = Bytes;
     type Error = Error;
 
+    #[inline]
     fn poll_frame(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Polled {
         let this = self.get_mut();
-        let was_in_hand = matches!(this.rest, Rest::Bytes(_) | Rest::Unread(_));
-        let polled = this.poll_rest(cx);
-        let frame = ready!(match this.watch.as_mut().filter(|_| !was_in_hand) {
-            Some(watch) => watch.observe(polled, this.rest.is_at_end(), cx),
-            None => polled,
-        });
-        match &frame {
-            // Dropping the stream is what cancels the exchange.
-            Some(Err(_)) => this.rest = Rest::Failed,
-            None if !matches!(this.rest, Rest::Failed) => this.rest = Rest::End,
-            _ => return Poll::Ready(frame),
+        match &mut this.rest {
+            Rest::Bytes(bytes) => {
+                let bytes = std::mem::take(bytes);
+                this.rest = Rest::End;
+                Poll::Ready(Some(Ok(Frame::data(bytes))))
+            }
+            Rest::End if this.watch.is_none() => Poll::Ready(None),
+            _ => this.poll_stream(cx),
         }
-        (this.watch, this.deadline) = (None, None);
-        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -100,7 +100,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let current = self.service.current();
-        labels::match_served_operation(&current, &mut request);
+        labels::match_served_operation(&current.policy, &mut request);
         let operation = current.operation(labels::operation(&request));
         let consent = StreamConsent::of(&self.service, &operation.settings, &request);
         let spans = operation.spans();
