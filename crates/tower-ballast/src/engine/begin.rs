@@ -53,12 +53,17 @@ where
     P: Protocol<Req, Res, Saved = Saved>,
 {
     /// Takes up the settings now in force for the request's operation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn follow_reload(&mut self, request: &Req) {
         if self.state.plan.is_outdated() {
-            let operation = self.protocol.names(request).operation;
-            self.state.follow_reload(Some(operation));
+            self.take_up_reload(request);
         }
+    }
+
+    #[cold]
+    fn take_up_reload(&mut self, request: &Req) {
+        let operation = self.protocol.names(request).operation;
+        self.state.follow_reload(Some(operation));
     }
 
     /// A stack sets a deadline of its own. Anything else keeps to the ambient one.

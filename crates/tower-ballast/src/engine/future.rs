@@ -1,5 +1,6 @@
 //! The futures that run a call: with a key or without, boxed or in place.
 
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 
 use futures_util::future::BoxFuture;
@@ -29,7 +30,7 @@ where
     ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
         let key = self.refusal_without_codec(&request);
         let key = key.map(|refusal| Box::new(Err::<NoClaim<_, Req, Res>, _>(refusal)));
-        boxed(|| self.run(request, key))
+        boxed(Box::new_uninit(), self.run(request, key))
     }
 
     /// The future of a call that claims the key which `codec` finds, if there is one.
@@ -61,7 +62,7 @@ where
                 .refusal_without_codec(&request)
                 .map(|refusal| Box::new(Err(refusal))),
         };
-        boxed(|| self.run(request, key))
+        boxed(Box::new_uninit(), self.run(request, key)) as _
     }
 
     /// The same for work that borrows, and so runs in its caller's task.
@@ -86,7 +87,7 @@ where
         self,
         request: Req,
     ) -> Pin<Box<impl Future<Output = Result<Res, Error>>>> {
-        boxed(|| self.hold_back(request))
+        boxed(Box::new_uninit(), self.hold_back(request))
     }
 
     /// The key that `codec` finds in the request, if the policy keeps keys.
@@ -111,11 +112,10 @@ where
     }
 }
 
-/// Makes the box first, so that the compiler can build the future in it.
+/// The box is made first, so that the compiler can build the future in it.
 #[inline(always)]
-fn boxed<F>(future: impl FnOnce() -> F) -> Pin<Box<F>> {
-    let place = Box::new_uninit();
-    Box::into_pin(Box::write(place, future()))
+fn boxed<F>(place: Box<MaybeUninit<F>>, future: F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(place, future))
 }
 
 /// Has a call's future polled, and dropped, in the context in which the call was made.

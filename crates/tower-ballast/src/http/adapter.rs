@@ -103,8 +103,10 @@ where
         } else {
             is_numbered_retry(request.headers()).then_some(Resend::ByCaller)
         };
-        let upload = request.extensions_mut().remove();
-        let fallback = request.extensions_mut().remove();
+        let (upload, fallback) = match request.extensions_mut() {
+            extensions if extensions.is_empty() => (None, None),
+            extensions => (extensions.remove(), extensions.remove()),
+        };
         let transaction = Transaction::begun_by(&mut request);
         telemetry::http::note_request(&mut request, offer.attempt);
         // Watching allocates, and a safe request is sent again whatever became of it.

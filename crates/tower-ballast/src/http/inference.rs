@@ -31,10 +31,13 @@ const UNDER_A_BASE: &[&str] = &["/messages", "/complete", "/chat"];
 const HUGGING_FACE: &[&str] = &["/hf-inference/models/", "/pipeline/feature-extraction"];
 
 /// Whether `request` asks a model server for inference, which is safe to repeat.
+#[inline]
 pub(crate) fn is_inference<B>(request: &Request<B>) -> bool {
-    let path = request.uri().path().trim_end_matches('/');
-    request.method() == Method::POST
-        && (ENDINGS.iter().any(|ending| path.ends_with(ending))
-            || UNDER_A_BASE.contains(&path)
-            || HUGGING_FACE.iter().any(|part| path.contains(part)))
+    request.method() == Method::POST && is_route(request.uri().path().trim_end_matches('/'))
+}
+
+fn is_route(path: &str) -> bool {
+    ENDINGS.iter().any(|ending| path.ends_with(ending))
+        || UNDER_A_BASE.contains(&path)
+        || HUGGING_FACE.iter().any(|part| path.contains(part))
 }

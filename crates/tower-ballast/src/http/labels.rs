@@ -79,7 +79,9 @@ fn note_match<B>(policy: &Policy, taker: Option<usize>, request: &mut Request<B>
         return;
     }
     // A forwarded request may still carry another service's match.
-    request.extensions_mut().remove::<Matched>();
+    if !request.extensions().is_empty() {
+        request.extensions_mut().remove::<Matched>();
+    }
     // Its method or route now names it, which must not get it past a `match` that left it out.
     let mut operations = policy.operations.iter();
     if operations.any(|known| known.matcher.is_some() && *known.name == *operation(request)) {
@@ -107,13 +109,8 @@ pub(super) fn names<B>(request: &Request<B>) -> Names<'_> {
         .map_or("", |authority| authority.as_str());
     Names {
         // Names reach logs, so a user name and password are left out.
-        node: match authority
-            .bytes()
-            .fold(false, |has, byte| has | (byte == b'@'))
-        {
-            true => authority.rsplit('@').next().unwrap_or_default(),
-            false => authority,
-        },
+        node: memchr::memrchr(b'@', authority.as_bytes())
+            .map_or(authority, |at| &authority[at + 1..]),
         transport: request.uri().scheme_str().unwrap_or_default(),
         stage: request
             .extensions()
