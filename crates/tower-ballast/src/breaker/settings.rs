@@ -43,14 +43,16 @@ impl BreakerSettings {
     /// Those of `names` that the breakers are keyed by.
     #[inline]
     pub(super) fn key_of<'a>(&self, names: Names<'a>) -> Names<'a> {
-        let keep = |part, name| if self.key.contains(&part) { name } else { "" };
-        Names {
-            node: keep(KeyPart::Node, names.node),
-            transport: keep(KeyPart::Transport, names.transport),
-            stage: keep(KeyPart::Stage, names.stage),
-            operation: keep(KeyPart::Operation, names.operation),
-            traits: None,
+        let mut key = Names::new();
+        for part in &self.key {
+            match part {
+                KeyPart::Node => key.node = names.node,
+                KeyPart::Transport => key.transport = names.transport,
+                KeyPart::Stage => key.stage = names.stage,
+                KeyPart::Operation => key.operation = names.operation,
+            }
         }
+        key
     }
 
     /// Whether `names` are exactly those that the breakers are keyed by.

@@ -100,7 +100,8 @@ impl Table {
         if key.is_empty() {
             return self.unnamed.get().cloned();
         }
-        if key.parts().iter().any(|name| name.len() > MAX_NAME) {
+        if key.parts().iter().map(|name| name.len()).sum::<usize>() > MAX_NAME {
+            std::hint::cold_path();
             key = shorten(key);
         }
         self.read().circuits.get(&key).cloned()

@@ -18,11 +18,12 @@ pub struct Names<'a> {
 }
 
 impl Hash for Names<'_> {
-    #[inline]
+    #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
         // Most are empty, and a breaker hashes them on every call.
         state.write(self.node.as_bytes());
         if self.transport.len() + self.stage.len() + self.operation.len() > 0 {
+            std::hint::cold_path();
             (self.transport, self.stage, self.operation).hash(state);
         }
     }
