@@ -3,6 +3,8 @@
 ALTER TABLE ballast_keys ADD COLUMN terms TEXT;
 -- The token of the claim that wrote the terms. Release 0.2.0 reuses a row without clearing them.
 ALTER TABLE ballast_keys ADD COLUMN terms_token BIGINT;
+-- The few records whose terms name consents, which a withdrawal has to search.
+CREATE INDEX ballast_keys_with_grants ON ballast_keys (purged) WHERE terms LIKE '%"grants":[%';
 
 -- Release 0.2.0 would run unknown work again under the caller's own key, and at any node. So it may
 -- not take over a live record that has terms: it finds the key taken, and answers 409.

@@ -11,7 +11,9 @@ use crate::{Place, on_both};
 
 on_both!(
     consent_is_by_subject_and_purpose_and_expires,
+    look_ups_that_share_a_statement_each_get_their_own_answer,
     withdrawal_purges_stored_results_and_leaves_their_keys_blocked,
+    withdrawal_purges_the_result_of_work_that_called_out_for_the_subject,
     consent_withdrawn_during_a_backoff_sleep_stops_the_next_attempt,
 );
 
@@ -62,6 +64,49 @@ async fn consent_is_by_subject_and_purpose_and_expires(place: Place) {
     assert_eq!(ann().await, [true, true]);
     consents.revoke("ann", None).await.unwrap();
     assert_eq!(ann().await, [false, false]);
+}
+
+async fn look_ups_that_share_a_statement_each_get_their_own_answer(place: Place) {
+    let consents = ConsentStore::new(&place.open().await);
+    consents.grant("ann", None, None).await.unwrap();
+    consents.revoke("ann", Some("ads")).await.unwrap();
+    consents.grant("bob", Some("ads"), None).await.unwrap();
+    let known = [
+        ("ann", "maps", true),
+        ("ann", "ads", false),
+        ("bob", "ads", true),
+        ("bob", "maps", false),
+        ("cat", "maps", false),
+    ];
+    let check = async |(subject, purpose, is_given): (&str, &str, bool)| {
+        let found = consents.in_force(subject, purpose).await.unwrap();
+        assert_eq!(found, is_given, "{subject}, {purpose}");
+    };
+    futures_util::future::join_all(known.into_iter().cycle().take(600).map(check)).await;
+}
+
+async fn withdrawal_purges_the_result_of_work_that_called_out_for_the_subject(place: Place) {
+    let database = place.open().await;
+    let (consents, subject) = (ConsentStore::new(&database), r#"bob "b" 100%"#);
+    let service = policies(&database).service("api").unwrap();
+    for each in ["ann", subject] {
+        consents.grant(each, None, None).await.unwrap();
+    }
+    let inner = service.clone();
+    let work = move || {
+        let service = inner.clone();
+        let fetch = async move { service.call().run(|| async { io::Result::Ok(7) }).await };
+        Context::current().with_subject(subject).scope(fetch)
+    };
+    let once = || {
+        let call = async { service.call().run_once("k", work.clone()).await };
+        Context::current().with_subject("ann").scope(call)
+    };
+    assert_eq!(once().await.unwrap(), 7);
+    assert_eq!(consents.revoke("bob", None).await.unwrap(), 0);
+    assert_eq!(once().await.unwrap(), 7);
+    assert_eq!(consents.revoke(subject, None).await.unwrap(), 1);
+    assert_eq!(once().await.unwrap_err().kind(), ErrorKind::ResultGone);
 }
 
 async fn withdrawal_purges_stored_results_and_leaves_their_keys_blocked(place: Place) {

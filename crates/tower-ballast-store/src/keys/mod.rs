@@ -154,5 +154,15 @@ pub(crate) async fn purge(conn: &mut Conn, subject: &str) -> Result<u64> {
     let results = sql(
         "UPDATE ballast_keys SET state = 'purged', result = NULL WHERE subject = $1 AND state = 'done'",
     );
-    results.bind(subject).execute(conn).await
+    let own = results.bind(subject).execute(conn).await?;
+
+    // The same for work that relied on the subject's consent. The `LIKE` is that of an index, and
+    // `replace` is the search that both databases have.
+    let named = format!(r#""subject":{}"#, serde_json::Value::from(subject));
+    let mark = sql(r#"UPDATE ballast_keys SET purged = 1
+         WHERE terms LIKE '%"grants":[%' AND purged = 0 AND replace(terms, $1, '') <> terms"#);
+    mark.bind(named).execute(conn).await?;
+    let results = sql(r#"UPDATE ballast_keys SET state = 'purged', result = NULL
+         WHERE terms LIKE '%"grants":[%' AND purged = 1 AND state = 'done'"#);
+    Ok(own + results.execute(conn).await?)
 }

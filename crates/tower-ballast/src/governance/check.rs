@@ -176,14 +176,7 @@ impl Check {
     /// Gives `Ok` once the request may be sent, and its entry is durable.
     pub(super) async fn run(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
         let decision = self.decide(self.needs_digest().then_some(digest), true);
-        self.conclude(decision).await?;
-        let attempt = &self.attempt;
-        if let (Some(reliance), Some(subject)) = (&self.reliance, &attempt.subject)
-            && !attempt.erasure
-        {
-            reliance.note(&self.plan, self.call, subject, &attempt.purpose);
-        }
-        Ok(())
+        self.conclude(decision).await
     }
 
     /// The same for work that has passed once. Only a retry gets another entry.
@@ -226,6 +219,11 @@ impl Check {
         }
         if payload.is_some() || !self.has_fresh_consent() {
             plan.ask_backends(attempt).await?;
+        }
+        if let Some(reliance) = &self.reliance {
+            let noted = reliance.note(plan, self.call, attempt).await;
+            let reason = "the consent could not be stored with the idempotency key";
+            noted.map_err(Denial::for_error(GATE_FAILED, reason))?;
         }
 
         let entry = match attempt.number {

@@ -91,6 +91,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn ledger(mut self, ledger: impl Ledger) -> Self {
         self.plan.ledger = Some(Arc::new(ledger));
+        self.plan.register_consents();
         self
     }
 
@@ -105,6 +106,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.plan.settings.timeout = limit;
+        self.plan.register_consents();
         self
     }
 

@@ -36,6 +36,7 @@ mod below;
 #[cfg(feature = "cedar")]
 mod cedar;
 mod check;
+mod consent_records;
 mod future;
 mod gate;
 mod governed;
@@ -51,13 +52,14 @@ pub(crate) use below::{RulesBelow, announce, check_replay, pass_search_on};
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
 pub(crate) use check::Position;
+pub(crate) use consent_records::KeptRules;
 pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;
 pub use ledger::{Entry, Ledger};
 pub(crate) use order::OuterChecks;
 pub(crate) use plan::GovernancePlan;
-pub(crate) use reliance::{Grant, MetRecords, Reliance};
+pub(crate) use reliance::{Grant, Reliance, confirm};
 pub use service::Governance;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

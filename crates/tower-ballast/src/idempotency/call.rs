@@ -17,7 +17,7 @@ use tracing::instrument::WithSubscriber;
 use super::refusal::Refusal;
 use super::{Acquired, ClaimRequest, Codec, Ending, Fingerprint, KeyPlan, Owner};
 use crate::context::{Context, Link};
-use crate::governance::{GovernancePlan, Reliance, check_replay};
+use crate::governance::{GovernancePlan, Reliance, check_replay, confirm};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
 
@@ -181,8 +181,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             Ok(Acquired::Result(stored, grants)) => {
                 drop(work);
                 let check = check_replay(&self.rules_below, call, &self.protocol, &request);
-                let records = &plan.tasks.consent_records;
-                let check = check.and_then(|()| records.confirm(grants, call, &plan.events));
+                let check = check.and_then(|()| confirm(&grants, call, &plan.events));
                 if let Err(denial) = check.await {
                     return send(Err(denial).into());
                 }
@@ -218,8 +217,15 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let mut context = total
             .into_iter()
             .fold(Context::current(), Context::with_timeout);
-        let records = plan.tasks.consent_records.clone();
-        let reliance = Reliance::start(call, self.rules_below, records, &mut context);
+        context.set_reliance(Arc::new(Reliance {
+            owner: Arc::downgrade(&owner),
+            kept: plan.tasks.kept_rules.clone(),
+            outer: context.reliance(),
+            call,
+            rules_below: self.rules_below,
+            subject: owner.claim.subject.clone(),
+            declared: (self.protocol.declaration(&request).cloned()).unwrap_or_default(),
+        }));
         let (work, max_result) = (move || work(request), owner.claim.max_result);
         let work = Box::pin(perform(work, self.protocol, self.codec, max_result, call));
         let work = owner.clone().scope(context.scope(work));
@@ -240,7 +246,6 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             },
             () = owner.hold() => return send(refused(Refusal::Lost)),
         };
-        let ending = owner.note_grants(ending, &reliance);
         owner.settle(ending, || send(answer)).await;
     }
 }

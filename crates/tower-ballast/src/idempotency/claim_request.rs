@@ -63,6 +63,10 @@ impl ClaimRequest {
                 (State::Done, Some(_)) if first.is_some() && self.hides_its_caller() => {
                     return Err(Refusal::UnseenCaller);
                 }
+                // An operator or the hook gave this result, which no owner would have kept.
+                (State::Done, _) if first.as_ref().is_some_and(Terms::has_too_many_grants) => {
+                    return Err(Refusal::Gone(State::TooLarge));
+                }
                 (State::Done, Some(result)) => {
                     let grants = first.map(|first| first.grants).unwrap_or_default();
                     return Ok(Acquired::Result(result, grants));
@@ -140,6 +144,7 @@ impl ClaimRequest {
             }),
             lease: Lease::new(claim.lease, asked, self.outer.clone()),
             terms: Mutex::new(terms),
+            amending: Default::default(),
             may_move: self.may_move,
         }
     }

@@ -245,10 +245,11 @@ impl Store for MemoryStore {
             ..
         } = &mut *self.table();
         let mut removed = 0;
-        for entry in entries
-            .values_mut()
-            .filter(|entry| entry.claim.subject.as_deref() == Some(subject))
-        {
+        let now = Instant::now();
+        let is_about = |entry: &Entry| {
+            entry.claim.subject.as_deref() == Some(subject) || entry.record(now).relied_on(subject)
+        };
+        for entry in entries.values_mut().filter(|entry| is_about(entry)) {
             entry.purged = true;
             if entry.state == State::Done {
                 entry.state = State::Purged;

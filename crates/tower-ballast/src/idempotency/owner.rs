@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::lease::Moment;
 use super::store::ask;
-use super::terms::Terms;
+use super::terms::{MAX_GRANTS, Terms};
 use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
-use crate::governance::Reliance;
+use crate::governance::Grant;
 use crate::outcome::BoxError;
 use crate::support::{clip, lock};
 
@@ -39,6 +39,8 @@ pub(crate) struct Owner {
     pub(super) claim: Arc<Claim>,
     pub(super) lease: Lease,
     pub(super) terms: Mutex<Terms>,
+    /// Held while a change to them is stored, so that none undoes another.
+    pub(super) amending: tokio::sync::Mutex<()>,
     /// The work may run again at any node, so where it goes is not noted.
     pub(super) may_move: bool,
 }
@@ -67,19 +69,26 @@ impl Owner {
         lock(&self.terms).cause = Some(clip(code).to_owned());
     }
 
-    /// Notes the consent that a result needs. With too much to note, the result is not kept.
-    pub(super) fn note_grants(&self, ending: Ending, reliance: &Reliance) -> Ending {
-        match (reliance.grants(), ending) {
-            (Some(grants), ending) => {
-                let known = &mut lock(&self.terms).grants;
-                known.extend(grants);
-                known.sort();
-                known.dedup();
-                ending
+    /// Notes consent that the work relies on, and returns once that is durable.
+    pub(crate) async fn note_grant(&self, grant: Grant) -> Result<(), BoxError> {
+        self.amend_terms(|terms| {
+            let is_new = terms.grants.len() <= MAX_GRANTS && !terms.grants.contains(&grant);
+            is_new.then(|| terms.grants.push(grant)).is_some()
+        })
+        .await
+    }
+
+    /// Stores the terms if `change` says that it has changed them.
+    async fn amend_terms(&self, change: impl FnOnce(&mut Terms) -> bool) -> Result<(), BoxError> {
+        let _turn = self.amending.lock().await;
+        let mut terms = lock(&self.terms).clone();
+        if change(&mut terms) {
+            if !self.store_terms(terms.to_stored()).await? {
+                return Err("the idempotency key has passed to another call".into());
             }
-            (None, Ending::Done(_)) => Ending::TooLarge,
-            (None, ending) => ending,
+            *lock(&self.terms) = terms;
         }
+        Ok(())
     }
 
     async fn store_terms(&self, terms: Arc<str>) -> Result<bool, BoxError> {
@@ -118,7 +127,11 @@ impl Owner {
     /// If the store stays down for a whole lease, the caller is answered anyway: the work is done,
     /// and keeping its result back would only make a known outcome unknown.
     pub(super) async fn settle(&self, ending: Ending, answer: impl FnOnce()) {
-        let mut stored = pin!(self.store_ending(self.claim.fit(ending)));
+        let ending = match ending {
+            Ending::Done(_) if lock(&self.terms).has_too_many_grants() => Ending::TooLarge,
+            ending => self.claim.fit(ending),
+        };
+        let mut stored = pin!(self.store_ending(ending));
         let in_time = timeout(self.claim.lease, &mut stored).await;
         answer();
         if in_time.is_err() {
@@ -135,7 +148,7 @@ impl Owner {
             let _ = self.store_terms(terms).await;
         }
         let outcome = loop {
-            let error = match self.try_to_store(ending.clone()).await {
+            let error = match ask(plan.store.settle(claim, ending.clone())).await {
                 Ok(true) => break ending.state().map_or("released", State::as_str),
                 Ok(false) => break "lost",
                 Err(error) => error,
@@ -150,15 +163,6 @@ impl Owner {
         };
         plan.report(outcome);
     }
-
-    async fn try_to_store(&self, ending: Ending) -> Result<bool, BoxError> {
-        // The grants go first, so that no result is ever stored without them.
-        if ending.result().is_some() && !lock(&self.terms).grants.is_empty() {
-            let terms = lock(&self.terms).to_stored();
-            self.store_terms(terms).await?;
-        }
-        ask(self.plan.store.settle(&self.claim, ending)).await
-    }
 }
 
 #[async_trait]
@@ -172,12 +176,7 @@ impl Trail for Owner {
         if lock(&self.terms).sent_to.as_deref() == Some(node) {
             return Ok(());
         }
-        let mut terms = lock(&self.terms).clone();
-        terms.sent_to = Some(node.to_owned());
-        if !self.store_terms(terms.to_stored()).await? {
-            return Err("the idempotency key has passed to another call".into());
-        }
-        *lock(&self.terms) = terms;
-        Ok(())
+        self.amend_terms(|terms| terms.sent_to.replace(node.to_owned()).as_deref() != Some(node))
+            .await
     }
 }

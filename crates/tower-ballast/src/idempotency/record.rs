@@ -321,6 +321,13 @@ impl Record {
         self.parsed_terms()?.path
     }
 
+    /// Whether the work relied on `subject`'s consent in a way that [`Claim::subject`] does not show, as
+    /// in an outgoing call. [`Store::purge`](super::Store::purge) covers such a record too.
+    pub fn relied_on(&self, subject: &str) -> bool {
+        (self.parsed_terms())
+            .is_some_and(|terms| terms.grants.iter().any(|it| it.subject == subject))
+    }
+
     /// The [run](crate::Context::with_run_id) that made the latest claim.
     pub fn run_id(&self) -> Option<String> {
         self.parsed_terms()?.run_id

@@ -60,7 +60,8 @@ pub trait Store: fmt::Debug + Send + Sync + 'static {
     async fn list(&self, filter: &Filter) -> Result<Vec<Record>, BoxError>;
 
     /// Removes a subject's results, and gives their number. The keys stay blocked, as `Purged`.
-    /// Work that is running or unknown now will not keep its result either.
+    /// Work that is running or unknown now will not keep its result either. A result is the subject's by
+    /// its claim's `subject`, or if its record [`relied_on`](Record::relied_on) them.
     async fn purge(&self, subject: &str) -> Result<u64, BoxError>;
 
     /// Deletes expired records, and gives their number.

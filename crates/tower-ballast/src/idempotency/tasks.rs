@@ -1,5 +1,5 @@
-//! What outlasts single calls: the running tasks, the reconcile hook, sweeping, and the consent
-//! records that guard results.
+//! What outlasts single calls: the running tasks, the reconcile hook, sweeping, and the rules
+//! that guard results.
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,7 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Claim, Ending, Record, Store};
-use crate::governance::MetRecords;
+use crate::governance::KeptRules;
 use crate::outcome::BoxError;
 use crate::support::lock;
 
@@ -26,7 +26,7 @@ pub(crate) struct KeyedTasks {
     running: TaskTracker,
     swept: Arc<Mutex<Option<Instant>>>,
     reconcile: Option<Arc<Reconcile>>,
-    pub(super) consent_records: MetRecords,
+    pub(super) kept_rules: KeptRules,
 }
 
 impl KeyedTasks {

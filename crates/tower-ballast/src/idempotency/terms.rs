@@ -13,6 +13,8 @@ use crate::support::clip;
 const VERSION: u32 = 1;
 /// Any further fields share one digest, which bounds a record.
 const MAX_FIELDS: usize = 64;
+/// Work that relies on more consents than this leaves no result to replay.
+pub(super) const MAX_GRANTS: usize = 256;
 /// A shorter value that is both a scope and a credential is taken for an account's name.
 const SHORTEST_TOKEN: usize = 16;
 /// No header has such a name.
@@ -138,6 +140,11 @@ impl Terms {
         terms
             .filter(|terms: &Self| terms.version == VERSION)
             .ok_or(Refusal::NewerRecord)
+    }
+
+    /// Whether some of them went unrecorded.
+    pub(super) fn has_too_many_grants(&self) -> bool {
+        self.grants.len() > MAX_GRANTS
     }
 
     pub(super) fn to_stored(&self) -> Arc<str> {

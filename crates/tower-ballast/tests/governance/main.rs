@@ -6,5 +6,6 @@ mod consent;
 mod http;
 mod order;
 mod payload;
+mod reliance;
 mod rig;
 mod setup;

@@ -22,7 +22,7 @@ fn protocol() -> FnProtocol<(), u32> {
     FnProtocol::new().repeat(|()| Repeat::Safe).classify(busy)
 }
 
-fn consent<P>(world: &Arc<World>, protocol: P) -> GovernanceLayer<P> {
+pub(crate) fn consent<P>(world: &Arc<World>, protocol: P) -> GovernanceLayer<P> {
     GovernanceLayer::new(protocol)
         .require_consent(world.clone(), "api")
         .ledger(world.clone())
@@ -97,7 +97,7 @@ async fn above_an_open_breaker_it_stops_a_call_that_has_waited() {
     assert_eq!((&*denial(waited), world.sent()), ("NoConsent", 2));
 }
 
-fn ok(_: Request<Body>) -> std::future::Ready<std::io::Result<Response<Body>>> {
+pub(crate) fn ok(_: Request<Body>) -> std::future::Ready<std::io::Result<Response<Body>>> {
     std::future::ready(Ok(Response::new(Body::empty())))
 }
 
@@ -144,7 +144,7 @@ async fn above_a_stack_it_checks_the_endpoint_that_was_chosen() {
 }
 
 /// Pays as `ann` under one key, until `world` withdraws her consent.
-async fn assert_replays_until_withdrawn<S>(world: &World, path: &str, service: S)
+pub(crate) async fn assert_replays_until_withdrawn<S>(world: &World, path: &str, service: S)
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = Error> + Clone,
 {
@@ -160,7 +160,7 @@ where
     assert_eq!(denial(pay().await), "NoConsent");
 }
 
-fn keys() -> IdempotencyLayer<Http, HttpCodec> {
+pub(crate) fn keys() -> IdempotencyLayer<Http, HttpCodec> {
     let (store, http) = (MemoryStore::new(10, 1 << 20), Http::new());
     IdempotencyLayer::new("api", Scope::None, store, http.clone(), http.client_codec())
 }
@@ -207,66 +207,6 @@ async fn stored_results_are_guarded_on_either_side_of_a_failover() {
     let governed = consent(&world, http.clone()).layer(transport);
     let failover = policy.failover(http.clone(), [("http", governed)]);
     assert_replays_until_withdrawn(&world, "/", failover.codec(http.client_codec())).await;
-}
-
-/// A router: it is always ready, and builds its route for each request.
-fn routed(
-    governance: GovernanceLayer<Http>,
-) -> impl Service<Request<Body>, Response = Response<Body>, Error = Error, Future: Send> + Clone {
-    service_fn(move |request| {
-        let route = (governance.clone(), Http::new().adapter()).layer(service_fn(ok));
-        route.oneshot(request)
-    })
-}
-
-#[tokio::test(start_paused = true)]
-async fn inside_a_router_it_guards_results_that_are_stored_outside() {
-    let world = World::new();
-    let service = keys().layer(routed(consent(&world, Http::new())));
-    assert_replays_until_withdrawn(&world, "/", service).await;
-
-    let world = World::new();
-    let policy = world.service("idempotency.scope = 'none'");
-    let service = (policy.http_client()).layer(routed(consent(&world, Http::new())));
-    assert_replays_until_withdrawn(&world, "/", service).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn inside_a_router_it_guards_results_after_a_restart_and_for_its_own_subject() {
-    let (world, store) = (World::new(), MemoryStore::new(10, 1 << 20));
-    world.grants.lock().unwrap().push(("ann", "restart"));
-    let pay = |has_rules: bool| {
-        let mut governance = GovernanceLayer::new(Http::new());
-        if has_rules {
-            governance = governance.require_consent(world.clone(), "restart");
-        }
-        let router = routed(governance);
-        let signed_in =
-            service_fn(move |request| on_behalf_of("ann", router.clone().oneshot(request)));
-        let (http, codec) = (Http::new(), Http::new().client_codec());
-        let keys = IdempotencyLayer::new("api", Scope::None, store.clone(), http, codec);
-        let request = Request::post("http://a/").header("idempotency-key", "k");
-        let (mut service, request) = (keys.layer(signed_in), request.body(Body::empty()).unwrap());
-        async move { service.ready().await?.call(request).await }
-    };
-    pay(true).await.unwrap();
-    let repeat = pay(true).await.unwrap();
-    assert!(repeat.headers().contains_key("idempotent-replayed"));
-    // A process that cannot look the consent up does not serve the result.
-    assert_eq!(denial(pay(false).await), "GateFailed");
-    world.withdraw();
-    assert_eq!(denial(pay(true).await), "NoConsent");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_result_needs_the_consent_of_keyed_work_within_it_even_if_that_was_replayed() {
-    let world = World::new();
-    let inner = keys().layer(routed(consent(&world, Http::new())));
-    let request = Request::post("http://a/").header("idempotency-key", "k");
-    let first = inner.clone().oneshot(request.body(Body::empty()).unwrap());
-    on_behalf_of("ann", first).await.unwrap();
-    let outer = keys().layer(service_fn(move |request| inner.clone().oneshot(request)));
-    assert_replays_until_withdrawn(&world, "/", outer).await;
 }
 
 #[tokio::test(start_paused = true)]
