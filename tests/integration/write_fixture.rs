@@ -12,15 +12,15 @@ use serde_json::json;
 use tokio::sync::Notify;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::{Digest, Entry, Ledger};
-use tower_ballast::http::Body;
+use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::{Claim, Ending, Fingerprint, Key, Store};
-use tower_ballast::{Context, Policies};
+use tower_ballast::{Context, GovernanceLayer, Policies};
 use tower_ballast_replay::{Cleanup, Job, ReplayOptions, Resolution, Runner};
 use tower_ballast_store::outbox::{Message, Outbox, Relay};
 use tower_ballast_store::{ConsentStore, Database, KeyStore, LedgerStore};
 
 /// The release that the fixture is for.
-const VERSION: &str = "0.2.0";
+const VERSION: &str = "0.3.0";
 /// A journal records its job's folder, so the work is done in one that is nobody's own.
 const SITE: &str = "/srv/ballast-fixture";
 const YEAR: Duration = Duration::from_hours(365 * 24);
@@ -63,6 +63,9 @@ async fn fill(location: &str) {
     troubles(&runner).await;
     partitions(&runner).await;
     left_in_slurm(location);
+    paused(&runner).await;
+    results_with_terms(&database).await;
+    message_with_trail(&database).await;
     database.close().await;
 }
 
@@ -222,7 +225,7 @@ async fn troubles(runner: &Runner) {
     // Run 6 fails. The replay that it requests, 7, is taken up and fails too.
     let fails = job(
         "broken",
-        "{ run = ['sh', '-c', 'echo no gauge >&2; exit 2'] }",
+        "{ run = ['sh', '-c', 'echo no gauge >&2; exit 2'], effect = 'pure' }",
     );
     let failed = runner.run(&fails).await.unwrap();
     runner.replay(failed.run_id(), options()).await.unwrap();
@@ -310,6 +313,74 @@ fn left_in_slurm(location: &str) {
     runner.wait().unwrap();
     fs::remove_file(site.join("hold")).unwrap();
     wait_until("the job ends", || slurm.run("squeue -h").is_empty());
+}
+
+/// Run 15 stops after its first step, which leaves a program, an empty folder and an unlisted file.
+async fn paused(runner: &Runner) {
+    let text = "name = 'paused'
+steps.build = { run = ['sh', '-c', 'mkdir out/empty; echo echo built >out/tool; chmod +x out/tool; touch out/stray'], outputs = ['tool', 'empty'] }
+steps.use = { run = ['sh', '-c', 'test -d in/build/empty && in/build/tool >out/o'], after = ['build'], outputs = ['o'] }
+";
+    let job = Job::parse(text, SITE).unwrap();
+    runner.clone().until("build").run(&job).await.unwrap();
+}
+
+/// One result is bound to a credential and needs consent, and JSON would change the other. The
+/// service has a share of a quota.
+async fn results_with_terms(database: &Database) {
+    let policy = "idempotency.scope = 'none'\nlimit = { max_rate = 100, shared = true }";
+    let policies = Policies::parse("surveys", policy)
+        .unwrap()
+        .with_store(KeyStore::new(database));
+    let surveys = policies.service("surveys").unwrap();
+    let consent =
+        GovernanceLayer::new(Http::new()).require_consent(ConsentStore::new(database), "study");
+    let answer = service_fn(|_: Request<Body>| async {
+        io::Result::Ok(Response::new(Body::from("answers")))
+    });
+    let router = service_fn(move |request| consent.layer(answer).oneshot(request));
+    let request = Request::post("/surveys")
+        .header("authorization", "Bearer first")
+        .header("idempotency-key", "consented")
+        .body(Body::empty());
+    let call = surveys
+        .http_server()
+        .layer(router)
+        .oneshot(request.unwrap());
+    let response = Context::current()
+        .with_subject("subject-2")
+        .scope(call)
+        .await;
+    assert_eq!(response.unwrap().status(), 200);
+
+    let mean = || async { io::Result::Ok(f64::NAN) };
+    surveys.call().run_once("exact", mean).await.unwrap();
+    policies.shutdown().await;
+}
+
+/// A dead message that may have reached the host `first`.
+async fn message_with_trail(database: &Database) {
+    let mut transaction = database.transaction().await.unwrap();
+    transaction.send(Message::new("hooks", "north", "paid"));
+    transaction.commit().await.unwrap();
+    let policy = Policies::parse("hooks", "retry.max_attempts = 1").unwrap();
+    let fails = service_fn(|_: Request<Body>| async {
+        Response::builder().status(500).body(Body::empty())
+    });
+    let outbox = Outbox::new(database);
+    let is_dead = tokio::spawn(async move {
+        while outbox.list_dead(Some("hooks"), 1).await.unwrap().is_empty() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    });
+    let (hooks, url) = (
+        policy.service("hooks").unwrap(),
+        "http://first".parse().unwrap(),
+    );
+    let relay = Relay::new(database, "hooks").max_failures(1);
+    relay
+        .post(&hooks, fails, url, async { is_dead.await.unwrap() })
+        .await;
 }
 
 /// Plain SQL, without comments or the commands that only psql knows.

@@ -6,6 +6,7 @@
 mod pipelines;
 mod records;
 mod runs;
+mod terms;
 
 use std::fs;
 use std::path::{Path, PathBuf};

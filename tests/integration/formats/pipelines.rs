@@ -9,6 +9,8 @@ use tower_ballast_store::LedgerStore;
 
 use crate::{Fixture, runs::open};
 
+crate::on_both!(for ["0.2.0", "0.3.0"]: records_stand_as_they_were_left);
+
 async fn fixture() -> Fixture {
     Fixture::of("0.2.0").aged(Duration::ZERO).await
 }
@@ -18,9 +20,10 @@ async fn story(runner: &Runner, id: &str) -> Value {
 }
 
 async fn records_stand_as_they_were_left(fixture: Fixture) {
+    let fixture = fixture.aged(Duration::ZERO).await;
     let (runner, ids) = open(&fixture).await;
     let mut found = Vec::new();
-    for id in &ids[9..] {
+    for id in &ids[9..14] {
         let story = story(&runner, id).await;
         let step = &story["steps"][0];
         found.push(json!([
@@ -42,17 +45,6 @@ async fn records_stand_as_they_were_left(fixture: Fixture) {
     let ledger = LedgerStore::new(&fixture.open().await);
     assert_eq!(ledger.pruned().await.unwrap().unwrap().entries(), 1);
     assert!(ledger.verify(None).await.unwrap().unwrap().entries() > 1);
-}
-
-#[tokio::test]
-async fn records_stand_in_sqlite() {
-    records_stand_as_they_were_left(fixture().await).await;
-}
-
-#[tokio::test]
-#[ignore = "needs PostgreSQL"]
-async fn records_stand_in_postgres() {
-    records_stand_as_they_were_left(Fixture::of("0.2.0").on_postgres().await).await;
 }
 
 #[tokio::test]

@@ -26,21 +26,25 @@ crate::on_both!(
 );
 
 crate::on_both!(
-    for ["0.1.0", "0.2.0"]:
+    for ["0.1.0", "0.2.0", "0.3.0"]:
     keys_keep_their_states_and_results,
     consent_stands_as_it_was_given,
     the_outbox_delivers_in_order,
     the_ledger_verifies_and_grows,
+);
+
+crate::on_both!(
+    for ["0.1.0", "0.2.0"]:
     a_withdrawal_finds_the_old_records,
+    a_record_without_terms_compares_no_credential,
 );
 
 const MINUTE: Duration = Duration::from_secs(60);
 
 async fn keys(database: &Database) -> Vec<String> {
-    let records = KeyStore::new(database)
-        .list(&Filter::default())
-        .await
-        .unwrap();
+    let mut orders = Filter::default();
+    orders.service = Some("orders".into());
+    let records = KeyStore::new(database).list(&orders).await.unwrap();
     let mut keys: Vec<_> = records
         .iter()
         .map(|record| format!("{}: {}", record.key.name(), record.state.as_str()))
@@ -59,14 +63,20 @@ fn orders(database: &Database) -> ServicePolicy {
 
 /// Repeats the stored request. Its fingerprint must be computed as it was then.
 async fn order_again(database: &Database) -> Response<Body> {
+    order_as(database, None).await
+}
+
+async fn order_as(database: &Database, credential: Option<&str>) -> Response<Body> {
     let handler = service_fn(|_: Request<Body>| async {
         io::Result::Ok(Response::new(Body::from("ran again")))
     });
     let request = Request::post("/orders?draft=0")
         .header("x-tenant", "north")
-        .header("idempotency-key", "http")
-        // The record has no digest to compare this with.
-        .header("authorization", "any")
+        .header("idempotency-key", "http");
+    let sign = |request: http::request::Builder, it| request.header("authorization", it);
+    let request = credential
+        .into_iter()
+        .fold(request, sign)
         .body(Body::from("rope"));
     let server = orders(database).http_server().layer(handler);
     server.oneshot(request.unwrap()).await.unwrap()
@@ -130,6 +140,12 @@ async fn keys_keep_their_states_and_results(fixture: Fixture) {
     }
 }
 
+async fn a_record_without_terms_compares_no_credential(fixture: Fixture) {
+    let fixture = fixture.aged(MINUTE).await;
+    let response = order_as(&fixture.open().await, Some("any")).await;
+    assert_eq!(body(response).await, b"made\n\xff");
+}
+
 async fn years_later_only_what_never_expires_is_left(fixture: Fixture) {
     let fixture = fixture.aged(Duration::from_hours(20 * 365 * 24)).await;
     let database = fixture.open().await;
@@ -162,7 +178,7 @@ async fn the_outbox_delivers_in_order(fixture: Fixture) {
     let fixture = fixture.aged(MINUTE).await;
     let database = fixture.open().await;
     let outbox = Outbox::new(&database);
-    let entries = outbox.list(None, 10).await.unwrap();
+    let entries = outbox.list(Some("receipts"), 10).await.unwrap();
     let found: Vec<_> = entries
         .iter()
         .map(|e| {
@@ -211,7 +227,7 @@ async fn the_outbox_delivers_in_order(fixture: Fixture) {
         .unwrap();
     let relay = Relay::new(&database, "receipts");
     tokio::join!(relay.run(&policy, deliver, stop.notified()), check);
-    assert!(outbox.list(None, 10).await.unwrap().is_empty());
+    assert!(outbox.list(Some("receipts"), 10).await.unwrap().is_empty());
 }
 
 fn withdrawals(records: &[Record]) -> Vec<&Entry> {
@@ -234,7 +250,8 @@ async fn the_ledger_verifies_and_grows(fixture: Fixture) {
          resolve-applied approve escalate escalate escalate";
     assert!(events.join(" ").contains(in_every_release), "{events:?}");
     let withdrawn = withdrawals(&records)[0];
-    assert_eq!(withdrawn.subject, Some(Digest::of("subject-1")));
+    let digests = ledger.digests_of("subject-1").await.unwrap();
+    assert!(digests.contains(&withdrawn.subject.unwrap()));
     assert_eq!(withdrawn.purpose.as_deref(), Some("ads"));
 
     ledger.append(Entry::new("upgraded")).await.unwrap();
