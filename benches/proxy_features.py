@@ -89,11 +89,12 @@ def measure(bench: Bench, feature: Feature, build: str, rounds: int, seconds: in
     with contextlib.ExitStack() as running:
         store = f"--store={running.enter_context(tempfile.TemporaryDirectory(dir=bench.folder))}/state.db"
         for number in range(SUBJECTS if "consent" in feature.policy else 0):
-            subprocess.run([program(build), "consent", "grant", f"person-{number}", store], check=True, capture_output=True)
+            grant = [program(build), "consent", "grant", f"person-{number}", store]
+            subprocess.run(grant, check=True, capture_output=True)
         proxies, admin = [], free_port()
         for each in (Feature(), feature):
-            port = free_port()
-            command = bench.ballast(build, port, f'preset = "http-api"\n{each.policy}\n', [f"127.0.0.1:{bench.replicas[0]}"])
+            port, policy = free_port(), f'preset = "http-api"\n{each.policy}\n'
+            command = bench.ballast(build, port, policy, [f"127.0.0.1:{bench.replicas[0]}"])
             if each.reads_status:
                 command[command.index("--admin=127.0.0.1:0")] = f"--admin=127.0.0.1:{admin}"
             proxies.append(running.enter_context(bench.serve_alone([*command, store, *each.flags], port)))

@@ -78,12 +78,13 @@ fn keyed(key: &str) -> Request<Body> {
     request.body(Body::empty()).unwrap()
 }
 
-fn keys_in<S: Clone>(
+fn keys_in<S>(
     store: &MemoryStore,
     inner: S,
 ) -> impl Service<Request<Body>, Response = Response<Body>, Error = Error> + Clone + use<S>
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Error, Future: Send>
+    S: Clone
+        + Service<Request<Body>, Response = Response<Body>, Error = Error, Future: Send>
         + Send
         + 'static,
 {
@@ -187,8 +188,8 @@ async fn work_that_relies_on_too_many_consents_leaves_no_result() {
         *world.grants.lock().unwrap() = subjects.iter().map(|it| (*it, "api")).collect();
         let route = routed(consent(&world, Http::new()));
         let service = keys().layer(service_fn(move |_| {
-            let each = |subject: &_| on_behalf_of(*subject, route.clone().oneshot(keyed("k")));
-            let calls = futures_util::future::try_join_all(subjects.iter().map(each));
+            let each = |subject| on_behalf_of(subject, route.clone().oneshot(keyed("k")));
+            let calls = futures_util::future::try_join_all(subjects.iter().copied().map(each));
             async { Ok::<_, Error>(calls.await?.remove(0)) }
         }));
         service.clone().oneshot(keyed("k")).await.unwrap();

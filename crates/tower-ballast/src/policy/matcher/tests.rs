@@ -9,7 +9,7 @@ fn parse(toml: &str) -> PolicySet {
 fn taker(set: &PolicySet, path: &str) -> String {
     let policy = set.get("api").unwrap();
     let at = policy.operation_matching("GET", path);
-    at.map_or_else(String::new, |at| policy.operations[at].name.clone())
+    at.map_or_else(String::new, |at| policy.operations[at].name.to_string())
 }
 
 fn all(parts: &[&str], length: usize) -> Vec<String> {

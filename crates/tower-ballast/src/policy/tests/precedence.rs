@@ -304,7 +304,7 @@ fn the_first_operation_in_the_file_that_matches_wins() {
     let name = |method, path| {
         policy
             .operation_matching(method, path)
-            .map(|at| policy.operations[at].name.as_str())
+            .map(|at| &*policy.operations[at].name)
     };
     assert_eq!(name("PUT", "/a/1"), Some("z"));
     assert_eq!(name("GET", "/a/1"), Some("a"));
