@@ -141,9 +141,11 @@ struct LookUp {
 // Each look-up has a bit of its own, and one row has the answers, since a row costs more than a search.
 const IN_FORCE: &str = "
     SELECT CAST(coalesce(sum(column1), 0) AS BIGINT) AS bits FROM (VALUES {rows}) AS asked
-    WHERE coalesce((SELECT granted FROM ballast_consent WHERE subject = column2 AND purpose = column3), 1) = 1
-      AND EXISTS (SELECT 1 FROM ballast_consent WHERE subject = column2 AND purpose IN (column3, '*')
-                    AND granted = 1 AND (expires_at IS NULL OR expires_at > {now}))";
+    LEFT JOIN ballast_consent AS named ON named.subject = column2 AND named.purpose = column3
+    LEFT JOIN ballast_consent AS general ON general.subject = column2 AND general.purpose = '*'
+    WHERE coalesce(named.granted, 1) = 1
+      AND ((named.granted = 1 AND (named.expires_at IS NULL OR named.expires_at > {now}))
+        OR (general.granted = 1 AND (general.expires_at IS NULL OR general.expires_at > {now})))";
 
 impl Batched for LookUp {
     type Output = bool;

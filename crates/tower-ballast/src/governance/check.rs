@@ -1,11 +1,12 @@
 //! One pass through the layer: its check, and the entries that it leaves.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::rules::{Denial, GATE_FAILED, LEDGER_FAILED};
 use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernancePlan, Reliance};
@@ -14,6 +15,7 @@ use crate::event::EventKind;
 use crate::outcome::{CallId, Category, Error, ErrorKind, Failure};
 use crate::protocol::Names;
 use crate::support::lock;
+use crate::timeout::Timer;
 
 /// Longer names and reasons are cut short in an entry.
 const MAX_TEXT_CHARS: usize = 255;
@@ -34,7 +36,8 @@ pub(crate) enum Position {
 struct CallAudit {
     call: CallId,
     plan: Arc<GovernancePlan>,
-    name: String,
+    /// What its entries are joined by.
+    id: u64,
     /// As declared at admission. An attempt cannot vouch for itself with a new digest.
     masked: Option<Digest>,
     validated: Option<Digest>,
@@ -80,11 +83,10 @@ impl Check {
         } = declared;
         let (audit, number) = match position {
             Position::Admission => {
-                let name = format!("{:016x}", rand::random::<u64>());
                 let audit = Arc::new(CallAudit {
                     call: offer.call,
                     plan: plan.clone(),
-                    name,
+                    id: rand::random(),
                     masked,
                     validated,
                     // Below a retry layer, each attempt is admitted afresh.
@@ -175,7 +177,8 @@ impl Check {
 
     /// Gives `Ok` once the request may be sent, and its entry is durable.
     pub(super) async fn run(self: Arc<Self>, digest: Option<DigestFuture>) -> Result<(), Error> {
-        let decision = self.decide(self.needs_digest().then_some(digest), true);
+        // Pinned here, or each function that it is handed to would keep a copy.
+        let decision = pin!(self.decide(self.needs_digest().then_some(digest), true));
         self.conclude(decision).await
     }
 
@@ -185,7 +188,7 @@ impl Check {
         digest: Option<DigestFuture>,
         is_retry: bool,
     ) -> Result<(), Error> {
-        self.conclude(self.decide(digest.map(Some), is_retry))
+        self.conclude(pin!(self.decide(digest.map(Some), is_retry)))
             .await?;
         if is_retry {
             self.note_sent();
@@ -200,7 +203,7 @@ impl Check {
         // A timeout above would have to assume that the request had been sent.
         match self.in_time(decision).await {
             Some(Ok(())) if !has_expired(self.deadline) => Ok(()),
-            Some(Err(denial)) => Err(self.deny(denial).await),
+            Some(Err(denial)) => Err(Box::pin(self.deny(denial)).await),
             Some(Ok(())) | None => Err(Error::expired(self.call)),
         }
     }
@@ -221,7 +224,7 @@ impl Check {
             plan.ask_backends(attempt).await?;
         }
         if let Some(reliance) = &self.reliance {
-            let noted = reliance.note(plan, self.call, attempt).await;
+            let noted = Box::pin(reliance.note(plan, self.call, attempt)).await;
             let reason = "the consent could not be stored with the idempotency key";
             noted.map_err(Denial::for_error(GATE_FAILED, reason))?;
         }
@@ -235,7 +238,7 @@ impl Check {
                 ..self.entry("retry")
             },
         };
-        let written = append(plan, Entry { payload, ..entry }).await;
+        let written = Box::pin(append(plan, Entry { payload, ..entry })).await;
         written.map_err(Denial::for_error(
             LEDGER_FAILED,
             "the attempt could not be recorded",
@@ -347,7 +350,7 @@ impl Check {
     /// Waits for `future`, but not beyond the call's deadline.
     pub(super) async fn in_time<F: Future>(&self, future: F) -> Option<F::Output> {
         match self.deadline {
-            Some(deadline) => timeout_at(deadline, future).await.ok(),
+            Some(deadline) => Timer::limit(deadline, future).await,
             None => Some(future.await),
         }
     }
@@ -385,7 +388,10 @@ impl Check {
     fn entry(&self, event: &str) -> Entry {
         let attempt = &self.attempt;
         Entry {
-            call: self.audit.as_ref().map(|audit| audit.name.clone()),
+            call: self
+                .audit
+                .as_ref()
+                .map(|audit| format!("{:016x}", audit.id)),
             service: text(&attempt.service),
             operation: text(&attempt.operation),
             destination: text(&attempt.destination),

@@ -5,9 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::task::Poll;
 
+use tokio::time::Instant;
+
 use super::{Attempt, Digest, DigestFuture, GovernancePlan, Verdict};
 use crate::outcome::BoxError;
 use crate::policy::Requirement::{Masked, Validated};
+use crate::timeout::Timer;
 
 pub(super) const GATE_FAILED: &str = "GateFailed";
 pub(super) const LEDGER_FAILED: &str = "LedgerFailed";
@@ -186,7 +189,10 @@ impl GovernancePlan {
                 .unwrap_or_else(|_| Poll::Ready(Err("it panicked".into())))
         });
         let limit = self.settings.timeout;
-        let answer = tokio::time::timeout(limit, caught).await;
-        answer.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()))
+        let answer = match Instant::now().checked_add(limit) {
+            Some(end) => Timer::limit(end, caught).await,
+            None => Some(caught.await),
+        };
+        answer.unwrap_or_else(|| Err(format!("no answer within {limit:?}").into()))
     }
 }

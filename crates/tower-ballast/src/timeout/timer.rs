@@ -1,6 +1,7 @@
 //! The timer that ends a wait.
 
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::task::{self, Poll, ready};
 
 use tokio::task::coop::{Unconstrained, unconstrained};
@@ -50,6 +51,16 @@ impl Timer {
                 polled
             }
         }
+    }
+
+    /// The output of `future`, unless it is still pending at `end`.
+    pub(crate) async fn limit<F: Future>(end: Instant, future: F) -> Option<F::Output> {
+        let (mut future, mut timer) = (pin!(future), Self::default());
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => timer.poll_until(end, cx).map(|()| None),
+        })
+        .await
     }
 
     /// Waits for `service` to be ready for `call`, until `deadline`. There may be no timeout above to
