@@ -28,7 +28,7 @@ local sent = 0
 function request()
     sent = sent + 1
     local headers = {{ accept = "application/json", authorization = "Bearer 0123456789abcdef", {headers} }}
-    return wrk.format("{method}", "/weather?city=Oslo", headers, {body})
+    return wrk.format("{method}", "{path}", headers, {body})
 end
 """
 
@@ -40,7 +40,9 @@ class Feature:
     policy: str = ""
     flags: tuple[str, ...] = ()
     headers: str = ""
-    is_post: bool = False
+    path: str = "/weather?city=Oslo"
+    # With a body, the requests are POSTs.
+    body: str | None = None
     reads_status: bool = False
     target: float | None = None
 
@@ -53,8 +55,13 @@ FEATURES = {
     "durable-key": Feature(
         'idempotency.scope = "none"',
         headers='["idempotency-key"] = math.random(2^30) .. "-{round}-" .. sent',
-        is_post=True,
+        body='{"amount":5}',
         target=0.5,
+    ),
+    "token-limit": Feature(
+        'limit = { max_tokens = "1000000000/s", burst = 1000 }',
+        path="/v1/embeddings",
+        body='{"model":"m","input":"a few words"}',
     ),
     "shared-quota": Feature("limit.max_rate = 1000000\nlimit.shared = true"),
     "status-page": Feature(reads_status=True),
@@ -63,9 +70,10 @@ FEATURES = {
 
 def load(bench: Bench, proxy: Proxy, feature: Feature, seconds: int) -> tuple[float, float]:
     """Sends one round, and gives the requests a second and the proxy's CPU time for each."""
-    method, body = ("POST", "'{\"amount\":5}'") if feature.is_post else ("GET", "nil")
+    method, body = ("POST", f"'{feature.body}'") if feature.body else ("GET", "nil")
     headers = feature.headers.format(round=time.time_ns())
-    (bench.folder / "load.lua").write_text(SCRIPT.format(headers=headers, method=method, body=body))
+    script = SCRIPT.format(headers=headers, method=method, path=feature.path, body=body)
+    (bench.folder / "load.lua").write_text(script)
     command = [program("wrk"), "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "-sload.lua"]
     before = cpu_microseconds(proxy.pid)
     report = subprocess.check_output([*command, f"http://127.0.0.1:{proxy.port}"], cwd=bench.folder, text=True)

@@ -185,7 +185,6 @@ impl BreakerKey {
 }
 
 impl std::hash::Hash for BreakerKey {
-    // Hashes as its names do, so that a table can be searched without building a key.
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         self.names().hash(state);
     }

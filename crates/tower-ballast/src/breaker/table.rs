@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock, PoisonError};
 
-use indexmap::{Equivalent, IndexMap};
+use indexmap::IndexMap;
 use tokio::time::Instant;
 
 use super::BreakerSettings;
@@ -29,6 +29,7 @@ pub(crate) struct Table {
     /// Most services call one node, so the first of the named is kept for good, and reached without a lock.
     first: OnceLock<Arc<Circuit>>,
     named: RwLock<Named>,
+    hasher: foldhash::fast::RandomState,
     /// For the jitter.
     seed: u64,
     pub(super) open_nodes: Arc<OpenNodes>,
@@ -40,17 +41,10 @@ pub(crate) struct Table {
 
 #[derive(Default)]
 struct Named {
-    circuits: IndexMap<BreakerKey, Arc<Circuit>, foldhash::fast::RandomState>,
+    /// By a hash of the names, as a node's records are, so that finding one reads no text.
+    circuits: IndexMap<u64, Arc<Circuit>, foldhash::fast::RandomState>,
     /// Where the next search for a breaker to forget starts.
     hand: usize,
-}
-
-#[doc(hidden)]
-impl Equivalent<BreakerKey> for Names<'_> {
-    #[inline]
-    fn equivalent(&self, key: &BreakerKey) -> bool {
-        key.has_names(*self)
-    }
 }
 
 impl Default for Table {
@@ -71,6 +65,7 @@ impl Table {
             unnamed: OnceLock::new(),
             first: OnceLock::new(),
             named: RwLock::default(),
+            hasher: Default::default(),
             seed,
             open_nodes,
             holds_nodes,
@@ -104,7 +99,8 @@ impl Table {
             std::hint::cold_path();
             key = shorten(key);
         }
-        self.read().circuits.get(&key).cloned()
+        let id = self.hasher.hash_one(key);
+        self.read().circuits.get(&id).cloned()
     }
 
     #[inline]
@@ -162,7 +158,8 @@ impl Table {
         now: Instant,
     ) -> Option<Arc<Circuit>> {
         let mut named = self.named.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(raced) = named.circuits.get(&key) {
+        let id = self.hasher.hash_one(key);
+        if let Some(raced) = named.circuits.get(&id) {
             return Some(raced.clone());
         }
         // A reload may have made the table small since it kept its first breaker.
@@ -172,7 +169,7 @@ impl Table {
             named.circuits.swap_remove_index(victim);
         }
         let circuit = self.make(key);
-        named.circuits.insert(circuit.key.clone(), circuit.clone());
+        named.circuits.insert(id, circuit.clone());
         if settings.max_keys >= ROOMY {
             self.first.get_or_init(|| circuit.clone());
         }
