@@ -24,3 +24,27 @@ pub(crate) use crate::support::lock;
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> chosen::MutexGuard<'_, T> {
     mutex.lock().expect("loom does not poison locks")
 }
+
+#[cfg(not(ballast_loom))]
+pub(crate) use std::sync::OnceLock as SetOnce;
+
+/// Loom has no `OnceLock`. The flag shows it the order that the real one gives.
+#[cfg(ballast_loom)]
+pub(crate) struct SetOnce<T>(std::sync::OnceLock<T>, AtomicBool);
+
+#[cfg(ballast_loom)]
+impl<T> SetOnce<T> {
+    pub(crate) fn new() -> Self {
+        Self(std::sync::OnceLock::new(), AtomicBool::new(false))
+    }
+
+    pub(crate) fn get(&self) -> Option<&T> {
+        self.1.load(Ordering::Acquire).then(|| self.0.get())?
+    }
+
+    pub(crate) fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
+        let value = self.0.get_or_init(make);
+        self.1.store(true, Ordering::Release);
+        value
+    }
+}

@@ -13,7 +13,7 @@ use super::open_nodes::{OpenNodes, OpenNodesEntry};
 use crate::event::{BreakerKey, DEFAULT_BREAKER};
 use crate::node::Watch;
 use crate::protocol::Names;
-use crate::sync::{RwLock, RwLockReadGuard};
+use crate::sync::{HashState, RwLock, RwLockReadGuard, SetOnce};
 
 /// How many breakers are looked at to find one to forget, which bounds the cost of a new key.
 const EVICTION_SCAN: usize = 32;
@@ -27,9 +27,9 @@ pub(crate) struct Table {
     /// The breaker for calls with no names, reached without a lookup.
     unnamed: OnceLock<Arc<Circuit>>,
     /// Most services call one node, so the first of the named is kept for good, and reached without a lock.
-    first: OnceLock<Arc<Circuit>>,
+    first: SetOnce<Arc<Circuit>>,
     named: RwLock<Named>,
-    hasher: foldhash::fast::RandomState,
+    hasher: HashState,
     /// For the jitter.
     seed: u64,
     pub(super) open_nodes: Arc<OpenNodes>,
@@ -63,7 +63,7 @@ impl Table {
         Self {
             name: name.into(),
             unnamed: OnceLock::new(),
-            first: OnceLock::new(),
+            first: SetOnce::new(),
             named: RwLock::default(),
             hasher: Default::default(),
             seed,

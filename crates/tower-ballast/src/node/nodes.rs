@@ -86,6 +86,11 @@ impl Nodes {
         now: Instant,
     ) -> Option<Arc<NodeRecord>> {
         self.may_have_record(id).then_some(())?;
+        self.search(id, budget, now)
+    }
+
+    /// This also sweeps the table when that is due.
+    fn search(&self, id: NodeId, budget: &BudgetSettings, now: Instant) -> Option<Arc<NodeRecord>> {
         self.records
             .find(id, now, |node| node.is_as_good_as_new(*budget, now))
     }
@@ -98,7 +103,7 @@ impl Nodes {
         now: Instant,
     ) -> Arc<NodeRecord> {
         let add = || self.records.add(id, || NodeRecord::new(now));
-        self.find(id, budget, now).unwrap_or_else(add)
+        self.search(id, budget, now).unwrap_or_else(add)
     }
 
     /// Whether an attempt may have a limit to pass.
