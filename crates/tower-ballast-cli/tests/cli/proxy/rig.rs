@@ -138,8 +138,14 @@ impl Proxy {
 
     #[cfg(unix)]
     pub(crate) fn signal(&self, signal: rustix::process::Signal) {
-        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)
-            .unwrap();
+        use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, signal).unwrap();
+        // On a busy machine its threads run on for a while, and a freeze would be shorter than it seems.
+        if signal == Signal::STOP {
+            waitpid(Some(pid), WaitOptions::UNTRACED).unwrap();
+        }
     }
 
     /// A connection on which these very bytes have been sent.
