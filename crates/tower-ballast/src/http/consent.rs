@@ -34,17 +34,8 @@ impl ServicePolicy {
         context: &Context,
     ) -> impl Future<Output = ()> + Send + use<B> {
         let subject = context.subject().map(str::to_owned);
-        follow(self.clone(), head_of(request), subject)
+        follow(self.clone(), labels::head_of(request), subject)
     }
-}
-
-/// What names a request's operation, and what it declares.
-fn head_of<B>(request: &Request<B>) -> Request<()> {
-    let mut head = Request::new(());
-    *head.method_mut() = request.method().clone();
-    *head.uri_mut() = request.uri().clone();
-    *head.extensions_mut() = request.extensions().clone();
-    head
 }
 
 async fn follow(service: ServicePolicy, mut head: Request<()>, subject: Option<String>) {
@@ -79,7 +70,7 @@ impl StreamConsent {
         let rules = settings.timeout.idle.and(settings.governance.as_ref())?;
         (rules.enabled && rules.require.contains(&Requirement::Consent)).then(|| {
             let subject = Context::current().subject().map(str::to_owned);
-            let ended = follow(service.clone(), head_of(request), subject);
+            let ended = follow(service.clone(), labels::head_of(request), subject);
             Self(Mutex::new(Box::pin(ended)))
         })
     }

@@ -62,13 +62,19 @@ pub(super) fn naming<B>(
     matching: fn(&Policy, &mut Request<()>),
 ) -> impl Fn(&Request<B>) -> String {
     move |request| {
-        let mut head = Request::new(());
-        head.method_mut().clone_from(request.method());
-        head.uri_mut().clone_from(request.uri());
-        head.extensions_mut().clone_from(request.extensions());
+        let mut head = head_of(request);
         matching(&service.current_policy(), &mut head);
         operation(&head).to_owned()
     }
+}
+
+/// What names a request's operation, and what it declares.
+pub(super) fn head_of<B>(request: &Request<B>) -> Request<()> {
+    let mut head = Request::new(());
+    *head.method_mut() = request.method().clone();
+    *head.uri_mut() = request.uri().clone();
+    *head.extensions_mut() = request.extensions().clone();
+    head
 }
 
 #[inline]
