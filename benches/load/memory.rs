@@ -15,9 +15,8 @@ use tower_ballast::{BoxError, Policies};
 
 const TASKS: u64 = 250;
 const STEPS: u64 = 10;
-/// How far the heap's peak in the second half may pass that in the first. Peaks are compared, because
-/// tables fill and are swept.
-const TOLERANCE: f64 = 1.05;
+/// How much the heap may grow after the first step, which has passed `max_keys`.
+const TOLERANCE: f64 = 1.1;
 const POLICY: &str = "
     preset = 'http-api'
     retry = { base_delay = '1ms', max_delay = '4ms' }
@@ -101,9 +100,7 @@ fn measure(run: &Run, step: u64) -> Result<bool, BoxError> {
         println!("| {calls} | {failed} | {} | {resident} |", heap / 1024);
     }
     println!();
-    let peak = |heaps: &[f64]| heaps.iter().copied().fold(0.0, f64::max);
-    let (first, second) = heaps.split_at(heaps.len() / 2);
-    Ok(peak(second) <= peak(first) * TOLERANCE)
+    Ok(heaps.iter().all(|heap| *heap <= heaps[0] * TOLERANCE))
 }
 
 /// Makes the numbered calls, and counts those that fail in the end.
