@@ -11,8 +11,7 @@ use std::task::{self, Poll};
 use tower::Service;
 
 use super::GovernancePlan;
-use super::check::{Check, Position};
-use crate::context::{Context, Offer};
+use super::check::Check;
 use crate::outcome::{CallId, Error};
 use crate::protocol::Protocol;
 
@@ -103,11 +102,8 @@ pub(crate) fn check_replay<P: Protocol<Req, Res>, Req, Res>(
     request: &Req,
 ) -> impl Future<Output = Result<(), Error>> + use<P, Req, Res> {
     let open = |plan: &Arc<GovernancePlan>| {
-        let (mut offer, mut context) = (Offer::new(), Context::current());
-        offer.call = call;
         let declared = protocol.declaration(request).cloned().unwrap_or_default();
-        let (names, position) = (protocol.names(request), Position::Admission);
-        Check::open(plan.clone(), position, offer, names, declared, &mut context)
+        Check::of_repeat(plan.clone(), call, protocol.names(request), declared)
     };
     let unapplied = plans.iter().filter(|plan| !Check::has_admitted(plan, call));
     let checks = Vec::from_iter(unapplied.map(open));

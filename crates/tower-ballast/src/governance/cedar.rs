@@ -33,7 +33,10 @@ static VALIDATOR: LazyLock<Validator> = LazyLock::new(|| {
 #[doc = include_str!("rules.cedarschema")]
 /// ```
 #[derive(Clone, Debug)]
-pub struct CedarRules(PolicySet);
+pub struct CedarRules {
+    policies: PolicySet,
+    name: String,
+}
 
 /// What is wrong with some rules, and on which line.
 pub(crate) type Faults = Vec<(Option<usize>, String)>;
@@ -48,6 +51,13 @@ impl CedarRules {
             });
             lines.collect::<Vec<_>>().join("\n").into()
         })
+    }
+
+    /// Sets the gate's [`name`](Gate::name), which tells it apart from other Cedar rules.
+    #[must_use]
+    pub fn named(self, name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self { name, ..self }
     }
 
     pub(crate) fn compile(text: &str) -> Result<Self, Faults> {
@@ -86,15 +96,16 @@ impl CedarRules {
             faults.push((None, message.to_owned()));
         }
         if faults.is_empty() {
-            Ok(Self(policies))
+            let name = "Cedar rules".to_owned();
+            Ok(Self { policies, name })
         } else {
             Err(faults)
         }
     }
 
     /// The policy's `@id`, or else Cedar's own name for it.
-    fn name(&self, id: &PolicyId) -> String {
-        self.0
+    fn rule_name(&self, id: &PolicyId) -> String {
+        self.policies
             .annotation(id, "id")
             .map_or_else(|| id.to_string(), str::to_owned)
     }
@@ -113,6 +124,10 @@ impl Gate for CedarRules {
         }
         Ok(verdict)
     }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 impl CedarRules {
@@ -127,11 +142,12 @@ impl CedarRules {
             context(attempt)?,
             None,
         )?;
-        let response = Authorizer::new().is_authorized(&request, &self.0, &Entities::empty());
+        let response =
+            Authorizer::new().is_authorized(&request, &self.policies, &Entities::empty());
         // Not a failure of the gate: the same attempt would meet the same error.
         if let Some(error) = response.diagnostics().errors().next() {
             let AuthorizationError::PolicyEvaluationError(error) = error;
-            let rule = self.name(error.policy_id());
+            let rule = self.rule_name(error.policy_id());
             return Ok(Verdict::Deny(format!(
                 "the rule {rule:?} cannot be evaluated"
             )));
@@ -142,7 +158,7 @@ impl CedarRules {
         let rule = response
             .diagnostics()
             .reason()
-            .map(|id| self.name(id))
+            .map(|id| self.rule_name(id))
             .min();
         Ok(Verdict::Deny(match rule {
             Some(rule) => format!("the rule {rule:?} forbids it"),

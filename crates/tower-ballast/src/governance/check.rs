@@ -56,7 +56,7 @@ pub(super) struct Check {
     position: Position,
     call: CallId,
     deadline: Option<Instant>,
-    attempt: Attempt,
+    pub(super) attempt: Attempt,
     /// `None` for an attempt that met no admission layer.
     audit: Option<Arc<CallAudit>>,
     /// Set within keyed work.
@@ -143,6 +143,19 @@ impl Check {
         }
     }
 
+    /// The admission of a repeat, to which `call` is about to serve a stored result.
+    pub(super) fn of_repeat(
+        plan: Arc<GovernancePlan>,
+        call: CallId,
+        names: Names<'_>,
+        declared: Declaration,
+    ) -> Self {
+        let (mut offer, position) = (Offer::new(), Position::Admission);
+        offer.call = call;
+        let mut context = Context::current();
+        Self::open(plan, position, offer, names, declared, &mut context)
+    }
+
     /// Whether a layer further out has admitted `call` under these rules.
     pub(super) fn has_admitted(plan: &GovernancePlan, call: CallId) -> bool {
         let audit = Context::current().audit::<CallAudit>();
@@ -225,7 +238,7 @@ impl Check {
         }
         if let Some(reliance) = &self.reliance {
             let noted = Box::pin(reliance.note(plan, self.call, attempt)).await;
-            let reason = "the consent could not be stored with the idempotency key";
+            let reason = "what allowed the call could not be stored with the idempotency key";
             noted.map_err(Denial::for_error(GATE_FAILED, reason))?;
         }
 

@@ -15,6 +15,12 @@ use crate::outcome::BoxError;
 pub trait Gate: Send + Sync + 'static {
     /// Decides whether `attempt` may go ahead.
     async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError>;
+
+    /// What a stored result calls this gate, so that another process can ask its own gate of that name
+    /// before a replay. By default it is the type's name.
+    fn name(&self) -> &str {
+        std::any::type_name::<Self>()
+    }
 }
 
 /// Knows who has consented to what. Implement it with `#[async_trait]`.
@@ -37,7 +43,7 @@ pub enum Verdict {
 }
 
 /// What is about to be sent, as a [`Gate`] sees it. An empty name is no name.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Attempt {
     /// The attempt's number from 1, or 0 when the call is being admitted.
@@ -82,6 +88,10 @@ impl fmt::Debug for Attempt {
 impl<G: Gate + ?Sized> Gate for Arc<G> {
     async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
         G::check(self, attempt).await
+    }
+
+    fn name(&self) -> &str {
+        G::name(self)
     }
 }
 

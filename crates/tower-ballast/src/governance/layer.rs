@@ -46,7 +46,7 @@ impl<P> GovernanceLayer<P> {
     pub fn require_consent(mut self, consents: impl Consents, purpose: impl Into<String>) -> Self {
         self.plan.consents = Some(Arc::new(consents));
         self.plan.settings.purpose = Some(purpose.into());
-        self.plan.register_consents();
+        self.plan.list_backends();
         self
     }
 
@@ -84,6 +84,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn gate(mut self, gate: impl Gate) -> Self {
         self.plan.gates.push(Arc::new(gate));
+        self.plan.list_backends();
         self
     }
 
@@ -91,7 +92,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn ledger(mut self, ledger: impl Ledger) -> Self {
         self.plan.ledger = Some(Arc::new(ledger));
-        self.plan.register_consents();
+        self.plan.list_backends();
         self
     }
 
@@ -106,7 +107,7 @@ impl<P> GovernanceLayer<P> {
     #[must_use]
     pub fn timeout(mut self, limit: Duration) -> Self {
         self.plan.settings.timeout = limit;
-        self.plan.register_consents();
+        self.plan.list_backends();
         self
     }
 

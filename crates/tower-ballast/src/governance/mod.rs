@@ -36,7 +36,7 @@ mod below;
 #[cfg(feature = "cedar")]
 mod cedar;
 mod check;
-mod consent_records;
+mod directory;
 mod future;
 mod gate;
 mod governed;
@@ -52,7 +52,7 @@ pub(crate) use below::{RulesBelow, announce, check_replay, pass_search_on};
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
 pub(crate) use check::Position;
-pub(crate) use consent_records::KeptRules;
+pub(crate) use directory::KeptRules;
 pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;

@@ -1,4 +1,5 @@
-//! The consent that keyed work relied on, which is looked up again before its result is replayed.
+//! The consent and the gates that keyed work relied on, which are asked again before its result is
+//! replayed.
 //!
 //! This covers what [`below`](super::below) cannot find before the call: a layer inside a router, and
 //! the work's own outgoing calls.
@@ -8,24 +9,100 @@ use std::sync::{Arc, Weak};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::check::{Check, Position};
-use super::consent_records::RecordsName;
-use super::{Attempt, Declaration, GovernancePlan, KeptRules};
-use crate::context::{Context, Offer};
+use super::check::Check;
+use super::directory::BackendName;
+use super::{Attempt, Declaration, Digest, GovernancePlan, KeptRules};
 use crate::idempotency::Owner;
 use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::Names;
 use crate::telemetry::Events;
 
-/// One subject's consent to one purpose. It is stored with the key.
+/// One answer that let the work go on. It is stored with the key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Grant {
-    records: RecordsName,
-    pub(crate) subject: String,
-    purpose: String,
+#[serde(untagged)]
+pub(crate) enum Grant {
+    Consent {
+        records: BackendName,
+        subject: String,
+        purpose: String,
+    },
+    Gate {
+        gate: BackendName,
+        #[serde(with = "StoredAttempt")]
+        attempt: Attempt,
+    },
 }
 
-/// Hears of the consent that one piece of keyed work relies on. It travels in the [`Context`].
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Attempt")]
+struct StoredAttempt {
+    #[serde(skip)]
+    number: u32,
+    service: String,
+    operation: String,
+    destination: String,
+    may_be_redirected: bool,
+    run_id: Option<String>,
+    subject: Option<String>,
+    purpose: String,
+    dataset: Option<String>,
+    masked: Option<Digest>,
+    validated: Option<Digest>,
+    erasure: bool,
+}
+
+impl Grant {
+    /// All that `plan`'s backends have allowed by letting `attempt` go.
+    fn all_for(plan: &GovernancePlan, attempt: &Attempt) -> Vec<Self> {
+        let gates = plan.list_gates().into_iter().map(|gate| Self::Gate {
+            gate,
+            attempt: Attempt {
+                number: 0,
+                ..attempt.clone()
+            },
+        });
+        let subject = attempt.subject.clone().filter(|_| !attempt.erasure);
+        let consent = (plan.list_consents().zip(subject)).map(|(records, subject)| Self::Consent {
+            records,
+            subject,
+            purpose: attempt.purpose.clone(),
+        });
+        gates.chain(consent).collect()
+    }
+
+    pub(crate) fn subject(&self) -> Option<&str> {
+        match self {
+            Self::Consent { subject, .. } => Some(subject),
+            Self::Gate { attempt, .. } => attempt.subject.as_deref(),
+        }
+    }
+
+    /// The checks that put the same question again.
+    fn checks(&self, call: CallId, events: &Events) -> Vec<Check> {
+        let open = |plan, declared| Check::of_repeat(Arc::new(plan), call, Names::new(), declared);
+        match self {
+            Self::Consent {
+                records,
+                subject,
+                purpose,
+            } => Vec::from_iter(records.consent_rules(events).into_iter().map(|plan| {
+                let mut check = open(plan, Declaration::new().purpose(purpose));
+                check.attempt.subject = Some(subject.clone());
+                check
+            })),
+            Self::Gate { gate, attempt } => {
+                Vec::from_iter(gate.gate_rules(events).into_iter().map(|plan| {
+                    let mut check = open(plan, Declaration::new());
+                    check.attempt = attempt.clone();
+                    check
+                }))
+            }
+        }
+    }
+}
+
+/// Hears of the grants that one piece of keyed work relies on. It travels in the
+/// [`Context`](crate::Context).
 pub(crate) struct Reliance {
     /// Weak, because the work may hand its context to a task that outlives it.
     pub(crate) owner: Weak<Owner>,
@@ -40,26 +117,21 @@ pub(crate) struct Reliance {
 }
 
 impl Reliance {
-    /// Stores that `attempt` of `call` relies on consent under `plan`, with each key that it runs under.
+    /// Stores that `attempt` of `call` relies on `plan`'s backends, with each key that it runs under.
     pub(super) async fn note(
         &self,
         plan: &Arc<GovernancePlan>,
         call: CallId,
         attempt: &Attempt,
     ) -> Result<(), BoxError> {
-        let subject = attempt.subject.as_ref().filter(|_| !attempt.erasure);
         for work in std::iter::successors(Some(self), |work| work.outer.as_deref()) {
             if !work.asks_anyway(plan, call, attempt)
-                && let (Some(subject), Some(owner)) = (subject, work.owner.upgrade())
-                && let Some(records) = plan.records_name()
+                && let Some(owner) = work.owner.upgrade()
+                && let grants = Grant::all_for(plan, attempt)
+                && !grants.is_empty()
             {
                 work.kept.keep(plan);
-                let grant = Grant {
-                    records,
-                    subject: subject.clone(),
-                    purpose: attempt.purpose.clone(),
-                };
-                owner.note_grant(grant).await?;
+                owner.note_grants(grants).await?;
             }
         }
         Ok(())
@@ -67,28 +139,18 @@ impl Reliance {
 
     fn asks_anyway(&self, plan: &GovernancePlan, call: CallId, attempt: &Attempt) -> bool {
         let purpose = (self.declared.purpose.as_deref()).unwrap_or(plan.default_purpose());
+        let dataset = (self.declared.dataset.as_ref()).or(plan.settings.dataset.as_ref());
         (call == self.call || self.rules_below.iter().any(|it| it.has_rules_of(plan)))
             && self.subject.as_deref() == attempt.subject.as_deref()
             && purpose == attempt.purpose
-            && !self.declared.erasure
+            && dataset == attempt.dataset.as_ref()
+            && (attempt.erasure || !self.declared.erasure)
     }
 }
 
-/// Admits a repeat only while each of `grants` is in force.
+/// Admits a repeat only while each of `grants` would be given again.
 pub(crate) async fn confirm(grants: &[Grant], call: CallId, events: &Events) -> Result<(), Error> {
-    let mut checks = Vec::new();
-    for grant in grants {
-        for plan in grant.records.rules(events) {
-            let (mut offer, mut context) = (
-                Offer::new(),
-                Context::current().with_subject(&*grant.subject),
-            );
-            offer.call = call;
-            let (names, declared) = (Names::new(), Declaration::new().purpose(&grant.purpose));
-            let (plan, position) = (Arc::new(plan), Position::Admission);
-            let check = Check::open(plan, position, offer, names, declared, &mut context);
-            checks.push(Arc::new(check).run(None));
-        }
-    }
-    try_join_all(checks).await.map(drop)
+    let checks = grants.iter().flat_map(|grant| grant.checks(call, events));
+    let verdicts = Vec::from_iter(checks.map(|check| Arc::new(check).run(None)));
+    try_join_all(verdicts).await.map(drop)
 }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::lease::Moment;
 use super::store::ask;
-use super::terms::{MAX_GRANTS, Terms};
+use super::terms::Terms;
 use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
 use crate::governance::Grant;
 use crate::outcome::BoxError;
@@ -69,11 +69,13 @@ impl Owner {
         lock(&self.terms).cause = Some(clip(code).to_owned());
     }
 
-    /// Notes consent that the work relies on, and returns once that is durable.
-    pub(crate) async fn note_grant(&self, grant: Grant) -> Result<(), BoxError> {
+    /// Notes what the work relies on, and returns once that is durable.
+    pub(crate) async fn note_grants(&self, mut grants: Vec<Grant>) -> Result<(), BoxError> {
         self.amend_terms(|terms| {
-            let is_new = terms.grants.len() <= MAX_GRANTS && !terms.grants.contains(&grant);
-            is_new.then(|| terms.grants.push(grant)).is_some()
+            grants.retain(|grant| !terms.has_too_many_grants() && !terms.grants.contains(grant));
+            let is_new = !grants.is_empty();
+            terms.grants.extend(grants);
+            is_new
         })
         .await
     }

@@ -325,7 +325,7 @@ impl Record {
     /// in an outgoing call. [`Store::purge`](super::Store::purge) covers such a record too.
     pub fn relied_on(&self, subject: &str) -> bool {
         (self.parsed_terms())
-            .is_some_and(|terms| terms.grants.iter().any(|it| it.subject == subject))
+            .is_some_and(|terms| terms.grants.iter().any(|it| it.subject() == Some(subject)))
     }
 
     /// The [run](crate::Context::with_run_id) that made the latest claim.

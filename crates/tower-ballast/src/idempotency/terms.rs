@@ -13,8 +13,8 @@ use crate::support::clip;
 const VERSION: u32 = 1;
 /// Any further fields share one digest, which bounds a record.
 const MAX_FIELDS: usize = 64;
-/// Work that relies on more consents than this leaves no result to replay.
-pub(super) const MAX_GRANTS: usize = 256;
+/// Work that relies on more grants than this leaves no result to replay.
+const MAX_GRANTS: usize = 1_000;
 /// A shorter value that is both a scope and a credential is taken for an account's name.
 const SHORTEST_TOKEN: usize = 16;
 /// No header has such a name.
@@ -93,7 +93,7 @@ pub(super) struct Terms {
     /// The node that the work may have reached.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) sent_to: Option<String>,
-    /// The consent that the result needs, beyond what a repeat is checked for anyway.
+    /// The consent and the gates that the result needs, beyond what a repeat is checked for anyway.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) grants: Vec<Grant>,
     /// This and the fields below bind nothing. They help a person to find out what became of the work.

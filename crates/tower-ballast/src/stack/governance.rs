@@ -62,16 +62,17 @@ impl Backends {
         if requires(Requirement::Gate) && self.gates.is_empty() {
             return Err(missing("governance.require", "a gate", "with_gate"));
         }
-        let rules = section.rules.iter().filter_map(|path| rules.get(&**path));
+        let files = section.rules.iter().filter_map(|path| rules.get(&**path));
         let plan = GovernancePlan {
             settings: section.clone(),
             ledger: ledger.transpose()?,
             consents: consents.transpose()?,
-            gates: rules.chain(&self.gates).cloned().collect(),
+            gates: files.clone().chain(&self.gates).cloned().collect(),
             events: events.clone(),
             follows_redirects: false,
         };
-        plan.register_consents();
+        files.for_each(|file| plan.list_rule_file(file));
+        plan.list_backends();
         Ok(plan)
     }
 }
@@ -114,7 +115,7 @@ fn load_rules(policy: &Policy) -> Result<RuleFiles<'_>, PolicyError> {
 #[cfg(feature = "cedar")]
 fn read_rules(path: &Path, problems: &mut policy::Problems) -> Option<Arc<dyn Gate>> {
     match crate::governance::CedarRules::compile(&policy::read_file(path, problems)?) {
-        Ok(rules) => Some(Arc::new(rules)),
+        Ok(rules) => Some(Arc::new(rules.named(path.display().to_string()))),
         Err(faults) => {
             for (line, message) in faults {
                 problems.push(Problem::error(message).in_file(path, line));

@@ -1,6 +1,10 @@
+use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::{CedarRules, Declaration};
+use tower_ballast::policy::PolicySet;
 use tower_ballast::{Policies, ServicePolicy};
 
+use crate::order::{keys, ok};
+use crate::reliance::keyed;
 use crate::rig::*;
 
 const RULES: &str = r#"permit (principal, action, resource);
@@ -124,4 +128,29 @@ async fn a_rule_too_deep_for_the_stack_is_refused_and_a_long_list_is_not() {
     on_behalf_of("ann", call(&service).run(|| world.send(0)))
         .await
         .unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn inside_a_router_the_rules_now_in_the_file_decide_a_replay() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let permit = |name| format!("permit (principal == Subject::\"{name}\", action, resource);");
+    write("api.toml", "governance.rules = 'rules.cedar'");
+    write("rules.cedar", &permit("ann"));
+    let policies = World::new().supply(Policies::load(folder.path()).unwrap());
+    let route = policies.service("api").unwrap().http_client();
+    let router = service_fn(move |request| route.layer(service_fn(ok)).oneshot(request));
+    let service = keys().layer(router);
+    let pay = |name| on_behalf_of(name, service.clone().oneshot(keyed(name)));
+    pay("ann").await.unwrap();
+    pay("ann").await.unwrap();
+
+    write("rules.cedar", &permit("bob"));
+    policies
+        .replace(PolicySet::load(folder.path()).unwrap())
+        .unwrap();
+    assert_eq!(denial(pay("ann").await), "RuleDenied");
+    pay("bob").await.unwrap();
+    let repeat = pay("bob").await.unwrap();
+    assert!(repeat.headers().contains_key("idempotent-replayed"));
 }

@@ -1,14 +1,14 @@
-//! A stored result needs each consent that its work relied on, wherever that was checked.
+//! A stored result needs each consent and gate that its work relied on, wherever that was checked.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use http::{Request, Response};
 use tower::{Layer, Service, ServiceExt, service_fn};
-use tower_ballast::governance::Declaration;
+use tower_ballast::governance::{Attempt, Declaration, Gate, Verdict};
 use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::{Ending, Filter, MemoryStore, Scope, Store};
-use tower_ballast::{Error, ErrorKind, GovernanceLayer, IdempotencyLayer};
+use tower_ballast::{BoxError, Error, ErrorKind, GovernanceLayer, IdempotencyLayer};
 
 use crate::order::{assert_replays_until_withdrawn, consent, keys, ok};
 use crate::rig::*;
@@ -73,7 +73,7 @@ async fn a_result_needs_the_consent_of_keyed_work_within_it_even_if_that_was_rep
     assert_replays_until_withdrawn(&world, "/", outer).await;
 }
 
-fn keyed(key: &str) -> Request<Body> {
+pub(crate) fn keyed(key: &str) -> Request<Body> {
     let request = Request::post(format!("http://a/{key}")).header("idempotency-key", key);
     request.body(Body::empty()).unwrap()
 }
@@ -182,7 +182,7 @@ async fn the_consent_is_stored_before_the_work_goes_on_and_so_guards_a_resolved_
 
 #[tokio::test(start_paused = true)]
 async fn work_that_relies_on_too_many_consents_leaves_no_result() {
-    for (count, is_kept) in [(256, true), (300, false)] {
+    for (count, is_kept) in [(1_000, true), (1_001, false)] {
         let world = World::new();
         let subjects = Vec::from_iter((0..count).map(|n| &*n.to_string().leak()));
         *world.grants.lock().unwrap() = subjects.iter().map(|it| (*it, "api")).collect();
@@ -197,4 +197,75 @@ async fn work_that_relies_on_too_many_consents_leaves_no_result() {
         let gone = repeat.map_err(|error| error.kind()).err();
         assert_eq!(gone, (!is_kept).then_some(ErrorKind::ResultGone));
     }
+}
+
+/// A gate under this name that lets the listed subjects through, and notes what it is asked.
+#[derive(Default)]
+struct Members {
+    name: &'static str,
+    listed: Mutex<Vec<&'static str>>,
+    asked: Mutex<Vec<Attempt>>,
+}
+
+impl Members {
+    fn new(name: &'static str, listed: &[&'static str]) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            listed: Mutex::new(listed.to_vec()),
+            ..Self::default()
+        })
+    }
+}
+
+#[async_trait::async_trait]
+impl Gate for Members {
+    async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
+        self.asked.lock().unwrap().push(attempt.clone());
+        let subject = attempt.subject.as_deref().unwrap_or_default();
+        Ok(match self.listed.lock().unwrap().contains(&subject) {
+            true => Verdict::Allow,
+            false => Verdict::Deny("no member".into()),
+        })
+    }
+
+    fn name(&self) -> &str {
+        self.name
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_inside_a_router_is_asked_the_same_before_each_replay() {
+    let members = Members::new("club", &["ann"]);
+    let route = routed(GovernanceLayer::new(Http::new()).gate(members.clone()));
+    let service = keys().layer(route.map_request(|mut request: Request<Body>| {
+        let declared = Declaration::new().dataset("sites").purpose("ads");
+        request.extensions_mut().insert(declared);
+        request
+    }));
+    let pay = || on_behalf_of("ann", service.clone().oneshot(keyed("k")));
+    pay().await.unwrap();
+    let repeat = pay().await.unwrap();
+    assert!(repeat.headers().contains_key("idempotent-replayed"));
+
+    let [mut first, again] = members.asked.lock().unwrap().clone().try_into().unwrap();
+    assert_eq!((first.number, first.dataset.as_deref()), (1, Some("sites")));
+    first.number = 0;
+    assert_eq!(again, first);
+    members.listed.lock().unwrap().clear();
+    assert_eq!(denial(pay().await), "RuleDenied");
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_restart_only_the_gate_of_the_same_name_answers_for_a_result() {
+    let store = MemoryStore::new(10, 1 << 20);
+    let pay = async |name, listed| {
+        let governance = GovernanceLayer::new(Http::new()).gate(Members::new(name, listed));
+        let service = keys_in(&store, routed(governance));
+        on_behalf_of("ann", service.clone().oneshot(keyed("k"))).await
+    };
+    pay("staff", &["ann"]).await.unwrap();
+    let _unrelated = GovernanceLayer::new(Http::new()).gate(Members::new("guests", &[]));
+    pay("staff", &["ann"]).await.unwrap();
+    assert_eq!(denial(pay("staff", &[]).await), "RuleDenied");
+    assert_eq!(denial(pay("renamed", &["ann"]).await), "GateFailed");
 }
