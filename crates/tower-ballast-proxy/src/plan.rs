@@ -10,7 +10,7 @@ use tower_ballast::idempotency::Scope;
 use tower_ballast::policy::settings::ProxySettings;
 use tower_ballast::policy::{Policy, PolicySet, Settings};
 
-use super::tls::Identity;
+use super::tls::{self, Identity};
 use super::upstream::Upstream;
 use crate::error::{BadOption, Error};
 
@@ -231,6 +231,14 @@ impl ServicePlan {
     /// The service's name.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Reads and validates the TLS files that the service names, as serving it will.
+    pub fn check_tls_files(&self) -> Result<(), Error> {
+        let client = tls::Client::load(self.ca_file.as_deref(), self.identity.as_ref());
+        let both = client.and_then(|_| self.tls.as_ref().map(tls::server).transpose());
+        let why = || format!("cannot serve `{}`", self.name);
+        both.map(drop).with_context(why).map_err(Error)
     }
 
     fn check_beside(&self, other: &ServicePlan) -> anyhow::Result<()> {

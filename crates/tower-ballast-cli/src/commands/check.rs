@@ -92,17 +92,25 @@ fn check_policies(path: &Path) -> Vec<Problem> {
         Ok(set) => {
             let bad_rules = set.iter().filter_map(|policy| policy.check_rules().err());
             let bad_rules = bad_rules.flat_map(|error| error.problems().to_vec());
-            let bad_route = RouteOptions::default().plan(&set).err();
-            let bad_route =
-                bad_route.map(|why| Problem::error(format!("{why:#}")).in_file(path, None));
+            let bad_routes = check_routes(&set).into_iter();
             set.warnings()
                 .iter()
                 .cloned()
                 .chain(bad_rules)
-                .chain(bad_route)
+                .chain(bad_routes.map(|problem| problem.in_file(path, None)))
                 .collect()
         }
         Err(error) => error.problems().to_vec(),
+    }
+}
+
+/// A bad TLS file is only a warning, because such files are often put in place at deployment.
+fn check_routes(set: &PolicySet) -> Vec<Problem> {
+    match RouteOptions::default().plan(set) {
+        Ok(plans) => (plans.iter().filter_map(|plan| plan.check_tls_files().err()))
+            .map(|why| Problem::warning(format!("{why:#}")))
+            .collect(),
+        Err(why) => vec![Problem::error(format!("{why:#}"))],
     }
 }
 

@@ -176,3 +176,18 @@ fn an_upstream_with_a_password_is_refused_and_never_printed() {
         );
     }
 }
+
+#[test]
+fn a_tls_file_that_is_missing_or_unusable_is_a_warning() {
+    for (key, why) in [
+        ("ca_file = 'absent.pem'", "cannot read"),
+        ("client_cert = 'absent.pem'", "cannot read"),
+        ("tls_cert = 'empty.pem'", "empty.pem"),
+    ] {
+        let policy = format!("[proxy]\nupstream = 'https://127.0.0.1:1'\n{key}");
+        let here = folder(&[("api.toml", &policy), ("empty.pem", "")]);
+        let run = ballast(&here, &["check", "api.toml"]);
+        assert!(run.code == 0 && run.stdout.contains(why), "{}", run.stdout);
+        assert_eq!(ballast(&here, &["check", "--strict", "api.toml"]).code, 1);
+    }
+}
