@@ -11,6 +11,8 @@ use crate::learning::had_time_to_spare;
 
 /// A waiting breaker's failures must have been sent over this long, so that one burst cannot open it.
 const LEAST_STREAK: Duration = Duration::from_secs(1);
+/// Unless there are this many. They have spent the default retry budget, so further calls would be lost.
+const LONG_RUN: u32 = 100;
 /// Timeouts must last so many times what a reply takes beyond a quick one, up to the longest streak.
 const STREAK_IN_REPLIES: u32 = 30;
 const QUICK_REPLY: Duration = Duration::from_millis(700);
@@ -63,10 +65,8 @@ impl FailureCounts {
         }
         let since = self.streak_since.map_or(sent, |since| since.min(sent));
         self.streak_since = Some(since);
-        let has_lasted = !settings.waits()
-            || (sent - since).min((now - since).saturating_sub(self.success_took))
-                >= self.least_streak(now - sent);
         self.in_a_row = self.in_a_row.saturating_add(1);
+        let has_lasted = !settings.waits() || self.has_lasted(since, (sent, now));
         self.advance(settings);
         // The share is of a whole window even before one has been seen, so that the first few calls
         // cannot open the breaker.
@@ -75,6 +75,17 @@ impl FailureCounts {
             self.failed.len() as f64 / f64::from(settings.window) >= rate
         });
         too_frequent || (self.in_a_row >= threshold && has_lasted)
+    }
+
+    /// Whether the failures `since` then are an outage, and not a burst.
+    fn has_lasted(&self, since: Instant, (sent, now): (Instant, Instant)) -> bool {
+        // Until then, the successes that were sent among these failures may still be on their way.
+        let Some(without_success) = (now - since).checked_sub(self.success_took) else {
+            return false;
+        };
+        let least = self.least_streak(now - sent);
+        (sent - since).min(without_success) >= least
+            || (self.in_a_row >= LONG_RUN && least == LEAST_STREAK)
     }
 
     /// When a hang ends, callers go on waiting until a probe's reply has come. Where replies are slow,

@@ -109,6 +109,7 @@ impl Sent {
             return;
         };
         permit.settle(failure.as_ref(), error.as_deref());
+        link.below.is_paced |= failure.is_some_and(|failure| permit.paces_retry(&failure));
         // A retry layer further in knows more of the call than this one.
         if let Some(error) = error.filter(|error| error.stop().is_none()) {
             let held = error.report().waited();

@@ -144,6 +144,11 @@ impl Machine {
             && (self.evidence_ends(now).is_some_and(|end| end <= now) || is_unlike())
     }
 
+    /// Whether calls like `call` are among those that have been failing.
+    pub(super) fn blames(&self, call: Option<&Traits>) -> bool {
+        self.outage.as_ref().is_some_and(|it| it.is_about(call))
+    }
+
     /// See [`Outage::evidence_ends`].
     pub(super) fn evidence_ends(&self, came: Instant) -> Option<Instant> {
         self.outage.as_ref()?.evidence_ends(came, self.probe_gap())

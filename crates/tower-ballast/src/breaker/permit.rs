@@ -168,6 +168,16 @@ impl BreakerPermit {
         }
     }
 
+    /// Whether a waiting breaker is open, and so will pace the retry after `failure`. A timeout's
+    /// work may still be queued at the node, so its retry adds load however it is paced.
+    pub(crate) fn paces_retry(&self, failure: &Failure) -> bool {
+        let circuit = self.circuit.of(&self.chain);
+        self.chain.settings.waits()
+            && failure.category() != Category::Timeout
+            && circuit.admit_if_closed().is_none()
+            && circuit.read(|machine| machine.blames(self.traits.as_deref()))
+    }
+
     /// Keeps `code` as a cause of the breaker's opening, if the evidence counts toward that.
     fn blame(&self, code: &str, evidence: Evidence) -> Evidence {
         if evidence == Evidence::Unhealthy && self.on_drop != OnDrop::Nothing {

@@ -199,7 +199,8 @@ where
 }
 
 impl CallState {
-    /// Tells all that learn from a failure. Says whether a learned rate will pace the retry.
+    /// Tells all that learn from a failure. Says whether a learned rate or an open breaker will pace
+    /// the retry.
     fn settle_failure(&mut self, failure: &Failure, error: Option<&Error>) -> bool {
         let (mut attempt, plan) = (std::mem::take(&mut self.attempt), &self.plan);
         let span = attempt.telemetry.enter();
@@ -216,6 +217,8 @@ impl CallState {
         // An attempt that was refused here was not sent, and gives its permits back.
         if attempt.sent.is_some() {
             is_paced |= attempt.permits.settle(Some(failure), error);
+            is_paced |=
+                (attempt.permits.breaker.as_ref()).is_some_and(|it| it.paces_retry(failure));
         }
         drop(span);
         if let Some(governed) = &mut attempt.governed {

@@ -50,6 +50,25 @@ async fn a_restart_loses_next_to_no_call() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_busy_client_loses_next_to_no_call_before_the_breaker_opens() {
+    // Calls a second, and how long a failure takes.
+    for (rate, took) in [(200, ms(0)), (2_000, ms(1)), (1_000, ms(300))] {
+        for form in CLIENTS {
+            let caller = adaptive(form, move |visit: &Visit| match visit.at < secs(2) {
+                true => status(503).after(took),
+                false => status(200).after(ms(20)),
+            });
+            let outcomes = together(rate * 2, secs(1) / rate, |n| caller.call(n)).await;
+            let lost = outcomes.len() - count(&outcomes, "200");
+            assert!(lost <= 2, "{form:?} at {rate}: {lost}");
+            let sent = caller.backend().millis();
+            let in_outage = sent.iter().filter(|at| **at < 2_000).count();
+            assert!(in_outage < outcomes.len() / 2, "{form:?} at {rate}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn posts_that_wait_out_a_restart_run_once_each() {
     let rig = Rig::new("adaptive = true", down_until(secs(2)));
     let outcomes = together(120, ms(25), |n| rig.post(n)).await;
@@ -89,20 +108,20 @@ async fn a_dead_backend_gets_a_probe_a_second_and_its_return_is_seen_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_burst_of_failures_a_flaky_backend_and_throttles_leave_it_closed() {
-    type Case = (Duration, fn(&Visit) -> Reply);
+    type Case = (u32, Duration, fn(&Visit) -> Reply);
     let cases: [Case; 3] = [
-        (ms(4), |_| status(500)),
-        (ms(50), |visit| {
+        (99, ms(8), |_| status(500)),
+        (200, ms(50), |visit| {
             status(if visit.number % 10 == 9 { 200 } else { 500 })
         }),
-        (ms(50), |_| status(429)),
+        (200, ms(50), |_| status(429)),
     ];
-    for (gap, script) in cases {
+    for (calls, gap, script) in cases {
         let rig = Rig::new(&format!("{ONCE}limit.learn = false"), script);
-        together(200, gap, |n| rig.get(n)).await;
+        together(calls, gap, |n| rig.get(n)).await;
         assert_eq!(
             (breaker(&rig).state(), rig.backend.count()),
-            (BreakerState::Closed, 200)
+            (BreakerState::Closed, calls as usize)
         );
     }
 }
