@@ -13,8 +13,9 @@ use crate::context::{self, Context};
 use crate::event::Side;
 use crate::governance::{Governed, Position};
 use crate::idempotency::Owner;
-use crate::outcome::{BoxError, Error, Repeat, RepeatScope};
+use crate::outcome::{BoxError, CallId, Error, ErrorKind, Repeat, RepeatScope};
 use crate::protocol::{Protocol, judge};
+use crate::support::Internal;
 use crate::timeout::TimeLimit;
 
 /// Governance's admission of a call, with the context that carries it to the attempts.
@@ -78,6 +79,9 @@ where
         if state.role != Role::Stack {
             state.deadline = context::deadline();
             return Ok(());
+        }
+        if self.protocol.is_ambiguous(request, Internal) {
+            return Err(state.turn_away(ambiguous_path(state.link.call)));
         }
         let asked = self.protocol.time_left(request);
         let total = TimeLimit::start(state.plan.total(), asked, &mut state.offer);
@@ -195,4 +199,11 @@ where
             state.follow_trail(trail);
         }
     }
+}
+
+#[cold]
+fn ambiguous_path(call: CallId) -> Error {
+    let message = "denied: the path could be meant for several operations, and none of them has \
+                   the governance and idempotency settings of all";
+    Error::refusal(ErrorKind::Denied, call, "AmbiguousPath", message)
 }

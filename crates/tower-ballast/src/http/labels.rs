@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use http::Request;
 
+use crate::outcome::Repeat;
 use crate::policy::Policy;
+use crate::policy::matcher::{Choice, Lacks};
 use crate::protocol::Names;
 use crate::stack::ServicePolicy;
 
@@ -35,11 +37,15 @@ impl Stage {
 #[derive(Clone, Debug)]
 struct Matched(Arc<str>);
 
+/// The request's path could be meant for several operations, and none has the safeguards of all.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ambiguous;
+
 /// Matches a request against the policy's operations, once for all the layers.
 #[inline]
 pub(super) fn match_operation<B>(policy: &Policy, request: &mut Request<B>) {
-    let taker = policy.operation_matching(request.method().as_str(), request.uri().path());
-    note_match(policy, taker, request);
+    let choice = policy.operation_matching(request.method().as_str(), request.uri().path());
+    note_match(policy, choice, request);
 }
 
 /// The same on a server, where a nested router hides the start of the path that the caller sent.
@@ -50,8 +56,8 @@ pub(super) fn match_served_operation<B>(policy: &Policy, request: &mut Request<B
         && sent.path() != request.uri().path()
     {
         let method = request.method().as_str();
-        let taker = policy.operation_matching_either(method, sent.path(), request.uri().path());
-        return note_match(policy, taker, request);
+        let choice = policy.operation_matching_either(method, sent.path(), request.uri().path());
+        return note_match(policy, choice, request);
     }
     match_operation(policy, request);
 }
@@ -78,8 +84,15 @@ pub(super) fn head_of<B>(request: &Request<B>) -> Request<()> {
 }
 
 #[inline]
-fn note_match<B>(policy: &Policy, taker: Option<usize>, request: &mut Request<B>) {
-    if let Some(at) = taker {
+fn note_match<B>(policy: &Policy, choice: Choice, request: &mut Request<B>) {
+    let extensions = request.extensions_mut();
+    match choice.lacks {
+        Lacks::Nothing => {}
+        _ if extensions.get::<Operation>().is_some() => {}
+        Lacks::RetryRules => drop(extensions.insert(Repeat::Never)),
+        Lacks::GovernanceOrKeys => drop(extensions.insert(Ambiguous)),
+    }
+    if let Some(at) = choice.operation {
         let name = policy.operations[at].name.clone();
         request.extensions_mut().insert(Matched(name));
         return;

@@ -342,6 +342,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
         Unseen::of(request).redirects
     }
 
+    fn is_ambiguous(&self, request: &Request<B>, _: Internal) -> bool {
+        request.extensions().get::<labels::Ambiguous>().is_some()
+    }
+
     fn note_served(&self, response: &mut Response<Body>, served: crate::Served, _: Internal) {
         response.extensions_mut().insert(served);
     }

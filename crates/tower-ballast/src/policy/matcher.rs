@@ -8,6 +8,8 @@ mod tests;
 
 use std::collections::BTreeSet;
 
+#[cfg(feature = "http-core")]
+pub(crate) use self::choice::{Choice, Lacks};
 use super::key::{Key, Kind};
 use super::problem::Problem;
 use super::suggest::did_you_mean;

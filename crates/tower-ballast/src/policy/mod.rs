@@ -30,7 +30,7 @@ mod field;
 mod files;
 mod into_setting;
 mod key;
-mod matcher;
+pub(crate) mod matcher;
 mod overlay;
 mod parse;
 mod presets;

@@ -89,7 +89,7 @@ pub(super) fn lost_governance(old: &Settings, new: &Settings) -> Vec<&'static st
     ])
 }
 
-fn lost_idempotency(old: &Settings, new: &Settings) -> Vec<&'static str> {
+pub(super) fn lost_idempotency(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let [old, new] = [old, new].map(|all| all.idempotency.as_ref().filter(|it| it.enabled));
     let (Some(old), Some(new)) = (old, new) else {
         return named([("idempotency", old.is_some())]);

@@ -238,6 +238,12 @@ pub trait Protocol<Req, Res>: Clone {
         false
     }
 
+    /// Whether the request could be meant for several operations, whose safeguards conflict.
+    #[doc(hidden)]
+    fn is_ambiguous(&self, request: &Req, _: Internal) -> bool {
+        false
+    }
+
     /// Tells the caller how a successful call was served.
     #[doc(hidden)]
     fn note_served(&self, response: &mut Res, served: Served, _: Internal) {}

@@ -10,12 +10,34 @@ use crate::policy::{Policy, Settings, safeguards};
 /// An operation's index, or `None` for the service's own settings.
 type Candidate = Option<usize>;
 
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Choice {
+    pub(crate) operation: Candidate,
+    pub(crate) lacks: Lacks,
+}
+
+/// Which of the other candidates' safeguards the chosen one does not have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Lacks {
+    #[default]
+    Nothing,
+    /// The request must then not be repeated.
+    RetryRules,
+    /// Nothing can stand in for these, so the request must be refused.
+    GovernanceOrKeys,
+}
+
 impl Policy {
-    /// The index of the operation that takes this request. A plain path allocates nothing.
-    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Option<usize> {
-        if self.operations.is_empty() {
-            return None;
+    /// The operation that takes this request. A plain path allocates nothing.
+    #[inline]
+    pub(crate) fn operation_matching(&self, method: &str, path: &str) -> Choice {
+        match self.operations.is_empty() {
+            true => Choice::default(),
+            false => self.choose(method, path),
         }
+    }
+
+    fn choose(&self, method: &str, path: &str) -> Choice {
         let mut others = Vec::new();
         let as_written = self.first_fit(method, path, &mut others);
         for reading in readings::others(path) {
@@ -23,7 +45,10 @@ impl Policy {
             others.push(exact);
         }
         if others.iter().all(|other| *other == as_written) {
-            return as_written;
+            return Choice {
+                operation: as_written,
+                lacks: Lacks::Nothing,
+            };
         }
         others.push(as_written);
         others.sort_by_key(|other| (other.is_none(), *other != as_written, *other));
@@ -33,16 +58,15 @@ impl Policy {
 
     /// The same, for a request whose path a router has shortened from the one that was `sent`.
     #[cfg(feature = "axum-08")]
-    pub(crate) fn operation_matching_either(
-        &self,
-        method: &str,
-        sent: &str,
-        path: &str,
-    ) -> Option<usize> {
-        match [sent, path].map(|path| self.operation_matching(method, path)) {
+    pub(crate) fn operation_matching_either(&self, method: &str, sent: &str, path: &str) -> Choice {
+        let [by_sent, by_own] = [sent, path].map(|path| self.operation_matching(method, path));
+        let mut choice = match [by_sent.operation, by_own.operation] {
             both @ [Some(_), Some(_)] => self.most_careful(&both),
-            [by_sent, by_own] => by_sent.or(by_own),
-        }
+            [Some(_), None] => by_sent,
+            [None, _] => by_own,
+        };
+        choice.lacks = choice.lacks.max(by_sent.lacks).max(by_own.lacks);
+        choice
     }
 
     /// The first exact fit. Loose ones before it are added to `loose`.
@@ -61,22 +85,29 @@ impl Policy {
         None
     }
 
-    /// The first that keeps all the others' safeguards, or else all their governance.
-    fn most_careful(&self, candidates: &[Candidate]) -> Candidate {
-        let settings = |at: &Candidate| at.map_or(&self.base, |at| &self.operations[at].settings);
-        let keeping = |lost: fn(&Settings, &Settings) -> Vec<&'static str>| {
-            candidates.iter().find(|chosen| {
-                let kept = |other| lost(settings(other), settings(chosen)).is_empty();
-                candidates.iter().all(kept)
-            })
-        };
-        let governed = || {
-            candidates
-                .iter()
-                .find(|at| settings(at).governance.is_some())
-        };
-        *keeping(safeguards::lost)
-            .or_else(|| keeping(safeguards::lost_governance))
-            .or_else(governed)?
+    /// The first of those that lack the least.
+    fn most_careful(&self, candidates: &[Candidate]) -> Choice {
+        let settings = |at: Candidate| at.map_or(&self.base, |at| &self.operations[at].settings);
+        let choices = candidates.iter().map(|&operation| {
+            let lacks =
+                (candidates.iter()).map(|&other| lacks(settings(operation), settings(other)));
+            Choice {
+                operation,
+                lacks: lacks.max().unwrap_or_default(),
+            }
+        });
+        choices.min_by_key(|it| it.lacks).unwrap_or_default()
+    }
+}
+
+fn lacks(chosen: &Settings, other: &Settings) -> Lacks {
+    if !safeguards::lost_governance(other, chosen).is_empty()
+        || !safeguards::lost_idempotency(other, chosen).is_empty()
+    {
+        Lacks::GovernanceOrKeys
+    } else if !safeguards::lost(other, chosen).is_empty() {
+        Lacks::RetryRules
+    } else {
+        Lacks::Nothing
     }
 }

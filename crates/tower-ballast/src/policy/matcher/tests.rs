@@ -8,7 +8,7 @@ fn parse(toml: &str) -> PolicySet {
 /// The name of the operation that takes a GET of `path`; empty for none.
 fn taker(set: &PolicySet, path: &str) -> String {
     let policy = set.get("api").unwrap();
-    let at = policy.operation_matching("GET", path);
+    let at = policy.operation_matching("GET", path).operation;
     at.map_or_else(String::new, |at| policy.operations[at].name.to_string())
 }
 

@@ -304,6 +304,7 @@ fn the_first_operation_in_the_file_that_matches_wins() {
     let name = |method, path| {
         policy
             .operation_matching(method, path)
+            .operation
             .map(|at| &*policy.operations[at].name)
     };
     assert_eq!(name("PUT", "/a/1"), Some("z"));

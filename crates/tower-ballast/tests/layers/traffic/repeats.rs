@@ -249,3 +249,22 @@ async fn one_name_serves_every_layer_built_by_hand() {
     let names: Vec<_> = names.collect();
     assert_eq!(names, ["stock timeout", "stock retry", "stock timeout"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_path_that_could_mean_two_operations_keeps_the_safeguards_of_both() {
+    let policy = "
+        operations.once = { match.path = '/once/**', repeat = 'never' }
+        operations.keyed = { match.path = '/keyed/**', idempotency.scope = 'none' }
+        operations.home = { match.path = '/home/**', governance = { restricted = ['a'], audit = 'none' } }";
+    for (path, outcome, attempts) in [
+        ("keyed/a", "503", 5),
+        ("home/a", "503", 5),
+        ("keyed/../once/a", "503", 1),
+        ("once/../home/a", "503", 1),
+        ("keyed/../home/a", "AmbiguousPath", 0),
+    ] {
+        let rig = Rig::new(policy, |_| status(503));
+        let ended = (rig.get(path).await, rig.backend.count());
+        assert_eq!(ended, (outcome.to_owned(), attempts), "{path}");
+    }
+}
