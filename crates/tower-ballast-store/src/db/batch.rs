@@ -6,7 +6,7 @@ use std::{
     collections::VecDeque,
     fmt,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::oneshot;
@@ -16,6 +16,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 const MAX_BATCH: usize = 256;
 const MAX_WAITING: usize = 65_536;
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 /// A kind of work that can share a transaction with others of its kind.
 pub(crate) trait Batched: Sized + Send + Sync + 'static {
@@ -114,6 +115,20 @@ impl<W: Batched> Batcher<W> {
         }
     }
 
+    /// Lets the other tasks run for as long as they add to the queue, since a transaction costs far
+    /// more than a member.
+    async fn gather(&self) {
+        let (started, mut seen) = (Instant::now(), 0);
+        loop {
+            let waiting = self.queue().waiting.len();
+            if waiting == seen || waiting >= MAX_BATCH || started.elapsed() >= LONGEST_GATHERING {
+                return;
+            }
+            seen = waiting;
+            tokio::task::yield_now().await;
+        }
+    }
+
     async fn begin(&self) -> Result<Conn> {
         match W::ONLY_READS {
             true => self.database.read().await,
@@ -172,6 +187,7 @@ struct Drain<W: Batched> {
 impl<W: Batched> Drain<W> {
     async fn run(mut self) {
         while !self.finished {
+            self.batcher.gather().await;
             self.batcher.commit_next().await;
             self.batcher.refuse_overdue();
             let mut queue = self.batcher.queue();

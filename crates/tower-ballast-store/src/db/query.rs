@@ -132,6 +132,10 @@ impl<'a> Query<'a> {
         self
     }
 
+    pub(crate) fn rows<const N: usize>(self, rows: impl Iterator<Item = [Value<'a>; N]>) -> Self {
+        rows.fold(self, Self::row)
+    }
+
     /// Runs the statement, and gives the number of rows that it changed.
     pub(crate) async fn execute(self, conn: &mut Conn) -> Result<u64> {
         let text = self.text(conn.is_postgres());

@@ -40,6 +40,8 @@ impl Sqlite {
             .synchronous(SqliteSynchronous::Full)
             .pragma("fullfsync", "ON")
             .pragma("secure_delete", "ON")
+            // Each claim changes a random page of an index, and a longer log copies it back less often.
+            .pragma("wal_autocheckpoint", "8000")
             .pragma("journal_size_limit", "67108864")
             .busy_timeout(LOCK_LIMIT)
             .statement_cache_capacity(CACHED_STATEMENTS)

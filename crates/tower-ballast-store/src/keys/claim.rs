@@ -28,8 +28,7 @@ const TAKE: &str = "
         claimed_at = excluded.claimed_at, lease_until = excluded.lease_until, expires_at = excluded.expires_at
     WHERE old.expires_at <= {now}
        OR ((old.state = 'unknown' OR (old.state = 'running' AND old.lease_until <= {now}))
-           AND EXISTS (SELECT 1 FROM bids WHERE column5 = excluded.token AND column11 = old.token))
-    RETURNING token";
+           AND EXISTS (SELECT 1 FROM bids WHERE column5 = excluded.token AND column11 = old.token))";
 
 const READ: &str = "
     SELECT service, scope, name, fingerprint, token, claimed_at, result, terms, terms_token,
@@ -65,18 +64,19 @@ impl Batched for Bid {
                     claim.replaces.into(),
                 ]);
             }
-            for row in take.all(conn).await? {
-                won.insert(row.get::<i64>("token")?);
+            // Rows are slow to fetch, so they are read only if some bid has lost.
+            if take.execute(conn).await? == claims.len() as u64 {
+                won.extend(claims.iter().map(|claim| claim.token));
             }
         }
 
-        let lost = batch
+        let unsure = batch
             .iter()
             .filter(|bid| !won.contains(&bid.0.token))
             .map(|bid| &bid.0.key);
-        let lost = Vec::from_iter(lost.collect::<HashSet<_>>());
+        let unsure = Vec::from_iter(unsure.collect::<HashSet<_>>());
         let mut taken = HashMap::new();
-        for keys in lost.chunks(ROWS_AT_ONCE) {
+        for keys in unsure.chunks(ROWS_AT_ONCE) {
             let mut read = sql(READ);
             for key in keys {
                 read = read.row([key.service().into(), key.scope().into(), key.name().into()]);
@@ -92,6 +92,7 @@ impl Batched for Bid {
 
         let answer = |Bid(claim): &Bid| match taken.get(&claim.key) {
             _ if won.contains(&claim.token) => Ok(Claimed::Yours),
+            Some((record, _)) if record.token == claim.token => Ok(Claimed::Yours),
             Some((record, result)) => Ok(Claimed::Taken(record.clone(), result.clone())),
             None => Err(Error::new(
                 ErrorKind::Corrupt,

@@ -37,8 +37,7 @@ const UPDATE: &str = "
                           WHEN rerun = 1 OR column5 NOT IN ('running', 'unknown') THEN {now} + column7 + ttl END
     FROM (VALUES {rows}) AS updates
     WHERE service = column1 AND scope = column2 AND name = column3 AND token = column4
-      AND (state = 'running' OR (state = 'unknown' AND column5 <> 'running'))
-    RETURNING token";
+      AND (state = 'running' OR (state = 'unknown' AND column5 <> 'running'))";
 
 const STILL_OWNED: &str = "
     SELECT token FROM (VALUES {rows}) AS updates
@@ -67,7 +66,17 @@ impl Update {
 
     /// Applies this update alone, and tells whether it changed the record.
     pub(crate) async fn changes(&self, conn: &mut Conn) -> Result<bool> {
-        Ok(sql(UPDATE).row(self.row()).optional(conn).await?.is_some())
+        Ok(sql(UPDATE).row(self.row()).execute(conn).await? > 0)
+    }
+
+    fn key_with(&self, number: i64) -> [Value<'_>; 4] {
+        let key = &self.key;
+        [
+            key.service().into(),
+            key.scope().into(),
+            key.name().into(),
+            number.into(),
+        ]
     }
 
     fn row(&self) -> [Value<'_>; 8] {
@@ -107,28 +116,18 @@ impl Batched for Update {
 
         let mut owners = HashSet::new();
         for updates in updates.chunks(ROWS_AT_ONCE) {
-            let (mut lock, mut change, mut check) =
-                (sql(LOCK_IN_ORDER), sql(UPDATE), sql(STILL_OWNED));
-            for (update, place) in updates.iter().zip(0_i64..) {
-                let (service, scope, name) =
-                    (update.key.service(), update.key.scope(), update.key.name());
-                lock = lock.row([service.into(), scope.into(), name.into(), place.into()]);
-                check = check.row([
-                    service.into(),
-                    scope.into(),
-                    name.into(),
-                    update.token.into(),
-                ]);
-                change = change.row(update.row());
-            }
             if conn.is_postgres() && updates.len() > 1 {
-                lock.execute(conn).await?;
+                let places = updates.iter().zip(0_i64..);
+                let rows = places.map(|(update, place)| update.key_with(place));
+                sql(LOCK_IN_ORDER).rows(rows).execute(conn).await?;
             }
-            let mut rows = change.all(conn).await?;
-            if rows.len() < updates.len() {
-                rows = check.all(conn).await?;
+            let change = sql(UPDATE).rows(updates.iter().map(|update| update.row()));
+            if change.execute(conn).await? == updates.len() as u64 {
+                owners.extend(updates.iter().map(|update| update.token));
+                continue;
             }
-            for row in rows {
+            let rows = updates.iter().map(|update| update.key_with(update.token));
+            for row in sql(STILL_OWNED).rows(rows).all(conn).await? {
                 owners.insert(row.get::<i64>("token")?);
             }
         }
