@@ -75,8 +75,11 @@ impl Clone for ServicePlans {
 
 impl PlanInForce {
     fn new(plans: &Arc<Plans>, index: usize, current: &CurrentPlans) -> Self {
+        let mut plan = Plan::clone(plans.at(index));
+        // Each attempt's permit counts a reference to it.
+        plan.breakers = plan.breakers.as_deref().cloned().map(Arc::new);
         Self(Arc::new(Entry {
-            plan: Plan::clone(plans.at(index)),
+            plan,
             index,
             plans: plans.clone(),
             current: current.clone(),

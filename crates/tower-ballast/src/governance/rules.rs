@@ -5,8 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::task::Poll;
 
-use tokio::time::Instant;
-
 use super::{Attempt, Digest, DigestFuture, GovernancePlan, Verdict};
 use crate::outcome::BoxError;
 use crate::policy::Requirement::{Masked, Validated};
@@ -189,10 +187,7 @@ impl GovernancePlan {
                 .unwrap_or_else(|_| Poll::Ready(Err("it panicked".into())))
         });
         let limit = self.settings.timeout;
-        let answer = match Instant::now().checked_add(limit) {
-            Some(end) => Timer::limit(end, caught).await,
-            None => Some(caught.await),
-        };
+        let answer = Timer::after(limit, caught).await;
         answer.unwrap_or_else(|| Err(format!("no answer within {limit:?}").into()))
     }
 }

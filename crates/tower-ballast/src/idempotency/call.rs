@@ -10,7 +10,6 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Either, select};
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 use tracing::Instrument;
 use tracing::instrument::WithSubscriber;
 
@@ -20,6 +19,7 @@ use crate::context::{Context, Link};
 use crate::governance::{GovernancePlan, Reliance, check_replay, confirm};
 use crate::outcome::{Account, BoxError, CallId, Category, Effect, Error, ErrorKind, Failure};
 use crate::protocol::{Protocol, Stamp, judge};
+use crate::timeout::Timer;
 
 /// Layers further in obey the deadline and report it better, so they get this long to do so.
 const GRACE: Duration = Duration::from_millis(100);
@@ -232,13 +232,13 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let limit = total.unwrap_or(Duration::MAX).saturating_add(GRACE);
         let (answer, ending) = tokio::select! {
             biased;
-            ended = timeout(limit, AssertUnwindSafe(work).catch_unwind()) => match ended {
-                Ok(Ok(ended)) => ended,
-                Ok(Err(panic)) => {
+            ended = Timer::after(limit, AssertUnwindSafe(work).catch_unwind()) => match ended {
+                Some(Ok(ended)) => ended,
+                Some(Err(panic)) => {
                     owner.note_cause("Panic");
                     (TaskResult::Panic(panic), Ending::Unknown)
                 }
-                Err(_) => {
+                None => {
                     owner.note_cause(Failure::TIMEOUT);
                     let (failure, why) = (Failure::from_code(Failure::TIMEOUT), "the keyed work ran out of time");
                     (Err(Error::new(ErrorKind::Timeout, call, failure, why)).into(), Ending::Unknown)

@@ -39,16 +39,12 @@ pub(super) enum Acquired {
 
 impl ClaimRequest {
     pub(super) async fn acquire(&mut self) -> Result<Acquired, Refusal> {
-        let fresh = || {
-            let mut terms = Terms::new(&self.fields);
-            terms.upstream_key.clone_from(&self.upstream_key);
-            terms.sent_to.clone_from(&self.node);
-            terms.path.clone_from(&self.path);
-            terms.run_id.clone_from(&self.run_id);
-            terms
-        };
-        let (fresh, mut has_asked_hook) = (fresh(), false);
-        let mut terms = fresh.clone();
+        let mut terms = Terms::new(&self.fields);
+        terms.upstream_key = self.upstream_key.take();
+        terms.sent_to.clone_from(&self.node);
+        terms.path = self.path.take();
+        terms.run_id.clone_from(&self.run_id);
+        let mut has_asked_hook = false;
         // At most three claims: the first, one after the hook's verdict, and one that takes over.
         loop {
             self.claim.terms = Some(terms.to_stored());
@@ -78,12 +74,11 @@ impl ClaimRequest {
                 }
                 (State::Unknown, _) if self.may_rerun(first.as_ref()) => {
                     self.claim.replaces = Some(record.token);
-                    // A record with no terms was sent under the caller's own key.
-                    terms = first.unwrap_or_else(|| {
-                        let mut terms = fresh.clone();
-                        terms.upstream_key = None;
-                        terms
-                    });
+                    match first {
+                        Some(first) => terms = first,
+                        // A record with no terms was sent under the caller's own key.
+                        None => terms.upstream_key = None,
+                    }
                     (terms.run_id, terms.cause) = (self.run_id.clone(), None);
                 }
                 (State::Unknown, _) if !has_asked_hook && self.reconcile(&record).await? => {

@@ -1,11 +1,12 @@
 //! The owner of a claim: it keeps the lease, notes where the work goes, and ends the claim.
 
+use std::future::pending;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::lease::Moment;
 use super::store::ask;
@@ -14,6 +15,7 @@ use super::{Claim, Ending, KeyPlan, Lease, State, Trail};
 use crate::governance::Grant;
 use crate::outcome::BoxError;
 use crate::support::{clip, lock};
+use crate::timeout::Timer;
 
 /// How long a result is held for a store that is down.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3600);
@@ -104,7 +106,7 @@ impl Owner {
     /// Renews the lease, and returns only if the key has passed to someone else.
     pub(super) async fn hold(&self) {
         loop {
-            sleep(self.claim.lease / 3).await;
+            Timer::after(self.claim.lease / 3, pending::<()>()).await;
             match self.renew(&self.claim).await {
                 Ok(true) => {}
                 Ok(false) => return,
@@ -134,9 +136,9 @@ impl Owner {
             ending => self.claim.fit(ending),
         };
         let mut stored = pin!(self.store_ending(ending));
-        let in_time = timeout(self.claim.lease, &mut stored).await;
+        let in_time = Timer::after(self.claim.lease, &mut stored).await;
         answer();
-        if in_time.is_err() {
+        if in_time.is_none() {
             stored.await;
         }
     }

@@ -1,11 +1,11 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use tokio::time::timeout;
 
 use super::{Claim, Ending, Filter, Record};
 use crate::outcome::BoxError;
 use crate::quota::Shares;
+use crate::timeout::Timer;
 
 /// The longest wait for one answer from a store, or from the reconcile hook.
 pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
@@ -13,9 +13,9 @@ pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 pub(super) async fn ask<T>(
     question: impl Future<Output = Result<T, BoxError>>,
 ) -> Result<T, BoxError> {
-    timeout(ANSWER_LIMIT, question)
+    Timer::after(ANSWER_LIMIT, question)
         .await
-        .unwrap_or_else(|_| Err("the store did not answer in time".into()))
+        .unwrap_or_else(|| Err("the store did not answer in time".into()))
 }
 
 /// A store's answer to a claim.

@@ -2,9 +2,10 @@
 //!
 //! tokio keeps all of a runtime's timers under one lock, and nearly every call ends long before its
 //! limit. So a waiting call only joins its thread's list. Whoever is still there at the next tick is
-//! woken, and arms a timer of its own.
+//! woken, and arms a timer of its own. A task that makes one call after another keeps its entry.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{self, Wake, Waker};
 use std::time::Duration;
@@ -19,6 +20,9 @@ use crate::support::lock;
 
 /// Long beside most calls, which are then never woken early, and short beside most time limits.
 const PERIOD: Duration = Duration::from_secs(1);
+
+/// How many entries of calls that have ended a thread keeps, until the tick, for their tasks' next calls.
+const SPARE_ENTRIES: usize = 128;
 
 /// The lists of ticks that have come. A list is reused and never freed, so a call needs no counted
 /// reference to it. There are about as many as threads have waited at once.
@@ -38,18 +42,17 @@ enum ThreadTick {
 
 thread_local! {
     static TICK: RefCell<ThreadTick> = const { RefCell::new(ThreadTick::NotStarted) };
+    /// Each is at its waker's [slot](WakerId::slot).
+    static SPARE: [Cell<Option<Entry>>; SPARE_ENTRIES] = const { [const { Cell::new(None) }; _] };
 }
 
 /// Aligned, so that two threads' lists share no cache line.
 #[derive(Default)]
 #[repr(align(128))]
-struct List(Mutex<Waiting>);
-
-#[derive(Default)]
-struct Waiting {
-    /// How many ticks of this list have come.
-    round: u64,
-    wakers: Slab<Waker>,
+struct List {
+    /// How many ticks of this list have come. It changes only under the lock.
+    round: AtomicU64,
+    wakers: Mutex<Slab<Waker>>,
 }
 
 /// One round of a list.
@@ -59,52 +62,107 @@ struct Tick {
     round: u64,
 }
 
-/// A call's place in a tick's list, which it leaves on drop.
-pub(super) struct Place {
+/// What [`Waker::will_wake`] compares.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct WakerId {
+    data: usize,
+    vtable: usize,
+}
+
+impl WakerId {
+    #[inline]
+    fn of(waker: &Waker) -> Self {
+        Self {
+            data: waker.data().addr(),
+            vtable: std::ptr::from_ref(waker.vtable()).addr(),
+        }
+    }
+
+    /// Fibonacci hashing, because the low bits of tasks' addresses are all alike.
+    #[inline]
+    fn slot(self) -> usize {
+        let hash = (self.data as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (hash >> (u64::BITS - SPARE_ENTRIES.ilog2())) as usize
+    }
+}
+
+/// A waker in a tick's list, which it leaves on drop.
+struct Entry {
     tick: Tick,
     index: usize,
+    waker: WakerId,
 }
+
+impl Entry {
+    /// `None` once the tick has come.
+    #[inline]
+    fn new(tick: Tick, waker: &Waker) -> Option<Self> {
+        let id = WakerId::of(waker);
+        let spare = SPARE.try_with(|spare| {
+            let slot = &spare[id.slot()];
+            let mut found = slot.take();
+            let own = found.take_if(|it| it.waker == id && it.tick.is(tick));
+            slot.set(found);
+            own
+        });
+        spare.ok().flatten().or_else(|| Self::add(tick, waker))
+    }
+
+    fn add(tick: Tick, waker: &Waker) -> Option<Self> {
+        let kept = waker.clone();
+        let waker = WakerId::of(&kept);
+        let index = tick.wakers()?.insert(kept);
+        Some(Self { tick, index, waker })
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // Dropping a waker can drop its task, and with it other entries, so the lock goes first.
+        let waker = (self.tick.wakers()).map(|mut wakers| wakers.remove(self.index));
+        drop(waker);
+    }
+}
+
+/// A call's place in a tick's list. On drop it becomes a spare entry, in place of an older one.
+pub(super) struct Place(Option<Entry>);
 
 impl Place {
     /// A place that wakes `waker` before `at`, if this thread has such a tick.
     #[inline]
     pub(super) fn take(at: Instant, waker: &Waker) -> Option<Self> {
-        let place = TICK.try_with(|current| {
+        let entry = TICK.try_with(|current| {
             let current = &mut *current.borrow_mut();
             loop {
                 match *current {
                     ThreadTick::Never => return None,
-                    ThreadTick::NotStarted => {}
-                    ThreadTick::Started { runtime, .. } if is_another(runtime) => {}
-                    ThreadTick::Started { tick, due, .. } => match tick.waiting() {
-                        None => {}
-                        Some(_) if at <= due => return None,
-                        Some(mut waiting) => {
-                            let index = waiting.wakers.insert(waker.clone());
-                            return Some(Self { tick, index });
-                        }
-                    },
+                    ThreadTick::Started { tick, due, runtime }
+                        if tick.is_to_come() && !is_another(runtime) =>
+                    {
+                        return (at > due).then(|| Entry::new(tick, waker))?;
+                    }
+                    _ => *current = ThreadTick::start()?,
                 }
-                *current = ThreadTick::start()?;
             }
         });
-        place.ok().flatten()
+        Some(Self(Some(entry.ok()??)))
     }
 
     /// Whether the tick is still to come, and will wake `waker`.
-    pub(super) fn is_waiting(&self, waker: &Waker) -> bool {
-        let renew =
-            |mut waiting: MutexGuard<'_, Waiting>| waiting.wakers[self.index].clone_from(waker);
-        self.tick.waiting().map(renew).is_some()
+    pub(super) fn is_waiting(&mut self, waker: &Waker) -> bool {
+        if let Some(old) = self.0.take_if(|entry| entry.waker != WakerId::of(waker)) {
+            self.0 = Entry::add(old.tick, waker);
+        }
+        self.0.as_ref().is_some_and(|entry| entry.tick.is_to_come())
     }
 }
 
 impl Drop for Place {
     #[inline]
     fn drop(&mut self) {
-        // Dropping a waker can drop its task, and with it other places, so the lock goes first.
-        let waker = (self.tick.waiting()).map(|mut waiting| waiting.wakers.remove(self.index));
-        drop(waker);
+        if let Some(entry) = self.0.take() {
+            let _ = SPARE.try_with(|spare| spare[entry.waker.slot()].replace(Some(entry)));
+        }
     }
 }
 
@@ -118,22 +176,31 @@ impl Tick {
     fn new() -> Self {
         let spare = lock(&SPARE_LISTS).pop();
         let list = spare.unwrap_or_else(|| Box::leak(Box::default()));
-        let round = lock(&list.0).round;
+        let round = list.round.load(Ordering::Acquire);
         Self { list, round }
     }
 
-    /// `None` once the tick has come.
     #[inline]
-    fn waiting(self) -> Option<MutexGuard<'static, Waiting>> {
-        Some(lock(&self.list.0)).filter(|waiting| waiting.round == self.round)
+    fn is(self, other: Self) -> bool {
+        std::ptr::eq(self.list, other.list) && self.round == other.round
+    }
+
+    #[inline]
+    fn is_to_come(self) -> bool {
+        self.list.round.load(Ordering::Acquire) == self.round
+    }
+
+    /// `None` once the tick has come.
+    fn wakers(self) -> Option<MutexGuard<'static, Slab<Waker>>> {
+        Some(lock(&self.list.wakers)).filter(|_| self.is_to_come())
     }
 
     fn come(self) {
-        let Some(mut waiting) = self.waiting() else {
+        let Some(mut waiting) = self.wakers() else {
             return;
         };
-        waiting.round += 1;
-        let wakers = std::mem::take(&mut waiting.wakers);
+        self.list.round.store(self.round + 1, Ordering::Release);
+        let wakers = std::mem::take(&mut *waiting);
         drop(waiting);
         lock(&SPARE_LISTS).push(self.list);
         for (_, waker) in wakers {
@@ -167,7 +234,7 @@ impl ThreadTick {
             drop(alarm);
         });
         let runtime = (!is_worker).then(|| runtime.id());
-        tick.waiting().map(|_| Self::Started { tick, due, runtime })
+        (tick.is_to_come()).then_some(Self::Started { tick, due, runtime })
     }
 }
 

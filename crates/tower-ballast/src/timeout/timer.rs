@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::{self, Poll, ready};
+use std::time::Duration;
 
 use tokio::task::coop::{Unconstrained, unconstrained};
 use tokio::time::{Instant, Sleep, sleep_until};
@@ -43,14 +44,19 @@ impl Timer {
                 self.poll_until(at, cx)
             }
             Some((_, Alarm::Sleep(sleep))) => sleep.as_mut().poll(cx),
-            Some((_, Alarm::Tick(place))) if place.is_waiting(cx.waker()) => Poll::Pending,
-            _ => {
-                let mut sleep = Box::pin(unconstrained(sleep_until(at)));
-                let polled = sleep.as_mut().poll(cx);
-                self.0 = Some((at, Alarm::Sleep(sleep)));
-                polled
-            }
+            Some((_, Alarm::Tick(place))) => match place.is_waiting(cx.waker()) {
+                true => Poll::Pending,
+                false => self.arm(at, cx),
+            },
+            None => self.arm(at, cx),
         }
+    }
+
+    fn arm(&mut self, at: Instant, cx: &mut task::Context<'_>) -> Poll<()> {
+        let mut sleep = Box::pin(unconstrained(sleep_until(at)));
+        let polled = sleep.as_mut().poll(cx);
+        self.0 = Some((at, Alarm::Sleep(sleep)));
+        polled
     }
 
     /// The output of `future`, unless it is still pending at `end`.
@@ -61,6 +67,14 @@ impl Timer {
             Poll::Pending => timer.poll_until(end, cx).map(|()| None),
         })
         .await
+    }
+
+    /// The same, with an end that is `time` from now.
+    pub(crate) async fn after<F: Future>(time: Duration, future: F) -> Option<F::Output> {
+        match Instant::now().checked_add(time) {
+            Some(end) => Self::limit(end, future).await,
+            None => Some(future.await),
+        }
     }
 
     /// Waits for `service` to be ready for `call`, until `deadline`. There may be no timeout above to

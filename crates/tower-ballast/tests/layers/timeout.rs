@@ -286,3 +286,27 @@ fn a_call_never_waits_for_the_tick_of_a_runtime_that_is_no_longer_driven() {
     let error = driven.block_on(call(secs(20))).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Timeout);
 }
+
+#[tokio::test]
+async fn a_tasks_later_calls_end_at_their_limits_before_and_after_a_tick() {
+    let calls = async {
+        let call = |takes| {
+            let service = TimeoutLayer::new(ms(1_100)).layer(obedient().0);
+            service.oneshot(status(200).after(takes))
+        };
+        for _ in 0..2 {
+            call(ms(1)).await.unwrap();
+            assert_eq!(call(secs(20)).await.unwrap_err().kind(), ErrorKind::Timeout);
+        }
+    };
+    tokio::spawn(calls).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_call_that_moves_to_another_task_still_ends_at_its_limit() {
+    let service = TimeoutLayer::new(ms(1_100)).layer(obedient().0);
+    let mut call = Box::pin(service.oneshot(status(200).after(secs(20))));
+    assert!(futures_util::FutureExt::now_or_never(&mut call).is_none());
+    let error = tokio::spawn(call).await.unwrap().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Timeout);
+}
