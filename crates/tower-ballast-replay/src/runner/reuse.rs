@@ -98,15 +98,18 @@ impl Session<'_> {
         .await
     }
 
-    pub(super) fn offer_for_reuse(&self, name: &str, survey: &Survey) {
-        let record = self.record();
-        if let (Some(outputs), Ok(key)) = (
-            record.made(name),
-            self.runner.reuse_key(&record, name, survey),
-        ) {
-            let (run_id, outputs) = (self.id.clone(), outputs.clone());
-            self.runner.cache.note_made(&key, &Made { run_id, outputs });
-        }
+    pub(super) async fn offer_for_reuse(&self, name: &str, survey: &Survey) -> Result<()> {
+        let outputs = self.record().made(name).cloned();
+        let key = self.runner.reuse_key(&self.record(), name, survey);
+        let (Some(outputs), Ok(key)) = (outputs, key) else {
+            return Ok(());
+        };
+        let (cache, run_id) = (self.runner.cache.clone(), self.id.clone());
+        blocking(move || {
+            cache.note_made(&key, &Made { run_id, outputs });
+            Ok(())
+        })
+        .await
     }
 }
 

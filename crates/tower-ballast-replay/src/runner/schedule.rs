@@ -159,7 +159,7 @@ impl Session<'_> {
         }
         if self.record().made(name).is_none() {
             self.climb_tiers(name).await?;
-            self.offer_for_reuse(name, survey);
+            self.offer_for_reuse(name, survey).await?;
         }
         Ok(name)
     }

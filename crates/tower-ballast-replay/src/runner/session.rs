@@ -20,6 +20,7 @@ use super::{
     Runner,
     journal::Journal,
     locks::{Lock, lock_run},
+    tiers::Retriers,
 };
 use crate::{
     Report,
@@ -51,6 +52,7 @@ pub(super) struct Session<'r> {
     pub(super) lease: RunLease,
     pub(super) journal: Journal,
     pub(super) leaders: Arc<Leaders>,
+    pub(super) retriers: Retriers,
     record: Mutex<Record>,
     slots: Semaphore,
     _lock: Lock,
@@ -86,6 +88,7 @@ impl<'r> Session<'r> {
             lease,
             record: Mutex::new(record),
             journal: Journal::new(),
+            retriers: Retriers::default(),
             slots: Semaphore::new(runner.parallel.get().min(Semaphore::MAX_PERMITS)),
             _lock: lock,
         })

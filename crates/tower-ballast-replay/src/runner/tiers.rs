@@ -1,6 +1,12 @@
 //! The three tiers. What comes next follows from the journal alone, so a crash resets no count.
 
-use tower_ballast::{Context, Failure, Repeat};
+use std::{
+    collections::HashMap,
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use tower_ballast::{Context, Failure, Repeat, ServicePolicy};
 
 use super::session::Session;
 use crate::{
@@ -58,6 +64,32 @@ pub(super) fn next(record: &Record, name: &str) -> Next {
     }
 }
 
+/// A policy for each limit on attempts and pair of delays. Making one costs a fifth of a trivial step.
+#[derive(Default)]
+pub(super) struct Retriers(Mutex<HashMap<(u32, Duration, Duration), ServicePolicy>>);
+
+impl Retriers {
+    fn get(&self, of_step: &Retry, failures: u32) -> Result<ServicePolicy> {
+        let max_attempts = of_step.max_attempts.saturating_sub(failures);
+        let key = (max_attempts, of_step.base_delay, of_step.max_delay);
+        let mut made = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(service) = made.get(&key) {
+            return Ok(service.clone());
+        }
+        let config = only_retrying().retry(|retry| {
+            retry
+                .max_attempts(max_attempts)
+                .base_delay(of_step.base_delay)
+                .max_delay(of_step.max_delay)
+                // One step's failures must not cost another its retries.
+                .budget(|budget| budget.enabled(false))
+        });
+        // No variable may raise the limit.
+        let service = policy("job-step", config, &Default::default())?;
+        Ok(made.entry(key).or_insert(service).clone())
+    }
+}
+
 impl Session<'_> {
     pub(super) async fn climb_tiers(&self, name: &str) -> Result<()> {
         while matches!(next(&self.record(), name), Next::TierOne) {
@@ -75,21 +107,8 @@ impl Session<'_> {
     /// The retry layer decides whether and when to try again. An attempt times itself, so that its
     /// ending is always recorded.
     async fn tier_one(&self, name: &str) -> Result<()> {
-        let Retry {
-            max_attempts,
-            base_delay,
-            max_delay,
-            ..
-        } = self.plan.job.steps[name].retry;
-        let max_attempts = max_attempts.saturating_sub(self.record().step(name).failures);
-        let config = only_retrying().retry(|retry| {
-            retry
-                .max_attempts(max_attempts)
-                .base_delay(base_delay)
-                .max_delay(max_delay)
-        });
-        // No variable may raise the limit.
-        let service = policy("job-step", config, &Default::default())?;
+        let failures = self.record().step(name).failures;
+        let service = (self.retriers).get(&self.plan.job.steps[name].retry, failures)?;
         let attempt = || async {
             Box::pin(self.attempt(name, 1)).await?;
             let record = self.record();
