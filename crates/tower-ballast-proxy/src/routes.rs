@@ -97,7 +97,7 @@ impl Routes {
         let target = target.filter(|target| route.upstream.can_take(target));
         let target = target
             .ok_or_else(|| Refusal::bad_request("The path could leave the upstream's base path"))?;
-        Ok((route, route.upstream.uri(Some(&target))))
+        Ok((route, route.upstream.uri(target)))
     }
 }
 

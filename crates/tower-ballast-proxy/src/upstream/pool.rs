@@ -67,7 +67,8 @@ impl Pool {
     }
 
     pub(super) fn serves(&self, uri: &Uri, name: Option<&str>) -> bool {
-        self.endpoint.authority() == uri.authority()
+        // As text, since `Authority` compares a letter at a time. Another spelling only gets its own pool.
+        self.endpoint.authority().map(Authority::as_str) == uri.authority().map(Authority::as_str)
             && self.endpoint.scheme() == uri.scheme()
             && self.name.as_ref().map(Authority::as_str) == name
     }

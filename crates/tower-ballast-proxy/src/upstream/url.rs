@@ -5,7 +5,7 @@ use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use http::uri::{Authority, PathAndQuery, Scheme};
+use http::uri::{Authority, Parts, PathAndQuery, Scheme};
 use http::{Request, Response, Uri};
 use tower::{BoxError, ServiceExt};
 use tower_ballast::http::{Body, may_climb};
@@ -73,14 +73,12 @@ impl Upstream {
     }
 
     /// The URI that the policy sees, which has no base path.
-    pub(crate) fn uri(&self, target: Option<&PathAndQuery>) -> Uri {
-        let target = target.cloned().unwrap_or(PathAndQuery::from_static("/"));
-        let uri = Uri::builder()
-            .scheme(self.scheme.clone())
-            .authority(self.authority.clone());
-        uri.path_and_query(target)
-            .build()
-            .expect("a scheme, an authority and a target make a URI")
+    pub(crate) fn uri(&self, target: PathAndQuery) -> Uri {
+        let mut parts = Parts::default();
+        parts.scheme = Some(self.scheme.clone());
+        parts.authority = Some(self.authority.clone());
+        parts.path_and_query = Some(target);
+        Uri::from_parts(parts).expect("a scheme, an authority and a target make a URI")
     }
 
     /// Whether this is the host that `uri` names, with no base path that would change its meaning.
@@ -114,7 +112,8 @@ impl Upstream {
         mut request: Request<Body>,
         ca_file: Option<&Path>,
     ) -> Result<Response<Body>, BoxError> {
-        *request.uri_mut() = self.uri(request.uri().path_and_query());
+        let target = request.uri().path_and_query().cloned();
+        *request.uri_mut() = self.uri(target.unwrap_or(PathAndQuery::from_static("/")));
         self.add_base_path(request.uri_mut());
         let response = Transport::for_admin(ca_file)?.oneshot(request).await?;
         Ok(response.map(Body::new))

@@ -19,13 +19,18 @@ const PAYERS: [&str; 6] = [
     "client-id",
 ];
 
+fn names_a_payer(name: &[u8]) -> bool {
+    let is_at = |at| (PAYERS.iter()).any(|word| name[at..].starts_with(word.as_bytes()));
+    (0..name.len()).any(is_at)
+}
+
 /// A digest of the credentials, the route and the model. It is keyed, and means nothing elsewhere.
 pub(super) fn digest<B>(request: &Request<B>) -> u64 {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     // A sum, because the order of headers and parameters does not matter.
     let headers = request.headers().iter().filter(|(name, value)| {
         credential::header_field(name, value) != Secrecy::Ordinary
-            || PAYERS.iter().any(|word| name.as_str().contains(word))
+            || names_a_payer(name.as_str().as_bytes())
     });
     let parameters = (request.uri().query().into_iter())
         .flat_map(|query| query.split('&'))

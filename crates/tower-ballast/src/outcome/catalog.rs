@@ -1,9 +1,11 @@
 //! The catalog of failure codes, read from `transient_errors.json`.
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::sync::LazyLock;
 
+use foldhash::HashMap;
 use serde::Deserialize;
+use smallvec::SmallVec;
 
 use super::{Category, Effect};
 
@@ -35,8 +37,8 @@ struct File {
 
 /// The entries, in the order in which they are searched.
 struct Catalog {
-    /// Sorted by [`compare`].
-    exact: Vec<Entry>,
+    /// By code, in lower case.
+    exact: HashMap<Vec<u8>, Entry>,
     /// From the longest down, so that the most specific is found first. Each has the length of the
     /// text before its first `*`.
     globs: Vec<(usize, Entry)>,
@@ -49,32 +51,25 @@ static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
         transient: true,
         ..entry
     });
-    let (mut exact, mut globs) = (Vec::new(), Vec::new());
+    let (mut exact, mut globs) = (HashMap::default(), Vec::new());
     for entry in transient.chain(file.permanent) {
         match entry.code.find('*') {
             Some(prefix) => globs.push((prefix, entry)),
-            None => exact.push(entry),
+            None => {
+                let twin = exact.insert(entry.code.to_ascii_lowercase().into_bytes(), entry);
+                assert!(twin.is_none(), "the built-in catalog lists {twin:?} twice");
+            }
         }
     }
-    exact.sort_by(|a, b| compare(&a.code, &b.code));
     globs.sort_by_key(|(_, entry)| Reverse(entry.code.len()));
     Catalog { exact, globs }
 });
 
-/// An order of codes that ignores letter case. Most pairs differ in length, which is quick to see.
-fn compare(a: &str, b: &str) -> Ordering {
-    let letters = || [a, b].map(|code| code.bytes().map(|byte| byte.to_ascii_lowercase()));
-    a.len().cmp(&b.len()).then_with(|| {
-        let [a, b] = letters();
-        a.cmp(b)
-    })
-}
-
-/// The entry that names this very code.
+/// The entry that names this very code, in any letter case.
 pub(super) fn exact(code: &str) -> Option<&'static Entry> {
-    let entries = &CATALOG.exact;
-    let found = entries.binary_search_by(|entry| compare(&entry.code, code));
-    Some(&entries[found.ok()?])
+    let mut code = SmallVec::<[u8; 64]>::from_slice(code.as_bytes());
+    code.make_ascii_lowercase();
+    CATALOG.exact.get(&*code)
 }
 
 pub(super) fn look_up(code: &str) -> Option<&'static Entry> {
@@ -147,7 +142,7 @@ mod tests {
     #[test]
     fn no_code_is_listed_twice() {
         let globs = CATALOG.globs.iter().map(|(_, entry)| entry);
-        let mut codes: Vec<_> = (CATALOG.exact.iter().chain(globs))
+        let mut codes: Vec<_> = (CATALOG.exact.values().chain(globs))
             .map(|entry| entry.code.to_lowercase())
             .collect();
         codes.sort();

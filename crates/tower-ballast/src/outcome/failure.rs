@@ -43,14 +43,14 @@ impl Failure {
     /// The failure that the built-in catalog lists under `code`. An unlisted code is permanent.
     pub fn from_code(code: impl Into<Cow<'static, str>>) -> Self {
         let code = code.into();
-        Self::catalogued(code.clone()).unwrap_or_else(|| Self::permanent(code))
+        match catalog::look_up(&code) {
+            Some(entry) => Self::of_entry(code, entry),
+            None => Self::permanent(code),
+        }
     }
 
-    /// Like [`from_code`](Self::from_code), but `None` for a code that the catalog does not list.
-    pub(crate) fn catalogued(code: impl Into<Cow<'static, str>>) -> Option<Self> {
-        let code = code.into();
-        let entry = catalog::look_up(&code)?;
-        Some(Self {
+    fn of_entry(code: Cow<'static, str>, entry: &catalog::Entry) -> Self {
+        Self {
             category: entry.category,
             transient: entry.transient,
             effect: entry.effect,
@@ -58,14 +58,14 @@ impl Failure {
             inconclusive: entry.inconclusive,
             quota: entry.quota,
             ..Self::permanent(code)
-        })
+        }
     }
 
     /// The failure that the catalog lists by this very name, in the catalog's spelling. A code that
     /// a peer chose is safe as a metric label only this way.
     #[cfg(feature = "http-core")]
     pub(crate) fn listed(code: &str) -> Option<Self> {
-        Self::catalogued(catalog::exact(code)?.code.as_str())
+        catalog::exact(code).map(|entry| Self::of_entry(entry.code.as_str().into(), entry))
     }
 
     /// Says that the backend will not do this request's work twice.

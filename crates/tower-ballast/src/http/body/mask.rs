@@ -1,17 +1,14 @@
 //! Overwrites secrets in a body as it is read. Its length stays the same.
 
 use std::pin::Pin;
-use std::sync::Mutex;
 use std::task::{self, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderValue};
 use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
-use http_body_util::combinators::UnsyncBoxBody;
 
-use super::{Body, Polled, Rest, longer_by};
-use crate::outcome::{BoxError, Error};
+use super::{Body, BoxedBody, Polled, Rest, longer_by};
+use crate::outcome::Error;
 
 pub(in crate::http) struct Mask(Vec<Vec<u8>>);
 
@@ -70,9 +67,7 @@ impl Body {
                     held: BytesMut::new(),
                     trailers: None,
                 };
-                Rest::Boxed(Mutex::new(UnsyncBoxBody::new(
-                    masked.map_err(BoxError::from),
-                )))
+                Rest::Boxed(BoxedBody::new(masked))
             }
         };
     }

@@ -1,6 +1,7 @@
 //! The body type of the HTTP layers.
 
 mod ahead;
+mod boxed;
 mod digest;
 mod file;
 mod kinds;
@@ -15,16 +16,16 @@ mod watch;
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use http_body::{Body as _, Frame, SizeHint};
 use http_body_util::BodyExt;
-use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use tokio::time::Instant;
 
+use boxed::BoxedBody;
 pub(super) use digest::digest;
 pub use kinds::{ReplayBody, RequestBody, SavedBody};
 pub(super) use mask::Mask;
@@ -36,7 +37,6 @@ use watch::{Classify, StreamWatch};
 use crate::context::earliest;
 use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::{StreamEnd, StreamLimit};
-use crate::support::lock;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Error>>>;
 
@@ -62,8 +62,7 @@ enum Rest {
     /// Bytes that were read ahead, and the stream that follows them.
     Unread(Box<(Bytes, Rest)>),
     Incoming(Incoming),
-    // The lock only makes the body `Sync`, which some clients demand.
-    Boxed(Mutex<UnsyncBoxBody<Bytes, BoxError>>),
+    Boxed(BoxedBody),
     Unopened(Reopen),
     /// Trailers or an error that were met while reading ahead.
     Last(Box<Result<Frame<Bytes>, Error>>),
@@ -107,7 +106,7 @@ impl Body {
         let Some(body) = slot.filter(|body| !body.is_end_stream()) else {
             return Self::empty();
         };
-        Self::of(Rest::Boxed(Mutex::new(UnsyncBoxBody::new(AsBytes(body)))))
+        Self::of(Rest::Boxed(BoxedBody::new(body)))
     }
 
     /// A request body that `open` starts afresh for each attempt, so that none of it is kept in
@@ -240,13 +239,9 @@ impl Body {
         match &mut self.rest {
             Rest::End | Rest::Failed => Poll::Ready(None),
             Rest::Incoming(body) => Pin::new(body).poll_frame(cx).map_err(|e| failed(e.into())),
-            Rest::Boxed(body) => {
-                let body = body.get_mut().unwrap_or_else(PoisonError::into_inner);
-                Pin::new(body).poll_frame(cx).map_err(failed)
-            }
+            Rest::Boxed(body) => body.poll_frame(cx).map_err(failed),
             Rest::Unopened(reopen) => {
-                let opened = (reopen.open)().map_err(BoxError::from);
-                self.rest = Rest::Boxed(Mutex::new(UnsyncBoxBody::new(opened)));
+                self.rest = Rest::Boxed(BoxedBody::new((reopen.open)()));
                 self.poll_rest(cx)
             }
             Rest::Last(_) | Rest::Bytes(_) | Rest::Unread(_) => {
@@ -295,7 +290,7 @@ impl Rest {
         match self {
             Rest::End => true,
             Rest::Incoming(body) => body.is_end_stream(),
-            Rest::Boxed(body) => lock(body).is_end_stream(),
+            Rest::Boxed(body) => body.is_end_stream(),
             Rest::Bytes(_) | Rest::Unread(_) | Rest::Unopened(_) | Rest::Last(_) | Rest::Failed => {
                 false
             }
@@ -308,7 +303,7 @@ impl Rest {
             Rest::Bytes(bytes) => SizeHint::with_exact(bytes.len() as u64),
             Rest::Unread(both) => longer_by(both.0.len(), &both.1.size_hint()),
             Rest::Incoming(body) => body.size_hint(),
-            Rest::Boxed(body) => lock(body).size_hint(),
+            Rest::Boxed(body) => body.size_hint(),
             Rest::Unopened(reopen) => reopen.length.map(SizeHint::with_exact).unwrap_or_default(),
             // With an exact length, a server would stop reading before the trailers or the error.
             Rest::Last(_) | Rest::Failed => SizeHint::new(),
@@ -323,35 +318,6 @@ fn longer_by(bytes: usize, hint: &SizeHint) -> SizeHint {
         sum.set_upper(upper.saturating_add(bytes as u64));
     }
     sum
-}
-
-/// Any body, giving `Bytes`. Unlike `map_frame`, it keeps the size hint and so `Content-Length`.
-#[pin_project::pin_project]
-struct AsBytes<B>(#[pin] B);
-
-impl<B: http_body::Body<Error: Into<BoxError>>> http_body::Body for AsBytes<B> {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let to_bytes = |mut data: B::Data| data.copy_to_bytes(data.remaining());
-        self.project()
-            .0
-            .poll_frame(cx)
-            .map_ok(|frame| frame.map_data(to_bytes))
-            .map_err(Into::into)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0.size_hint()
-    }
 }
 
 impl From<Incoming> for Body {

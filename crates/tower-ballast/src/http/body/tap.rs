@@ -1,16 +1,13 @@
 //! Shows a body's bytes to an observer as its reader gets them.
 
 use std::pin::Pin;
-use std::sync::Mutex;
 use std::task::{self, ready};
 
 use bytes::Bytes;
 use http_body::SizeHint;
-use http_body_util::BodyExt;
-use http_body_util::combinators::UnsyncBoxBody;
 
-use super::{Body, Polled, Rest};
-use crate::outcome::{BoxError, Error};
+use super::{Body, BoxedBody, Polled, Rest};
+use crate::outcome::Error;
 
 impl Body {
     /// Calls `see` with each piece of data, and with `None` if the body then ends well. It is
@@ -26,8 +23,7 @@ impl Body {
         // The time limits stay outside, where the layers look for them.
         let inner = Body::of(std::mem::take(&mut self.rest));
         let see = Some(see);
-        let tapped = Tapped { inner, see }.map_err(BoxError::from);
-        self.rest = Rest::Boxed(Mutex::new(UnsyncBoxBody::new(tapped)));
+        self.rest = Rest::Boxed(BoxedBody::new(Tapped { inner, see }));
     }
 }
 

@@ -47,7 +47,9 @@ pub(super) fn texts<'a>(body: &'a Value, places: &'a [Place]) -> impl Iterator<I
 pub(super) fn at(body: &Value, place: Place) -> Option<&Value> {
     place.iter().try_fold(body, |value, step| match value {
         Value::Array(items) if *step == "0" => items.first(),
-        _ => value.get(step),
+        // An error has few members, and comparing their names costs less than hashing one.
+        Value::Object(members) => members.iter().find(|(name, _)| name == step).map(|it| it.1),
+        _ => None,
     })
 }
 

@@ -21,9 +21,13 @@ pub(super) enum Endpoint {
 impl Endpoint {
     #[inline]
     pub(super) fn of<B>(request: &Request<B>) -> Option<Self> {
-        // Every POST comes here, and `contains` is much the quicker search.
-        let path = Some(request.uri().path()).filter(|path| path.contains("/db/"))?;
-        let (_, in_server) = path.split_once("/db/")?;
+        // Every POST comes here, and in a short text this is much the quickest search.
+        let path = request.uri().path();
+        let at = path
+            .as_bytes()
+            .array_windows()
+            .position(|it| it == b"/db/")?;
+        let in_server = &path[at + "/db/".len()..];
         let (_database, endpoint) = in_server.trim_end_matches('/').split_once('/')?;
         match endpoint {
             _ if request.method() != Method::POST => None,
