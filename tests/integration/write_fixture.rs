@@ -11,7 +11,7 @@ use http::{Request, Response};
 use serde_json::json;
 use tokio::sync::Notify;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_ballast::governance::{Digest, Entry, Ledger};
+use tower_ballast::governance::{CedarRules, Digest, Entry, Ledger};
 use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::{Claim, Ending, Fingerprint, Key, Store};
 use tower_ballast::{Context, GovernanceLayer, Policies};
@@ -325,16 +325,18 @@ steps.use = { run = ['sh', '-c', 'test -d in/build/empty && in/build/tool >out/o
     runner.clone().until("build").run(&job).await.unwrap();
 }
 
-/// One result is bound to a credential and needs consent, and JSON would change the other. The
-/// service has a share of a quota.
+/// One result is bound to a credential and needs consent and a gate, and JSON would change the
+/// other. The service has a share of a quota.
 async fn results_with_terms(database: &Database) {
     let policy = "idempotency.scope = 'none'\nlimit = { max_rate = 100, shared = true }";
     let policies = Policies::parse("surveys", policy)
         .unwrap()
         .with_store(KeyStore::new(database));
     let surveys = policies.service("surveys").unwrap();
-    let consent =
-        GovernanceLayer::new(Http::new()).require_consent(ConsentStore::new(database), "study");
+    let rules = CedarRules::parse("permit (principal, action, resource);").unwrap();
+    let consent = GovernanceLayer::new(Http::new())
+        .require_consent(ConsentStore::new(database), "study")
+        .gate(rules.named("study"));
     let answer = service_fn(|_: Request<Body>| async {
         io::Result::Ok(Response::new(Body::from("answers")))
     });

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::{Request, Response};
 use tower::{Layer, ServiceExt, service_fn};
+use tower_ballast::governance::CedarRules;
 use tower_ballast::http::{Body, Http};
 use tower_ballast::{Context, GovernanceLayer, Policies, ServicePolicy};
 use tower_ballast_replay::Outcome;
@@ -16,7 +17,7 @@ use crate::{Fixture, runs::open};
 
 crate::on_both!(
     for ["0.3.0"]:
-    a_result_keeps_its_caller_and_the_consent_that_it_needs,
+    a_result_keeps_its_caller_and_the_consent_and_gate_that_it_needs,
     a_result_that_json_would_change_is_exact,
     a_message_keeps_the_host_that_it_may_have_reached,
     a_live_share_of_a_quota_is_left_to_its_holder,
@@ -30,17 +31,20 @@ fn surveys(database: &Database) -> ServicePolicy {
     policies.service("surveys").unwrap()
 }
 
-async fn a_result_keeps_its_caller_and_the_consent_that_it_needs(fixture: Fixture) {
+async fn a_result_keeps_its_caller_and_the_consent_and_gate_that_it_needs(fixture: Fixture) {
     let fixture = fixture.aged(Duration::ZERO).await;
     let database = fixture.open().await;
-    // A process of its own would have only these records under that purpose.
+    // A process of its own would have only these records and this gate under that name.
     let purpose = format!("study {}", fixture.location());
     let rename = format!(
-        "UPDATE ballast_keys SET terms = replace(terms, '{{\"purpose\":\"study\"', '{{\"purpose\":\"{purpose}\"')"
+        "UPDATE ballast_keys SET terms = replace(terms, '{{\"name\":\"study\"', '{{\"name\":\"{purpose}\"')"
     );
     fixture.sql(&rename).await;
-    let _rules =
-        GovernanceLayer::new(Http::new()).require_consent(ConsentStore::new(&database), purpose);
+    let gate = |subject| {
+        let rule = format!("permit (principal == Subject::\"{subject}\", action, resource);");
+        GovernanceLayer::new(Http::new()).gate(CedarRules::parse(&rule).unwrap().named(&purpose))
+    };
+    let _rules = gate("subject-2").require_consent(ConsentStore::new(&database), &purpose);
     let repeat = async |credential| {
         let handler = service_fn(|_: Request<Body>| async {
             io::Result::Ok(Response::new(Body::from("ran again")))
@@ -62,6 +66,10 @@ async fn a_result_keeps_its_caller_and_the_consent_that_it_needs(fixture: Fixtur
     let replayed = repeat("Bearer first").await.into_body();
     assert_eq!(replayed.bytes(100).await.unwrap(), "answers");
     assert_eq!(repeat("Bearer second").await.status(), 422);
+    let stricter = gate("somebody-else");
+    assert_eq!(repeat("Bearer first").await.status(), 403);
+    drop(stricter);
+    assert_eq!(repeat("Bearer first").await.status(), 200);
     fixture
         .sql("UPDATE ballast_consent SET expires_at = 1")
         .await;
