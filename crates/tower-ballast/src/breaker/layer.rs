@@ -46,7 +46,8 @@ impl<P> CircuitBreakerLayer<P> {
         self
     }
 
-    /// Opens after this many failures in a row, which for a waiting breaker must span a second.
+    /// Opens after this many failures in a row, which for a waiting breaker must span a second or
+    /// number 100.
     /// Default: 20, or 5 for a timed breaker.
     #[must_use]
     pub fn failure_threshold(mut self, failures: u32) -> Self {
