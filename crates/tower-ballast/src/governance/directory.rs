@@ -1,5 +1,6 @@
 //! Finds again the consent records and gates that some keyed work asked, even in another process.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
@@ -12,10 +13,8 @@ use crate::outcome::BoxError;
 use crate::support::lock;
 use crate::telemetry::Events;
 
-/// How many rules one storing layer keeps alive.
+/// How many backends one storing layer keeps alive.
 const MAX_KEPT: usize = 16;
-/// The id of every version of a rule file, so that the newest answers for those before it.
-const ANY_VERSION: u64 = 0;
 
 /// What a stored result calls a set of consent records or a gate.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +22,8 @@ pub(crate) struct BackendName {
     /// A gate's name, or the default purpose of the rules that have the records. It is all that
     /// another process can go by.
     name: String,
-    /// Drawn at random, and known only to the process that did the work.
+    /// Drawn at random, and known only to the process that did the work. The versions of a policy's
+    /// rule files share one.
     id: u64,
 }
 
@@ -32,8 +32,18 @@ struct Listing<T: ?Sized> {
     /// Higher for one that was listed later.
     serial: u64,
     backend: Weak<T>,
+    /// Alive while any [`KeptBackends`] has the backend, and then one of the references to it.
+    keeper: Option<Weak<dyn Send + Sync>>,
     ledger: Option<Weak<dyn Ledger>>,
     timeout: Duration,
+}
+
+impl<T: ?Sized> Listing<T> {
+    /// Whether the program itself still has the backend.
+    fn is_in_use(&self) -> bool {
+        let is_kept = self.keeper.as_ref().is_some_and(|it| it.strong_count() > 0);
+        self.backend.strong_count() > usize::from(is_kept)
+    }
 }
 
 /// All the backends of one kind that any rules were given, by name and address.
@@ -44,7 +54,7 @@ type Listings<T> = HashMap<(String, usize), Listing<T>>;
 static CONSENTS: Directory<dyn Consents> = Directory(LazyLock::new(Mutex::default));
 static GATES: Directory<dyn Gate> = Directory(LazyLock::new(Mutex::default));
 
-impl<T: ?Sized> Directory<T> {
+impl<T: ?Sized + Send + Sync + 'static> Directory<T> {
     /// `new_id` is used only if `backend` is not listed yet.
     fn list(
         &self,
@@ -52,6 +62,7 @@ impl<T: ?Sized> Directory<T> {
         backend: &Arc<T>,
         plan: &GovernancePlan,
         new_id: u64,
+        kept: Option<&KeptBackends>,
     ) -> BackendName {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let mut all = lock(&self.0);
@@ -63,34 +74,47 @@ impl<T: ?Sized> Directory<T> {
             id: new_id,
             serial: SERIAL.fetch_add(1, Ordering::Relaxed),
             backend: Arc::downgrade(backend),
+            keeper: None,
             ledger: None,
             timeout: Duration::ZERO,
         });
         listing.ledger = plan.ledger.as_ref().map(Arc::downgrade);
         listing.timeout = plan.settings.timeout;
-        BackendName {
-            name: name.to_owned(),
-            id: listing.id,
+        let (name, id) = (name.to_owned(), listing.id);
+        if let Some(kept) = kept {
+            let keeper = listing.keeper.as_ref().and_then(Weak::upgrade);
+            let keeper = keeper.unwrap_or_else(|| Arc::new((backend.clone(), plan.ledger.clone())));
+            listing.keeper = Some(Arc::downgrade(&keeper));
+            // This may drop another backend, whose code must not run under the lock.
+            drop(all);
+            kept.keep(keeper);
         }
+        BackendName { name, id }
     }
 
-    /// That very backend if this process has it, or else each that it has under the name. Each comes
-    /// with rules that ask nothing yet.
+    /// That very backend, while the program has it. Otherwise each that the program has under the name,
+    /// and the first too if it was kept. Each comes with rules that ask nothing yet.
     fn find(&self, wanted: &BackendName, events: &Events) -> Vec<(Arc<T>, GovernancePlan)> {
         let all = lock(&self.0);
-        let alike = all.iter().filter(|(key, _)| key.0 == wanted.name);
-        let mut found = Vec::from_iter(alike.filter_map(|(_, it)| {
-            let mut plan = no_rules(events);
+        let is_candidate = |it: &Listing<T>| match it.id == wanted.id {
+            true => it.backend.strong_count() > 0,
+            false => it.is_in_use(),
+        };
+        let alike = all
+            .iter()
+            .filter(|(key, it)| key.0 == wanted.name && is_candidate(it));
+        let mut newest = Vec::from_iter(alike.map(|(_, listing)| listing));
+        newest.sort_by_key(|it| (it.id, Reverse(it.serial)));
+        newest.dedup_by_key(|it| it.id);
+        if let Some(own) = (newest.iter()).find(|it| it.id == wanted.id && it.is_in_use()) {
+            newest = vec![own];
+        }
+        Vec::from_iter(newest.into_iter().filter_map(|it| {
+            let (backend, mut plan) = (it.backend.upgrade()?, no_rules(events));
             plan.ledger = it.ledger.as_ref().and_then(Weak::upgrade);
             plan.settings.timeout = it.timeout;
-            Some((it.id, it.serial, it.backend.upgrade()?, plan))
-        }));
-        drop(all);
-        let same = found.iter().filter(|(id, ..)| *id == wanted.id);
-        if let Some(newest) = same.map(|(_, serial, ..)| *serial).max() {
-            found.retain(|(_, serial, ..)| *serial == newest);
-        }
-        Vec::from_iter(found.into_iter().map(|(.., backend, plan)| (backend, plan)))
+            Some((backend, plan))
+        }))
     }
 }
 
@@ -104,22 +128,22 @@ fn no_rules(events: &Events) -> GovernancePlan {
 impl GovernancePlan {
     /// Lets a storing layer find these rules' backends, also before any call has reached them.
     pub(crate) fn list_backends(&self) {
-        self.list_consents();
-        self.list_gates();
+        self.list_consents(None);
+        self.list_gates(None);
     }
 
-    /// Lists a gate that was read from a file. It replaces the file's earlier versions.
-    pub(crate) fn list_rule_file(&self, rules: &Arc<dyn Gate>) {
-        GATES.list(rules.name(), rules, self, ANY_VERSION);
+    /// Lists a gate that replaces the earlier ones of this `id` and its name.
+    pub(crate) fn list_version(&self, gate: &Arc<dyn Gate>, id: u64) {
+        GATES.list(gate.name(), gate, self, id, None);
     }
 
-    pub(super) fn list_consents(&self) -> Option<BackendName> {
-        let consents = self.consents.as_ref()?;
-        Some(CONSENTS.list(self.default_purpose(), consents, self, rand::random()))
+    pub(super) fn list_consents(&self, kept: Option<&KeptBackends>) -> Option<BackendName> {
+        let (consents, purpose) = (self.consents.as_ref()?, self.default_purpose());
+        Some(CONSENTS.list(purpose, consents, self, rand::random(), kept))
     }
 
-    pub(super) fn list_gates(&self) -> Vec<BackendName> {
-        let list = |gate: &Arc<dyn Gate>| GATES.list(gate.name(), gate, self, rand::random());
+    pub(super) fn list_gates(&self, kept: Option<&KeptBackends>) -> Vec<BackendName> {
+        let list = |gate: &Arc<dyn Gate>| GATES.list(gate.name(), gate, self, rand::random(), kept);
         self.gates.iter().map(list).collect()
     }
 }
@@ -150,17 +174,17 @@ impl BackendName {
     }
 }
 
-/// The rules that one storing layer's work has met lately. A handler may make its own for each call,
-/// and they would be gone before the repeat.
+/// The backends that one storing layer's work has met lately. A handler may make its own for each
+/// call, and they would be gone before the repeat.
 #[derive(Clone, Default)]
-pub(crate) struct KeptRules(Arc<Mutex<VecDeque<Arc<GovernancePlan>>>>);
+pub(crate) struct KeptBackends(Arc<Mutex<VecDeque<Arc<dyn Send + Sync>>>>);
 
-impl KeptRules {
-    pub(super) fn keep(&self, plan: &Arc<GovernancePlan>) {
+impl KeptBackends {
+    fn keep(&self, keeper: Arc<dyn Send + Sync>) {
         let mut kept = lock(&self.0);
-        if !kept.iter().any(|known| known.has_rules_of(plan)) {
+        if !kept.iter().any(|known| Arc::ptr_eq(known, &keeper)) {
             kept.truncate(MAX_KEPT - 1);
-            kept.push_front(plan.clone());
+            kept.push_front(keeper);
         }
     }
 }

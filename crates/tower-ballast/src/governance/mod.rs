@@ -52,7 +52,7 @@ pub(crate) use below::{RulesBelow, announce, check_replay, pass_search_on};
 #[cfg(feature = "cedar")]
 pub use cedar::CedarRules;
 pub(crate) use check::Position;
-pub(crate) use directory::KeptRules;
+pub(crate) use directory::KeptBackends;
 pub use gate::{Attempt, Consents, Gate, Verdict};
 pub(crate) use governed::Governed;
 pub use layer::GovernanceLayer;

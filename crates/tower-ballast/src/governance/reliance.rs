@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::check::Check;
 use super::directory::BackendName;
-use super::{Attempt, Declaration, Digest, GovernancePlan, KeptRules};
+use super::{Attempt, Declaration, Digest, GovernancePlan, KeptBackends};
 use crate::idempotency::Owner;
 use crate::outcome::{BoxError, CallId, Error};
 use crate::protocol::Names;
@@ -53,20 +53,24 @@ struct StoredAttempt {
 
 impl Grant {
     /// All that `plan`'s backends have allowed by letting `attempt` go.
-    fn all_for(plan: &GovernancePlan, attempt: &Attempt) -> Vec<Self> {
-        let gates = plan.list_gates().into_iter().map(|gate| Self::Gate {
-            gate,
-            attempt: Attempt {
-                number: 0,
-                ..attempt.clone()
-            },
-        });
+    fn all_for(plan: &GovernancePlan, attempt: &Attempt, kept: &KeptBackends) -> Vec<Self> {
+        let gates = plan
+            .list_gates(Some(kept))
+            .into_iter()
+            .map(|gate| Self::Gate {
+                gate,
+                attempt: Attempt {
+                    number: 0,
+                    ..attempt.clone()
+                },
+            });
         let subject = attempt.subject.clone().filter(|_| !attempt.erasure);
-        let consent = (plan.list_consents().zip(subject)).map(|(records, subject)| Self::Consent {
-            records,
-            subject,
-            purpose: attempt.purpose.clone(),
-        });
+        let consent =
+            (plan.list_consents(Some(kept)).zip(subject)).map(|(records, subject)| Self::Consent {
+                records,
+                subject,
+                purpose: attempt.purpose.clone(),
+            });
         gates.chain(consent).collect()
     }
 
@@ -106,12 +110,11 @@ impl Grant {
 pub(crate) struct Reliance {
     /// Weak, because the work may hand its context to a task that outlives it.
     pub(crate) owner: Weak<Owner>,
-    pub(crate) kept: KeptRules,
+    pub(crate) kept: KeptBackends,
     /// That of the keyed work which made this call.
     pub(crate) outer: Option<Arc<Self>>,
-    /// A repeat passes its call's own rules and those below anyway, for this subject and declaration.
+    /// A repeat passes its call's own rules anyway, for this subject and declaration.
     pub(crate) call: CallId,
-    pub(crate) rules_below: Vec<Arc<GovernancePlan>>,
     pub(crate) subject: Option<Arc<str>>,
     pub(crate) declared: Declaration,
 }
@@ -120,17 +123,16 @@ impl Reliance {
     /// Stores that `attempt` of `call` relies on `plan`'s backends, with each key that it runs under.
     pub(super) async fn note(
         &self,
-        plan: &Arc<GovernancePlan>,
+        plan: &GovernancePlan,
         call: CallId,
         attempt: &Attempt,
     ) -> Result<(), BoxError> {
         for work in std::iter::successors(Some(self), |work| work.outer.as_deref()) {
             if !work.asks_anyway(plan, call, attempt)
                 && let Some(owner) = work.owner.upgrade()
-                && let grants = Grant::all_for(plan, attempt)
+                && let grants = Grant::all_for(plan, attempt, &work.kept)
                 && !grants.is_empty()
             {
-                work.kept.keep(plan);
                 owner.note_grants(grants).await?;
             }
         }
@@ -140,7 +142,7 @@ impl Reliance {
     fn asks_anyway(&self, plan: &GovernancePlan, call: CallId, attempt: &Attempt) -> bool {
         let purpose = (self.declared.purpose.as_deref()).unwrap_or(plan.default_purpose());
         let dataset = (self.declared.dataset.as_ref()).or(plan.settings.dataset.as_ref());
-        (call == self.call || self.rules_below.iter().any(|it| it.has_rules_of(plan)))
+        call == self.call
             && self.subject.as_deref() == attempt.subject.as_deref()
             && purpose == attempt.purpose
             && dataset == attempt.dataset.as_ref()

@@ -219,10 +219,9 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             .fold(Context::current(), Context::with_timeout);
         context.set_reliance(Arc::new(Reliance {
             owner: Arc::downgrade(&owner),
-            kept: plan.tasks.kept_rules.clone(),
+            kept: plan.tasks.kept_backends.clone(),
             outer: context.reliance(),
             call,
-            rules_below: self.rules_below,
             subject: owner.claim.subject.clone(),
             declared: (self.protocol.declaration(&request).cloned()).unwrap_or_default(),
         }));

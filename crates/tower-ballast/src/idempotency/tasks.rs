@@ -1,4 +1,4 @@
-//! What outlasts single calls: the running tasks, the reconcile hook, sweeping, and the rules
+//! What outlasts single calls: the running tasks, the reconcile hook, sweeping, and the backends
 //! that guard results.
 
 use std::fmt;
@@ -11,7 +11,7 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Claim, Ending, Record, Store};
-use crate::governance::KeptRules;
+use crate::governance::KeptBackends;
 use crate::outcome::BoxError;
 use crate::support::lock;
 
@@ -26,7 +26,7 @@ pub(crate) struct KeyedTasks {
     running: TaskTracker,
     swept: Arc<Mutex<Option<Instant>>>,
     reconcile: Option<Arc<Reconcile>>,
-    pub(super) kept_rules: KeptRules,
+    pub(super) kept_backends: KeptBackends,
 }
 
 impl KeyedTasks {

@@ -5,16 +5,54 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::governance::{Consents, Gate, GovernancePlan, Ledger};
+use crate::governance::{Attempt, Consents, Gate, GovernancePlan, Ledger, Verdict};
+use crate::outcome::BoxError;
 use crate::policy::{self, Audit, GovernanceSettings, Policy, PolicyError, Problem, Requirement};
 use crate::telemetry::Events;
 
 /// What a program has supplied for its governed services.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Backends {
+    /// Tells these policies' rule files from those of others in the process, through every reload.
+    id: u64,
     pub(super) ledger: Option<Arc<dyn Ledger>>,
     pub(super) consents: Option<Arc<dyn Consents>>,
     pub(super) gates: Vec<Arc<dyn Gate>>,
+}
+
+impl Default for Backends {
+    fn default() -> Self {
+        Self {
+            id: rand::random(),
+            ledger: None,
+            consents: None,
+            gates: Vec::new(),
+        }
+    }
+}
+
+/// The rule files of one `[governance]` as one gate. Its name is the section's, so it stays the same
+/// when files are moved, added or replaced.
+struct SectionRules {
+    name: String,
+    files: Vec<Arc<dyn Gate>>,
+}
+
+#[async_trait::async_trait]
+impl Gate for SectionRules {
+    async fn check(&self, attempt: &Attempt) -> Result<Verdict, BoxError> {
+        for file in &self.files {
+            let verdict = file.check(attempt).await?;
+            if verdict != Verdict::Allow {
+                return Ok(verdict);
+            }
+        }
+        Ok(Verdict::Allow)
+    }
+
+    fn name(&self) -> &str {
+        &self.name
+    }
 }
 
 type RuleFiles<'a> = BTreeMap<&'a Path, Arc<dyn Gate>>;
@@ -25,18 +63,27 @@ pub(super) type Rules = Vec<Option<Arc<GovernancePlan>>>;
 impl Backends {
     pub(super) fn rules(&self, policy: &Policy, events: &Events) -> Result<Rules, PolicyError> {
         let files = load_rules(policy)?;
-        let compile = |section| self.compile(section, &files, events).map(Arc::new);
-        let sections = policy
-            .all_settings()
-            .map(|settings| settings.governance.as_ref());
-        sections
-            .map(|section| section.map(compile).transpose())
-            .collect()
+        let operations = policy.operations.iter().map(|it| &*it.name);
+        let sections = [""]
+            .into_iter()
+            .chain(operations)
+            .zip(policy.all_settings());
+        let plans = sections.map(|(operation, settings)| {
+            let compile = |section| self.compile(section, operation, &files, events);
+            Ok(settings
+                .governance
+                .as_ref()
+                .map(compile)
+                .transpose()?
+                .map(Arc::new))
+        });
+        plans.collect()
     }
 
     fn compile(
         &self,
         section: &GovernanceSettings,
+        operation: &str,
         rules: &RuleFiles<'_>,
         events: &Events,
     ) -> Result<GovernancePlan, PolicyError> {
@@ -63,15 +110,20 @@ impl Backends {
             return Err(missing("governance.require", "a gate", "with_gate"));
         }
         let files = section.rules.iter().filter_map(|path| rules.get(&**path));
+        let own_rules = (!section.rules.is_empty()).then(|| {
+            let name = format!("the rules of {}/{operation}", events.service());
+            let files = files.cloned().collect();
+            Arc::new(SectionRules { name, files }) as Arc<dyn Gate>
+        });
         let plan = GovernancePlan {
             settings: section.clone(),
             ledger: ledger.transpose()?,
             consents: consents.transpose()?,
-            gates: files.clone().chain(&self.gates).cloned().collect(),
+            gates: own_rules.iter().chain(&self.gates).cloned().collect(),
             events: events.clone(),
             follows_redirects: false,
         };
-        files.for_each(|file| plan.list_rule_file(file));
+        own_rules.inspect(|gate| plan.list_version(gate, self.id));
         plan.list_backends();
         Ok(plan)
     }
@@ -115,7 +167,7 @@ fn load_rules(policy: &Policy) -> Result<RuleFiles<'_>, PolicyError> {
 #[cfg(feature = "cedar")]
 fn read_rules(path: &Path, problems: &mut policy::Problems) -> Option<Arc<dyn Gate>> {
     match crate::governance::CedarRules::compile(&policy::read_file(path, problems)?) {
-        Ok(rules) => Some(Arc::new(rules.named(path.display().to_string()))),
+        Ok(rules) => Some(Arc::new(rules)),
         Err(faults) => {
             for (line, message) in faults {
                 problems.push(Problem::error(message).in_file(path, line));

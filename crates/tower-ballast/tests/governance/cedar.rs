@@ -131,7 +131,7 @@ async fn a_rule_too_deep_for_the_stack_is_refused_and_a_long_list_is_not() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn inside_a_router_the_rules_now_in_the_file_decide_a_replay() {
+async fn inside_a_router_the_rules_now_in_the_policy_decide_a_replay() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
     let permit = |name| format!("permit (principal == Subject::\"{name}\", action, resource);");
@@ -145,7 +145,8 @@ async fn inside_a_router_the_rules_now_in_the_file_decide_a_replay() {
     pay("ann").await.unwrap();
     pay("ann").await.unwrap();
 
-    write("rules.cedar", &permit("bob"));
+    write("api.toml", "governance.rules = 'newer.cedar'");
+    write("newer.cedar", &permit("bob"));
     policies
         .replace(PolicySet::load(folder.path()).unwrap())
         .unwrap();
@@ -153,4 +154,21 @@ async fn inside_a_router_the_rules_now_in_the_file_decide_a_replay() {
     pay("bob").await.unwrap();
     let repeat = pay("bob").await.unwrap();
     assert!(repeat.headers().contains_key("idempotent-replayed"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_result_is_replayed_after_a_restart_from_another_folder() {
+    let keys = keys();
+    for is_repeat in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name, text| std::fs::write(folder.path().join(name), text).unwrap();
+        write("moved.toml", "governance.rules = 'rules.cedar'");
+        write("rules.cedar", RULES);
+        let policies = World::new().supply(Policies::load(folder.path()).unwrap());
+        let route = policies.service("moved").unwrap().http_client();
+        let router = service_fn(move |request| route.layer(service_fn(ok)).oneshot(request));
+        let response = on_behalf_of("ann", keys.layer(router).oneshot(keyed("k"))).await;
+        let is_replayed = (response.unwrap().headers()).contains_key("idempotent-replayed");
+        assert_eq!(is_replayed, is_repeat);
+    }
 }

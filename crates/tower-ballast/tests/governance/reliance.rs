@@ -8,7 +8,7 @@ use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_ballast::governance::{Attempt, Declaration, Gate, Verdict};
 use tower_ballast::http::{Body, Http};
 use tower_ballast::idempotency::{Ending, Filter, MemoryStore, Scope, Store};
-use tower_ballast::{BoxError, Error, ErrorKind, GovernanceLayer, IdempotencyLayer};
+use tower_ballast::{BoxError, Error, ErrorKind, GovernanceLayer, IdempotencyLayer, Policies};
 
 use crate::order::{assert_replays_until_withdrawn, consent, keys, ok};
 use crate::rig::*;
@@ -268,4 +268,34 @@ async fn after_a_restart_only_the_gate_of_the_same_name_answers_for_a_result() {
     pay("staff", &["ann"]).await.unwrap();
     assert_eq!(denial(pay("staff", &[]).await), "RuleDenied");
     assert_eq!(denial(pay("renamed", &["ann"]).await), "GateFailed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_that_has_replaced_the_first_is_asked_too() {
+    let guarded_by =
+        |listed| routed(GovernanceLayer::new(Http::new()).gate(Members::new("swapped", listed)));
+    let current = Arc::new(Mutex::new(guarded_by(&["ann"])));
+    let router = current.clone();
+    let service = keys().layer(service_fn(move |request| {
+        router.lock().unwrap().clone().oneshot(request)
+    }));
+    let pay = || on_behalf_of("ann", service.clone().oneshot(keyed("k")));
+    pay().await.unwrap();
+    *current.lock().unwrap() = guarded_by(&[]);
+    assert_eq!(denial(pay().await), "RuleDenied");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outgoing_call_is_checked_again_even_if_its_policy_reads_like_the_handlers() {
+    let (world, rules) = (World::new(), "governance.require = ['consent']");
+    world.grants.lock().unwrap().push(("ann", "lake"));
+    let lake = world.supply(Policies::parse("lake", rules).unwrap());
+    let lake = lake.service("lake").unwrap().http_client();
+    let handler = service_fn(move |_| lake.layer(service_fn(ok)).oneshot(keyed("other")));
+    let service = keys().layer(world.service(rules).http_server().layer(handler));
+    let pay = || on_behalf_of("ann", service.clone().oneshot(keyed("k")));
+    assert_eq!(pay().await.unwrap().status(), 200);
+    assert_eq!(pay().await.unwrap().status(), 200);
+    world.grants.lock().unwrap().pop();
+    assert_eq!(denial(pay().await), "NoConsent");
 }
