@@ -10,10 +10,10 @@ use super::state::{CallState, Progress};
 use super::turn::Turn;
 use super::{Role, RunningCall};
 use crate::context::{self, Context};
-use crate::event::Side;
+use crate::event::{EventKind, Side};
 use crate::governance::{Governed, Position};
 use crate::idempotency::Owner;
-use crate::outcome::{BoxError, CallId, Error, ErrorKind, Repeat, RepeatScope};
+use crate::outcome::{BoxError, Error, ErrorKind, Repeat, RepeatScope};
 use crate::protocol::{Protocol, judge};
 use crate::support::Internal;
 use crate::timeout::TimeLimit;
@@ -44,6 +44,20 @@ impl CallState {
         self.link
             .finish::<()>(Err(refusal))
             .expect_err("an error stays one")
+    }
+
+    #[cold]
+    fn deny_ambiguous_path(&mut self) -> Error {
+        let code = "AmbiguousPath";
+        let message = "denied: the path could be meant for several operations, and none of them \
+                       has the governance and idempotency settings of all";
+        self.plan.events.emit(EventKind::Denied { code });
+        self.turn_away(Error::refusal(
+            ErrorKind::Denied,
+            self.link.call,
+            code,
+            message,
+        ))
     }
 }
 
@@ -81,7 +95,7 @@ where
             return Ok(());
         }
         if self.protocol.is_ambiguous(request, Internal) {
-            return Err(state.turn_away(ambiguous_path(state.link.call)));
+            return Err(state.deny_ambiguous_path());
         }
         let asked = self.protocol.time_left(request);
         let total = TimeLimit::start(state.plan.total(), asked, &mut state.offer);
@@ -199,11 +213,4 @@ where
             state.follow_trail(trail);
         }
     }
-}
-
-#[cold]
-fn ambiguous_path(call: CallId) -> Error {
-    let message = "denied: the path could be meant for several operations, and none of them has \
-                   the governance and idempotency settings of all";
-    Error::refusal(ErrorKind::Denied, call, "AmbiguousPath", message)
 }

@@ -11,7 +11,12 @@ use super::source::Source;
 use super::values::{Value, Values};
 
 /// The keys or sections in which `new` allows something that `old` does not.
-pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
+fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
+    let kinds = [lost_governance, lost_idempotency, lost_retry_rules];
+    kinds.iter().flat_map(|lost| lost(old, new)).collect()
+}
+
+pub(super) fn lost_retry_rules(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let repeats = |settings: &Settings| match settings.repeat {
         RepeatSetting::Never => 0,
         RepeatSetting::Auto => 1,
@@ -24,20 +29,14 @@ pub(super) fn lost(old: &Settings, new: &Settings) -> Vec<&'static str> {
     let lifts_the_list = was.only_retry.is_some() && now.only_retry.is_none();
     let began_retrying =
         (!was.enabled || was.max_attempts == 1) && now.enabled && now.max_attempts > 1;
-    let repeating = named([
+    named([
         ("retry.enabled", began_retrying && !was.enabled),
         ("retry.max_attempts", began_retrying && was.enabled),
         ("retry.never_retry", lifts_a_code),
         ("retry.only_retry", lifts_the_list),
         ("repeat", repeats(new) > repeats(old)),
         ("retry.upstream_honors_key", trusts_keys),
-    ]);
-    [
-        lost_governance(old, new),
-        lost_idempotency(old, new),
-        repeating,
-    ]
-    .concat()
+    ])
 }
 
 pub(super) fn lost_governance(old: &Settings, new: &Settings) -> Vec<&'static str> {

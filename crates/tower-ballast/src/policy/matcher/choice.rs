@@ -53,7 +53,7 @@ impl Policy {
         others.push(as_written);
         others.sort_by_key(|other| (other.is_none(), *other != as_written, *other));
         others.dedup();
-        self.most_careful(&others)
+        self.most_careful(method, &others)
     }
 
     /// The same, for a request whose path a router has shortened from the one that was `sent`.
@@ -61,7 +61,7 @@ impl Policy {
     pub(crate) fn operation_matching_either(&self, method: &str, sent: &str, path: &str) -> Choice {
         let [by_sent, by_own] = [sent, path].map(|path| self.operation_matching(method, path));
         let mut choice = match [by_sent.operation, by_own.operation] {
-            both @ [Some(_), Some(_)] => self.most_careful(&both),
+            both @ [Some(_), Some(_)] => self.most_careful(method, &both),
             [Some(_), None] => by_sent,
             [None, _] => by_own,
         };
@@ -86,11 +86,12 @@ impl Policy {
     }
 
     /// The first of those that lack the least.
-    fn most_careful(&self, candidates: &[Candidate]) -> Choice {
+    fn most_careful(&self, method: &str, candidates: &[Candidate]) -> Choice {
+        let takes_keys = !matches!(method, "GET" | "HEAD" | "OPTIONS" | "TRACE" | "QUERY");
         let settings = |at: Candidate| at.map_or(&self.base, |at| &self.operations[at].settings);
         let choices = candidates.iter().map(|&operation| {
-            let lacks =
-                (candidates.iter()).map(|&other| lacks(settings(operation), settings(other)));
+            let lacks = (candidates.iter())
+                .map(|&other| lacks(settings(operation), settings(other), takes_keys));
             Choice {
                 operation,
                 lacks: lacks.max().unwrap_or_default(),
@@ -100,12 +101,12 @@ impl Policy {
     }
 }
 
-fn lacks(chosen: &Settings, other: &Settings) -> Lacks {
+fn lacks(chosen: &Settings, other: &Settings, takes_keys: bool) -> Lacks {
     if !safeguards::lost_governance(other, chosen).is_empty()
-        || !safeguards::lost_idempotency(other, chosen).is_empty()
+        || (takes_keys && !safeguards::lost_idempotency(other, chosen).is_empty())
     {
         Lacks::GovernanceOrKeys
-    } else if !safeguards::lost(other, chosen).is_empty() {
+    } else if !safeguards::lost_retry_rules(other, chosen).is_empty() {
         Lacks::RetryRules
     } else {
         Lacks::Nothing

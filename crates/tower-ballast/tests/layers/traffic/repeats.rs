@@ -256,15 +256,21 @@ async fn a_path_that_could_mean_two_operations_keeps_the_safeguards_of_both() {
         operations.once = { match.path = '/once/**', repeat = 'never' }
         operations.keyed = { match.path = '/keyed/**', idempotency.scope = 'none' }
         operations.home = { match.path = '/home/**', governance = { restricted = ['a'], audit = 'none' } }";
-    for (path, outcome, attempts) in [
-        ("keyed/a", "503", 5),
-        ("home/a", "503", 5),
-        ("keyed/../once/a", "503", 1),
-        ("once/../home/a", "503", 1),
-        ("keyed/../home/a", "AmbiguousPath", 0),
+    for (method, path, expected, attempts) in [
+        ("PUT", "keyed/a", "503", 5),
+        ("PUT", "home/a", "503", 5),
+        ("PUT", "keyed/../once/a", "503", 1),
+        ("PUT", "once/../home/a", "503", 1),
+        ("PUT", "keyed/../home/a", "AmbiguousPath", 0),
+        // Keys mean nothing to a GET.
+        ("GET", "keyed/../home/a", "503", 5),
     ] {
         let rig = Rig::new(policy, |_| status(503));
-        let ended = (rig.get(path).await, rig.backend.count());
-        assert_eq!(ended, (outcome.to_owned(), attempts), "{path}");
+        let ended = outcome(rig.send(request(method, path)).await).await;
+        assert_eq!(
+            (&*ended, rig.backend.count()),
+            (expected, attempts),
+            "{path}"
+        );
     }
 }
