@@ -53,7 +53,7 @@ pub use admin::serve_admin;
 pub use error::Error;
 pub use limits::{LimitOptions, Limits};
 pub use log_queue::LogQueue;
-pub use plan::{RouteOptions, ServicePlan, host_and_port};
+pub use plan::{RouteOptions, ServicePlan, check_tls_files, host_and_port};
 pub use server::Server;
 pub use upstream::Upstream;
 

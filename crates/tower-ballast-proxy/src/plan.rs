@@ -233,14 +233,6 @@ impl ServicePlan {
         &self.name
     }
 
-    /// Reads and validates the TLS files that the service names, as serving it will.
-    pub fn check_tls_files(&self) -> Result<(), Error> {
-        let client = tls::Client::load(self.ca_file.as_deref(), self.identity.as_ref());
-        let both = client.and_then(|_| self.tls.as_ref().map(tls::server).transpose());
-        let why = || format!("cannot serve `{}`", self.name);
-        both.map(drop).with_context(why).map_err(Error)
-    }
-
     fn check_beside(&self, other: &ServicePlan) -> anyhow::Result<()> {
         if self.listen != other.listen {
             return Ok(());
@@ -258,6 +250,23 @@ impl ServicePlan {
         );
         Ok(())
     }
+}
+
+/// Reads the TLS files that a policy's `[proxy]` names, as serving it will, and says what is wrong.
+pub fn check_tls_files(policy: &Policy) -> Vec<Error> {
+    let Some(file) = &policy.settings().proxy else {
+        return Vec::new();
+    };
+    let named = |name, cert, key| identity(name, (&None, &None), (cert, key));
+    let roots = tls::Client::load(file.ca_file.as_deref(), None).map(drop);
+    let client = named("client", &file.client_cert, &file.client_key)
+        .and_then(|files| tls::Client::load(None, files.as_ref()).map(drop));
+    let server = named("tls", &file.tls_cert, &file.tls_key)
+        .and_then(|files| files.iter().try_for_each(|it| tls::server(it).map(drop)));
+    let faults = [roots, client, server].into_iter().filter_map(Result::err);
+    Vec::from_iter(
+        faults.map(|why| Error(why.context(format!("cannot serve `{}`", policy.name())))),
+    )
 }
 
 type Files<'a> = (&'a Option<PathBuf>, &'a Option<PathBuf>);

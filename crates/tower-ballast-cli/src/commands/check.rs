@@ -107,7 +107,7 @@ fn check_policies(path: &Path) -> Vec<Problem> {
 /// A bad TLS file is only a warning, because such files are often put in place at deployment.
 fn check_routes(set: &PolicySet) -> Vec<Problem> {
     match RouteOptions::default().plan(set) {
-        Ok(plans) => (plans.iter().filter_map(|plan| plan.check_tls_files().err()))
+        Ok(_) => (set.iter().flat_map(tower_ballast_proxy::check_tls_files))
             .map(|why| Problem::warning(format!("{why:#}")))
             .collect(),
         Err(why) => vec![Problem::error(format!("{why:#}"))],

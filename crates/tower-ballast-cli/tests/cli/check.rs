@@ -184,7 +184,7 @@ fn a_tls_file_that_is_missing_or_unusable_is_a_warning() {
         ("client_cert = 'absent.pem'", "cannot read"),
         ("tls_cert = 'empty.pem'", "empty.pem"),
     ] {
-        let policy = format!("[proxy]\nupstream = 'https://127.0.0.1:1'\n{key}");
+        let policy = format!("[proxy]\n{key}");
         let here = folder(&[("api.toml", &policy), ("empty.pem", "")]);
         let run = ballast(&here, &["check", "api.toml"]);
         assert!(run.code == 0 && run.stdout.contains(why), "{}", run.stdout);
