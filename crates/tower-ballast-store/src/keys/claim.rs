@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tower_ballast::idempotency::{Claim, Claimed};
+use tower_ballast::idempotency::{Claim, Claimed, State};
 
 use super::rows::record;
 use crate::{
@@ -92,7 +92,9 @@ impl Batched for Bid {
 
         let answer = |Bid(claim): &Bid| match taken.get(&claim.key) {
             _ if won.contains(&claim.token) => Ok(Claimed::Yours),
-            Some((record, _)) if record.token == claim.token => Ok(Claimed::Yours),
+            Some((record, _)) if record.token == claim.token && record.state == State::Running => {
+                Ok(Claimed::Yours)
+            }
             Some((record, result)) => Ok(Claimed::Taken(record.clone(), result.clone())),
             None => Err(Error::new(
                 ErrorKind::Corrupt,
