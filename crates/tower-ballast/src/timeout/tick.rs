@@ -4,7 +4,7 @@
 //! limit. So a waiting call only joins its thread's list. Whoever is still there at the next tick is
 //! woken, and arms a timer of its own. A task that makes one call after another keeps its entry.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{self, Wake, Waker};
@@ -28,11 +28,11 @@ const SPARE_ENTRIES: usize = 128;
 /// reference to it. There are about as many as threads have waited at once.
 static SPARE_LISTS: Mutex<Vec<&'static List>> = Mutex::new(Vec::new());
 
+#[derive(Clone, Copy)]
 enum ThreadTick {
     NotStarted,
     Started {
         tick: Tick,
-        due: Instant,
         /// The runtime that drives it, where the thread might go on to run another. A worker never does.
         runtime: Option<runtime::Id>,
     },
@@ -41,9 +41,9 @@ enum ThreadTick {
 }
 
 thread_local! {
-    static TICK: RefCell<ThreadTick> = const { RefCell::new(ThreadTick::NotStarted) };
-    /// Each is at its waker's [slot](WakerId::slot).
-    static SPARE: [Cell<Option<Entry>>; SPARE_ENTRIES] = const { [const { Cell::new(None) }; _] };
+    static TICK: Cell<ThreadTick> = const { Cell::new(ThreadTick::NotStarted) };
+    /// Each is at its waker's [slot](WakerId::slot). Boxed, since one is moved twice for each call.
+    static SPARE: [Cell<Option<Box<Entry>>>; SPARE_ENTRIES] = const { [const { Cell::new(None) }; _] };
 }
 
 /// Aligned, so that two threads' lists share no cache line.
@@ -60,6 +60,7 @@ struct List {
 struct Tick {
     list: &'static List,
     round: u64,
+    due: Instant,
 }
 
 /// What [`Waker::will_wake`] compares.
@@ -91,28 +92,39 @@ struct Entry {
     tick: Tick,
     index: usize,
     waker: WakerId,
+    /// The same task is still in the tick's runtime, which is slow to ask.
+    task: Option<tokio::task::Id>,
 }
 
 impl Entry {
     /// `None` once the tick has come.
+    fn add(tick: Tick, waker: &Waker) -> Option<Box<Self>> {
+        let kept = waker.clone();
+        Some(Box::new(Self {
+            waker: WakerId::of(&kept),
+            index: tick.wakers()?.insert(kept),
+            tick,
+            task: tokio::task::try_id(),
+        }))
+    }
+
+    /// The entry that this task's last call has left, if it is still good.
     #[inline]
-    fn new(tick: Tick, waker: &Waker) -> Option<Self> {
-        let id = WakerId::of(waker);
-        let spare = SPARE.try_with(|spare| {
-            let slot = &spare[id.slot()];
+    fn spare(waker: WakerId) -> Option<Box<Self>> {
+        let is_own = |entry: &mut Box<Self>| {
+            entry.waker == waker
+                && entry.tick.is_to_come()
+                && entry.task.is_some()
+                && entry.task == tokio::task::try_id()
+        };
+        let own = SPARE.try_with(|spare| {
+            let slot = &spare[waker.slot()];
             let mut found = slot.take();
-            let own = found.take_if(|it| it.waker == id && it.tick.is(tick));
+            let own = found.take_if(is_own);
             slot.set(found);
             own
         });
-        spare.ok().flatten().or_else(|| Self::add(tick, waker))
-    }
-
-    fn add(tick: Tick, waker: &Waker) -> Option<Self> {
-        let kept = waker.clone();
-        let waker = WakerId::of(&kept);
-        let index = tick.wakers()?.insert(kept);
-        Some(Self { tick, index, waker })
+        own.ok()?
     }
 }
 
@@ -125,33 +137,25 @@ impl Drop for Entry {
 }
 
 /// A call's place in a tick's list. On drop it becomes a spare entry, in place of an older one.
-pub(super) struct Place(Option<Entry>);
+pub(super) struct Place(Option<Box<Entry>>);
 
 impl Place {
     /// A place that wakes `waker` before `at`, if this thread has such a tick.
     #[inline]
     pub(super) fn take(at: Instant, waker: &Waker) -> Option<Self> {
-        let entry = TICK.try_with(|current| {
-            let current = &mut *current.borrow_mut();
-            loop {
-                match *current {
-                    ThreadTick::Never => return None,
-                    ThreadTick::Started { tick, due, runtime }
-                        if tick.is_to_come() && !is_another(runtime) =>
-                    {
-                        return (at > due).then(|| Entry::new(tick, waker))?;
-                    }
-                    _ => *current = ThreadTick::start()?,
-                }
-            }
-        });
-        Some(Self(Some(entry.ok()??)))
+        let entry = match Entry::spare(WakerId::of(waker)) {
+            Some(entry) if at > entry.tick.due => entry,
+            _ => Entry::add(ThreadTick::current().filter(|tick| at > tick.due)?, waker)?,
+        };
+        Some(Self(Some(entry)))
     }
 
     /// Whether the tick is still to come, and will wake `waker`.
     pub(super) fn is_waiting(&mut self, waker: &Waker) -> bool {
         if let Some(old) = self.0.take_if(|entry| entry.waker != WakerId::of(waker)) {
             self.0 = Entry::add(old.tick, waker);
+            // The call may have moved to another runtime than the tick's.
+            self.0.iter_mut().for_each(|entry| entry.task = None);
         }
         self.0.as_ref().is_some_and(|entry| entry.tick.is_to_come())
     }
@@ -160,7 +164,7 @@ impl Place {
 impl Drop for Place {
     #[inline]
     fn drop(&mut self) {
-        if let Some(entry) = self.0.take() {
+        if let Some(entry) = self.0.take().filter(|entry| entry.task.is_some()) {
             let _ = SPARE.try_with(|spare| spare[entry.waker.slot()].replace(Some(entry)));
         }
     }
@@ -173,16 +177,11 @@ fn is_another(runtime: Option<runtime::Id>) -> bool {
 }
 
 impl Tick {
-    fn new() -> Self {
+    fn new(due: Instant) -> Self {
         let spare = lock(&SPARE_LISTS).pop();
         let list = spare.unwrap_or_else(|| Box::leak(Box::default()));
         let round = list.round.load(Ordering::Acquire);
-        Self { list, round }
-    }
-
-    #[inline]
-    fn is(self, other: Self) -> bool {
-        std::ptr::eq(self.list, other.list) && self.round == other.round
+        Self { list, round, due }
     }
 
     #[inline]
@@ -210,6 +209,24 @@ impl Tick {
 }
 
 impl ThreadTick {
+    /// This thread's next tick, which is started if need be.
+    fn current() -> Option<Tick> {
+        let tick = TICK.try_with(|current| {
+            loop {
+                match current.get() {
+                    Self::Never => return None,
+                    Self::Started { tick, runtime }
+                        if tick.is_to_come() && !is_another(runtime) =>
+                    {
+                        return Some(tick);
+                    }
+                    _ => current.set(Self::start()?),
+                }
+            }
+        });
+        tick.ok()?
+    }
+
     /// Gives `None` if the runtime is shutting down.
     #[cold]
     fn start() -> Option<Self> {
@@ -220,10 +237,10 @@ impl ThreadTick {
         }
         let is_worker = runtime.runtime_flavor() == RuntimeFlavor::MultiThread
             && tokio::task::try_id().is_some();
-        let (tick, due) = (Tick::new(), now + PERIOD);
+        let tick = Tick::new(now + PERIOD);
         let alarm = WakeAllOnDrop(tick);
         // Armed here, because the task cannot start while this thread is blocked.
-        let mut sleep = Box::pin(unconstrained(sleep_until(due)));
+        let mut sleep = Box::pin(unconstrained(sleep_until(tick.due)));
         let waker = Waker::from(Arc::new(tick));
         sleep
             .poll_unpin(&mut task::Context::from_waker(&waker))
@@ -234,7 +251,7 @@ impl ThreadTick {
             drop(alarm);
         });
         let runtime = (!is_worker).then(|| runtime.id());
-        (tick.is_to_come()).then_some(Self::Started { tick, due, runtime })
+        (tick.is_to_come()).then_some(Self::Started { tick, runtime })
     }
 }
 
