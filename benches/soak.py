@@ -25,8 +25,8 @@ from pathlib import Path
 
 MIB = 1 << 20
 BLOCK = bytes(64 << 10)
-# glibc keeps some of what was freed, unless it has these settings. SQLite also fills its page cache.
-TRIMMING = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
+# mimalloc, and glibc for SQLite, keep some of what was freed, unless they have these settings. SQLite also fills its page cache.
+TRIMMING = {"MIMALLOC_PURGE_DELAY": "0", "MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TRIM_THRESHOLD_": "16384"}
 MEMORY_TOLERANCE_MIB, TRIMMED_TOLERANCE_MIB = 16, 4
 # What a call may get while the backend restarts or the proxy is full.
 EXPECTED_FAILURES = {502, 503, 504}
@@ -277,7 +277,7 @@ async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ballast", help="a build of the command")
     parser.add_argument("--minutes", type=float, default=20, help="of load, counting the first")
-    parser.add_argument("--trim", action="store_true", help="have glibc give freed memory back, so that a small leak shows")
+    parser.add_argument("--trim", action="store_true", help="have the allocators give freed memory back, so that a small leak shows")
     args = parser.parse_args()
     if args.minutes <= 1:
         parser.error("--minutes must be more than 1")
