@@ -1,6 +1,7 @@
 //! The steps of a call before its first attempt, and the record of its end that pairs with them.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 
 use tower::Service;
 
@@ -10,10 +11,10 @@ use super::state::{CallState, Progress};
 use super::turn::Turn;
 use super::{Role, RunningCall};
 use crate::context::{self, Context};
-use crate::event::{EventKind, Side};
-use crate::governance::{Governed, Position};
+use crate::event::Side;
+use crate::governance::{Denial, GovernancePlan, Governed, Position};
 use crate::idempotency::Owner;
-use crate::outcome::{BoxError, Error, ErrorKind, Repeat, RepeatScope};
+use crate::outcome::{BoxError, Error, Repeat, RepeatScope};
 use crate::protocol::{Protocol, judge};
 use crate::support::Internal;
 use crate::timeout::TimeLimit;
@@ -25,13 +26,6 @@ pub(super) struct Admission {
 }
 
 impl CallState {
-    /// A server sheds a request before it claims the key, so that shedding costs no write.
-    #[inline]
-    pub(super) fn needs_admission(&self, has_key: bool) -> bool {
-        self.role == Role::Stack
-            && (self.plan.governance.is_some() || (has_key && self.is_server()))
-    }
-
     pub(super) fn is_server(&self) -> bool {
         self.plan.events.side() == Side::Server
     }
@@ -44,20 +38,6 @@ impl CallState {
         self.link
             .finish::<()>(Err(refusal))
             .expect_err("an error stays one")
-    }
-
-    #[cold]
-    fn deny_ambiguous_path(&mut self) -> Error {
-        let code = "AmbiguousPath";
-        let message = "denied: the path could be meant for several operations, and none of them \
-                       has the governance and idempotency settings of all";
-        self.plan.events.emit(EventKind::Denied { code });
-        self.turn_away(Error::refusal(
-            ErrorKind::Denied,
-            self.link.call,
-            code,
-            message,
-        ))
     }
 }
 
@@ -94,9 +74,6 @@ where
             state.deadline = context::deadline();
             return Ok(());
         }
-        if self.protocol.is_ambiguous(request, Internal) {
-            return Err(state.deny_ambiguous_path());
-        }
         let asked = self.protocol.time_left(request);
         let total = TimeLimit::start(state.plan.total(), asked, &mut state.offer);
         state.deadline = total.deadline;
@@ -109,8 +86,22 @@ where
         }
     }
 
+    /// A server sheds a request before it claims the key, so that shedding costs no write.
+    #[inline]
+    pub(super) fn needs_admission(&self, request: &Req, has_key: bool) -> bool {
+        let state = &self.state;
+        state.role == Role::Stack
+            && (state.plan.governance.is_some()
+                || (has_key && state.is_server())
+                || self.protocol.is_ambiguous(request, Internal))
+    }
+
     /// Waits for a server's limits, and then for governance.
     pub(super) async fn admit_call(&mut self, request: &mut Req) -> Result<(), Error> {
+        if self.protocol.is_ambiguous(request, Internal) {
+            let denial = Box::pin(self.deny_ambiguous_path(request)).await;
+            return Err(self.state.turn_away(denial));
+        }
         let mut admitted = Ok(());
         if self.state.is_server() {
             let (names, priority) = (
@@ -127,6 +118,19 @@ where
         self.state.note_time_passed();
         self.state.is_just_admitted = self.state.admission.is_some();
         admitted.map_err(|refusal| self.state.turn_away(refusal))
+    }
+
+    fn deny_ambiguous_path(
+        &self,
+        request: &Req,
+    ) -> impl Future<Output = Error> + use<S, F, P, Req, Res, Saved> {
+        let (state, protocol) = (&self.state, &self.protocol);
+        let no_rules = || Arc::new(GovernancePlan::without_rules(&state.plan.events));
+        let rules = state.plan.governance.clone().unwrap_or_else(no_rules);
+        let reason = "the path could be meant for several operations, and none of them has the \
+                      governance and idempotency settings of all";
+        let denial = Denial::new("AmbiguousPath", reason);
+        denial.of_call(rules, state.link.call, protocol, request)
     }
 
     async fn govern_call(&mut self, request: &mut Req) -> Result<(), Error> {

@@ -81,7 +81,7 @@ where
             self.fix_deadline(&request, key.is_some())?;
 
             // 2. Admit the call. This comes before the key, so that it also guards stored results.
-            if self.state.needs_admission(key.is_some()) {
+            if self.needs_admission(&request, key.is_some()) {
                 Box::pin(self.admit_call(&mut request)).await?;
             }
 

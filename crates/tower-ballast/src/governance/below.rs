@@ -103,7 +103,7 @@ pub(crate) fn check_replay<P: Protocol<Req, Res>, Req, Res>(
 ) -> impl Future<Output = Result<(), Error>> + use<P, Req, Res> {
     let open = |plan: &Arc<GovernancePlan>| {
         let declared = protocol.declaration(request).cloned().unwrap_or_default();
-        Check::of_repeat(plan.clone(), call, protocol.names(request), declared)
+        Check::of_unsent(plan.clone(), call, protocol.names(request), declared)
     };
     let unapplied = plans.iter().filter(|plan| !Check::has_admitted(plan, call));
     let checks = Vec::from_iter(unapplied.map(open));

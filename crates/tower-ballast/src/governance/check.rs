@@ -13,7 +13,7 @@ use super::{Attempt, Declaration, Digest, DigestFuture, Entry, GovernancePlan, R
 use crate::context::{Context, Offer, has_expired};
 use crate::event::EventKind;
 use crate::outcome::{CallId, Category, Error, ErrorKind, Failure};
-use crate::protocol::Names;
+use crate::protocol::{Names, Protocol};
 use crate::support::lock;
 use crate::timeout::Timer;
 
@@ -143,8 +143,8 @@ impl Check {
         }
     }
 
-    /// The admission of a repeat, to which `call` is about to serve a stored result.
-    pub(super) fn of_repeat(
+    /// The admission of a call that will send nothing, such as a repeat that is to get a stored result.
+    pub(super) fn of_unsent(
         plan: Arc<GovernancePlan>,
         call: CallId,
         names: Names<'_>,
@@ -416,6 +416,21 @@ impl Check {
             detail: attempt.erasure.then(|| "erasure".to_owned()),
             ..Entry::new(event)
         }
+    }
+}
+
+impl Denial {
+    /// Denies `call` whatever its rules would say, and records that as they would.
+    pub(crate) fn of_call<P: Protocol<Req, Res>, Req, Res>(
+        self,
+        plan: Arc<GovernancePlan>,
+        call: CallId,
+        protocol: &P,
+        request: &Req,
+    ) -> impl Future<Output = Error> + use<P, Req, Res> {
+        let declared = protocol.declaration(request).cloned().unwrap_or_default();
+        let check = Check::of_unsent(plan, call, protocol.names(request), declared);
+        async move { check.deny(self).await }
     }
 }
 

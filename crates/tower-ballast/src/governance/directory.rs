@@ -110,18 +110,12 @@ impl<T: ?Sized + Send + Sync + 'static> Directory<T> {
             newest = vec![own];
         }
         Vec::from_iter(newest.into_iter().filter_map(|it| {
-            let (backend, mut plan) = (it.backend.upgrade()?, no_rules(events));
+            let (backend, mut plan) =
+                (it.backend.upgrade()?, GovernancePlan::without_rules(events));
             plan.ledger = it.ledger.as_ref().and_then(Weak::upgrade);
             plan.settings.timeout = it.timeout;
             Some((backend, plan))
         }))
-    }
-}
-
-fn no_rules(events: &Events) -> GovernancePlan {
-    GovernancePlan {
-        events: events.clone(),
-        ..GovernancePlan::default()
     }
 }
 
@@ -153,7 +147,10 @@ impl BackendName {
     pub(super) fn consent_rules(&self, events: &Events) -> Vec<GovernancePlan> {
         let mut found = CONSENTS.find(self, events);
         if found.is_empty() {
-            found.push((Arc::new(Missing(self.name.clone())), no_rules(events)));
+            found.push((
+                Arc::new(Missing(self.name.clone())),
+                GovernancePlan::without_rules(events),
+            ));
         }
         Vec::from_iter(found.into_iter().map(|(consents, plan)| GovernancePlan {
             consents: Some(consents),
@@ -165,7 +162,10 @@ impl BackendName {
     pub(super) fn gate_rules(&self, events: &Events) -> Vec<GovernancePlan> {
         let mut found = GATES.find(self, events);
         if found.is_empty() {
-            found.push((Arc::new(Missing(self.name.clone())), no_rules(events)));
+            found.push((
+                Arc::new(Missing(self.name.clone())),
+                GovernancePlan::without_rules(events),
+            ));
         }
         Vec::from_iter(found.into_iter().map(|(gate, plan)| GovernancePlan {
             gates: vec![gate],

@@ -60,6 +60,7 @@ pub use ledger::{Entry, Ledger};
 pub(crate) use order::OuterChecks;
 pub(crate) use plan::GovernancePlan;
 pub(crate) use reliance::{Grant, Reliance, confirm};
+pub(crate) use rules::Denial;
 pub use service::Governance;
 
 pub use crate::protocol::{Declaration, Digest, DigestFuture};

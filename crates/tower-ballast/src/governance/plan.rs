@@ -20,6 +20,13 @@ pub(crate) struct GovernancePlan {
 }
 
 impl GovernancePlan {
+    pub(crate) fn without_rules(events: &Events) -> Self {
+        Self {
+            events: events.clone(),
+            ..Self::default()
+        }
+    }
+
     pub(super) fn requires(&self, requirement: Requirement) -> bool {
         self.settings.require.contains(&requirement)
     }

@@ -6,6 +6,7 @@
 
 use std::sync::{Arc, Weak};
 
+use futures_util::TryFutureExt;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
@@ -52,26 +53,25 @@ struct StoredAttempt {
 }
 
 impl Grant {
-    /// All that `plan`'s backends have allowed by letting `attempt` go.
-    fn all_for(plan: &GovernancePlan, attempt: &Attempt, kept: &KeptBackends) -> Vec<Self> {
-        let gates = plan
-            .list_gates(Some(kept))
-            .into_iter()
-            .map(|gate| Self::Gate {
-                gate,
-                attempt: Attempt {
-                    number: 0,
-                    ..attempt.clone()
-                },
-            });
-        let subject = attempt.subject.clone().filter(|_| !attempt.erasure);
-        let consent =
-            (plan.list_consents(Some(kept)).zip(subject)).map(|(records, subject)| Self::Consent {
-                records,
-                subject,
-                purpose: attempt.purpose.clone(),
-            });
-        gates.chain(consent).collect()
+    /// What `plan`'s gates have allowed by letting `attempt` go.
+    fn of_gates(plan: &GovernancePlan, attempt: &Attempt, kept: &KeptBackends) -> Vec<Self> {
+        let grant = |gate| Self::Gate {
+            gate,
+            attempt: Attempt {
+                number: 0,
+                ..attempt.clone()
+            },
+        };
+        plan.list_gates(Some(kept)).into_iter().map(grant).collect()
+    }
+
+    /// The consent that `attempt` needed under `plan`, if any.
+    fn of_consent(plan: &GovernancePlan, attempt: &Attempt, kept: &KeptBackends) -> Option<Self> {
+        Some(Self::Consent {
+            subject: attempt.subject.clone().filter(|_| !attempt.erasure)?,
+            records: plan.list_consents(Some(kept))?,
+            purpose: attempt.purpose.clone(),
+        })
     }
 
     pub(crate) fn subject(&self) -> Option<&str> {
@@ -83,7 +83,7 @@ impl Grant {
 
     /// The checks that put the same question again.
     fn checks(&self, call: CallId, events: &Events) -> Vec<Check> {
-        let open = |plan, declared| Check::of_repeat(Arc::new(plan), call, Names::new(), declared);
+        let open = |plan, declared| Check::of_unsent(Arc::new(plan), call, Names::new(), declared);
         match self {
             Self::Consent {
                 records,
@@ -113,8 +113,9 @@ pub(crate) struct Reliance {
     pub(crate) kept: KeptBackends,
     /// That of the keyed work which made this call.
     pub(crate) outer: Option<Arc<Self>>,
-    /// A repeat passes its call's own rules anyway, for this subject and declaration.
+    /// A repeat passes its call's own rules and `rules_below` anyway, for this subject and declaration.
     pub(crate) call: CallId,
+    pub(crate) rules_below: Vec<Arc<GovernancePlan>>,
     pub(crate) subject: Option<Arc<str>>,
     pub(crate) declared: Declaration,
 }
@@ -128,9 +129,8 @@ impl Reliance {
         attempt: &Attempt,
     ) -> Result<(), BoxError> {
         for work in std::iter::successors(Some(self), |work| work.outer.as_deref()) {
-            if !work.asks_anyway(plan, call, attempt)
-                && let Some(owner) = work.owner.upgrade()
-                && let grants = Grant::all_for(plan, attempt, &work.kept)
+            if let Some(owner) = work.owner.upgrade()
+                && let grants = work.grants_to_store(plan, call, attempt)
                 && !grants.is_empty()
             {
                 owner.note_grants(grants).await?;
@@ -139,20 +139,44 @@ impl Reliance {
         Ok(())
     }
 
-    fn asks_anyway(&self, plan: &GovernancePlan, call: CallId, attempt: &Attempt) -> bool {
+    /// Leaves out what a repeat is asked anyway.
+    fn grants_to_store(
+        &self,
+        plan: &GovernancePlan,
+        call: CallId,
+        attempt: &Attempt,
+    ) -> Vec<Grant> {
+        let is_as_declared = self.is_as_declared(plan, attempt);
+        if is_as_declared && call == self.call {
+            return Vec::new();
+        }
+        // Another call may differ in ways that a gate sees, but consent is the same for both.
+        let mut grants = Grant::of_gates(plan, attempt, &self.kept);
+        let is_below = (self.rules_below.iter()).any(|below| std::ptr::eq(&**below, plan));
+        if !(is_as_declared && is_below) {
+            grants.extend(Grant::of_consent(plan, attempt, &self.kept));
+        }
+        grants
+    }
+
+    /// Whether `attempt` has the subject and the declaration of the keyed request.
+    fn is_as_declared(&self, plan: &GovernancePlan, attempt: &Attempt) -> bool {
         let purpose = (self.declared.purpose.as_deref()).unwrap_or(plan.default_purpose());
         let dataset = (self.declared.dataset.as_ref()).or(plan.settings.dataset.as_ref());
-        call == self.call
-            && self.subject.as_deref() == attempt.subject.as_deref()
+        self.subject.as_deref() == attempt.subject.as_deref()
             && purpose == attempt.purpose
             && dataset == attempt.dataset.as_ref()
             && (attempt.erasure || !self.declared.erasure)
     }
 }
 
-/// Admits a repeat only while each of `grants` would be given again.
-pub(crate) async fn confirm(grants: &[Grant], call: CallId, events: &Events) -> Result<(), Error> {
+/// Admits a repeat only while each of `grants` would be given again. It finds their backends at once.
+pub(crate) fn confirm(
+    grants: &[Grant],
+    call: CallId,
+    events: &Events,
+) -> impl Future<Output = Result<(), Error>> + use<> {
     let checks = grants.iter().flat_map(|grant| grant.checks(call, events));
     let verdicts = Vec::from_iter(checks.map(|check| Arc::new(check).run(None)));
-    try_join_all(verdicts).await.map(drop)
+    try_join_all(verdicts).map_ok(drop)
 }

@@ -20,7 +20,7 @@ pub(super) const REDIRECTS: &str = "the client may follow a redirect; move a lay
     `Ballast::new(..).without_redirects()`";
 
 /// Why an attempt may not be sent.
-pub(super) struct Denial {
+pub(crate) struct Denial {
     pub(super) code: &'static str,
     pub(super) reason: String,
     /// A backend's own error. It stays out of the ledger, because it may hold anything.
@@ -28,7 +28,7 @@ pub(super) struct Denial {
 }
 
 impl Denial {
-    pub(super) fn new(code: &'static str, reason: impl Into<String>) -> Self {
+    pub(crate) fn new(code: &'static str, reason: impl Into<String>) -> Self {
         Self {
             code,
             reason: reason.into(),

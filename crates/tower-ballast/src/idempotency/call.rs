@@ -179,10 +179,11 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
         let owner = match self.claim_request.acquire().await {
             Ok(Acquired::Key(owner)) => Arc::new(owner),
             Ok(Acquired::Result(stored, grants)) => {
+                let below = check_replay(&self.rules_below, call, &self.protocol, &request);
+                // Before the work is dropped, which may hold the last layer that has these backends.
+                let relied_on = confirm(&grants, call, &plan.events);
                 drop(work);
-                let check = check_replay(&self.rules_below, call, &self.protocol, &request);
-                let check = check.and_then(|()| confirm(&grants, call, &plan.events));
-                if let Err(denial) = check.await {
+                if let Err(denial) = below.and_then(|()| relied_on).await {
                     return send(Err(denial).into());
                 }
                 return send(match self.codec.replay(stored, &request) {
@@ -222,6 +223,7 @@ impl<P: Send + 'static, C> KeyedCall<P, C> {
             kept: plan.tasks.kept_backends.clone(),
             outer: context.reliance(),
             call,
+            rules_below: self.rules_below,
             subject: owner.claim.subject.clone(),
             declared: (self.protocol.declaration(&request).cloned()).unwrap_or_default(),
         }));

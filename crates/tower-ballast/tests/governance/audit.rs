@@ -1,8 +1,11 @@
 use std::time::Duration;
 
+use tower::{Layer, ServiceExt, service_fn};
 use tower_ballast::governance::Digest;
 use tower_ballast::{Category, Context, Effect, ErrorKind, Failure, Stop};
 
+use crate::order::ok;
+use crate::reliance::keyed;
 use crate::rig::*;
 
 #[tokio::test(start_paused = true)]
@@ -181,4 +184,22 @@ async fn a_retry_is_recorded_when_admission_stands_below_the_retry_layer() {
         .service_fn(move |()| backend.send(1));
     assert_eq!(stack.oneshot(()).await.unwrap(), 2);
     assert!(world.story().contains(&"retry 2".to_owned()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_denial_of_an_ambiguous_path_is_recorded_whichever_operation_comes_first() {
+    for path in ["keyed/../people/ann", "people/../keyed/a"] {
+        let world = World::new();
+        let policy = world.service(
+            "operations.keyed = { match.path = '/keyed/**', idempotency.scope = 'none' }
+            operations.people = { match.path = '/people/**', governance.require = ['consent'] }",
+        );
+        let client = policy.http_client().layer(service_fn(ok));
+        let result = on_behalf_of("ann", client.oneshot(keyed(path))).await;
+        assert_eq!(denial(result), "AmbiguousPath");
+        assert_eq!(world.story(), ["denied AmbiguousPath"], "{path}");
+        let entry = world.entries.lock().unwrap().remove(0);
+        assert_eq!(entry.operation.as_deref(), Some("people"));
+        assert_eq!(entry.subject, Some(Digest::of("ann")));
+    }
 }

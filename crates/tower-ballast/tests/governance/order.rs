@@ -103,6 +103,8 @@ pub(crate) fn ok(_: Request<Body>) -> std::future::Ready<std::io::Result<Respons
 
 #[tokio::test(start_paused = true)]
 async fn below_the_keys_it_guards_stored_results_even_after_a_restart() {
+    // Other records for the same purpose have no say.
+    let _unrelated = consent(&Arc::default(), Http::new());
     for waits_for_ready in [false, true] {
         let (world, store, http) = (World::new(), MemoryStore::new(10, 1 << 20), Http::new());
         let pay = || {

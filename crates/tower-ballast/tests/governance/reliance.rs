@@ -142,6 +142,18 @@ async fn two_sets_of_records_for_one_purpose_are_told_apart_or_must_both_agree()
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_services_last_call_asks_no_other_records_for_the_same_purpose() {
+    let (world, unrelated) = (World::new(), Arc::default());
+    let _unrelated = consent(&unrelated, Http::new());
+    let service = keys().layer(routed(consent(&world, Http::new())));
+    for service in [service.clone(), service] {
+        let paid = on_behalf_of("ann", service.oneshot(keyed("k"))).await;
+        assert_eq!(paid.unwrap().status(), 200);
+    }
+    assert_eq!(unrelated.story(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_purge_reaches_the_results_of_work_that_relied_on_the_subject() {
     let (world, store) = (World::new(), MemoryStore::new(10, 1 << 20));
     let route = routed(consent(&world, Http::new()));

@@ -97,7 +97,11 @@ impl Policy {
                 lacks: lacks.max().unwrap_or_default(),
             }
         });
-        choices.min_by_key(|it| it.lacks).unwrap_or_default()
+        // A refusal goes to an operation that can record it.
+        let is_unrecorded = |it: &Choice| {
+            it.lacks == Lacks::GovernanceOrKeys && settings(it.operation).governance.is_none()
+        };
+        (choices.min_by_key(|it| (it.lacks, is_unrecorded(it)))).unwrap_or_default()
     }
 }
 
