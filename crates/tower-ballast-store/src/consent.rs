@@ -154,10 +154,13 @@ impl Batched for LookUp {
     async fn apply(conn: &mut Conn, batch: &[Self]) -> Result<Vec<bool>> {
         let mut answers = Vec::with_capacity(batch.len());
         for asked in batch.chunks(ROWS_AT_ONCE) {
-            let mut query = sql(IN_FORCE);
-            for (place, Self { subject, purpose }) in asked.iter().enumerate() {
-                query = query.row([(1_i64 << place).into(), subject.into(), purpose.into()]);
-            }
+            let rows = asked
+                .iter()
+                .enumerate()
+                .map(|(place, Self { subject, purpose })| {
+                    [(1_i64 << place).into(), subject.into(), purpose.into()]
+                });
+            let query = sql(IN_FORCE).rows(rows);
             let bits: i64 = query.one(conn).await?.get("bits")?;
             answers.extend((0..asked.len()).map(|place| bits >> place & 1 == 1));
         }

@@ -261,14 +261,11 @@ impl Runs {
 }
 
 async fn add_entries(conn: &mut Conn, id: &str, first: usize, entries: &[String]) -> Result<()> {
-    let mut seq = first as i64;
-    for chunk in entries.chunks(ROWS) {
-        let mut insert = sql("INSERT INTO ballast_run_entries (run_id, seq, entry) VALUES {rows}");
-        for entry in chunk {
-            insert = insert.row([id.into(), seq.into(), entry.into()]);
-            seq += 1;
-        }
-        insert.execute(conn).await?;
+    for (chunk, first) in entries.chunks(ROWS).zip((first as i64..).step_by(ROWS)) {
+        let rows =
+            (chunk.iter().zip(first..)).map(|(entry, seq)| [id.into(), seq.into(), entry.into()]);
+        let insert = sql("INSERT INTO ballast_run_entries (run_id, seq, entry) VALUES {rows}");
+        insert.rows(rows).execute(conn).await?;
     }
     Ok(())
 }

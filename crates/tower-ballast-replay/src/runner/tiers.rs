@@ -64,7 +64,7 @@ pub(super) fn next(record: &Record, name: &str) -> Next {
     }
 }
 
-/// A policy for each limit on attempts and pair of delays. Making one costs a fifth of a trivial step.
+/// A policy for each limit on attempts and pair of delays. Steps share them, so that each is made once.
 #[derive(Default)]
 pub(super) struct Retriers(Mutex<HashMap<(u32, Duration, Duration), ServicePolicy>>);
 

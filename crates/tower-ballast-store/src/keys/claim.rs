@@ -48,9 +48,8 @@ impl Batched for Bid {
 
         let mut won = HashSet::new();
         for claims in firsts.chunks(ROWS_AT_ONCE) {
-            let mut take = sql(TAKE);
-            for claim in claims {
-                take = take.row([
+            let take = sql(TAKE).rows(claims.iter().map(|claim| {
+                [
                     claim.key.service().into(),
                     claim.key.scope().into(),
                     claim.key.name().into(),
@@ -62,8 +61,8 @@ impl Batched for Bid {
                     millis(claim.lease).into(),
                     claim.terms.as_deref().into(),
                     claim.replaces.into(),
-                ]);
-            }
+                ]
+            }));
             // Rows are slow to fetch, so they are read only if some bid has lost.
             if take.execute(conn).await? == claims.len() as u64 {
                 won.extend(claims.iter().map(|claim| claim.token));
@@ -77,11 +76,9 @@ impl Batched for Bid {
         let unsure = Vec::from_iter(unsure.collect::<HashSet<_>>());
         let mut taken = HashMap::new();
         for keys in unsure.chunks(ROWS_AT_ONCE) {
-            let mut read = sql(READ);
-            for key in keys {
-                read = read.row([key.service().into(), key.scope().into(), key.name().into()]);
-            }
-            for row in read.all(conn).await? {
+            let rows =
+                (keys.iter()).map(|key| [key.service(), key.scope(), key.name()].map(Into::into));
+            for row in sql(READ).rows(rows).all(conn).await? {
                 let record = record(&row)?;
                 taken.insert(
                     record.key.clone(),

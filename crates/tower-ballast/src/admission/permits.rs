@@ -42,7 +42,7 @@ impl Permits {
         }
     }
 
-    /// Ends the attempt, and says whether a learned rate will pace its retry.
+    /// Ends the attempt, and says whether a learned rate or an open breaker will pace its retry.
     #[inline(always)]
     pub(crate) fn settle(&mut self, failure: Option<&Failure>, error: Option<&Error>) -> bool {
         if let Some(breaker) = &mut self.breaker {
@@ -54,7 +54,10 @@ impl Permits {
         if let Some(mut load) = self.load.take() {
             load.learn(failure);
         }
-        self.slot.take().is_some_and(|mut slot| slot.learn(failure))
+        let is_rate_paced = self.slot.take().is_some_and(|mut slot| slot.learn(failure));
+        is_rate_paced
+            || (self.breaker.as_ref().zip(failure))
+                .is_some_and(|(it, failure)| it.paces_retry(failure))
     }
 
     /// Ends a call whose head is good: now, or with its body if that is still to come.

@@ -217,8 +217,6 @@ impl CallState {
         // An attempt that was refused here was not sent, and gives its permits back.
         if attempt.sent.is_some() {
             is_paced |= attempt.permits.settle(Some(failure), error);
-            is_paced |=
-                (attempt.permits.breaker.as_ref()).is_some_and(|it| it.paces_retry(failure));
         }
         drop(span);
         if let Some(governed) = &mut attempt.governed {

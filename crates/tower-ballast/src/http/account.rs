@@ -19,6 +19,7 @@ const PAYERS: [&str; 6] = [
     "client-id",
 ];
 
+/// Runs for each header of each call, so it compares in place and sets up no `str` searcher.
 fn names_a_payer(name: &[u8]) -> bool {
     let is_at = |at| (PAYERS.iter()).any(|word| name[at..].starts_with(word.as_bytes()));
     (0..name.len()).any(is_at)

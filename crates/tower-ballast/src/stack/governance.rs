@@ -123,7 +123,9 @@ impl Backends {
             events: events.clone(),
             follows_redirects: false,
         };
-        own_rules.inspect(|gate| plan.list_version(gate, self.id));
+        if let Some(gate) = &own_rules {
+            plan.list_version(gate, self.id);
+        }
         plan.list_backends();
         Ok(plan)
     }

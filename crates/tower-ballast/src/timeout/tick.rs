@@ -112,10 +112,7 @@ impl Entry {
     #[inline]
     fn spare(waker: WakerId) -> Option<Box<Self>> {
         let is_own = |entry: &mut Box<Self>| {
-            entry.waker == waker
-                && entry.tick.is_to_come()
-                && entry.task.is_some()
-                && entry.task == tokio::task::try_id()
+            entry.waker == waker && entry.tick.is_to_come() && entry.task == tokio::task::try_id()
         };
         let own = SPARE.try_with(|spare| {
             let slot = &spare[waker.slot()];
