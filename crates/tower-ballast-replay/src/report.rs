@@ -23,6 +23,8 @@ pub struct Report {
     original_run_id: Option<String>,
     reason: Option<String>,
     delta_ok: Option<bool>,
+    #[serde(skip)]
+    is_verified: bool,
     cause: Option<Cause>,
     /// Every step whose last attempt failed. The cause is that of the first.
     failed_steps: Vec<String>,
@@ -131,6 +133,7 @@ impl Report {
             original_run_id: record.replay.as_ref().map(|replay| replay.original.clone()),
             reason: record.replay.as_ref().map(|replay| replay.reason.clone()),
             delta_ok: record.delta_ok(),
+            is_verified: record.verdict.is_some(),
             cause: record.cause.clone(),
             log_tail: log_tail.filter(|tail| !tail.is_empty()),
             log,
@@ -175,7 +178,7 @@ impl Report {
         self.outcome
     }
 
-    /// Whether a replay's outputs matched the original's, once they have been compared.
+    /// Whether a replay's outputs matched the original's. `None` if no step's outputs were compared.
     pub fn delta_ok(&self) -> Option<bool> {
         self.delta_ok
     }
@@ -228,12 +231,16 @@ impl Report {
     /// The labelled lines of the summary.
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let list = |items: &[String]| (!items.is_empty()).then(|| items.join(", "));
-        let outputs = self.delta_ok.map(|same| match (same, self.state) {
-            (true, _) if self.steps_matched == 0 => "none was compared with the original's",
-            (true, _) => "the same as the original's",
-            (false, State::Complete) => "differ from the original's, by an approved exception",
-            (false, _) => "differ from the original's",
-        });
+        let outputs = self
+            .is_verified
+            .then_some(match (self.delta_ok, self.state) {
+                (None, _) => "none was compared with the original's",
+                (Some(true), _) => "the same as the original's",
+                (Some(false), State::Complete) => {
+                    "differ from the original's, by an approved exception"
+                }
+                (Some(false), _) => "differ from the original's",
+            });
         let params = self
             .params
             .iter()

@@ -2,6 +2,7 @@
 
 mod function;
 mod leader;
+mod log_limit;
 mod output;
 mod process;
 mod slurm;
@@ -17,6 +18,7 @@ use std::{
 pub(crate) use function::Function;
 pub use function::Transient;
 pub(crate) use leader::{GRACE, Leaders};
+pub(crate) use log_limit::limit_logs;
 pub(crate) use output::{Listener, Log, follow};
 pub use process::Processes;
 pub use slurm::Slurm;

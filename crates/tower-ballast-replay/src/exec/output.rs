@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::Attempt;
+use super::{Attempt, log_limit};
 use crate::{secrets::Mask, text::printable};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -51,7 +51,8 @@ pub(crate) struct Log<'a> {
     path: PathBuf,
     mask: &'a Mask,
     passed: u64,
-    has_secrets: bool,
+    /// Whether the lines so far differ from the file's.
+    is_changed: bool,
 }
 
 impl<'a> Log<'a> {
@@ -60,12 +61,16 @@ impl<'a> Log<'a> {
             path,
             mask,
             passed: 0,
-            has_secrets: false,
+            is_changed: false,
         }
     }
 
     pub(crate) fn size(&self) -> u64 {
         self.path.metadata().map_or(0, |found| found.len())
+    }
+
+    pub(crate) fn has_gap(&self) -> bool {
+        log_limit::gap(&self.path).is_some()
     }
 
     /// Opens the file each time, which is when a network file system looks for news.
@@ -78,6 +83,9 @@ impl<'a> Log<'a> {
 
     /// The next whole lines. Once the log has `ended`, also a last one that is not whole.
     fn next_lines(&mut self, ended: bool) -> io::Result<Option<Vec<u8>>> {
+        if let Some(gap) = log_limit::gap(&self.path).filter(|gap| gap.contains(&self.passed)) {
+            return self.skip_to(gap.end).map(Some);
+        }
         // A little more is read, so that a secret is seen whole where a long line is cut.
         let bytes = self.read(self.passed, MAX_LINE_BYTES + self.mask.reach())?;
         let most = bytes.len().min(MAX_LINE_BYTES);
@@ -89,9 +97,23 @@ impl<'a> Log<'a> {
             None => return Ok(None),
         };
         let (masked, taken) = self.mask.bytes(&bytes, end);
-        self.has_secrets |= masked != bytes[..taken];
+        self.is_changed |= masked != bytes[..taken];
         self.passed += taken as u64;
         Ok(Some(masked))
+    }
+
+    /// Goes on at the first line after `end`, and gives a line that says so.
+    fn skip_to(&mut self, end: u64) -> io::Result<Vec<u8>> {
+        // A line may be endless, so a secret that lies across `end` is skipped too.
+        let lead = self.mask.reach();
+        let from = end - lead as u64;
+        let bytes = self.read(from, lead + MAX_LINE_BYTES)?;
+        let (_, start) = self.mask.bytes(&bytes, lead.min(bytes.len()));
+        let line_end = bytes[start..].iter().position(|byte| *byte == b'\n');
+        let next = from + (start + line_end.map_or(0, |at| at + 1)) as u64;
+        let left_out = next - std::mem::replace(&mut self.passed, next);
+        self.is_changed = true;
+        Ok(format!("[ballast: {left_out} bytes of this log are left out]\n").into())
     }
 
     /// Hands all that it has now to `take`, some lines at a time. A missing log is empty.
@@ -122,16 +144,51 @@ impl<'a> Log<'a> {
         String::from_utf8_lossy(&masked).into_owned()
     }
 
-    /// Masks the file itself, so that it can be shown to whoever does not know the secrets.
+    /// Masks the file itself, so that it can be shown to whoever does not know the secrets, and
+    /// closes its gap.
     pub(crate) fn scrub(&mut self) -> io::Result<()> {
+        let had_gap = self.has_gap();
         self.each(|_| Ok(()))?;
-        if self.has_secrets {
+        if self.is_changed {
             let folder = self.path.parent().unwrap_or(Path::new("."));
             let mut masked = tempfile::NamedTempFile::new_in(folder)?;
             self.each(|lines| masked.write_all(lines))?;
             masked.as_file().sync_data()?;
             masked.persist(&self.path)?;
         }
+        if had_gap {
+            std::fs::remove_file(log_limit::marker(&self.path))?;
+        }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_secret_shows_wherever_a_gap_ends() {
+        let (secret, folder) = ("SECRET-TOKEN", tempfile::tempdir().unwrap());
+        let (mask, path) = (Mask::new([secret].into_iter()), folder.path().join("log"));
+        let lead = ".".repeat(mask.reach());
+        std::fs::write(&path, format!("{lead}{secret}{lead}{lead}")).unwrap();
+        for end in lead.len()..2 * lead.len() + secret.len() {
+            let mut log = Log::new(path.clone(), &mask);
+            log.skip_to(end as u64).unwrap();
+            let shown = String::from_utf8(log.next_lines(true).unwrap().unwrap()).unwrap();
+            assert_eq!(shown.replace("[secret]", "").trim_matches('.'), "", "{end}");
+        }
+    }
+
+    #[test]
+    fn a_long_log_that_no_runner_has_cut_is_whole() {
+        let (folder, mask) = (tempfile::tempdir().unwrap(), Mask::new([].into_iter()));
+        let path = folder.path().join("stdout.log");
+        File::create(&path).unwrap().set_len(1 << 30).unwrap();
+        let log = Log::new(path.clone(), &mask);
+        assert!(!log.has_gap());
+        File::create(log_limit::marker(&path)).unwrap();
+        assert!(log.has_gap());
     }
 }

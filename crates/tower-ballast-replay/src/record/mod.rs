@@ -420,10 +420,11 @@ impl Record {
         }
     }
 
+    /// `None` unless some step's outputs have been compared.
     pub(crate) fn delta_ok(&self) -> Option<bool> {
-        self.verdict
-            .as_ref()
-            .map(|verdict| verdict.differences.is_empty())
+        let verdict = self.verdict.as_ref()?;
+        let is_same = verdict.differences.is_empty();
+        (!is_same || verdict.matched > 0).then_some(is_same)
     }
 
     /// The steps that changed the world, or may have.

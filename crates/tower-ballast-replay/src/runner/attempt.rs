@@ -8,7 +8,7 @@ use super::session::Session;
 use crate::{
     Attempt, Exit,
     error::{Error, ErrorKind, Result},
-    exec::{TEMPFAIL, follow},
+    exec::{TEMPFAIL, follow, limit_logs},
     job::{Action, Step, StepEffect},
     provenance::trace,
     record::{Category, Cause, Event, Finish},
@@ -210,6 +210,7 @@ impl Session<'_> {
     }
 
     async fn streamed(&self, attempt: &Attempt, work: BoxFuture<'_, Exit>) -> Exit {
+        let work = limit_logs(attempt, work);
         match &self.runner.listener {
             Some(listener) => follow(attempt, &self.mask, &**listener, work).await,
             None => work.await,

@@ -154,10 +154,13 @@ impl Session<'_> {
     pub(super) async fn scrub_logs(&self, attempt: &Attempt) {
         let (job, marker) = (&self.plan.job, attempt.logs.join(MASKED));
         let knows_all = job.unset_secret(&self.runner.env).is_none();
-        if job.secrets.is_empty() || !knows_all || marker.exists() || !attempt.logs.exists() {
+        let logs = [attempt.stdout(), attempt.stderr()];
+        let has_gap = |log: &PathBuf| Log::new(log.clone(), &self.mask).has_gap();
+        let is_needed = !job.secrets.is_empty() || logs.iter().any(has_gap);
+        if !is_needed || !knows_all || marker.exists() || !attempt.logs.exists() {
             return;
         }
-        let (logs, mask) = ([attempt.stdout(), attempt.stderr()], self.mask.clone());
+        let mask = self.mask.clone();
         let scrubbed = blocking(move || {
             for path in &logs {
                 Log::new(path.clone(), &mask).scrub().at(path)?;

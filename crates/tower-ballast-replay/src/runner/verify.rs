@@ -8,7 +8,7 @@ use crate::{
     blobs::{Blob, blocking, digest_of},
     diff,
     error::{Error, Result},
-    exec::Log,
+    exec::{Log, limit_logs},
     files::join,
     job::Compare,
     record::{
@@ -156,7 +156,7 @@ impl Session<'_> {
         tree.files.extend(paths.clone().into_iter().zip(blobs));
         self.stage(&attempt, tree).await?;
         command.extend(paths);
-        let ended = match self.execute_command(&command, &attempt).await {
+        let ended = match limit_logs(&attempt, self.execute_command(&command, &attempt)).await {
             Exit::Code(0) => None,
             Exit::Code(code) => Some(format!("exited with {code}")),
             Exit::Signal(signal) => Some(format!("was killed by signal {signal}")),

@@ -82,7 +82,7 @@ async fn a_replay_that_compared_nothing_blocks_a_pipeline() {
         let replay = site
             .replay(&site.run(&step("a", script, settings)).await)
             .await;
-        assert_eq!(replay.delta_ok(), Some(true));
+        assert_eq!(replay.delta_ok(), None);
         says(
             site.errors(&replay).await,
             &["no step ran again and had an output"],

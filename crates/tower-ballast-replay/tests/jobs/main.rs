@@ -11,6 +11,7 @@ mod gate;
 mod inputs;
 mod job_files;
 mod lineage;
+mod logs;
 mod params;
 mod publishing;
 mod replays;
