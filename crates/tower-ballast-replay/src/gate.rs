@@ -29,7 +29,7 @@ impl Runner {
                 record.state
             ));
         }
-        errors.extend(comparison(&record, original.as_ref()));
+        errors.extend(comparison(&record));
         errors.extend(retries(&record));
         errors.extend(approvals(&record));
         errors.extend(self.lineage(&record, original.as_ref()));
@@ -126,18 +126,8 @@ impl Runner {
     }
 }
 
-/// A replay proves something only by a file that was made again and compared.
-fn comparison(record: &Record, original: Option<&Record>) -> Option<String> {
-    let (original, verdict) = original.zip(record.verdict.as_ref())?;
-    let was_compared = |name: &String| {
-        matches!(
-            record.step(name).finished,
-            Some((_, Finish::Ran | Finish::Resolved))
-        ) && original
-            .outputs(name)
-            .is_some_and(|files| !files.is_empty())
-    };
-    (verdict.differences.is_empty() && !record.plan.job.order.iter().any(was_compared))
+fn comparison(record: &Record) -> Option<String> {
+    (record.verdict.is_some() && record.delta_ok().is_none())
         .then(|| "comparison: no step ran again and had an output to compare".into())
 }
 

@@ -178,7 +178,7 @@ impl Report {
         self.outcome
     }
 
-    /// Whether a replay's outputs matched the original's. `None` if no step's outputs were compared.
+    /// Whether a replay's outputs matched the original's. `None` unless a file was compared.
     pub fn delta_ok(&self) -> Option<bool> {
         self.delta_ok
     }

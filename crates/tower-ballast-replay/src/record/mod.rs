@@ -420,11 +420,17 @@ impl Record {
         }
     }
 
-    /// `None` unless some step's outputs have been compared.
+    /// `None` unless a file was made again and compared, since only that proves anything.
     pub(crate) fn delta_ok(&self) -> Option<bool> {
         let verdict = self.verdict.as_ref()?;
+        let was_compared = |name: &String| {
+            let finished = &self.step(name).finished;
+            matches!(finished, Some((_, Finish::Ran | Finish::Resolved)))
+                && self.outputs(name).is_some_and(|files| !files.is_empty())
+                && !verdict.not_compared.contains(name)
+        };
         let is_same = verdict.differences.is_empty();
-        (!is_same || verdict.matched > 0).then_some(is_same)
+        (!is_same || self.plan.job.order.iter().any(was_compared)).then_some(is_same)
     }
 
     /// The steps that changed the world, or may have.

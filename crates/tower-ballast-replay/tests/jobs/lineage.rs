@@ -211,7 +211,11 @@ async fn spans_carry_the_tiers_and_a_replay_links_to_the_original_trace() {
     let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let tracing = tracing::subscriber::set_default(subscriber);
     let run = site
-        .run(&step("a", "[ $n -gt 1 ] || kill -s KILL $$", ""))
+        .run(&step(
+            "a",
+            "[ $n -gt 1 ] || kill -s KILL $$; touch out/o",
+            "outputs = ['o']",
+        ))
         .await;
     site.replay(&run).await;
     drop(tracing);

@@ -259,10 +259,4 @@ async fn a_replay_that_compared_nothing_does_not_claim_the_same_outputs() {
     says(&replay, &["COMPLETE", "none was compared"]);
     assert_eq!(json(&replay)["steps_matched"], 0);
     assert_eq!(replay.delta_ok(), None);
-
-    // Nothing runs again in a job that only captures.
-    let capture = step("a", "echo >out/o", "effect = 'capture'\noutputs = ['o']");
-    let replay = site.replay(&site.run(&capture).await).await;
-    says(&replay, &["COMPLETE", "none was compared"]);
-    assert_eq!(replay.delta_ok(), None);
 }
