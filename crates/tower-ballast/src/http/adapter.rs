@@ -197,6 +197,9 @@ where
             fallback.hide_query(response);
             response.extensions_mut().insert(fallback.clone());
         }
+        if let Ok(response) = &mut result {
+            self.rules.watch_rest(response);
+        }
         if let (Some(transaction), Ok(response)) = (&self.transaction, &mut result) {
             transaction.judge(response);
         }

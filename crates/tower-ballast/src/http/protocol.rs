@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::address::address;
 use super::cypher::Statements;
+use super::error_body::LateVerdict;
 use super::headers::{IDEMPOTENCY_KEY, REQUEST_TIMEOUT, text};
 use super::inference::is_inference;
 use super::model::{self, ModelCall};
@@ -368,6 +369,10 @@ impl<B: ReplayBody> Protocol<Request<B>, Response<Body>> for Http {
     }
 
     fn on_stream_end(&self, response: &mut Response<Body>, end: StreamEnd) {
+        let end = match response.extensions().get::<LateVerdict>() {
+            Some(verdict) => verdict.clone().tell(end),
+            None => end,
+        };
         response.body_mut().on_end(end, |last| match last {
             Ok(trailers) => grpc::failure(trailers),
             Err(error) => transport::classify(error).or_else(|| Some(error.failure().clone())),

@@ -12,8 +12,9 @@ use crate::script::{Upstream, reply, report, request, stream};
 const QUOTA: &str =
     r#"{"error":{"message":"You exceeded your current quota","type":"insufficient_quota"}}"#;
 const QUOTA_IN_BROTLI: &[u8] = b"\x1b\x52\x00\x60\x8d\xd3\x15\xf3\x23\x84\x75\x0f\x6a\x73\xa9\xca\xd5\x66\x12\x99\x9f\x65\x30\x61\x60\xea\xb0\xf4\x79\xc0\xc5\x9f\x52\x44\x9b\x51\x27\x1f\xec\x80\xad\x17\x8f\xbc\x94\xc1\x02\x0f\x78\x8f\xe9\x1f\xa9\x54\x0e\xe1\x97\xba\xd3\x2f\x89\x95\x06\xc8\xc1\x08\xf5";
-const DEADLOCK: &str = r#"{"errors":[{"code":"Neo.TransientError.Transaction.DeadlockDetected"}]}"#;
-const QUERY: &str = "POST /db/neo4j/query/v2";
+pub(crate) const DEADLOCK: &str =
+    r#"{"errors":[{"code":"Neo.TransientError.Transaction.DeadlockDetected"}]}"#;
+pub(crate) const QUERY: &str = "POST /db/neo4j/query/v2";
 const COMPLETE: &str = "POST /bucket/key?uploadId=7";
 
 fn xml(code: &str) -> String {
@@ -21,7 +22,12 @@ fn xml(code: &str) -> String {
 }
 
 /// The report of a call whose every attempt gets this reply, which must reach the caller unchanged.
-async fn outcome(line: &str, status: u16, coding: &'static str, body: &[u8]) -> Option<Report> {
+pub(crate) async fn outcome(
+    line: &str,
+    status: u16,
+    coding: &'static str,
+    body: &[u8],
+) -> Option<Report> {
     let sent = body.to_vec();
     let upstream = Upstream::new("", move |_, _| {
         reply(status, &[("content-encoding", coding)], sent.clone())
@@ -41,7 +47,7 @@ async fn outcome(line: &str, status: u16, coding: &'static str, body: &[u8]) -> 
 }
 
 /// The code, and the number of attempts out of five.
-async fn judged(line: &str, status: u16, body: &str) -> String {
+pub(crate) async fn judged(line: &str, status: u16, body: &str) -> String {
     let report = outcome(line, status, "identity", body.as_bytes()).await;
     report.map_or("success".into(), |report| {
         format!("{} x{}", report.failure().code(), report.attempts())
@@ -200,62 +206,6 @@ async fn a_put_that_races_another_writer_asks_again_and_a_multipart_upload_does_
             verdict,
             format!("S3_ConditionalRequestConflict x{attempts}")
         );
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn neo4j_errors_count_under_any_status() {
-    for status in [200, 202, 400, 500] {
-        let expected = "Neo.TransientError.Transaction.DeadlockDetected x5";
-        assert_eq!(judged(QUERY, status, DEADLOCK).await, expected);
-    }
-    for (code, attempts) in [
-        ("Neo.TransientError.Transaction.Terminated", 1),
-        ("Neo.ClientError.Cluster.NotALeader", 5),
-        ("Neo.ClientError.Statement.SyntaxError", 1),
-    ] {
-        let body = format!(r#"{{"data":{{"values":[[1]]}},"errors":[{{"code":"{code}"}}]}}"#);
-        assert_eq!(
-            judged(QUERY, 202, &body).await,
-            format!("{code} x{attempts}")
-        );
-    }
-    let as_data = format!(r#"{{"data":{{"values":[[{DEADLOCK}]]}},"errors":[]}}"#);
-    assert_eq!(judged(QUERY, 202, &as_data).await, "success");
-    assert_eq!(judged("POST /logs", 200, DEADLOCK).await, "success");
-    let in_transaction = judged("POST /db/neo4j/query/v2/tx/a1", 400, DEADLOCK).await;
-    assert!(in_transaction.ends_with("DeadlockDetected x1"));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_neo4j_error_does_not_undo_a_statement_that_commits_in_batches() {
-    use tower_ballast::Effect::{NotApplied, Unknown};
-
-    for (body, expected) in [
-        (
-            r#"{"statement":"CREATE (:A)","parameters":{"a":"call in transactions"}}"#,
-            (5, NotApplied),
-        ),
-        (
-            r#"{"statement":"CALL { CREATE (:A) } IN TRANSACTIONS"}"#,
-            (1, Unknown),
-        ),
-        (
-            r#"{"statements":[{"statement":"call {}\nin 2 concurrent\ntransactions"}]}"#,
-            (1, Unknown),
-        ),
-        (
-            r#"{"statement":"CALL apoc.periodic.iterate($a, $b, {})"}"#,
-            (1, Unknown),
-        ),
-        ("not JSON", (1, Unknown)),
-    ] {
-        let upstream = Upstream::new("", |_, _| reply(400, &[], DEADLOCK));
-        let response = upstream
-            .send(request(QUERY, &[]).map(|_| body.into()))
-            .await;
-        let report = crate::script::report(response.as_ref().unwrap());
-        assert_eq!((report.attempts(), report.effect()), expected, "{body}");
     }
 }
 

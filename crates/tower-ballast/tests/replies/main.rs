@@ -5,6 +5,7 @@ mod backend;
 mod error_bodies;
 mod grpc;
 mod models;
+mod neo4j;
 mod providers;
 mod quotas;
 mod script;

@@ -12,16 +12,19 @@ mod neo4j;
 mod rpc;
 mod storage;
 
+use std::sync::{Arc, OnceLock};
+
 use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
 pub(super) use neo4j::begins_neo4j_transaction;
 
-use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
+use super::headers::{IDEMPOTENCY_KEY, is_failure, is_live_stream, rare};
 use super::inference::is_inference;
 use super::model::stream::{self, First, OPENING_LIMIT, Opening};
 use super::{Body, grpc};
 use crate::outcome::{Category, Failure, Repeat};
+use crate::protocol::StreamEnd;
 
 /// The most of an error body that is read, and the most that it is decompressed to.
 const PREFIX_LIMIT: usize = 16 * 1024;
@@ -30,6 +33,21 @@ const KEY_IN_USE: &str = "idempotency_key_in_use";
 /// What the body said. It is kept among the response's extensions, so that the body is parsed once.
 #[derive(Clone, Debug)]
 pub(super) struct BodyVerdict(pub(super) Failure);
+
+/// What a body that was passed on says at its end, when it can no longer be retried.
+#[derive(Clone, Debug, Default)]
+pub(super) struct LateVerdict(Arc<OnceLock<Failure>>);
+
+impl LateVerdict {
+    /// Has `end` hear of the verdict too.
+    pub(super) fn tell(self, end: StreamEnd) -> StreamEnd {
+        StreamEnd::new(move |failure| {
+            if let Some(failure) = failure.or(self.0.get()) {
+                end.fail(failure);
+            }
+        })
+    }
+}
 
 /// The rules for the reply to one request.
 #[derive(Clone, Copy, Debug)]
@@ -92,16 +110,19 @@ impl Rules {
         let opening = match self.api {
             _ if is_failure(response.status()) => return false,
             Some(Api::Storage(_)) => b'<',
-            Some(Api::Neo4j(_)) => b'{',
-            Some(Api::Model) | None => return false,
+            Some(Api::Neo4j(_)) if !is_live_stream(response.headers()) => b'{',
+            Some(Api::Neo4j(_) | Api::Model) | None => return false,
         };
         let first = start.trim_ascii_start().first();
         !decode::is_encoded(response.headers()) && first.is_some_and(|byte| *byte != opening)
     }
 
-    pub(super) fn verdict<B>(self, response: &Response<B>, start: &[u8]) -> Option<BodyVerdict> {
+    pub(super) fn verdict(self, response: &Response<Body>, start: &[u8]) -> Option<BodyVerdict> {
         let limit = self.limit(response)?;
         let status = response.status();
+        if let (Some(Api::Neo4j(endpoint)), true) = (self.api, status.is_success()) {
+            return (endpoint.failure_after_rows(response, start)).map(BodyVerdict);
+        }
         let plain = decode::prefix(response.headers(), start, limit)?;
         let text = String::from_utf8_lossy(&plain);
         let text = text.trim_start_matches('\u{feff}').trim_ascii();
@@ -119,6 +140,17 @@ impl Rules {
             _ => None,
         };
         failure.map(BodyVerdict)
+    }
+
+    /// Looks for a verdict in the part of a successful body that is still to come.
+    #[inline]
+    pub(super) fn watch_rest(self, response: &mut Response<Body>) {
+        if let Some(Api::Neo4j(endpoint)) = self.api
+            && response.status().is_success()
+            && response.body().is_streaming()
+        {
+            endpoint.watch_rows(response);
+        }
     }
 
     /// The rules for a failing status, whatever the request was.
