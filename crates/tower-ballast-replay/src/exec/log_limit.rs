@@ -4,8 +4,10 @@
 //! becomes a hole in the file, which readers skip. The file is shortened when the attempt has ended.
 
 use std::{
+    fs::Metadata,
     io,
     ops::Range,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     pin::pin,
     time::Duration,
@@ -27,7 +29,7 @@ pub(crate) async fn limit_logs<T>(attempt: &Attempt, work: impl Future<Output = 
     loop {
         let ended = tokio::time::timeout(POLL, &mut work).await.ok();
         for log in [attempt.stdout(), attempt.stderr()] {
-            if let Some(middle) = middle(&log) {
+            if let Some(middle) = log.metadata().ok().as_ref().and_then(middle) {
                 let cut = tokio::task::spawn_blocking(move || cut(&log, middle)).await;
                 if let Ok(Err(error)) = cut {
                     tracing::debug!(%error, step = attempt.step(), "cannot cut the step's log yet");
@@ -40,9 +42,11 @@ pub(crate) async fn limit_logs<T>(attempt: &Attempt, work: impl Future<Output = 
     }
 }
 
-/// The part of a log that has been given up, while the file still has its place.
-pub(super) fn gap(log: &Path) -> Option<Range<u64>> {
-    middle(log).filter(|_| marker(log).exists())
+/// The part that has been given up of the `file` that was opened at `log`.
+pub(super) fn gap(log: &Path, file: &Metadata) -> Option<Range<u64>> {
+    // The marker goes when a shorter file takes this one's place.
+    let is_replaced = || log.metadata().is_ok_and(|now| now.ino() != file.ino());
+    middle(file).filter(|_| marker(log).exists() || is_replaced())
 }
 
 /// A file beside a log that has a gap. A long log without one is whole.
@@ -50,8 +54,8 @@ pub(super) fn marker(log: &Path) -> PathBuf {
     log.with_extension("cut")
 }
 
-fn middle(log: &Path) -> Option<Range<u64>> {
-    let size = log.metadata().ok()?.len();
+fn middle(file: &Metadata) -> Option<Range<u64>> {
+    let size = file.len();
     (size > MAX_BYTES).then(|| KEPT_BYTES..size - KEPT_BYTES)
 }
 

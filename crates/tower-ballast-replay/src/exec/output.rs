@@ -1,8 +1,9 @@
 //! Reading an attempt's logs with its secrets masked, also while it runs, wherever it runs.
 
 use std::{
-    fs::File,
+    fs::{File, Metadata},
     io::{self, Read, Seek, SeekFrom, Write},
+    ops::Range,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -50,7 +51,10 @@ pub(crate) async fn follow<T>(
 pub(crate) struct Log<'a> {
     path: PathBuf,
     mask: &'a Mask,
+    /// Set for a reading from start to end, during which the runner may replace the file.
+    held: Option<File>,
     passed: u64,
+    is_mid_line: bool,
     /// Whether the lines so far differ from the file's.
     is_changed: bool,
 }
@@ -60,22 +64,30 @@ impl<'a> Log<'a> {
         Self {
             path,
             mask,
+            held: None,
             passed: 0,
+            is_mid_line: false,
             is_changed: false,
         }
     }
 
+    fn metadata(&self) -> io::Result<Metadata> {
+        (self.held.as_ref()).map_or_else(|| self.path.metadata(), File::metadata)
+    }
+
     pub(crate) fn size(&self) -> u64 {
-        self.path.metadata().map_or(0, |found| found.len())
+        self.metadata().map_or(0, |found| found.len())
     }
 
-    pub(crate) fn has_gap(&self) -> bool {
-        log_limit::gap(&self.path).is_some()
+    pub(crate) fn gap(&self) -> Option<Range<u64>> {
+        log_limit::gap(&self.path, &self.metadata().ok()?)
     }
 
-    /// Opens the file each time, which is when a network file system looks for news.
+    /// Opens a file that is not held each time, which is when a network file system looks for news.
     fn read(&self, from: u64, limit: usize) -> io::Result<Vec<u8>> {
-        let (mut file, mut bytes) = (File::open(&self.path)?, Vec::new());
+        let mut file =
+            (self.held.as_ref()).map_or_else(|| File::open(&self.path), File::try_clone)?;
+        let mut bytes = Vec::new();
         file.seek(SeekFrom::Start(from))?;
         file.take(limit as u64).read_to_end(&mut bytes)?;
         Ok(bytes)
@@ -83,11 +95,12 @@ impl<'a> Log<'a> {
 
     /// The next whole lines. Once the log has `ended`, also a last one that is not whole.
     fn next_lines(&mut self, ended: bool) -> io::Result<Option<Vec<u8>>> {
-        if let Some(gap) = log_limit::gap(&self.path).filter(|gap| gap.contains(&self.passed)) {
-            return self.skip_to(gap.end).map(Some);
-        }
         // A little more is read, so that a secret is seen whole where a long line is cut.
         let bytes = self.read(self.passed, MAX_LINE_BYTES + self.mask.reach())?;
+        // After the read, since a hole that has reached these bytes may have split a secret.
+        if let Some(gap) = self.gap().filter(|gap| gap.contains(&self.passed)) {
+            return self.skip_to(gap.end).map(Some);
+        }
         let most = bytes.len().min(MAX_LINE_BYTES);
         let end = match bytes[..most].iter().rposition(|byte| *byte == b'\n') {
             Some(last) => last + 1,
@@ -98,6 +111,7 @@ impl<'a> Log<'a> {
         };
         let (masked, taken) = self.mask.bytes(&bytes, end);
         self.is_changed |= masked != bytes[..taken];
+        self.is_mid_line = !masked.ends_with(b"\n");
         self.passed += taken as u64;
         Ok(Some(masked))
     }
@@ -113,17 +127,27 @@ impl<'a> Log<'a> {
         let next = from + (start + line_end.map_or(0, |at| at + 1)) as u64;
         let left_out = next - std::mem::replace(&mut self.passed, next);
         self.is_changed = true;
-        Ok(format!("[ballast: {left_out} bytes of this log are left out]\n").into())
+        let line_break = if std::mem::take(&mut self.is_mid_line) {
+            "\n"
+        } else {
+            ""
+        };
+        Ok(format!("{line_break}[ballast: {left_out} bytes of this log are left out]\n").into())
     }
 
     /// Hands all that it has now to `take`, some lines at a time. A missing log is empty.
     pub(crate) fn each(&mut self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        let size = self.size();
-        self.passed = 0;
-        while self.passed < size
-            && let Some(lines) = self.next_lines(true)?
-        {
-            take(&lines)?;
+        (self.held, self.passed) = (File::open(&self.path).ok(), 0);
+        let (mut size, mut has_skipped) = (self.size(), false);
+        while self.passed < size {
+            // The end that was there at the start may be in the gap by now.
+            if !has_skipped && self.gap().is_some_and(|gap| gap.contains(&self.passed)) {
+                (size, has_skipped) = (self.size(), true);
+            }
+            match self.next_lines(true)? {
+                Some(lines) => take(&lines)?,
+                None => break,
+            }
         }
         Ok(())
     }
@@ -147,7 +171,7 @@ impl<'a> Log<'a> {
     /// Masks the file itself, so that it can be shown to whoever does not know the secrets, and
     /// closes its gap.
     pub(crate) fn scrub(&mut self) -> io::Result<()> {
-        let had_gap = self.has_gap();
+        let had_gap = self.gap().is_some();
         self.each(|_| Ok(()))?;
         if self.is_changed {
             let folder = self.path.parent().unwrap_or(Path::new("."));
@@ -187,8 +211,29 @@ mod tests {
         let path = folder.path().join("stdout.log");
         File::create(&path).unwrap().set_len(1 << 30).unwrap();
         let log = Log::new(path.clone(), &mask);
-        assert!(!log.has_gap());
+        assert_eq!(log.gap(), None);
         File::create(log_limit::marker(&path)).unwrap();
-        assert!(log.has_gap());
+        assert!(log.gap().is_some());
+    }
+
+    #[test]
+    fn a_slow_reader_gets_the_end_of_a_log_that_grows_and_is_then_replaced() {
+        let (folder, mask) = (tempfile::tempdir().unwrap(), Mask::new([].into_iter()));
+        let path = folder.path().join("stdout.log");
+        let mut file = File::create(&path).unwrap();
+        file.set_len(300 << 20).unwrap();
+        let (mut notes, mut last) = (0, Vec::new());
+        let read = Log::new(path.clone(), &mask).each(|lines| {
+            if last.is_empty() {
+                file.seek(SeekFrom::Start(1 << 30))?;
+                file.write_all(b"the end\n")?;
+                tempfile::NamedTempFile::new_in(folder.path())?.persist(&path)?;
+            }
+            notes += usize::from(lines.starts_with(b"\n[ballast: "));
+            lines.clone_into(&mut last);
+            Ok(())
+        });
+        read.unwrap();
+        assert!(notes == 1 && last.ends_with(b"the end\n"));
     }
 }

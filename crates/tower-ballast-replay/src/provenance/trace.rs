@@ -7,7 +7,7 @@ use opentelemetry::{
 use tracing::{Span, field::Empty, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::record::{Cause, Record, Trace};
+use crate::record::{Cause, Record, State, Trace};
 
 pub(crate) fn run_span(record: &Record) -> Span {
     let (run_id, job) = (record.id.as_str(), record.plan.job.name.as_str());
@@ -43,7 +43,9 @@ pub(crate) fn conclude(span: &Span, record: &Record) {
     span.record("replay.original_run_id", &replay.original);
     span.record("replay.reason", &replay.reason);
     span.record("replay.governance_approval", approval);
-    span.record("replay.delta_ok", record.delta_ok().unwrap_or(false));
+    // A complete replay that compared nothing has none, since false would say that it diverged.
+    let unless_complete = (record.state != State::Complete).then_some(false);
+    span.record("replay.delta_ok", record.delta_ok().or(unless_complete));
 }
 
 pub(crate) fn attempt_span(step: &str, number: u32, tier: u8) -> Span {

@@ -155,7 +155,7 @@ impl Session<'_> {
         let (job, marker) = (&self.plan.job, attempt.logs.join(MASKED));
         let knows_all = job.unset_secret(&self.runner.env).is_none();
         let logs = [attempt.stdout(), attempt.stderr()];
-        let has_gap = |log: &PathBuf| Log::new(log.clone(), &self.mask).has_gap();
+        let has_gap = |log: &PathBuf| Log::new(log.clone(), &self.mask).gap().is_some();
         let is_needed = !job.secrets.is_empty() || logs.iter().any(has_gap);
         if !is_needed || !knows_all || marker.exists() || !attempt.logs.exists() {
             return;
