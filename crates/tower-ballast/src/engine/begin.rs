@@ -98,10 +98,6 @@ where
 
     /// Waits for a server's limits, and then for governance.
     pub(super) async fn admit_call(&mut self, request: &mut Req) -> Result<(), Error> {
-        if self.protocol.is_ambiguous(request, Internal) {
-            let denial = Box::pin(self.deny_ambiguous_path(request)).await;
-            return Err(self.state.turn_away(denial));
-        }
         let mut admitted = Ok(());
         if self.state.is_server() {
             let (names, priority) = (
@@ -134,6 +130,9 @@ where
     }
 
     async fn govern_call(&mut self, request: &mut Req) -> Result<(), Error> {
+        if self.protocol.is_ambiguous(request, Internal) {
+            return Err(Box::pin(self.deny_ambiguous_path(request)).await);
+        }
         let state = &mut *self.state;
         let Some(rules) = &state.plan.governance else {
             return Ok(());

@@ -150,8 +150,8 @@ impl Reliance {
         if is_as_declared && call == self.call {
             return Vec::new();
         }
-        // Another call may differ in ways that a gate sees, but consent is the same for both.
         let mut grants = Grant::of_gates(plan, attempt, &self.kept);
+        // Unlike a gate, consent does not depend on where the call goes or what it does there.
         let is_below = (self.rules_below.iter()).any(|below| std::ptr::eq(&**below, plan));
         if !(is_as_declared && is_below) {
             grants.extend(Grant::of_consent(plan, attempt, &self.kept));

@@ -7,7 +7,7 @@ use crate::context::Context;
 use crate::credential::{self, Secrecy};
 use crate::outcome::{Repeat, RepeatFacts};
 use crate::policy::OnUnknown;
-use crate::protocol::Protocol;
+use crate::protocol::{Declaration, Protocol};
 use crate::support::clip;
 
 impl KeyPlan {
@@ -36,7 +36,13 @@ impl KeyPlan {
         is_routed: bool,
     ) -> Result<ClaimRequest, Refusal> {
         check(name).map_err(Refusal::Malformed)?;
-        let (settings, fields) = (&self.settings, codec.fields(request));
+        let (settings, mut fields) = (&self.settings, codec.fields(request));
+        fields.extend(
+            protocol
+                .declaration(request)
+                .into_iter()
+                .flat_map(declared_fields),
+        );
         let key = Key::new(
             self.service.clone(),
             self.scope_of(codec, request, &fields)?,
@@ -143,4 +149,14 @@ fn check(part: &str) -> Result<(), &'static str> {
     } else {
         Ok(())
     }
+}
+
+/// A repeat is governed by what it declares itself, so that must be what the first call declared.
+fn declared_fields(declared: &Declaration) -> impl Iterator<Item = Field> {
+    let facts = [
+        ("declared purpose", declared.purpose.as_deref()),
+        ("declared dataset", declared.dataset.as_deref()),
+        ("declared erasure", declared.erasure.then_some("")),
+    ];
+    (facts.into_iter()).filter_map(|(name, value)| Some(Field::new(name, value?)))
 }

@@ -191,7 +191,7 @@ async fn the_denial_of_an_ambiguous_path_is_recorded_whichever_operation_comes_f
     for path in ["keyed/../people/ann", "people/../keyed/a"] {
         let world = World::new();
         let policy = world.service(
-            "operations.keyed = { match.path = '/keyed/**', idempotency.scope = 'none' }
+            "operations.keyed = { match.path = '/keyed/**', idempotency.scope = 'none', governance.audit = 'none' }
             operations.people = { match.path = '/people/**', governance.require = ['consent'] }",
         );
         let client = policy.http_client().layer(service_fn(ok));

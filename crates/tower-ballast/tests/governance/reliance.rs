@@ -112,6 +112,32 @@ async fn a_purpose_that_is_declared_below_the_keys_is_needed_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_repeat_cannot_get_past_a_withdrawal_by_declaring_something_else() {
+    for is_boxed in [false, true] {
+        let world = World::new();
+        let governed = (consent(&world, Http::new()), Http::new().adapter()).layer(service_fn(ok));
+        let service = match is_boxed {
+            true => keys().layer(governed.boxed_clone()).boxed_clone(),
+            false => keys().layer(governed).boxed_clone(),
+        };
+        let pay = |declared| {
+            let mut request = keyed("k");
+            request.extensions_mut().insert(declared);
+            on_behalf_of("ann", service.clone().oneshot(request))
+        };
+        pay(Declaration::new()).await.unwrap();
+        *world.grants.lock().unwrap() = vec![("ann", "ads")];
+        assert_eq!(denial(pay(Declaration::new()).await), "NoConsent");
+        for other in [
+            Declaration::new().purpose("ads"),
+            Declaration::new().erasure(),
+        ] {
+            assert_eq!(pay(other).await.unwrap_err().failure().code(), "KeyReused");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn two_sets_of_records_for_one_purpose_are_told_apart_or_must_both_agree() {
     let (worlds, store) = ([World::new(), World::new()], MemoryStore::new(10, 1 << 20));
     *worlds[0].grants.lock().unwrap() = vec![("ann", "twice"), ("cat", "twice")];

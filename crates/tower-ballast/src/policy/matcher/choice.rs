@@ -5,7 +5,7 @@
 #![cfg_attr(not(feature = "http-core"), allow(dead_code))]
 
 use super::{Fit, readings};
-use crate::policy::{Policy, Settings, safeguards};
+use crate::policy::{Audit, Policy, Settings, safeguards};
 
 /// An operation's index, or `None` for the service's own settings.
 type Candidate = Option<usize>;
@@ -99,7 +99,9 @@ impl Policy {
         });
         // A refusal goes to an operation that can record it.
         let is_unrecorded = |it: &Choice| {
-            it.lacks == Lacks::GovernanceOrKeys && settings(it.operation).governance.is_none()
+            let governance = settings(it.operation).governance.as_ref();
+            it.lacks == Lacks::GovernanceOrKeys
+                && governance.is_none_or(|it| it.audit == Audit::None)
         };
         (choices.min_by_key(|it| (it.lacks, is_unrecorded(it)))).unwrap_or_default()
     }
