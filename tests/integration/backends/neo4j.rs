@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use ballast_tests::{Fault, FaultProxy, Neo4j, example};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use neo4rs::{Graph, Query, query};
 use serde_json::json;
 use tokio::sync::Barrier;
 use tower::{Layer, ServiceExt};
-use tower_ballast::idempotency::MemoryStore;
 use tower_ballast::stack::Call;
 use tower_ballast::{Effect, Error, EventKind, Policies, Report, Stop};
 use tower_ballast_clients::transaction::neo4j;
@@ -53,7 +53,7 @@ async fn transactions_follow_the_official_drivers_rules() {
     a_connection_lost_before_the_commit_is_retried(&server, &proxy, &graph).await;
     a_failed_closure_releases_its_locks(&server, &graph).await;
     the_query_apis_error_bodies_are_classified(&server).await;
-    an_error_after_many_rows_frees_the_key(&server).await;
+    an_error_after_many_rows_is_counted(&server).await;
     the_example_links_two_stations(&server);
     a_transaction_cut_by_a_restart_is_applied_once(server, &graph).await;
 }
@@ -177,36 +177,36 @@ async fn the_query_apis_error_bodies_are_classified(server: &Neo4j) {
     }
 }
 
-async fn an_error_after_many_rows_frees_the_key(server: &Neo4j) {
-    let policies = Policies::parse(
-        "graph",
-        "idempotency = { scope = 'none', max_result = '8MiB' }",
-    );
-    let policies = policies.unwrap().with_store(MemoryStore::new(10, 16 << 20));
-    let client = (policies.service("graph").unwrap().http_client())
+async fn an_error_after_many_rows_is_counted(server: &Neo4j) {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let client = policy(&[])
+        .http_client()
         .layer(Client::builder(TokioExecutor::new()).build_http());
-    let query = json!({ "statement": "UNWIND range(100000, 0, -1) AS n RETURN 1 / n" });
-    let older = (
-        format!("http://{}/db/neo4j/tx/commit", server.http_addr()),
-        json!({ "statements": [query] }),
-    );
-    for (accept, (url, body)) in [
-        ("application/json", &(server.query_url(), query.clone())),
-        ("application/json", &older),
-        ("application/vnd.neo4j.jolt-v2", &older),
-    ] {
-        // One key for all: a request that differs would be refused if any result had been stored.
-        let request = http::Request::post(url)
-            .header("content-type", "application/json")
-            .header("accept", accept)
-            .header("idempotency-key", "k");
-        let request = request.body(body.to_string()).unwrap();
-        let response = client.clone().oneshot(request).await.unwrap();
-        let report = response.extensions().get::<Report>().expect(accept);
-        assert_eq!(report.failure().code(), "Neo.ClientError.Other");
-        let rows = response.into_body().bytes(8 << 20).await.unwrap();
-        assert!(rows.len() > 256 << 10, "{url}");
+    let query_url = server.query_url();
+    let older_url = format!("http://{}/db/neo4j/tx/commit", server.http_addr());
+    // Only a range that ends at 0 fails.
+    for last in [0, 1] {
+        let statement = format!("UNWIND range(100000, {last}, -1) AS n RETURN 1 / n");
+        let query = json!({ "statement": statement });
+        let older = json!({ "statements": [query] });
+        for (url, body, accept) in [
+            (&query_url, &query, "application/json"),
+            (&older_url, &older, "application/json"),
+            (&older_url, &older, "application/vnd.neo4j.jolt-v2"),
+        ] {
+            let request = http::Request::post(url)
+                .header("content-type", "application/json")
+                .header("accept", accept)
+                .body(body.to_string());
+            let response = client.clone().oneshot(request.unwrap()).await.unwrap();
+            let rows = response.into_body().bytes(8 << 20).await.unwrap();
+            assert!(rows.len() > 256 << 10, "{url}");
+        }
     }
+    let metrics = recorder.handle().render();
+    let failures = r#"code="Neo.ClientError.Other",category="client"} 3"#;
+    assert!(metrics.contains(failures), "{metrics}");
 }
 
 fn the_example_links_two_stations(server: &Neo4j) {

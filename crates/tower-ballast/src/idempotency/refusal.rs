@@ -180,7 +180,7 @@ impl Refusal {
             }
             Self::Gone(State::TooLarge) => gone(
                 "ResultTooLarge",
-                "the work has been done, and its result was too large to store",
+                "the work has been run, and its reply was too large to store",
             ),
             Self::Gone(State::Purged) => gone(
                 "ResultPurged",

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use tower_ballast::http::Body;
@@ -143,18 +144,39 @@ async fn an_error_after_many_rows_reaches_the_reader_and_counts_against_the_serv
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_error_after_many_rows_is_retried_and_never_stored_as_a_keys_result() {
-    for (errors, sent) in [(Some(UNAVAILABLE), 10), (None, 1)] {
+async fn a_transient_error_after_many_rows_is_not_stored_as_a_keys_result() {
+    let rejection = r#"[{"code":"Neo.ClientError.Statement.ArithmeticError"}]"#;
+    for errors in [Some(UNAVAILABLE), Some(rejection), None] {
         for (kind, text) in replies(500_000, errors) {
             let upstream = serving("idempotency.scope = 'none'", kind, pieces(&text));
-            for _ in 0..2 {
-                let keyed = request(QUERY, &[("idempotency-key", "k")]);
-                let body = upstream.send(keyed).await.unwrap().into_body();
-                assert!(body.bytes(usize::MAX).await.unwrap() == text, "{kind}");
-            }
-            assert_eq!(upstream.arrivals().len(), sent, "{kind}");
+            let send = || upstream.send(request(QUERY, &[("idempotency-key", "k")]));
+            let body = send().await.unwrap().into_body();
+            assert!(body.bytes(usize::MAX).await.unwrap() == text, "{kind}");
+            let refusal = send().await.err().map(|it| it.kind());
+            let expected = (errors == Some(UNAVAILABLE)).then_some(ErrorKind::OutcomeUnknown);
+            assert_eq!(
+                (refusal, upstream.arrivals().len()),
+                (expected, 1),
+                "{kind}"
+            );
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_message_or_trailers_hide_no_error() {
+    let message = format!(r#"","message":"{}"}}]"#, "x".repeat(200_000));
+    let [(_, text), ..] = replies(100, Some(&UNAVAILABLE.replace("\"}]", &message)));
+    let upstream = Upstream::new("", move |_, _| {
+        let frames = [
+            Frame::data(Bytes::from(text.clone())),
+            Frame::trailers(HeaderMap::new()),
+        ];
+        let frames = futures_util::stream::iter(frames.map(Ok::<_, BoxError>));
+        reply(202, &[], Body::new(StreamBody::new(frames)))
+    });
+    let response = upstream.send(request(QUERY, &[])).await.unwrap();
+    assert_eq!(report(&response).attempts(), 5);
 }
 
 #[tokio::test(start_paused = true)]

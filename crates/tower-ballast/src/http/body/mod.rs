@@ -198,6 +198,11 @@ impl Body {
         };
     }
 
+    /// Whether reading ahead stopped short of the end, or of the trailers or error that come there.
+    pub(super) fn has_more_data(&self) -> bool {
+        !self.rest.is_at_end() && !matches!(self.rest, Rest::Last(_))
+    }
+
     /// Whether reading ahead met an error.
     pub(super) fn has_error(&self) -> bool {
         matches!(&self.rest, Rest::Last(last) if last.is_err())

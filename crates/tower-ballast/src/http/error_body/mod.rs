@@ -19,7 +19,7 @@ use serde_json::Value;
 
 pub(super) use neo4j::begins_neo4j_transaction;
 
-use super::headers::{IDEMPOTENCY_KEY, is_failure, is_live_stream, rare};
+use super::headers::{IDEMPOTENCY_KEY, is_failure, rare};
 use super::inference::is_inference;
 use super::model::stream::{self, First, OPENING_LIMIT, Opening};
 use super::{Body, grpc};
@@ -39,6 +39,11 @@ pub(super) struct BodyVerdict(pub(super) Failure);
 pub(super) struct LateVerdict(Arc<OnceLock<Failure>>);
 
 impl LateVerdict {
+    /// Whether the body has ended in a failure that another try might not meet.
+    pub(super) fn leaves_work_undone(&self) -> bool {
+        self.0.get().is_some_and(|failure| !failure.is_rejection())
+    }
+
     /// Has `end` hear of the verdict too.
     pub(super) fn tell(self, end: StreamEnd) -> StreamEnd {
         StreamEnd::new(move |failure| {
@@ -110,8 +115,8 @@ impl Rules {
         let opening = match self.api {
             _ if is_failure(response.status()) => return false,
             Some(Api::Storage(_)) => b'<',
-            Some(Api::Neo4j(_)) if !is_live_stream(response.headers()) => b'{',
-            Some(Api::Neo4j(_) | Api::Model) | None => return false,
+            Some(Api::Neo4j(_)) => b'{',
+            Some(Api::Model) | None => return false,
         };
         let first = start.trim_ascii_start().first();
         !decode::is_encoded(response.headers()) && first.is_some_and(|byte| *byte != opening)

@@ -6,22 +6,22 @@ use std::borrow::Cow;
 use std::io::Read;
 
 use http::{Method, Request, Response};
-use http_body::Body as _;
 use serde_json::Value;
 
 use super::{LateVerdict, decode, json};
 use crate::http::Body;
 use crate::http::headers::is_live_stream;
-use crate::idempotency::Claim;
 use crate::outcome::{Effect, Failure};
 
 /// A reply up to this size is held back, so that its error can be retried.
 const HELD_LIMIT: usize = 256 * 1024;
-/// How much of a reply's end is searched.
-const END_BYTES: usize = 64 * 1024;
+/// How much of a reply's end is searched. An error's message may quote a large value.
+const END_BYTES: usize = HELD_LIMIT;
 /// The most that a held reply is decompressed to.
 const DECODED_LIMIT: usize = 16 << 20;
 const ERRORS: &str = "\"errors\"";
+/// Few members follow the outermost `errors`, so only the last mentions of it are tried.
+const MENTIONS_TRIED: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Endpoint {
@@ -62,7 +62,7 @@ impl Endpoint {
         response: &Response<Body>,
         read: &[u8],
     ) -> Option<Failure> {
-        if !response.body().is_end_stream() {
+        if response.body().has_more_data() {
             return None;
         }
         let plain = match decode::is_encoded(response.headers()) {
@@ -109,12 +109,9 @@ pub(in crate::http) fn begins_neo4j_transaction<B>(request: &Request<B>) -> bool
     request.method() == Method::POST && Endpoint::of(request) == Some(Endpoint::Begin)
 }
 
-/// How much of a successful reply to hold back: none if its rows come as a stream of lines, and under
-/// a key all that could be stored, so that an error is never kept as the result.
+/// How much of a successful reply to hold back: none, if its rows come as a stream of lines.
 pub(super) fn limit<B>(response: &Response<B>) -> Option<usize> {
-    let for_retry = (!is_live_stream(response.headers())).then_some(HELD_LIMIT);
-    let for_key = Claim::current().map(|claim| claim.max_result);
-    (for_retry.max(for_key)).filter(|_| response.status().is_success())
+    (response.status().is_success() && !is_live_stream(response.headers())).then_some(HELD_LIMIT)
 }
 
 /// Neo4j's error, from a URL that is not Neo4j's. Whatever is there may have done other work.
@@ -142,10 +139,13 @@ fn error_at_end(reply: &[u8], is_lines: bool) -> Option<Failure> {
         });
     }
     // Only from a member of the outermost object is the rest one object. A row's `errors` is not.
-    let last_members = end.rmatch_indices(ERRORS).find_map(|(at, _)| {
-        let members = b"{".chain(end[at..].as_bytes());
-        serde_json::from_reader::<_, Value>(members).ok()
-    });
+    let last_members = end
+        .rmatch_indices(ERRORS)
+        .take(MENTIONS_TRIED)
+        .find_map(|(at, _)| {
+            let members = b"{".chain(end[at..].as_bytes());
+            serde_json::from_reader::<_, Value>(members).ok()
+        });
     first_error(&last_members?["errors"])
 }
 

@@ -17,6 +17,7 @@ use http_body_util::BodyExt;
 use sha2::{Digest, Sha256};
 
 pub use self::fields::Replica;
+use super::error_body::LateVerdict;
 use super::grpc::{self, Problem};
 use super::headers::{EFFECT, REPLAYED, flag, is_failure, text};
 use super::{Body, Http, ReplayBody, classify};
@@ -216,7 +217,11 @@ impl<B: ReplayBody + Send> Codec<Request<B>, Response<Body>> for HttpCodec {
             .frame()
             .await
             .and_then(|frame| frame.ok()?.into_trailers().ok());
-        let ending = stored::encode(head.status, &head.headers, &read, trailers.as_ref());
+        // Not released, because the code that relayed this reply may have done work of its own.
+        let ending = match head.extensions.get::<LateVerdict>() {
+            Some(verdict) if verdict.leaves_work_undone() => Ending::Unknown,
+            _ => stored::encode(head.status, &head.headers, &read, trailers.as_ref()),
+        };
         (
             Response::from_parts(head, stored::body(read.freeze(), trailers)),
             ending,
