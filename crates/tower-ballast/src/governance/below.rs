@@ -102,8 +102,7 @@ pub(crate) fn check_replay<P: Protocol<Req, Res>, Req, Res>(
     request: &Req,
 ) -> impl Future<Output = Result<(), Error>> + use<P, Req, Res> {
     let open = |plan: &Arc<GovernancePlan>| {
-        let declared = protocol.declaration(request).cloned().unwrap_or_default();
-        Check::of_unsent(plan.clone(), call, protocol.names(request), declared)
+        Check::of_unsent_request(plan.clone(), call, protocol, request)
     };
     let unapplied = plans.iter().filter(|plan| !Check::has_admitted(plan, call));
     let checks = Vec::from_iter(unapplied.map(open));

@@ -156,6 +156,17 @@ impl Check {
         Self::open(plan, position, offer, names, declared, &mut context)
     }
 
+    /// The same, with what `request` says about itself.
+    pub(super) fn of_unsent_request<Req, Res>(
+        plan: Arc<GovernancePlan>,
+        call: CallId,
+        protocol: &impl Protocol<Req, Res>,
+        request: &Req,
+    ) -> Self {
+        let declared = protocol.declaration(request).cloned().unwrap_or_default();
+        Self::of_unsent(plan, call, protocol.names(request), declared)
+    }
+
     /// Whether a layer further out has admitted `call` under these rules.
     pub(super) fn has_admitted(plan: &GovernancePlan, call: CallId) -> bool {
         let audit = Context::current().audit::<CallAudit>();
@@ -428,8 +439,7 @@ impl Denial {
         protocol: &P,
         request: &Req,
     ) -> impl Future<Output = Error> + use<P, Req, Res> {
-        let declared = protocol.declaration(request).cloned().unwrap_or_default();
-        let check = Check::of_unsent(plan, call, protocol.names(request), declared);
+        let check = Check::of_unsent_request(plan, call, protocol, request);
         async move { check.deny(self).await }
     }
 }
