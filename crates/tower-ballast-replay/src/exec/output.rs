@@ -55,8 +55,7 @@ pub(crate) struct Log<'a> {
     held: Option<File>,
     passed: u64,
     is_mid_line: bool,
-    /// Whether the lines so far differ from the file's.
-    is_changed: bool,
+    has_secrets: bool,
 }
 
 impl<'a> Log<'a> {
@@ -67,7 +66,7 @@ impl<'a> Log<'a> {
             held: None,
             passed: 0,
             is_mid_line: false,
-            is_changed: false,
+            has_secrets: false,
         }
     }
 
@@ -110,7 +109,7 @@ impl<'a> Log<'a> {
             None => return Ok(None),
         };
         let (masked, taken) = self.mask.bytes(&bytes, end);
-        self.is_changed |= masked != bytes[..taken];
+        self.has_secrets |= masked != bytes[..taken];
         self.is_mid_line = !masked.ends_with(b"\n");
         self.passed += taken as u64;
         Ok(Some(masked))
@@ -126,7 +125,6 @@ impl<'a> Log<'a> {
         let line_end = bytes[start..].iter().position(|byte| *byte == b'\n');
         let next = from + (start + line_end.map_or(0, |at| at + 1)) as u64;
         let left_out = next - std::mem::replace(&mut self.passed, next);
-        self.is_changed = true;
         let line_break = if std::mem::take(&mut self.is_mid_line) {
             "\n"
         } else {
@@ -172,8 +170,10 @@ impl<'a> Log<'a> {
     /// closes its gap.
     pub(crate) fn scrub(&mut self) -> io::Result<()> {
         let had_gap = self.gap().is_some();
-        self.each(|_| Ok(()))?;
-        if self.is_changed {
+        if !had_gap {
+            self.each(|_| Ok(()))?;
+        }
+        if had_gap || self.has_secrets {
             let folder = self.path.parent().unwrap_or(Path::new("."));
             let mut masked = tempfile::NamedTempFile::new_in(folder)?;
             self.each(|lines| masked.write_all(lines))?;
